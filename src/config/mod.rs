@@ -1,0 +1,5 @@
+//! Configuration is resolved once, from a raw record that never changes.
+
+mod resolved;
+
+pub use resolved::*;

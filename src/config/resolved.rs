@@ -1,0 +1,158 @@
+//! The resolved view: the only form of configuration that the rest of the program can read.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use secrecy::SecretString;
+use serde::{Deserialize, Serialize};
+
+/// Fixed for the life of the process, and shared by every clone of a pod.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub model: ModelConfig,
+    pub engine: EngineConfig,
+    pub service: ServiceConfig,
+    pub http: HttpConfig,
+    /// The agent's control directory. Its presence is snapshot mode.
+    pub control_dir: Option<PathBuf>,
+    pub forward_pass_metrics: Option<ForwardPassConfig>,
+    pub drain: Duration,
+}
+
+/// What may differ between clones of a pod, and so is bound after a restore.
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub host: String,
+    /// Zero asks the system for a free port.
+    pub port: u16,
+    /// Absent when snapshot persistence is off.
+    pub store: Option<StoreConfig>,
+    pub keys: KeySources,
+}
+
+#[derive(Clone, Debug)]
+pub struct ModelConfig {
+    /// A hub id, a folder of safetensors or a GGUF file.
+    pub path: String,
+    pub served_name: String,
+    /// A Jinja file to use instead of the model's own template.
+    pub chat_template: Option<PathBuf>,
+    /// Holds converted models and remembered digests.
+    pub cache_dir: PathBuf,
+    pub hub: HubConfig,
+}
+
+#[derive(Clone, Debug)]
+pub struct HubConfig {
+    pub endpoint: String,
+    pub token: Option<SecretString>,
+    /// The hub clients' shared cache: the folder that holds `models--*`.
+    pub cache_dir: PathBuf,
+    pub offline: bool,
+}
+
+/// All that the worker is told about how to run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EngineConfig {
+    /// Tokens a conversation. Absent: the model's trained length, up to 8,192.
+    pub context_length: Option<u32>,
+    pub slots: u32,
+    pub threads: u32,
+    pub gpu_layers: i32,
+    pub cache_type: CacheType,
+    pub memory_saver: bool,
+    pub forward_pass_metrics: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CacheType {
+    F16,
+    F32,
+    Q8_0,
+}
+
+impl CacheType {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F16 => "f16",
+            Self::F32 => "f32",
+            Self::Q8_0 => "q8_0",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct ServiceConfig {
+    /// Requests that may wait for a slot before the next gets 429.
+    pub max_queued: usize,
+    pub single_user: bool,
+    pub default_ttl: Option<Duration>,
+    pub rebuild_stale_state: bool,
+    /// Check every Nth captured state. Zero checks none.
+    pub health_check_interval: u64,
+    pub health_failure: HealthFailurePolicy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HealthFailurePolicy {
+    LogAndContinue,
+    SkipSnapshot,
+}
+
+#[derive(Clone, Debug)]
+pub struct HttpConfig {
+    pub cors_origins: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct StoreConfig {
+    pub dir: PathBuf,
+    pub max_disk_bytes: u64,
+    /// Zero when the RAM tier is off.
+    pub max_ram_bytes: u64,
+    pub max_warm_conversations: usize,
+    /// Idle time after which state leaves RAM.
+    pub warm_timeout: Duration,
+    /// Idle time after which automatic and cached states go.
+    pub cold_retention: Duration,
+    pub cleanup_interval: Duration,
+    /// Load the latest conversations into RAM at start.
+    pub warm_at_start: bool,
+    pub trigger: Trigger,
+    pub min_interval: Duration,
+    /// Automatic turns kept for each conversation.
+    pub retention_count: usize,
+    /// `s3://bucket/prefix`.
+    pub remote: Option<String>,
+    pub encryption_key_file: Option<PathBuf>,
+}
+
+/// Which finished turns are listed without a save.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trigger {
+    EveryTurn,
+    EveryNTurns(u32),
+    OnToolCall,
+    ManualOnly,
+}
+
+/// Where the keys are. Files are read when the site is bound, so no pod image holds them.
+#[derive(Clone, Debug, Default)]
+pub struct KeySources {
+    pub api: Option<KeySource>,
+    pub admin: Option<KeySource>,
+    pub tenants_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub enum KeySource {
+    Inline(SecretString),
+    File(PathBuf),
+}
+
+#[derive(Clone, Debug)]
+pub struct ForwardPassConfig {
+    pub port: u16,
+    /// Where the records also go as JSON lines.
+    pub trace_path: Option<PathBuf>,
+}

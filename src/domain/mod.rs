@@ -1,0 +1,21 @@
+//! The words that every layer shares. Nothing here does I/O.
+
+mod chat;
+mod digest;
+mod error;
+mod name;
+mod sampling;
+mod snapshot;
+mod state;
+mod time;
+mod vocabulary;
+
+pub use chat::{Chat, Message, Role, ToolCall};
+pub use digest::{Digest, PieceId, PrefixKey, StateId};
+pub use error::{Error, ErrorKind, Result};
+pub use name::{BranchName, ConversationId, RequestId, Tenant};
+pub use sampling::{Constraint, FinishReason, Form, Sampling, TokenLogprob};
+pub use snapshot::{Selector, Snapshot, Tier};
+pub use state::{Checkpoint, Fingerprint, Piece, PieceRef, Span, State, StateBody, Transcript};
+pub use time::Timestamp;
+pub use vocabulary::{Token, TokenKind, Vocabulary};

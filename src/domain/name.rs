@@ -1,0 +1,106 @@
+//! Names that callers choose. They are checked once, here, and never become paths.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Error, ErrorKind, Result};
+
+const MAX_BYTES: usize = 255;
+
+fn check(field: &str, text: &str) -> Result<()> {
+    let problem = if text.is_empty() {
+        "is empty".to_owned()
+    } else if text.len() > MAX_BYTES {
+        format!("has {} bytes", text.len())
+    } else if let Some(control) = text.chars().find(|c| c.is_control()) {
+        format!("holds the control character U+{:04X}", u32::from(control))
+    } else {
+        return Ok(());
+    };
+    Err(ErrorKind::InvalidRequest.because(format!(
+        "{field} {problem}; use 1 to {MAX_BYTES} bytes of text without control characters"
+    )))
+}
+
+macro_rules! name {
+    ($(#[$doc:meta])* $name:ident, $field:literal) => {
+        $(#[$doc])*
+        ///
+        /// Outside input comes in through `parse`; serde is for what this program wrote.
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(Arc<str>);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                check($field, text).map(|()| Self(text.into()))
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&self.0)
+            }
+        }
+    };
+}
+
+name!(
+    /// A conversation, unique within its tenant.
+    ConversationId, "conversation_id"
+);
+name!(
+    /// A named slot beside a conversation's numbered turns.
+    BranchName, "branch_name"
+);
+name!(
+    /// One request, from its admission until its state may no longer be saved.
+    RequestId, "rid"
+);
+name!(
+    /// The boundary that no state crosses. The default is the server's own, which has no name.
+    Tenant, "tenant"
+);
+
+impl ConversationId {
+    /// No caller's name can hold a control character, so the two kinds never meet.
+    const RESPONSE_MARK: char = '\u{1}';
+
+    /// The hidden conversation whose head is a stored response.
+    pub fn of_response(id: &RequestId) -> Self {
+        Self(format!("{}{id}", Self::RESPONSE_MARK).into())
+    }
+
+    pub fn is_response(&self) -> bool {
+        self.0.starts_with(Self::RESPONSE_MARK)
+    }
+}
+
+impl From<&RequestId> for ConversationId {
+    fn from(rid: &RequestId) -> Self {
+        Self(rid.0.clone())
+    }
+}
+
+impl RequestId {
+    pub fn from_random(prefix: &str, random: [u8; 16]) -> Self {
+        Self(format!("{prefix}{:032x}", u128::from_le_bytes(random)).into())
+    }
+}
+
+impl Default for Tenant {
+    fn default() -> Self {
+        Self("".into())
+    }
+}

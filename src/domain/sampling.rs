@@ -1,0 +1,70 @@
+//! How tokens are chosen, and what is said about each.
+
+use serde::{Deserialize, Serialize};
+
+use super::Token;
+
+/// The settings that a state remembers. Seed, stop strings and schema belong to one request.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    /// Zero is greedy.
+    pub temperature: f32,
+    pub top_p: f32,
+    /// Zero keeps every token.
+    pub top_k: u32,
+    pub min_p: f32,
+    pub frequency_penalty: f32,
+    pub presence_penalty: f32,
+    pub repetition_penalty: f32,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_p: 1.0,
+            top_k: 0,
+            min_p: 0.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            repetition_penalty: 1.0,
+        }
+    }
+}
+
+/// The whole reply must have one of these forms.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Constraint {
+    pub forms: Vec<Form>,
+    /// The reply starts inside reasoning, which is free until this text closes it.
+    pub after: Option<String>,
+}
+
+/// A JSON value that fits `schema`, between two literal texts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Form {
+    pub prefix: String,
+    /// A JSON Schema, as text.
+    pub schema: String,
+    pub suffix: String,
+}
+
+/// Log-probabilities are the model's own, before temperature, penalties and constraints.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TokenLogprob {
+    pub token: Token,
+    pub logprob: f32,
+    /// The likeliest tokens at this position, best first.
+    pub top: Vec<(Token, f32)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FinishReason {
+    /// The model ended its turn, or wrote one of the request's stop tokens.
+    StopToken(Token),
+    StopString(String),
+    /// `max_tokens` or the end of the context.
+    Length,
+    /// The client left, or an operator paused generation.
+    Aborted,
+}

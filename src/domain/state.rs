@@ -1,0 +1,147 @@
+//! A model's state after some tokens. It never changes, and it names its bytes without holding them.
+
+use std::ops::{Deref, Range};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Chat, ConversationId, Digest, ErrorKind, PieceId, PrefixKey, Result, Sampling, StateId, Token};
+
+/// Whatever gives a state's bytes their meaning. A path or a name is no part of it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    /// The model file's contents, and so its RoPE settings too.
+    pub weights: Digest,
+    pub tokenizer: Digest,
+    pub cache_type: String,
+    /// The engine's state version and the shape of a piece.
+    pub layout: String,
+}
+
+impl Fingerprint {
+    /// Refuses a state that this model did not make, naming the first field that differs.
+    pub fn accept(&self, stored: &Self) -> Result<()> {
+        let fields = |of: &Self| {
+            [
+                ("tokenizer", of.tokenizer.to_string()),
+                ("weights", of.weights.to_string()),
+                ("cache_type", of.cache_type.clone()),
+                ("layout", of.layout.clone()),
+            ]
+        };
+        match fields(self).into_iter().zip(fields(stored)).find(|(ours, theirs)| ours != theirs) {
+            None => Ok(()),
+            Some(((field, ours), (_, theirs))) => Err(ErrorKind::Incompatible.because(format!(
+                "the state was made with another model: `{field}` is {theirs} there and {ours} here; \
+                 serve the model that made it, or send `rebuild: true` to recompute it"
+            ))),
+        }
+    }
+}
+
+/// Engine bytes that are not in the store yet.
+#[derive(Clone, Debug)]
+pub struct Piece {
+    id: PieceId,
+    bytes: Vec<u8>,
+}
+
+impl Piece {
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Self { id: blake3::hash(&bytes).into(), bytes }
+    }
+
+    pub fn reference(&self) -> PieceRef {
+        PieceRef { id: self.id, bytes: self.bytes.len() as u64 }
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.bytes
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct PieceRef {
+    pub id: PieceId,
+    pub bytes: u64,
+}
+
+/// The attention cache of the tokens from the previous span's `end` (or 0) up to this one's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Span {
+    pub end: u32,
+    pub piece: PieceRef,
+}
+
+/// The part of a model's state that cannot rewind, after exactly `at` tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub at: u32,
+    pub piece: PieceRef,
+}
+
+/// What was said: enough to compute a state again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Transcript {
+    /// Every token, the replies' included.
+    pub tokens: Vec<Token>,
+    /// The stretches of `tokens` that were sampled, in order, each without its end-of-turn token.
+    pub replies: Vec<Range<u32>>,
+    /// Absent once raw text or token ids have been added, since messages no longer tell it all.
+    pub chat: Option<Chat>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StateBody {
+    pub fingerprint: Fingerprint,
+    pub model_name: String,
+    pub transcript: Transcript,
+    /// How many tokens the engine has evaluated. The last one never is: a state holds no logits.
+    pub evaluated: u32,
+    pub sampling: Sampling,
+    /// Covers the evaluated tokens. Empty for a model without attention.
+    pub spans: Vec<Span>,
+    /// Ascending; the last is at `evaluated`. Empty for a model that can rewind.
+    pub checkpoints: Vec<Checkpoint>,
+    /// The conversation whose turn made it.
+    pub owner: Option<ConversationId>,
+    pub salt: Option<Digest>,
+    /// Imported, or computed from an import: only its own conversation may build on it.
+    pub confined: bool,
+    /// Where a search by prefix finds it. Empty when confined.
+    pub keys: Vec<PrefixKey>,
+}
+
+impl StateBody {
+    pub fn pieces(&self) -> impl Iterator<Item = PieceRef> + '_ {
+        let spans = self.spans.iter().map(|span| span.piece);
+        spans.chain(self.checkpoints.iter().map(|checkpoint| checkpoint.piece))
+    }
+
+    /// The engine bytes that it uses, shared or not.
+    pub fn size_bytes(&self) -> u64 {
+        self.pieces().map(|piece| piece.bytes).sum()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct State {
+    pub id: StateId,
+    /// The state that it was computed from. Not part of the id, so equal work is one state.
+    pub parent: Option<StateId>,
+    pub body: StateBody,
+}
+
+impl State {
+    pub fn new(body: StateBody, parent: Option<StateId>) -> Self {
+        let encoded = rmp_serde::to_vec(&body).expect("a state body is plain data");
+        Self { id: blake3::hash(&encoded).into(), parent, body }
+    }
+}
+
+impl Deref for State {
+    type Target = StateBody;
+
+    fn deref(&self) -> &StateBody {
+        &self.body
+    }
+}

@@ -1,0 +1,76 @@
+//! What each token spells.
+
+use serde::{Deserialize, Serialize};
+
+use super::{ErrorKind, Result};
+
+pub type Token = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TokenKind {
+    Text,
+    /// Template structure, which replies leave out.
+    Control,
+    EndOfTurn,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Vocabulary {
+    #[serde(with = "serde_bytes")]
+    spellings: Vec<u8>,
+    ends: Vec<u32>,
+    kinds: Vec<TokenKind>,
+}
+
+impl Vocabulary {
+    pub fn push(&mut self, spelling: &[u8], kind: TokenKind) {
+        self.spellings.extend_from_slice(spelling);
+        self.ends.push(self.spellings.len() as u32);
+        self.kinds.push(kind);
+    }
+
+    pub fn size(&self) -> usize {
+        self.ends.len()
+    }
+
+    /// Refuses ids that the other methods, and the engine, would fail on.
+    pub fn check(&self, tokens: &[Token]) -> Result<()> {
+        match tokens.iter().position(|&token| token as usize >= self.size()) {
+            None => Ok(()),
+            Some(at) => Err(ErrorKind::InvalidRequest.because(format!(
+                "token id {} at index {at} is out of range; this model's ids are 0 to {}",
+                tokens[at],
+                self.size() - 1
+            ))),
+        }
+    }
+
+    pub fn kind(&self, token: Token) -> TokenKind {
+        self.kinds[token as usize]
+    }
+
+    /// The token's bytes in a prompt. They need not be whole characters.
+    pub fn spelling(&self, token: Token) -> &[u8] {
+        let index = token as usize;
+        let start = index.checked_sub(1).map_or(0, |previous| self.ends[previous]);
+        &self.spellings[start as usize..self.ends[index] as usize]
+    }
+
+    /// The token's bytes in a reply.
+    pub fn visible(&self, token: Token) -> &[u8] {
+        match self.kind(token) {
+            TokenKind::Text => self.spelling(token),
+            TokenKind::Control | TokenKind::EndOfTurn => &[],
+        }
+    }
+
+    pub fn spell(&self, tokens: &[Token]) -> Vec<u8> {
+        tokens.iter().flat_map(|&token| self.spelling(token)).copied().collect()
+    }
+
+    /// The text that a client receives for these sampled tokens.
+    pub fn reply_text(&self, tokens: &[Token]) -> String {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.visible(token)).copied().collect();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}

@@ -1,0 +1,9 @@
+//! A language-model server that saves, restores and branches conversation state.
+//!
+//! The product is the `snapserve` binary and its HTTP API; `docs/architecture.md` maps the modules.
+
+mod config;
+
+mod domain;
+
+mod sys;

@@ -1,0 +1,5 @@
+//! Safe wrappers around the operating system.
+
+mod random;
+
+pub use random::random_bytes;
