@@ -6,4 +6,6 @@ mod config;
 
 mod domain;
 
+mod prompt;
+
 mod sys;

@@ -1,0 +1,126 @@
+//! The ways in which models spell tool calls and reasoning.
+
+pub const THINK: &str = "<think>";
+pub const END_THINK: &str = "</think>";
+pub const CALL_ID: &str = "[CALL_ID]";
+pub const ARGS: &str = "[ARGS]";
+
+/// Control tokens that must stay visible in replies, because the parser reads them.
+pub const REPLY_MARKERS: &[&str] = &[
+    THINK,
+    END_THINK,
+    Syntax::HERMES.open,
+    Syntax::HERMES.close,
+    Syntax::GRANITE.open,
+    Syntax::MISTRAL_LIST.open,
+    CALL_ID,
+    ARGS,
+];
+
+/// What stands between a call's markers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Body {
+    /// `{"name": "f", "arguments": {...}}`
+    Object,
+    /// `[{"name": "f", "arguments": {...}}, ...`
+    List,
+    /// `f[ARGS]{...}`
+    Named,
+    /// `<function=f><parameter=key>value</parameter></function>`
+    Xml,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Syntax {
+    /// Empty where a call has no marker, and so must be the whole reply.
+    pub open: &'static str,
+    pub body: Body,
+    pub close: &'static str,
+}
+
+impl Syntax {
+    pub const HERMES: Self =
+        Self { open: "<tool_call>", body: Body::Object, close: "</tool_call>" };
+    pub const QWEN_XML: Self = Self { body: Body::Xml, ..Self::HERMES };
+    pub const GRANITE: Self = Self { open: "<|tool_call|>", body: Body::List, close: "]" };
+    pub const MISTRAL_LIST: Self = Self { open: "[TOOL_CALLS]", body: Body::List, close: "]" };
+    pub const MISTRAL_NAMED: Self = Self { body: Body::Named, close: "", ..Self::MISTRAL_LIST };
+    pub const LLAMA: Self = Self { open: "", body: Body::Object, close: "" };
+
+    /// Mistral's templates print call ids, and refuse any that is not nine letters and digits.
+    pub fn has_short_ids(self) -> bool {
+        self.open == Self::MISTRAL_LIST.open
+    }
+}
+
+/// A syntax, with the exact text that one template puts around a call.
+#[derive(Clone, Debug)]
+pub struct Dialect {
+    pub syntax: Syntax,
+    /// Between content and the first call.
+    pub gap: String,
+    /// Before and after the arguments, with [`Self::NAME`] and [`Self::ID`] to be filled in.
+    pub prefix: String,
+    pub suffix: String,
+}
+
+impl Dialect {
+    pub const NAME: &str = "snapserve_probe_tool";
+    pub const ID: &str = "Pr0beCa11";
+
+    /// The spelling for a template that prints no calls itself.
+    pub fn folded(syntax: Syntax) -> Self {
+        let Syntax { open, close, .. } = syntax;
+        let head = format!(r#"{{"name": "{}", "arguments": "#, Self::NAME);
+        let (gap, prefix, suffix) = match syntax.body {
+            Body::List => ("", format!("{open}[{head}"), format!("}}{close}")),
+            _ => ("\n", format!("{open}\n{head}"), format!("}}\n{close}")),
+        };
+        Self { syntax, gap: gap.to_owned(), prefix, suffix }
+    }
+
+    /// The text before and after the arguments of one call.
+    pub fn frame(&self, name: &str, id: &str) -> (String, String) {
+        let fill = |text: &str| text.replace(Self::ID, id).replace(Self::NAME, name);
+        (fill(&self.prefix), fill(&self.suffix))
+    }
+}
+
+/// The whitespace that a template puts around reasoning, which the parser therefore takes off.
+#[derive(Clone, Debug)]
+pub struct Padding {
+    pub after_open: String,
+    pub before_close: String,
+    pub after_close: String,
+}
+
+impl Padding {
+    /// What reasoning models write by habit.
+    pub fn usual() -> Self {
+        Self { after_open: "\n".into(), before_close: "\n".into(), after_close: "\n\n".into() }
+    }
+
+    pub fn wrap(&self, reasoning: &str) -> String {
+        let Self { after_open, before_close, after_close } = self;
+        format!("{THINK}{after_open}{reasoning}{before_close}{END_THINK}{after_close}")
+    }
+}
+
+/// The whitespace after `<think>`, if the prompt ends inside a reasoning block.
+pub fn opened_reasoning(rendered: &str) -> Option<&str> {
+    let text = rendered.trim_end();
+    text.ends_with(THINK).then(|| &rendered[text.len()..])
+}
+
+const SHORT_ID_LENGTH: usize = 9;
+
+pub fn is_short_id(id: &str) -> bool {
+    id.len() == SHORT_ID_LENGTH && id.bytes().all(|byte| byte.is_ascii_alphanumeric())
+}
+
+/// Nine letters and digits that depend on `source` alone.
+pub fn short_id(source: &[u8]) -> String {
+    const ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
+    let letter = |byte: &u8| char::from(ALPHABET[usize::from(*byte) % ALPHABET.len()]);
+    blake3::hash(source).as_bytes()[..SHORT_ID_LENGTH].iter().map(letter).collect()
+}

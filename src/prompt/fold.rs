@@ -1,0 +1,121 @@
+//! Rewrites a chat into what its template can print. Whatever the template would drop in silence
+//! goes into message content, spelled as the reply parser expects to read it.
+
+use std::mem;
+
+use super::dialect::{Body, Dialect, is_short_id, short_id};
+use super::probe::{Reasoning, Tools};
+use super::tojson;
+use crate::domain::{Chat, ErrorKind, Message, Result, Role};
+
+pub fn fold(mut chat: Chat, tools: &Tools, reasoning: Option<&Reasoning>) -> Result<Chat> {
+    match tools {
+        Tools::Native(dialect) if dialect.syntax.has_short_ids() => shorten_ids(&mut chat),
+        Tools::Native(_) => {}
+        Tools::Described(dialect) => fold_calls(&mut chat, dialect),
+        Tools::Ignored(dialect, role) => {
+            fold_calls(&mut chat, dialect);
+            fold_results(&mut chat);
+            describe_tools(&mut chat, dialect, *role)?;
+        }
+        Tools::Foreign if chat.tools.is_empty() => {}
+        Tools::Foreign => {
+            return Err(ErrorKind::InvalidRequest.because(
+                "`tools` cannot be honoured: this model writes calls in a format that the server \
+                 does not parse; leave `tools` out, or serve a model that calls tools in the \
+                 Hermes, Qwen, Granite, Llama 3 or Mistral format",
+            ));
+        }
+    }
+    if let Some(Reasoning { padding, inline: true }) = reasoning {
+        for message in &mut chat.messages {
+            if let Some(thought) = message.reasoning.take() {
+                message.content.insert_str(0, &padding.wrap(&thought));
+            }
+        }
+    }
+    Ok(chat)
+}
+
+/// History may come from another server, whose ids this template would refuse.
+fn shorten_ids(chat: &mut Chat) {
+    for message in &mut chat.messages {
+        let calls = message.tool_calls.iter_mut().map(|call| &mut call.id);
+        for id in calls.chain(&mut message.tool_call_id).filter(|id| !is_short_id(id)) {
+            *id = short_id(id.as_bytes());
+        }
+    }
+}
+
+fn fold_calls(chat: &mut Chat, dialect: &Dialect) {
+    for message in chat.messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
+        let calls = mem::take(&mut message.tool_calls).into_iter();
+        let text = if dialect.syntax.body == Body::List {
+            let objects = calls.map(|call| {
+                format!(
+                    r#"{{"name": {}, "arguments": {}}}"#,
+                    tojson::quote(&call.name),
+                    call.arguments
+                )
+            });
+            format!("{}[{}]", dialect.syntax.open, objects.collect::<Vec<_>>().join(", "))
+        } else {
+            let blocks = calls.map(|call| {
+                let (prefix, suffix) = dialect.frame(&call.name, &call.id);
+                prefix + &call.arguments + &suffix
+            });
+            blocks.collect::<Vec<_>>().join("\n")
+        };
+        if !message.content.is_empty() {
+            message.content.push_str(&dialect.gap);
+        }
+        message.content.push_str(&text);
+    }
+}
+
+/// Results, and a user's message right after them, become one turn, since roles may have to alternate.
+fn fold_results(chat: &mut Chat) {
+    let mut follows_result = false;
+    for mut message in mem::take(&mut chat.messages) {
+        let is_result = message.role == Role::Tool;
+        if is_result {
+            let content = format!("<tool_response>\n{}\n</tool_response>", message.content);
+            message = Message::new(Role::User, content);
+        }
+        match chat.messages.last_mut() {
+            Some(last) if follows_result && message.role == Role::User => {
+                last.content.push('\n');
+                last.content.push_str(&message.content);
+            }
+            _ => chat.messages.push(message),
+        }
+        follows_result = is_result;
+    }
+}
+
+/// This wording is part of every stored prompt that has tools: changing it costs their reuse.
+fn describe_tools(chat: &mut Chat, dialect: &Dialect, role: Role) -> Result<()> {
+    if chat.tools.is_empty() {
+        return Ok(());
+    }
+    let mut text =
+        String::from("These tools are available, one JSON definition a line:\n<tools>\n");
+    for tool in mem::take(&mut chat.tools) {
+        text += &tojson::dumps(&tool).map_err(|error| {
+            ErrorKind::InvalidRequest.because(format!("`tools` cannot be written as JSON: {error}"))
+        })?;
+        text.push('\n');
+    }
+    let (prefix, suffix) = dialect.frame("TOOL_NAME", "");
+    text += &format!(
+        "</tools>\n\nTo use a tool, answer in this form, once for each call:\n\
+         {prefix}{{\"PARAMETER\": \"VALUE\"}}{suffix}\n\
+         Its result will come back between <tool_response> tags."
+    );
+    match chat.messages.first_mut() {
+        Some(first) if first.role == Role::System => first.content += &format!("\n\n{text}"),
+        Some(first) if first.role == role => first.content.insert_str(0, &format!("{text}\n\n")),
+        _ => chat.messages.insert(0, Message::new(role, text)),
+    }
+    Ok(())
+}

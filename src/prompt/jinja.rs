@@ -1,0 +1,146 @@
+//! Jinja as transformers sets it up. The output depends on the chat alone, never on the clock.
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Serde, ValueKind};
+use minijinja::{AutoEscape, Environment, Value};
+
+use super::tojson::{self, Verbatim};
+use crate::domain::{Chat, Error, ErrorKind, Message, Result, ToolCall};
+
+const NAME: &str = "chat template";
+
+/// What `strftime_now` reports to a template that cannot do without it. Templates print the date at
+/// the top of the prompt, so the real one would void every stored state each midnight.
+const FIXED_DATE: jiff::civil::DateTime = jiff::civil::datetime(2025, 1, 1, 0, 0, 0, 0);
+
+/// Variables that come from the request's own fields.
+const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+
+pub struct Jinja {
+    environment: Environment<'static>,
+}
+
+impl Jinja {
+    pub fn compile(source: &str, bos: &str, eos: &str) -> Result<Self> {
+        let broken = |error: minijinja::Error| {
+            ErrorKind::Unsupported.because(format!(
+                "the model's chat template does not compile ({error}); \
+                 send a ready prompt to /v1/completions instead"
+            ))
+        };
+        let mut environment = Environment::new();
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
+        environment.set_syntax(syntax.map_err(broken)?);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        // Debug information would copy prompt text into errors.
+        environment.set_debug(false);
+        environment
+            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", tojson::filter);
+        environment.add_test("iterable", has_items);
+        environment.add_test("sequence", has_items);
+        environment.add_function("raise_exception", raise_exception);
+        // A template that asks first has a date of its own to fall back on.
+        if !source.contains("strftime_now is defined") {
+            environment.add_function("strftime_now", strftime_now);
+        }
+        environment.add_global("bos_token", bos);
+        environment.add_global("eos_token", eos);
+        environment.add_global("documents", ());
+        let source = without_generation_tags(&source.replace("\r\n", "\n"));
+        environment.add_template_owned(NAME, source).map_err(broken)?;
+        Ok(Self { environment })
+    }
+
+    pub fn render(&self, chat: &Chat, add_generation_prompt: bool) -> Result<String> {
+        if let Some(name) =
+            RESERVED.iter().find(|name| chat.template_arguments.contains_key(**name))
+        {
+            return Err(ErrorKind::InvalidRequest.because(format!(
+                "`chat_template_kwargs` cannot set `{name}`, which comes from the request; remove it"
+            )));
+        }
+        let tools = (!chat.tools.is_empty()).then(|| Value::from(Serde(&chat.tools)));
+        let request = [
+            chat.messages.iter().map(message_value).collect(),
+            Value::from(tools),
+            Value::from(add_generation_prompt),
+        ];
+        let arguments = chat.template_arguments.iter();
+        let variables = arguments
+            .map(|(name, value)| (name.as_str(), Value::from(Serde(value))))
+            .chain(RESERVED.into_iter().zip(request));
+        let template = self.environment.get_template(NAME).map_err(refusal)?;
+        template.render(Value::from_pairs(variables)).map_err(refusal)
+    }
+}
+
+/// Absent fields are left out, because templates test for them with `in` and `is defined`.
+fn message_value(message: &Message) -> Value {
+    let calls = &message.tool_calls;
+    let fields = [
+        ("role", Some(Value::from(Serde(message.role)))),
+        ("content", Some(Value::from(&message.content))),
+        ("name", message.name.as_ref().map(Value::from)),
+        ("reasoning_content", message.reasoning.as_ref().map(Value::from)),
+        ("tool_calls", (!calls.is_empty()).then(|| calls.iter().map(call_value).collect())),
+        ("tool_call_id", message.tool_call_id.as_ref().map(Value::from)),
+    ];
+    Value::from_pairs(fields.into_iter().filter_map(|(name, value)| Some((name, value?))))
+}
+
+fn call_value(call: &ToolCall) -> Value {
+    let function =
+        [("name", Value::from(&call.name)), ("arguments", Verbatim::value(&call.arguments))];
+    Value::from_pairs([
+        ("id", Value::from(&call.id)),
+        ("type", Value::from("function")),
+        ("function", Value::from_pairs(function)),
+    ])
+}
+
+/// Python's answer to `is iterable` and `is sequence`: yes for text and mappings, no for `None`.
+fn has_items(value: &Value) -> bool {
+    use ValueKind::{Iterable, Map, Seq, String, Undefined};
+    matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Raised(String);
+
+fn raise_exception(message: &Value) -> Result<Value, minijinja::Error> {
+    let error = minijinja::Error::from(minijinja::ErrorKind::InvalidOperation);
+    Err(error.with_source(Raised(message.to_string())))
+}
+
+fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
+    jiff::fmt::strtime::format(format, FIXED_DATE).map_err(|error| {
+        minijinja::Error::new(minijinja::ErrorKind::InvalidOperation, error.to_string())
+    })
+}
+
+fn refusal(error: minijinja::Error) -> Error {
+    let mut causes =
+        std::iter::successors(std::error::Error::source(&error), |cause| cause.source());
+    ErrorKind::InvalidRequest.because(match causes.find_map(|cause| cause.downcast_ref()) {
+        Some(Raised(message)) => {
+            format!("the model's chat template refuses this chat: \"{message}\"")
+        }
+        None => format!("the model's chat template fails on these messages or tools: {error}"),
+    })
+}
+
+/// `{% generation %}` marks tokens for training and prints its body. A block that always runs does
+/// the same, whitespace control included.
+fn without_generation_tags(source: &str) -> String {
+    let rewrite = |piece: &str| {
+        let tag = piece.split_once("%}").map_or("", |(tag, _)| tag);
+        match tag.trim_matches(['-', '+']).trim() {
+            "generation" => piece.replacen("generation", "if true", 1),
+            "endgeneration" => piece.replacen("endgeneration", "endif", 1),
+            _ => piece.to_owned(),
+        }
+    };
+    source.split_inclusive("{%").map(rewrite).collect()
+}

@@ -1,0 +1,60 @@
+//! Places in a prompt where a later request is likely to part from it. A recurrent model cannot
+//! rewind, so it keeps checkpoints there. Each is found by rendering such a request and comparing.
+
+use super::probe::{ANSWER, QUESTION};
+use super::template::{Template, with_messages};
+use crate::domain::{Chat, Message, Role};
+
+/// Byte offsets into a rendered prompt, on character boundaries and never zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Landmarks {
+    /// The end of what all chats with this system prompt and these tools share.
+    pub system_end: Option<usize>,
+    /// Where an edit of the last message would begin to differ.
+    pub last_message_start: Option<usize>,
+    /// The end of what stays when a reply joins the history, whatever becomes of its reasoning.
+    pub last_message_end: Option<usize>,
+}
+
+impl Template {
+    /// Costs three renders of the chat and one of its system prompt.
+    pub fn landmarks(&self, chat: &Chat, rendered: &str) -> Landmarks {
+        let useful = |offset: Option<usize>| offset.filter(|&offset| offset > 0);
+        Landmarks {
+            system_end: useful(self.system_end(chat, rendered)),
+            last_message_start: useful(self.last_message_start(chat, rendered)),
+            last_message_end: useful(self.last_message_end(chat, rendered)),
+        }
+    }
+
+    fn system_end(&self, chat: &Chat, rendered: &str) -> Option<usize> {
+        let system = chat.messages.iter().take_while(|message| message.role == Role::System);
+        let messages = system.cloned().chain([Message::new(Role::User, QUESTION)]).collect();
+        self.shared_before_question(&with_messages(chat, messages), rendered)
+    }
+
+    fn last_message_start(&self, chat: &Chat, rendered: &str) -> Option<usize> {
+        let mut edited = chat.clone();
+        edited.messages.last_mut()?.content = QUESTION.to_owned();
+        self.shared_before_question(&edited, rendered)
+    }
+
+    fn last_message_end(&self, chat: &Chat, rendered: &str) -> Option<usize> {
+        let unprompted = shared(&self.render(chat, false).ok()?, rendered);
+        // Some templates print the generation prompt unasked, or treat the last message specially.
+        let mut answered = chat.clone();
+        answered.messages.push(Message::new(Role::Assistant, ANSWER));
+        let answered = self.render(&answered, false).ok();
+        Some(answered.map_or(unprompted, |text| shared(&text, rendered).min(unprompted)))
+    }
+
+    fn shared_before_question(&self, other: &Chat, rendered: &str) -> Option<usize> {
+        let text = self.render(other, true).ok()?;
+        Some(shared(text.rsplit_once(QUESTION)?.0, rendered))
+    }
+}
+
+/// The length of the longest common prefix.
+fn shared(a: &str, b: &str) -> usize {
+    a.floor_char_boundary(a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count())
+}

@@ -1,0 +1,118 @@
+//! The one place that writes a reply's fragments and its message, so that the two always agree.
+
+use std::collections::HashSet;
+use std::mem;
+
+use crate::domain::{Chat, Message, Role, ToolCall};
+use crate::prompt::dialect::{is_short_id, short_id};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fragment {
+    Content(String),
+    Reasoning(String),
+    ToolCall { index: usize, id: String, name: String },
+    ToolArguments { index: usize, text: String },
+}
+
+#[derive(Clone)]
+pub struct Output {
+    fragments: Vec<Fragment>,
+    message: Message,
+    ids: CallIds,
+}
+
+impl Output {
+    pub fn new(ids: CallIds) -> Self {
+        Self { fragments: Vec::new(), message: Message::new(Role::Assistant, ""), ids }
+    }
+
+    pub fn content(&mut self, text: &str) {
+        if text.is_empty() {
+            return;
+        }
+        self.message.content.push_str(text);
+        match self.fragments.last_mut() {
+            Some(Fragment::Content(last)) => last.push_str(text),
+            _ => self.fragments.push(Fragment::Content(text.to_owned())),
+        }
+    }
+
+    pub fn reasoning(&mut self, text: &str) {
+        if text.is_empty() {
+            return;
+        }
+        self.message.reasoning.get_or_insert_default().push_str(text);
+        match self.fragments.last_mut() {
+            Some(Fragment::Reasoning(last)) => last.push_str(text),
+            _ => self.fragments.push(Fragment::Reasoning(text.to_owned())),
+        }
+    }
+
+    pub fn begin_call(&mut self, name: &str, written_id: Option<&str>) {
+        let index = self.message.tool_calls.len();
+        let (id, name) = (self.ids.mint(index, written_id), name.to_owned());
+        self.fragments.push(Fragment::ToolCall { index, id: id.clone(), name: name.clone() });
+        self.message.tool_calls.push(ToolCall { id, name, arguments: String::new() });
+    }
+
+    /// Extends the latest call's arguments.
+    pub fn arguments(&mut self, text: &str) {
+        let Some(call) = self.message.tool_calls.last_mut().filter(|_| !text.is_empty()) else {
+            return;
+        };
+        call.arguments.push_str(text);
+        let index = self.message.tool_calls.len() - 1;
+        match self.fragments.last_mut() {
+            Some(Fragment::ToolArguments { text: last, .. }) => last.push_str(text),
+            _ => self.fragments.push(Fragment::ToolArguments { index, text: text.to_owned() }),
+        }
+    }
+
+    /// The number of calls and the length of the last one's arguments.
+    pub fn progress(&self) -> (usize, usize) {
+        let calls = &self.message.tool_calls;
+        (calls.len(), calls.last().map_or(0, |call| call.arguments.len()))
+    }
+
+    pub fn take_fragments(&mut self) -> Vec<Fragment> {
+        mem::take(&mut self.fragments)
+    }
+
+    pub fn into_message(self) -> Message {
+        self.message
+    }
+}
+
+#[derive(Clone)]
+pub enum CallIds {
+    /// In OpenAI's style, for templates that never print them.
+    Long { seed: [u8; 16] },
+    /// Part of the prompt, so an id that the reply already spells is kept if it is free.
+    Short { seed: [u8; 16], taken: HashSet<String>, forced: Option<String> },
+}
+
+impl CallIds {
+    pub fn long(seed: [u8; 16]) -> Self {
+        Self::Long { seed }
+    }
+
+    pub fn short(seed: [u8; 16], chat: &Chat, forced: Option<String>) -> Self {
+        let calls = chat.messages.iter().flat_map(|message| &message.tool_calls);
+        Self::Short { seed, taken: calls.map(|call| call.id.clone()).collect(), forced }
+    }
+
+    fn mint(&mut self, index: usize, written: Option<&str>) -> String {
+        let (Self::Long { seed } | Self::Short { seed, .. }) = self;
+        let source = [&seed[..], &(index as u64).to_le_bytes()].concat();
+        match self {
+            Self::Long { .. } => format!("call_{}", &blake3::hash(&source).to_hex()[..24]),
+            Self::Short { taken, forced, .. } => {
+                let spelled = forced.take().or(written.map(str::to_owned));
+                let free = spelled.filter(|id| is_short_id(id) && !taken.contains(id));
+                let id = free.unwrap_or_else(|| short_id(&source));
+                taken.insert(id.clone());
+                id
+            }
+        }
+    }
+}
