@@ -2,10 +2,18 @@
 //!
 //! The product is the `snapserve` binary and its HTTP API; `docs/architecture.md` maps the modules.
 
+mod cli;
+
 mod config;
 
 mod domain;
 
 mod prompt;
 
+mod pod;
+
 mod sys;
+
+mod telemetry;
+
+pub use cli::run;

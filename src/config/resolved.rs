@@ -46,6 +46,8 @@ pub struct ModelConfig {
 pub struct HubConfig {
     pub endpoint: String,
     pub token: Option<SecretString>,
+    /// Where `read_token` looks when there is no `token`. It need not exist.
+    pub token_file: Option<PathBuf>,
     /// The hub clients' shared cache: the folder that holds `models--*`.
     pub cache_dir: PathBuf,
     pub offline: bool,
@@ -152,7 +154,9 @@ pub enum KeySource {
 
 #[derive(Clone, Debug)]
 pub struct ForwardPassConfig {
+    /// The HTTP server's, so that the publisher is no more exposed than it is.
+    pub host: String,
     pub port: u16,
-    /// Where the records also go as JSON lines.
+    /// The folder where the records also go, as JSON lines.
     pub trace_path: Option<PathBuf>,
 }

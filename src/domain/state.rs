@@ -4,7 +4,9 @@ use std::ops::{Deref, Range};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Chat, ConversationId, Digest, ErrorKind, PieceId, PrefixKey, Result, Sampling, StateId, Token};
+use super::{
+    Chat, ConversationId, Digest, ErrorKind, PieceId, PrefixKey, Result, Sampling, StateId, Token,
+};
 
 /// Whatever gives a state's bytes their meaning. A path or a name is no part of it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

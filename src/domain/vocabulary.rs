@@ -70,7 +70,8 @@ impl Vocabulary {
 
     /// The text that a client receives for these sampled tokens.
     pub fn reply_text(&self, tokens: &[Token]) -> String {
-        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.visible(token)).copied().collect();
+        let bytes: Vec<u8> =
+            tokens.iter().flat_map(|&token| self.visible(token)).copied().collect();
         String::from_utf8_lossy(&bytes).into_owned()
     }
 }

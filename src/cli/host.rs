@@ -1,0 +1,63 @@
+//! The facts about this machine that resolution is given, so that it need not look for them.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::{env, fs, thread};
+
+use crate::config::Host;
+
+pub fn facts() -> Host {
+    let home = env::home_dir().filter(|home| home.is_absolute());
+    let folder = |variable, usual| {
+        let chosen = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+        chosen.or_else(|| Some(home.as_ref()?.join(usual)))
+    };
+    Host {
+        cores: cores(),
+        memory_bytes: [installed_memory(), memory_limit()].into_iter().flatten().min(),
+        gpu_build: cfg!(any(feature = "cuda", feature = "metal", feature = "vulkan")),
+        data_home: folder("XDG_DATA_HOME", ".local/share"),
+        cache_home: folder("XDG_CACHE_HOME", ".cache"),
+        home,
+    }
+}
+
+/// Two threads on one core only contend for its vector units.
+fn cores() -> u32 {
+    // This already honours the affinity mask and the cgroup's CPU quota.
+    let allowed = thread::available_parallelism().map_or(1, usize::from);
+    physical_cores().map_or(allowed, |physical| physical.min(allowed)) as u32
+}
+
+fn physical_cores() -> Option<usize> {
+    let mut cores = HashSet::new();
+    for range in field("/proc/self/status", "Cpus_allowed_list:")?.split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        for cpu in first.parse::<u32>().ok()?..=last.parse().ok()? {
+            // An allowed CPU may be offline, and then has no topology.
+            let siblings =
+                format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+            cores.extend(fs::read_to_string(siblings));
+        }
+    }
+    (!cores.is_empty()).then_some(cores.len())
+}
+
+fn installed_memory() -> Option<u64> {
+    let kibibytes: u64 = field("/proc/meminfo", "MemTotal:")?.strip_suffix(" kB")?.parse().ok()?;
+    Some(kibibytes << 10)
+}
+
+/// The tightest limit of this process's cgroup and those above it.
+fn memory_limit() -> Option<u64> {
+    let root = Path::new("/sys/fs/cgroup");
+    let group = field("/proc/self/cgroup", "0::/").unwrap_or_default();
+    let unified = Path::new(&group).ancestors().map(|group| root.join(group).join("memory.max"));
+    let files = unified.chain([root.join("memory/memory.limit_in_bytes")]);
+    files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
+}
+
+fn field(file: &str, prefix: &str) -> Option<String> {
+    let text = fs::read_to_string(file).ok()?;
+    text.lines().find_map(|line| Some(line.strip_prefix(prefix)?.trim().to_owned()))
+}

@@ -1,0 +1,132 @@
+//! The flags of `serve` and `config`, built from the table of settings. clap only splits the
+//! line: values stay text, so that resolution can report all their problems together.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+
+use super::{host, say};
+use crate::config::settings::{self, Setting};
+use crate::config::{Kind, Raw, Resolved};
+
+const FORMS: &str = "Each flag can also be a SNAPSERVE_<FLAG> variable or a key in the --config \
+    file. The flag wins, then the variable. Each switch has a --no- form.";
+
+pub struct Launch {
+    flags: Vec<(&'static Setting, String)>,
+    file: Option<PathBuf>,
+}
+
+impl Launch {
+    pub fn resolve(self) -> anyhow::Result<Resolved> {
+        let raw = Raw::gather(self.flags, self.file, std::env::vars_os());
+        let resolved = raw.resolve(host::facts())?;
+        // A bad key file should fail before the model loads, but a pod must not hold its keys yet.
+        if resolved.config().control_dir.is_none() {
+            resolved.site().keys.read()?;
+        }
+        Ok(resolved)
+    }
+
+    /// One setting a line, for `grep` and `diff` as much as for `jq`.
+    pub fn print(self) -> anyhow::Result<()> {
+        let resolved = self.resolve()?;
+        for warning in resolved.warnings() {
+            writeln!(io::stderr(), "warning: {warning}")?;
+        }
+        let report = resolved.report();
+        let lines = report.iter().map(|(key, entry)| {
+            format!(r#"  "{key}": {{"value": {}, "source": {}}}"#, entry["value"], entry["source"])
+        });
+        say(format_args!("{{\n{}\n}}", lines.collect::<Vec<_>>().join(",\n")))
+    }
+}
+
+fn with_flags() -> impl Iterator<Item = &'static Setting> {
+    settings::ALL.iter().copied().filter(|setting| setting.has_flag())
+}
+
+fn negation(setting: &Setting) -> String {
+    format!("no-{}", setting.long())
+}
+
+fn help(setting: &Setting) -> String {
+    let mut help = setting.help().to_owned();
+    if let Kind::Choice(choices) = setting.kind {
+        help += &format!(": {}", choices.join(", "));
+    }
+    match setting.default {
+        None | Some("false") => help,
+        Some("true") => format!("{help} [default: on]"),
+        Some(default) => format!("{help} [default: {default}]"),
+    }
+}
+
+fn arguments(setting: &Setting) -> Vec<Arg> {
+    let flag = Arg::new(setting.long())
+        .long(setting.long())
+        .visible_aliases(setting.alias)
+        .help(help(setting))
+        .help_heading(setting.group)
+        .hide_short_help(setting.group == settings::IGNORED)
+        .allow_negative_numbers(true);
+    vec![match setting.kind {
+        Kind::Switch => {
+            let off = Arg::new(negation(setting)).long(negation(setting)).hide(true);
+            let on = flag.num_args(0..=1).default_missing_value("true").value_name("BOOL");
+            return vec![on, off.action(ArgAction::SetTrue).overrides_with(setting.long())];
+        }
+        Kind::List(name) => flag.value_name(name).action(ArgAction::Append),
+        Kind::Text(name) | Kind::Path(name) => flag.value_name(name),
+        Kind::Integer(..) => flag.value_name("N"),
+        Kind::Seconds => flag.value_name("SECONDS"),
+        Kind::Gigabytes => flag.value_name("GIB"),
+        Kind::Choice(_) => flag.value_name("NAME"),
+        Kind::Secret => flag.value_name("KEY"),
+    }]
+}
+
+fn environment_help() -> String {
+    let rows = settings::ALL.iter().filter(|setting| !setting.has_flag()).map(|setting| {
+        format!("\n  {}\n          {}", setting.variables().join(", "), help(setting))
+    });
+    format!("{}:{}\n\n{FORMS}", settings::ENVIRONMENT, rows.collect::<String>())
+}
+
+impl Args for Launch {
+    fn augment_args(command: Command) -> Command {
+        let file = Arg::new("config")
+            .long("config")
+            .value_name("FILE")
+            .value_parser(value_parser!(PathBuf))
+            .help("A TOML file whose keys are these flags' names");
+        command
+            .args_override_self(true)
+            .arg(file)
+            .args(with_flags().flat_map(arguments))
+            .after_help(FORMS)
+            .after_long_help(environment_help())
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Launch {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let flags = with_flags().filter_map(|setting| {
+            if setting.kind == Kind::Switch && matches.get_flag(&negation(setting)) {
+                return Some((setting, "false".to_owned()));
+            }
+            let texts: Vec<String> = matches.get_many(&setting.long())?.cloned().collect();
+            Some((setting, texts.join(",")))
+        });
+        Ok(Self { flags: flags.collect(), file: matches.get_one("config").cloned() })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|new| *self = new)
+    }
+}

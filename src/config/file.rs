@@ -1,0 +1,55 @@
+//! TOML files. Their errors give a line number and never quote the line, which may hold a key.
+
+use std::path::Path;
+
+use toml::{Table, Value};
+
+use super::settings::{self, Setting};
+use super::value::{Kind, closest};
+use crate::sys;
+
+pub fn read_table(path: &Path) -> Result<Table, String> {
+    let text = sys::read_text(path).map_err(|error| format!("cannot read it: {error}"))?;
+    toml::from_str(&text).map_err(|error| {
+        let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
+        let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
+        format!("line {line} is not valid TOML: {}", error.message().trim())
+    })
+}
+
+/// A scalar as it would be typed after a flag, so that `2` and `"2"` mean the same.
+pub fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Integer(number) => Some(number.to_string()),
+        Value::Float(number) => Some(number.to_string()),
+        Value::Boolean(on) => Some(on.to_string()),
+        Value::Datetime(_) | Value::Array(_) | Value::Table(_) => None,
+    }
+}
+
+pub fn unknown_key(key: &str, known: impl IntoIterator<Item = String>) -> String {
+    match closest(key, known) {
+        Some(meant) => format!("unknown key {key:?}; did you mean {meant:?}?"),
+        None => format!("unknown key {key:?}"),
+    }
+}
+
+/// One entry of a `--config` file. Keys are flag names, with dashes or underscores.
+pub fn setting(key: &str, value: &Value) -> Result<(&'static Setting, String), String> {
+    let with_flags = || settings::ALL.iter().copied().filter(|setting| setting.has_flag());
+    let long = key.replace('_', "-");
+    let found = with_flags().find(|setting| setting.long() == long || setting.alias == Some(&long));
+    if value.is_table() {
+        return Err(format!("{key:?} is a table; write every key at the top level"));
+    }
+    let setting = found.ok_or_else(|| unknown_key(key, with_flags().map(Setting::key)))?;
+    let text = match (setting.kind, value) {
+        (Kind::List(_), Value::Array(items)) => {
+            items.iter().map(scalar).collect::<Option<Vec<_>>>().map(|items| items.join(","))
+        }
+        _ => scalar(value),
+    };
+    let text = text.ok_or_else(|| format!("{key} cannot be a TOML {}", value.type_str()))?;
+    Ok((setting, text))
+}

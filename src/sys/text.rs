@@ -1,0 +1,75 @@
+//! Text files as editors really save them: UTF-8 with or without a byte-order mark, or UTF-16.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+/// Far above any settings, key or template file, and far below a model named by mistake.
+const MAX_BYTES: u64 = 64 << 20;
+
+pub fn read_text(path: impl AsRef<Path>) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(invalid(format!("over {} MiB, too large for a text file", MAX_BYTES >> 20)));
+    }
+    decode_text(&bytes).map(Cow::into_owned)
+}
+
+/// Drops the byte-order mark. Line endings stay as they are.
+pub fn decode_text(bytes: &[u8]) -> io::Result<Cow<'_, str>> {
+    match bytes {
+        [0xEF, 0xBB, 0xBF, rest @ ..] => utf8(rest),
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        // No text holds a NUL, so one in the first pair is half of a UTF-16 letter.
+        [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes),
+        [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes),
+        _ => utf8(bytes),
+    }
+}
+
+fn utf8(bytes: &[u8]) -> io::Result<Cow<'_, str>> {
+    str::from_utf8(bytes).map(Cow::Borrowed).map_err(|error| {
+        invalid(format!("not UTF-8 text at byte {}; save it as UTF-8", error.valid_up_to()))
+    })
+}
+
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> io::Result<Cow<'static, str>> {
+    let (pairs, rest) = bytes.as_chunks();
+    let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
+    match text {
+        Ok(text) if rest.is_empty() => Ok(Cow::Owned(text)),
+        _ => Err(invalid("broken UTF-16 text; save it as UTF-8".to_owned())),
+    }
+}
+
+fn invalid(problem: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, problem)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_usual_encoding_gives_the_same_text() {
+        let text = "key = \"café 🦀\"\r\n";
+        for source in [text.to_owned(), format!("\u{feff}{text}")] {
+            let little = source.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            let big = source.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            for bytes in [source.into_bytes(), little, big] {
+                assert_eq!(decode_text(&bytes).unwrap(), text);
+            }
+        }
+    }
+
+    #[test]
+    fn other_bytes_are_refused_not_guessed_at() {
+        let problem = |bytes| decode_text(bytes).unwrap_err().to_string();
+        assert_eq!(problem(b"caf\xe9"), "not UTF-8 text at byte 3; save it as UTF-8");
+        assert!(problem(b"\xff\xfea\0b").starts_with("broken UTF-16"));
+        assert!(problem(b"\xff\xfe\x00\xd8").starts_with("broken UTF-16"));
+    }
+}
