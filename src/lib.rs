@@ -10,6 +10,7 @@ mod domain;
 
 mod prompt;
 
+mod model;
 mod pod;
 
 mod sys;

@@ -1,0 +1,108 @@
+//! Safetensors to GGUF, once. The result depends only on the contents of the folder's files, and
+//! whatever the engine would compute differently from transformers is refused.
+
+mod architecture;
+mod attention;
+mod checkpoint;
+mod mamba;
+mod plan;
+mod settings;
+mod splitting;
+mod tokenizer;
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use self::architecture::Family;
+use self::checkpoint::Checkpoint;
+use self::plan::Plan;
+use self::settings::Settings;
+use super::cache::{self, Cache, Stat};
+use super::fingerprint;
+use super::gguf::Gguf;
+
+/// Part of the cache key. Raise it whenever the same folder would convert to other bytes.
+const VERSION: u32 = 1;
+
+pub const WEIGHTS: &str = "model.safetensors";
+pub const INDEX: &str = "model.safetensors.index.json";
+const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+const TOKENIZER: &str = "tokenizer.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// All that a conversion reads besides the weights.
+pub const SIDE_FILES: [&str; 7] =
+    [CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, INDEX];
+
+/// Ends every refusal of a model that is sound but beyond this converter.
+const USE_GGUF: &str = "use a GGUF build of the model instead (--model-path FILE.gguf, or \
+                        OWNER/NAME-GGUF:Q8_0 from the hub), or make one with llama.cpp's \
+                        convert_hf_to_gguf.py";
+
+pub struct Converted {
+    pub path: PathBuf,
+    pub model_type: String,
+    pub architectures: Vec<String>,
+}
+
+/// Refuses an unsupported model without its weights, and names the files that hold them.
+pub fn check_folder(folder: &Path) -> Result<Vec<String>> {
+    Family::of(&Settings::required(folder, CONFIG)?)?;
+    tokenizer::check_present(folder)?;
+    checkpoint::shard_names(folder)
+}
+
+pub fn cached(folder: &Path, cache: &Cache) -> Result<Converted> {
+    let shards = check_folder(folder)?;
+    let checkpoint = Checkpoint::open(folder, &shards)?;
+
+    let side_files = SIDE_FILES.into_iter().filter(|name| folder.join(name).exists());
+    let mut key = blake3::Hasher::new();
+    key.update(&VERSION.to_le_bytes());
+    let mut inputs = Vec::new();
+    for name in side_files.chain(shards.iter().map(String::as_str)) {
+        let path = folder.join(name);
+        let input = [(path.clone(), Stat::of(&path)?)];
+        let digest = cache.remembered("file", &input, || fingerprint::file_from(&path, 0))?;
+        key.update(blake3::hash(name.as_bytes()).as_bytes()).update(&digest.0);
+        inputs.extend(input);
+    }
+
+    let config = Settings::required(folder, CONFIG)?;
+    let path = cache.converted(key.finalize());
+    if Gguf::open(&path).is_err() {
+        let mut plan = Plan::new(&checkpoint);
+        Family::of(&config)?.describe(&config, &mut plan)?;
+        tokenizer::describe(folder, &config, &mut plan.metadata)?;
+        publish(&plan, &inputs, &path)?;
+    }
+    Ok(Converted {
+        path,
+        model_type: config.need("model_type")?,
+        architectures: config.get("architectures")?.unwrap_or_default(),
+    })
+}
+
+fn publish(plan: &Plan, inputs: &[(PathBuf, Stat)], path: &Path) -> Result<()> {
+    let _lock = cache::lock(&path.with_extension("lock"))?;
+    if Gguf::open(path).is_ok() {
+        return Ok(());
+    }
+    tracing::info!(to = ?path, "converting the model to GGUF");
+    // One fixed name, so that the next attempt overwrites what a killed one left.
+    let partial = path.with_extension("partial");
+    let write = || {
+        let file = File::create(&partial)?;
+        plan.write(&file)?;
+        file.sync_all()?;
+        cache::ensure_unchanged(inputs)?;
+        anyhow::Ok(fs::rename(&partial, path)?)
+    };
+    write()
+        .inspect_err(|_| drop(fs::remove_file(&partial)))
+        .with_context(|| format!("cannot convert it into {}", path.display()))
+}

@@ -1,0 +1,101 @@
+//! From `--model-path` to a GGUF file that the engine can load, and that file's identity.
+//!
+//! A model is known by its contents alone: no path, name or time enters a digest or a converted
+//! file. Every cache entry appears whole or not at all, so servers may share the caches.
+
+mod cache;
+mod convert;
+mod fingerprint;
+mod gguf;
+mod hub;
+mod progress;
+mod source;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use self::cache::{Cache, Stat};
+use self::fingerprint::Digests;
+use self::gguf::Gguf;
+use self::source::Source;
+use crate::config::ModelConfig;
+use crate::domain::Digest;
+
+#[derive(Clone, Debug)]
+pub struct ModelFile {
+    /// A GGUF file, or the first part of a split one.
+    pub path: PathBuf,
+    /// Covers the tensors and the settings that give them meaning.
+    pub weights: Digest,
+    /// Covers what decides token ids.
+    pub tokenizer: Digest,
+    pub model_type: String,
+    pub architectures: Vec<String>,
+    /// Each part, as it was when it was hashed.
+    parts: Vec<(PathBuf, Stat)>,
+}
+
+/// Downloads, converts and hashes the model, each only if no earlier start has.
+pub async fn prepare(config: &ModelConfig) -> Result<ModelFile> {
+    // A thread of its own, because a runtime that shuts down waits for its blocking pool, and a
+    // signal must be able to end a long download.
+    let config = config.clone();
+    let (done, outcome) = tokio::sync::oneshot::channel();
+    let thread = std::thread::Builder::new()
+        .name("model".into())
+        .spawn(move || drop(done.send(prepare_blocking(&config))))?;
+    let outcome = outcome.await;
+    let _ = thread.join();
+    outcome.context("preparing the model stopped unexpectedly")?
+}
+
+fn prepare_blocking(config: &ModelConfig) -> Result<ModelFile> {
+    let cache = Cache::new(&config.cache_dir);
+    let local = match Source::locate(&config.path)? {
+        Source::Local(path) => path,
+        Source::Hub(id) => hub::fetch(&id, &config.hub, &cache)?,
+    };
+    if !local.is_dir() {
+        return ModelFile::open(&local, &cache);
+    }
+    let converted = convert::cached(&local, &cache)
+        .with_context(|| format!("cannot use the model {}", config.path))?;
+    Ok(ModelFile {
+        model_type: converted.model_type,
+        architectures: converted.architectures,
+        ..ModelFile::open(&converted.path, &cache)?
+    })
+}
+
+impl ModelFile {
+    fn open(path: &Path, cache: &Cache) -> Result<Self> {
+        let model = Gguf::open(&std::path::absolute(path)?)?;
+        let parts = model.stats();
+        let Digests { weights, tokenizer } =
+            cache.remembered("gguf", &parts, || Digests::of(&model))?;
+        Ok(Self {
+            path: model.first().path.clone(),
+            weights,
+            tokenizer,
+            model_type: model.architecture.clone(),
+            architectures: vec![model.architecture],
+            parts,
+        })
+    }
+
+    /// Fails if loading the file again would give another model than the one that was hashed.
+    pub fn check_unchanged(&self) -> Result<()> {
+        if self.parts.iter().all(|(path, stat)| Stat::of(path).is_ok_and(|now| now == *stat)) {
+            return Ok(());
+        }
+        let now = Digests::of(&Gguf::open(&self.path)?)?;
+        ensure!(
+            (now.weights, now.tokenizer) == (self.weights, self.tokenizer),
+            "the model file {} has changed since the server started; put the original back, or \
+             restart the server to use the new one",
+            self.path.display()
+        );
+        Ok(())
+    }
+}
