@@ -1,0 +1,60 @@
+# Shared by the scripts in this folder. Each function does nothing where nothing is missing.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+dev_cache=${XDG_CACHE_HOME:-$HOME/.cache}/snapserve-dev
+
+have() { command -v "$1" >/dev/null; }
+say() { printf 'snapserve: %s\n' "$*" >&2; }
+fail() { say "$@"; exit 1; }
+
+# system_install APT DNF PACMAN: installs packages where we may, and else says how to.
+# Each argument lists the names that that package manager knows them by.
+system_install() {
+    local line
+    if have apt-get; then
+        line="apt-get update -q && DEBIAN_FRONTEND=noninteractive apt-get install -qy $1"
+    elif have dnf; then
+        line="dnf install -y $2"
+    elif have pacman; then
+        line="pacman -S --needed --noconfirm $3"
+    else
+        fail "install these packages (the names are Debian's), then run this again: $1"
+    fi
+    say "missing: $1"
+    if [ "$(id -u)" = 0 ]; then
+        sh -c "$line" >&2 && return
+    elif have sudo && sudo -n true 2>/dev/null; then
+        sudo sh -c "$line" >&2 && return
+    fi
+    fail "run this, then try again: sudo sh -c '$line'"
+}
+
+# conda_install NAME PACKAGE...: conda-forge packages into $dev_cache/NAME.
+conda_install() {
+    local prefix=$dev_cache/$1
+    shift
+    have micromamba || fail "install micromamba (https://mamba.readthedocs.io) to get: $*"
+    say "installing $* into $prefix"
+    micromamba create -qy -p "$prefix" --override-channels -c conda-forge "$@" >&2
+}
+
+have_libclang() {
+    local dir
+    for dir in "${LIBCLANG_PATH:-/usr/lib}" /usr/lib64 /usr/local/lib /usr/lib/*-linux-gnu \
+        /usr/lib/llvm*/lib; do
+        if compgen -G "$dir/libclang.so*" || compgen -G "$dir/libclang-[0-9]*.so*"; then
+            return
+        fi >/dev/null
+    done
+    [ -f "${LIBCLANG_PATH:-}" ]
+}
+
+ensure_build_tools() {
+    have cargo || fail "install Rust from https://rustup.rs, then run this again"
+    local apt="" dnf="" pacman=""
+    have cmake || { apt+=" cmake" dnf+=" cmake" pacman+=" cmake"; }
+    have make || { apt+=" make" dnf+=" make" pacman+=" make"; }
+    have "${CXX:-c++}" || { apt+=" g++" dnf+=" gcc-c++" pacman+=" gcc"; }
+    have_libclang || { apt+=" libclang-dev" dnf+=" clang-devel" pacman+=" clang"; }
+    [ -z "$apt" ] || system_install "${apt# }" "${dnf# }" "${pacman# }"
+}

@@ -1,0 +1,3 @@
+//! Tests through the real binary, worker and engine. One module for each area.
+
+mod support;

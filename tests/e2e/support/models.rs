@@ -1,0 +1,72 @@
+//! The models that tests serve. All but `SmolLm2` are tiny, have random weights and a context of
+//! 8,192 tokens, and are generated once for each version of the scripts that make them.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use super::python::script_path;
+use super::{dev_cache, python};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Model {
+    Llama,
+    /// `Llama`'s shape and tokenizer, with other weights.
+    LlamaTwin,
+    /// A Llama that also samples control characters and broken UTF-8. The others do not.
+    Babbler,
+    Qwen2,
+    /// Its template has tools, and drops reasoning from history. The others' is plain ChatML.
+    Qwen3,
+    Mamba2,
+    /// Granite 4: Mamba2 and attention layers.
+    Hybrid,
+    /// A `Hybrid` with `Qwen3`'s template.
+    HybridAgent,
+    /// A Gemma 3 GGUF file with a window of 64 tokens.
+    SlidingWindow,
+    /// Any other entry of `make_models.py`.
+    Generated(&'static str),
+    /// A real model, from the hub.
+    SmolLm2,
+}
+
+impl Model {
+    /// One model for each kind of state.
+    pub const KINDS: [Self; 3] = [Self::Llama, Self::Mamba2, Self::Hybrid];
+
+    /// What `--model-path` takes.
+    pub fn path(self) -> String {
+        let name = match self {
+            Self::Llama => "llama",
+            Self::LlamaTwin => "llama-twin",
+            Self::Babbler => "babbler",
+            Self::Qwen2 => "qwen2",
+            Self::Qwen3 => "qwen3",
+            Self::Mamba2 => "mamba2",
+            Self::Hybrid => "hybrid",
+            Self::HybridAgent => "hybrid-agent",
+            Self::SlidingWindow => "sliding-window.gguf",
+            Self::Generated(name) => name,
+            Self::SmolLm2 => return "HuggingFaceTB/SmolLM2-135M-Instruct".into(),
+        };
+        GENERATED.join(name).to_str().unwrap().into()
+    }
+}
+
+static GENERATED: LazyLock<PathBuf> = LazyLock::new(|| {
+    let scripts = ["make_models.py", "tiny_tokenizers.py"];
+    let version = blake3::hash(&scripts.map(|name| fs::read(script_path(name)).unwrap()).concat());
+    let all = dev_cache().join("models");
+    let folder = all.join(&version.to_hex()[..16]);
+    fs::create_dir_all(&all).unwrap();
+    let lock = File::create(folder.with_extension("lock")).unwrap();
+    lock.lock().unwrap();
+    if !folder.exists() {
+        let partial = tempfile::tempdir_in(&all).unwrap();
+        let output = python(scripts[0]).arg(partial.path()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        fs::rename(partial.keep(), &folder).unwrap();
+    }
+    folder
+});
