@@ -9,6 +9,11 @@ use super::tojson;
 use crate::domain::{Chat, ErrorKind, Message, Result, Role};
 
 pub fn fold(mut chat: Chat, tools: &Tools, reasoning: Option<&Reasoning>) -> Result<Chat> {
+    // Clients send empty text for a call without arguments, which would leave a hole in the JSON.
+    let calls = chat.messages.iter_mut().flat_map(|message| &mut message.tool_calls);
+    for call in calls.filter(|call| call.arguments.trim().is_empty()) {
+        call.arguments = "{}".to_owned();
+    }
     match tools {
         Tools::Native(dialect) if dialect.syntax.has_short_ids() => shorten_ids(&mut chat),
         Tools::Native(_) => {}

@@ -36,6 +36,8 @@ impl Jinja {
         environment.set_debug(false);
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_formatter(|out, _, value| Ok(out.write_str(&tojson::python_str(value))?));
+        environment.add_filter("string", tojson::python_str);
         environment.add_filter("tojson", tojson::filter);
         environment.add_test("iterable", has_items);
         environment.add_test("sequence", has_items);
@@ -91,7 +93,7 @@ fn message_value(message: &Message) -> Value {
 
 fn call_value(call: &ToolCall) -> Value {
     let function =
-        [("name", Value::from(&call.name)), ("arguments", Verbatim::value(&call.arguments))];
+        [("name", Value::from(&call.name)), ("arguments", Verbatim::arguments(&call.arguments))];
     Value::from_pairs([
         ("id", Value::from(&call.id)),
         ("type", Value::from("function")),

@@ -11,6 +11,8 @@ mod landmarks;
 mod probe;
 mod reply;
 mod template;
+#[cfg(test)]
+mod tests;
 mod tojson;
 mod tools;
 

@@ -1,34 +1,53 @@
 //! The `tojson` filter of transformers, which is Python's `json.dumps`, with one addition: a tool
 //! call's arguments come out as the bytes that went in.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use minijinja::value::{Enumerator, Kwargs, Object, Serde, ValueKind};
+use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, Serde, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
+use serde_json::value::RawValue;
 
-/// A mapping that remembers the JSON text it was read from, and prints as that text.
+/// A mapping or a list that remembers the JSON text it was read from, and prints as that text.
 #[derive(Debug)]
 pub struct Verbatim {
     text: String,
-    fields: serde_json::Map<String, serde_json::Value>,
+    parsed: Value,
 }
 
 impl Verbatim {
+    /// A call's arguments. Some templates print them one by one, so each keeps its own text too.
     /// Text that is no JSON object, such as a call that was cut short, has no fields.
-    pub fn value(text: &str) -> Value {
-        let fields = serde_json::from_str(text).unwrap_or_default();
-        Value::from_object(Self { text: text.to_owned(), fields })
+    pub fn arguments(text: &str) -> Value {
+        let fields: serde_json::Map<_, _> = serde_json::from_str(text).unwrap_or_default();
+        let texts: HashMap<String, &RawValue> = serde_json::from_str(text).unwrap_or_default();
+        let fields = fields.iter().map(|(name, field)| {
+            let parsed = Value::from(Serde(field));
+            match texts.get(name).filter(|_| field.is_object() || field.is_array()) {
+                Some(text) => (name, Self::wrap(text.get(), parsed)),
+                None => (name, parsed),
+            }
+        });
+        Self::wrap(text, Value::from_pairs(fields))
+    }
+
+    fn wrap(text: &str, parsed: Value) -> Value {
+        Value::from_object(Self { text: text.to_owned(), parsed })
     }
 }
 
 impl Object for Verbatim {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        if self.parsed.kind() == ValueKind::Map { ObjectRepr::Map } else { ObjectRepr::Seq }
+    }
+
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
-        self.fields.get(key.as_str()?).map(|field| Value::from(Serde(field)))
+        self.parsed.as_object()?.get_value(key)
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
-        Enumerator::Values(self.fields.keys().map(Value::from).collect())
+        self.parsed.as_object().map_or(Enumerator::Empty, |parsed| parsed.enumerate())
     }
 
     fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -94,8 +113,7 @@ impl Style {
         match value.kind() {
             ValueKind::None => out.push_str("null"),
             ValueKind::Bool => out.push_str(if value.is_true() { "true" } else { "false" }),
-            ValueKind::Number if value.is_integer() => out.push_str(&value.to_string()),
-            ValueKind::Number => out.push_str(&python_float(f64::try_from(value.clone())?)),
+            ValueKind::Number => out.push_str(&python_str(value)),
             ValueKind::String => self.write_string(&value.to_string(), out),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
                 self.write_container(value, depth, out)?;
@@ -153,8 +171,13 @@ impl Style {
     }
 }
 
-/// Rust and Python switch to an exponent at the same magnitudes, but Python signs and pads it.
-fn python_float(number: f64) -> String {
+/// Python's `str(value)`, which differs from minijinja's for very large and very small floats.
+pub fn python_str(value: &Value) -> String {
+    let is_float = value.kind() == ValueKind::Number && !value.is_integer();
+    let Some(number) = is_float.then(|| f64::try_from(value.clone()).ok()).flatten() else {
+        return value.to_string();
+    };
+    // Rust switches to an exponent at the same magnitudes, but Python signs and pads it.
     let text = format!("{number:?}");
     match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
         Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),

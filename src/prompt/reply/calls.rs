@@ -82,10 +82,10 @@ impl CallReader {
         };
         if step != Step::Misfit {
             self.held.push(c);
-        }
-        if output.progress() != before {
-            self.announced = true;
-            self.held.clear();
+            if output.progress() != before {
+                self.announced = true;
+                self.held.clear();
+            }
         }
         match step {
             Step::More => {}
