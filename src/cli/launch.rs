@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
-use super::{host, say};
+use super::host;
+use super::terminal::say;
 use crate::config::settings::{self, Setting};
 use crate::config::{Kind, Raw, Resolved};
 

@@ -1,7 +1,11 @@
 //! The subcommands. This is the only place that reads the arguments or decides an exit code.
 
+mod client;
 mod host;
 mod launch;
+mod probe;
+mod snapshots;
+mod terminal;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -9,7 +13,9 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::telemetry;
+use client::Connection;
 use launch::Launch;
+use snapshots::Snapshots;
 
 #[derive(Parser)]
 #[command(name = "snapserve", version, about, max_term_width = 100)]
@@ -22,6 +28,10 @@ struct Cli {
 enum Command {
     /// Print the settings that `serve` would run with, and where each comes from
     Config(Launch),
+    /// Check a running server: generate, save, list, restore, compare and clean up
+    Probe(Connection),
+    /// Inspect and manage a running server's snapshots
+    Snapshots(Snapshots),
 }
 
 /// Runs the `snapserve` command with this process's arguments and environment.
@@ -30,6 +40,8 @@ pub fn run() -> ExitCode {
     telemetry::init_logs();
     let outcome = match command {
         Command::Config(launch) => launch.print(),
+        Command::Probe(connection) => probe::run(connection),
+        Command::Snapshots(snapshots) => snapshots.run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -38,13 +50,5 @@ pub fn run() -> ExitCode {
             let _ = writeln!(io::stderr(), "error: {error:#}");
             ExitCode::FAILURE
         }
-    }
-}
-
-/// Writes a line to stdout. A reader that has seen enough, as `head` does, is no failure.
-fn say(text: impl std::fmt::Display) -> anyhow::Result<()> {
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
     }
 }

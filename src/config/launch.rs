@@ -177,3 +177,68 @@ fn store(view: &View) -> StoreConfig {
         encryption_key_file: view.get(ENCRYPTION_KEY_FILE),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn captured(flags: &[(&'static Setting, &str)], variables: &[(&str, &str)]) -> Resolved {
+        let host = Host {
+            cores: 8,
+            memory_bytes: Some(2 << 30),
+            gpu_build: false,
+            home: None,
+            data_home: Some("/data".into()),
+            cache_home: Some("/cache".into()),
+        };
+        let flags = [&[(MODEL_PATH, "m")], flags].concat();
+        let flags = flags.into_iter().map(|(setting, text)| (setting, text.to_owned())).collect();
+        let variables = [&[("SNAPSHOT_CONTROL_DIR", "/control")], variables].concat();
+        let variables = variables.into_iter().map(|(name, text)| (name.into(), text.into()));
+        Raw::gather(flags, None, variables).resolve(host).unwrap()
+    }
+
+    fn pod(variables: &[(&str, Option<&str>)]) -> RestoredEnv {
+        RestoredEnv::new(variables.iter().map(|&(name, text)| (name.into(), text.map(Into::into))))
+            .0
+    }
+
+    #[test]
+    fn the_typed_configuration_is_what_the_report_shows() {
+        let asked = [(ENABLE_MEMORY_SAVER, "false"), (FPM_TRACE, "true"), (MAX_DISK_GB, "0.5")];
+        let resolved = captured(&asked, &[]);
+        let (engine, store) = (&resolved.config().engine, resolved.site().store.as_ref().unwrap());
+        assert!(engine.memory_saver && !engine.forward_pass_metrics);
+        assert!(resolved.config().forward_pass_metrics.is_none());
+        assert_eq!(
+            (engine.threads, store.max_ram_bytes, store.max_disk_bytes),
+            (8, 1 << 29, 1 << 29)
+        );
+    }
+
+    #[test]
+    fn a_restored_value_beats_a_flag_but_unsetting_removes_only_a_variable() {
+        let flags = [(PORT, "1"), (HOST, "localhost")];
+        let variables = [("SNAPSERVE_SNAPSHOT_DIR", "/old"), ("POD_NAME", "old"), ("POD_UID", "u")];
+        let clone = captured(&flags, &variables).rebound(&pod(&[
+            ("SNAPSERVE_PORT", Some("2")),
+            ("SNAPSERVE_HOST", None),
+            ("SNAPSERVE_SNAPSHOT_DIR", None),
+            ("POD_NAME", Some("new")),
+        ]));
+        let clone = clone.unwrap();
+        assert_eq!((clone.site().host.as_str(), clone.site().port), ("localhost", 2));
+        assert_eq!(clone.site().store.as_ref().unwrap().dir.as_path(), "/data/snapserve/snapshots");
+        assert_eq!([&clone.flat()["pod_name"], &clone.flat()["pod_uid"]], ["new", "u"]);
+    }
+
+    #[test]
+    fn a_restored_pod_is_validated_like_a_launch() {
+        let original = captured(&[(SINGLE_USER, "true"), (PORT, "1")], &[]);
+        let rebound = |name, text| original.rebound(&pod(&[(name, Some(text))]));
+        assert_eq!(rebound("SNAPSERVE_PORT", "tcp://10.0.0.1:80").unwrap().site().port, 1);
+        assert!(rebound("SNAPSERVE_HOST", "0.0.0.0").unwrap().warnings()[0].contains("NO API KEY"));
+        let refusal = rebound("SNAPSERVE_SNAPSHOT_REMOTE", "s3://b").err().unwrap().to_string();
+        assert!(refusal.starts_with("--single-user cannot be used with SNAPSERVE_SNAPSHOT_REMOTE"));
+    }
+}

@@ -1,3 +1,4 @@
 //! Tests through the real binary, worker and engine. One module for each area.
 
+mod config;
 mod support;
