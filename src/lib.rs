@@ -13,6 +13,8 @@ mod prompt;
 mod model;
 mod pod;
 
+mod store;
+
 mod sys;
 
 mod telemetry;

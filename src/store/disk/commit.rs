@@ -1,0 +1,249 @@
+//! The one way in which anything reaches the disk. It costs two rounds of syncs: all new files
+//! together, then the folder that the ledger was renamed into. That rename is the commit point.
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::{Area, failed};
+use crate::domain::{Result, Timestamp};
+use crate::store::core::Core;
+use crate::store::format::{
+    Flaw, Header, Key, Kind, Ledger, Manifest, Role, Scope, decode, encode,
+};
+use crate::store::held::Held;
+use crate::store::index::{LedgerRow, StateRow};
+use crate::store::locks::Claim;
+use crate::store::policy::eviction::RESPONSE_LIFE;
+use crate::store::threads::gently;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// A caller waits.
+    Now,
+    /// Nobody waits, so it yields the CPU.
+    Behind,
+    /// It frees space, so it may use the budget's headroom.
+    Delete,
+}
+
+pub struct Commit<'a> {
+    pub scope: Scope,
+    pub purpose: Purpose,
+    /// Of a hollow state, only the text is written.
+    pub states: Vec<Held>,
+    /// Pieces ahead of the states that will use them. The caller pins them.
+    pub pieces: Vec<(Key, Arc<Vec<u8>>)>,
+    /// It is left as it was written. An empty one removes the file.
+    pub ledger: Option<&'a mut Ledger>,
+    /// The ledger was replaced, even if the commit then failed.
+    pub published: bool,
+}
+
+impl Commit<'_> {
+    pub fn new(scope: Scope, purpose: Purpose, states: Vec<Held>) -> Self {
+        Self { scope, purpose, states, pieces: Vec::new(), ledger: None, published: false }
+    }
+}
+
+/// Every object that a commit relies on, with its bytes where they are at hand.
+#[derive(Default)]
+pub struct Plan {
+    pub objects: HashMap<Key, (Kind, Option<Arc<Vec<u8>>>)>,
+    rows: Vec<StateRow>,
+    pages: HashMap<Key, Vec<(Key, Role)>>,
+    ledger: Option<(Key, Option<LedgerRow>)>,
+}
+
+impl Core {
+    /// Gives the bytes written, and the states that lost their last name.
+    pub fn commit(&self, commit: &mut Commit) -> Result<(u64, Vec<Key>)> {
+        let plan = self.plan(commit)?;
+        let _pin = self.locks.pin(plan.objects.keys().copied().collect());
+        let (_claim, missing) = self.claim_missing(&plan)?;
+        commit.states.iter().try_for_each(Held::check_alive)?;
+
+        let mut writes = Vec::new();
+        for key in missing {
+            let (kind, bytes) = &plan.objects[&key];
+            let bytes =
+                bytes.as_ref().ok_or_else(|| Flaw::Missing.about("a piece of the state"))?;
+            writes.push((Header { kind: *kind, tenant: commit.scope.tenant, key }, bytes));
+        }
+        let draft = plan.ledger.as_ref().and_then(|(_, row)| row.as_ref());
+        let bytes = writes.iter().map(|(_, bytes)| self.folder.cost(bytes.len())).sum::<u64>()
+            + draft.map_or(0, |row| row.bytes);
+        let _room = self.reserve(commit.scope.tenant, bytes, commit.purpose)?;
+
+        let outcome = self.write_files(&plan, &writes, commit).and_then(|()| {
+            self.index.write(|change| {
+                for (header, bytes) in &writes {
+                    change.set_bytes(header.tenant, header.key, self.folder.cost(bytes.len()));
+                    change.set_damaged(header.key, false)?;
+                }
+                plan.rows.iter().try_for_each(|row| change.add_state(row.clone()))?;
+                let Some((key, row)) = &plan.ledger else { return Ok(Vec::new()) };
+                let owner = (commit.scope.tenant, *key);
+                let unnamed = change.set_ledger(owner, row.as_ref(), &plan.pages)?;
+                // Text alone is kept only for a name, and policy may have dropped that already.
+                for row in plan.rows.iter().filter(|row| !row.whole) {
+                    let idle = change.state(row.key)?.filter(|row| !row.whole && !row.names.any());
+                    change.replace_state(idle.as_ref(), None)?;
+                }
+                Ok(unnamed)
+            })
+        });
+        match (&outcome, plan.ledger.as_ref().filter(|_| commit.published)) {
+            (Ok(_), _) => self.after_commit(&plan, commit),
+            (Err(_), Some((key, _))) => self.marks.doubt(*key),
+            (Err(_), None) => {
+                let objects = writes.iter().map(|(it, _)| self.folder.path(Area::Objects, it.key));
+                for path in objects.chain(plan.ledger.iter().map(|(key, _)| self.draft(*key))) {
+                    if self.folder.remove(&path).is_err() {
+                        self.unswept.store(true, Relaxed);
+                    }
+                }
+            }
+        }
+        outcome.map(|unnamed| (bytes, unnamed))
+    }
+
+    fn plan(&self, commit: &mut Commit) -> Result<Plan> {
+        let (scope, now) = (commit.scope, Timestamp::now());
+        let mut plan = Plan::default();
+        for held in &commit.states {
+            let text = Manifest::chunked(held, &scope);
+            let chunks = text.chunks.iter().map(|(key, _)| *key).collect();
+            let row =
+                StateRow { whole: !held.is_hollow(), ..StateRow::of(&scope, held, chunks, now) };
+            plan.objects.insert(row.key, (Kind::State, Some(Arc::new(text.manifest))));
+            for (key, bytes) in text.chunks {
+                plan.objects.insert(key, (Kind::Chunk, Some(Arc::new(bytes))));
+            }
+            let (loose, user) = (held.0.loose.lock().clone(), held.user());
+            for &key in row.pieces.iter().filter(|_| row.whole) {
+                let bytes = loose.get(&key).map(|loose| loose.bytes.clone());
+                plan.objects.insert(key, (Kind::Piece, bytes.or_else(|| self.ram.get(key, user))));
+            }
+            plan.rows.push(row);
+        }
+        for (key, bytes) in &commit.pieces {
+            plan.objects.insert(*key, (Kind::Piece, Some(bytes.clone())));
+        }
+        if let Some(ledger) = commit.ledger.as_deref_mut() {
+            for (key, bytes) in ledger.page_out(&scope) {
+                let records: Vec<crate::store::format::Record> =
+                    decode(&bytes).map_err(|flaw| flaw.about("a page of names"))?;
+                plan.pages.insert(key, records.iter().map(|record| record.link(&scope)).collect());
+                plan.objects.insert(key, (Kind::Page, Some(Arc::new(bytes))));
+            }
+            let row = (!ledger.is_empty()).then(|| self.ledger_row(&scope, ledger));
+            plan.ledger = Some((scope.conversation(&ledger.conversation), row));
+        }
+        Ok(plan)
+    }
+
+    pub(super) fn ledger_row(&self, scope: &Scope, ledger: &Ledger) -> LedgerRow {
+        let (name, payload) = (&ledger.conversation, encode(ledger));
+        let header =
+            Header { kind: Kind::Ledger, tenant: scope.tenant, key: scope.conversation(name) };
+        let lapses = name.is_response().then(|| ledger.updated.after(RESPONSE_LIFE));
+        let position: Cow<[u8]> = name.as_str().as_bytes().into();
+        LedgerRow {
+            position: (!name.is_response()).then(|| position.into_owned()),
+            origin: ledger.origin,
+            updated: ledger.updated,
+            due: ledger.next_expiry().into_iter().chain(lapses).min(),
+            bytes: self.folder.cost(payload.len()),
+            snapshots: ledger.count(),
+            copy: self.vault.seal(header, &payload).parts().concat(),
+            links: ledger.links(scope),
+        }
+    }
+
+    /// Claims the plan's states, its ledger and the objects that the disk lacks, and gives those.
+    fn claim_missing(&self, plan: &Plan) -> Result<(Claim<'_>, HashSet<Key>)> {
+        loop {
+            self.resolve_doubts()?;
+            let ledger = plan.ledger.iter().map(|(key, _)| *key);
+            let mut claim =
+                self.locks.claim(plan.objects.keys().copied().chain(ledger).collect())?;
+            if self.marks.any_doubt().is_none() {
+                let missing = self.index.missing(plan.objects.keys().copied())?;
+                let shared =
+                    |key: &Key| plan.objects.get(key).is_some_and(|it| it.0 != Kind::State);
+                claim.release(|key| shared(key) && !missing.contains(key));
+                return Ok((claim, missing));
+            }
+        }
+    }
+
+    fn draft(&self, ledger: Key) -> PathBuf {
+        self.folder.path(Area::Pending, ledger).with_extension("new")
+    }
+
+    fn write_files(
+        &self,
+        plan: &Plan,
+        writes: &[(Header, &Arc<Vec<u8>>)],
+        commit: &mut Commit,
+    ) -> Result<()> {
+        let mut unsynced: Vec<PathBuf> =
+            writes.iter().map(|(header, _)| self.folder.path(Area::Objects, header.key)).collect();
+        let next = AtomicUsize::new(0);
+        let write_until = |stop: &dyn Fn() -> bool| -> Result<()> {
+            while !stop()
+                && let Some((header, bytes)) = writes.get(next.load(Relaxed))
+            {
+                let path = &unsynced[next.fetch_add(1, Relaxed)];
+                self.folder.write(path, &self.vault.seal(*header, bytes).parts())?;
+            }
+            Ok(())
+        };
+        if commit.purpose == Purpose::Behind && !writes.is_empty() {
+            gently(|| write_until(&|| self.locks.someone_waits()))?;
+        }
+        write_until(&|| false)?;
+        if !writes.is_empty() {
+            unsynced.push(self.folder.area(Area::Objects));
+        }
+        let Some((key, row)) = &plan.ledger else { return self.folder.sync(&unsynced) };
+
+        if let Some(row) = row {
+            self.folder.write(&self.draft(*key), &[&row.copy])?;
+            unsynced.push(self.draft(*key));
+        }
+        if !self.marks.is_placed(*key) {
+            self.folder.write(&self.folder.path(Area::Pending, *key), &[])?;
+            unsynced.push(self.folder.area(Area::Pending));
+        }
+        self.folder.sync(&unsynced)?;
+        self.marks.place(*key);
+        let path = self.folder.path(Area::Ledgers, *key);
+        match row {
+            Some(_) => self.folder.files.rename(&self.draft(*key), &path).map_err(failed)?,
+            None => self.folder.remove(&path)?,
+        }
+        commit.published = true;
+        self.folder.sync(&[self.folder.area(Area::Ledgers)])
+    }
+
+    fn after_commit(&self, plan: &Plan, commit: &Commit) {
+        if let Some((key, _)) = &plan.ledger {
+            self.marks.place(*key);
+        }
+        plan.rows.iter().for_each(|row| self.filter.add(&row.prefixes));
+        for held in commit.states.iter().filter(|held| !held.is_hollow()) {
+            self.waiting.written(held);
+            let (loose, user) = (std::mem::take(&mut *held.0.loose.lock()), held.user());
+            let copies: Vec<_> =
+                loose.into_iter().map(|(key, it)| (key, it.bytes.clone())).collect();
+            for (key, bytes) in copies {
+                self.ram.keep(key, bytes, user);
+                self.ram.settle(key);
+            }
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The store's folder, which one process owns at a time.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::files::{Files, private};
+use crate::domain::{Error, ErrorKind, Result};
+use crate::store::format::{HEADER_BYTES, Key};
+use crate::store::threads::in_parallel;
+
+/// Flushes that wait together share one commit of the file system's journal.
+const SYNC_THREADS: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Area {
+    /// Immutable files: pieces, chunks, states' manifests and pages.
+    Objects,
+    /// One ledger for each conversation.
+    Ledgers,
+    /// Ledgers being written, and a mark for each whose change the index could still forget.
+    Pending,
+}
+
+const AREAS: [Area; 3] = [Area::Objects, Area::Ledgers, Area::Pending];
+
+pub struct Folder {
+    pub files: Arc<dyn Files>,
+    root: PathBuf,
+    block: u64,
+    lock: Mutex<Option<File>>,
+}
+
+pub fn failed(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => ErrorKind::StorageFull
+            .because("the disk that holds --snapshot-dir is full; free space or delete snapshots"),
+        _ => ErrorKind::Unavailable
+            .because(format!("the disk that holds --snapshot-dir failed: {error}; try again")),
+    }
+}
+
+impl Folder {
+    pub fn open(root: &Path, files: Arc<dyn Files>) -> Result<Self> {
+        let unusable = |error: io::Error| {
+            ErrorKind::Unavailable.because(format!(
+                "cannot use {} for snapshots: {error}; give --snapshot-dir a writable folder",
+                root.display()
+            ))
+        };
+        let make = |path: &Path| DirBuilder::new().recursive(true).mode(0o700).create(path);
+        make(root).map_err(unusable)?;
+        let lock = private().open(root.join("lock")).map_err(unusable)?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => ErrorKind::Conflict.because(format!(
+                "another snapserve is using {}; stop it, or give this one its own --snapshot-dir",
+                root.display()
+            )),
+            TryLockError::Error(error) => unusable(error),
+        })?;
+        // Network file systems report their transfer size here.
+        let block = lock.metadata().map_err(unusable)?.blksize().clamp(512, 4096);
+        let folder = Self { files, root: root.to_owned(), block, lock: Mutex::new(Some(lock)) };
+        AREAS.iter().try_for_each(|&area| make(&folder.area(area))).map_err(unusable)?;
+        Ok(folder)
+    }
+
+    pub fn unlock(&self) {
+        // Explicit, because a child that is being spawned shares the descriptor for a moment.
+        if let Some(Err(error)) = self.lock.lock().take().map(|file| file.unlock()) {
+            tracing::warn!(%error, "cannot unlock the snapshot folder");
+        }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn area(&self, area: Area) -> PathBuf {
+        self.root.join(match area {
+            Area::Objects => "objects",
+            Area::Ledgers => "conversations",
+            Area::Pending => "pending",
+        })
+    }
+
+    pub fn path(&self, area: Area, key: Key) -> PathBuf {
+        self.area(area).join(key.to_string())
+    }
+
+    /// What a file with this payload takes on disk.
+    pub fn cost(&self, payload: usize) -> u64 {
+        ((HEADER_BYTES + payload) as u64).next_multiple_of(self.block)
+    }
+
+    pub fn length(&self, area: Area, key: Key) -> Result<Option<u64>> {
+        match fs::metadata(self.path(area, key)) {
+            Ok(about) => Ok(Some(about.len())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(failed(error)),
+        }
+    }
+
+    /// What the folders themselves take.
+    pub fn overhead(&self) -> u64 {
+        let size = |&area| fs::metadata(self.area(area)).map_or(0, |about| about.blocks() * 512);
+        AREAS.iter().map(size).sum::<u64>() + 2 * self.block
+    }
+
+    /// The keys in an area, read as they are asked for.
+    pub fn keys(&self, area: Area) -> Result<impl Iterator<Item = Result<Key>> + use<>> {
+        Ok(fs::read_dir(self.area(area)).map_err(failed)?.filter_map(|entry| match entry {
+            Ok(entry) => entry.file_name().to_str().and_then(Key::parse).map(Ok),
+            Err(error) => Some(Err(failed(error))),
+        }))
+    }
+
+    /// The file's length, or nothing if it is absent.
+    pub fn read(&self, path: &Path, buffer: &mut Vec<u8>) -> Result<Option<usize>> {
+        match self.files.read(path, buffer) {
+            Ok(length) => Ok(Some(length)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(failed(error)),
+        }
+    }
+
+    pub fn write(&self, path: &Path, parts: &[&[u8]]) -> Result<()> {
+        self.files.write(path, parts).map_err(failed)
+    }
+
+    pub fn remove(&self, path: &Path) -> Result<()> {
+        self.files.remove(path).map_err(failed)
+    }
+
+    pub fn sync(&self, paths: &[PathBuf]) -> Result<()> {
+        in_parallel(SYNC_THREADS, paths.len(), |at| self.files.sync(&paths[at]).map_err(failed))
+    }
+
+    /// Replaces a small file beside the areas, durably.
+    pub fn replace(&self, name: &str, parts: &[&[u8]]) -> Result<()> {
+        let draft = self.area(Area::Pending).join(name).with_extension("new");
+        self.write(&draft, parts)?;
+        self.files.sync(&draft).map_err(failed)?;
+        self.files.rename(&draft, &self.root.join(name)).map_err(failed)?;
+        self.files.sync(&self.root).map_err(failed)
+    }
+}

@@ -1,0 +1,96 @@
+//! Checked reads of single files. Damage is counted once, and remembered so that it can heal.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Area;
+use crate::domain::{ErrorKind, Result, State};
+use crate::store::core::Core;
+use crate::store::format::{Flaw, Key, Ledger, Manifest, Record, decode};
+
+impl Core {
+    /// Hands an object's checked payload to `take`, or says what is wrong with it.
+    pub fn try_object<T>(
+        &self,
+        key: Key,
+        take: impl FnOnce(&[u8]) -> T,
+    ) -> Result<Result<T, Flaw>> {
+        self.buffers.with(|buffer| {
+            let length = self.folder.read(&self.folder.path(Area::Objects, key), buffer)?;
+            let file = length.map(|length| &mut buffer[..length]).ok_or(Flaw::Missing);
+            Ok(file.and_then(|file| self.vault.open(key, file)).map(|(_, payload)| take(payload)))
+        })
+    }
+
+    /// Reads an object that ought to be there.
+    pub fn object<T>(&self, key: Key, what: &str, take: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        self.try_object(key, take)?.map_err(|flaw| {
+            self.note_flaw(key, flaw);
+            flaw.about(what)
+        })
+    }
+
+    pub fn note_flaw(&self, key: Key, flaw: Flaw) {
+        let noted = match flaw {
+            Flaw::Version(_) => self.index.write(|change| change.set_newer(key)),
+            // A file that the index does not vouch for was collected, or is known to be damaged.
+            _ if self.index.missing([key]).is_ok_and(|missing| !missing.is_empty()) => Ok(()),
+            _ => {
+                self.count_damage(key, flaw);
+                self.index.write(|change| change.set_damaged(key, true))
+            }
+        };
+        if let Err(error) = noted {
+            tracing::warn!(%error, "cannot record damage in the index");
+        }
+    }
+
+    pub fn count_damage(&self, key: Key, flaw: Flaw) {
+        self.damage_found.fetch_add(1, Relaxed);
+        tracing::error!(file = %key, ?flaw, "a stored file failed its check");
+    }
+
+    /// A state, and the keys of its chunks.
+    pub fn read_state(&self, key: Key) -> Result<(State, Vec<Key>)> {
+        let what = "a state's manifest";
+        let manifest = self.object(key, what, decode::<Manifest>)?.map_err(|it| it.about(what))?;
+        let chunks = manifest.chunks();
+        let chunk = |key| self.object(key, "a state's text", <[u8]>::to_vec);
+        Ok((manifest.into_state(&chunk)?, chunks))
+    }
+
+    pub fn read_page(&self, key: Key) -> Result<Vec<Record>> {
+        let what = "a page of the conversation's names";
+        self.object(key, what, decode)?.map_err(|flaw| flaw.about(what))
+    }
+
+    /// A sealed ledger's tenant and contents.
+    pub fn open_ledger(&self, key: Key, mut file: Vec<u8>) -> Result<(Key, Ledger), Flaw> {
+        let (header, payload) = self.vault.open(key, &mut file)?;
+        Ok((header.tenant, decode(payload)?))
+    }
+
+    /// A ledger and its tenant. The index's copy stands in for a damaged file.
+    pub fn read_ledger(&self, key: Key) -> Result<Option<(Key, Ledger)>> {
+        let mut file = Vec::new();
+        if self.folder.read(&self.folder.path(Area::Ledgers, key), &mut file)?.is_none() {
+            return Ok(None);
+        }
+        match self.open_ledger(key, file) {
+            Ok(found) => Ok(Some(found)),
+            Err(flaw @ Flaw::Version(_)) => {
+                self.note_flaw(key, flaw);
+                Err(flaw.about("the conversation's ledger"))
+            }
+            Err(flaw) => {
+                self.count_damage(key, flaw);
+                let copy = self.index.ledger(key)?.map(|(_, copy)| self.open_ledger(key, copy));
+                copy.and_then(Result::ok).map(Some).ok_or_else(|| {
+                    ErrorKind::Corrupt.because(
+                        "the conversation's ledger is damaged; restore it from a backup, \
+                         or delete the conversation",
+                    )
+                })
+            }
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! Bringing the index back in line with the files: a few ledgers after a crash, or all of them
+//! when the index is lost.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::UNIX_EPOCH;
+
+use super::{Area, failed};
+use crate::domain::{ErrorKind, Result, Timestamp};
+use crate::store::core::Core;
+use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, Role, Scope};
+use crate::store::index::StateRow;
+use crate::store::policy::eviction::headroom;
+
+/// Present only while no server runs and no stray file is about.
+const TIDY: &str = "tidy";
+/// Disk space that is given up when a delete finds the disk full.
+const BALLAST: &str = "ballast";
+const BATCH: usize = 512;
+
+/// Files and states that the index is about to learn.
+#[derive(Default)]
+struct Found {
+    files: Vec<(Key, Key, u64)>,
+    states: Vec<StateRow>,
+}
+
+impl Core {
+    pub fn recover(&self) -> Result<()> {
+        let root = self.folder.root();
+        if root.join(TIDY).exists() {
+            self.folder.remove(&root.join(TIDY))?;
+            self.folder.sync(&[root.to_owned()])?;
+            self.unswept.store(false, Relaxed);
+        }
+        for entry in std::fs::read_dir(self.folder.area(Area::Pending)).map_err(failed)? {
+            let path = entry.map_err(failed)?.path();
+            match path.file_name().and_then(|name| Key::parse(name.to_str()?)) {
+                Some(ledger) => self.marks.doubt(ledger),
+                None => self.folder.remove(&path)?,
+            }
+        }
+        if self.marks.any_doubt().is_some() {
+            self.folder.sync(&[self.folder.area(Area::Pending)])?;
+        }
+        if !self.index.is_broken() {
+            match self.with_ballast(|| self.resolve_doubts()) {
+                Err(error) if !self.index.is_broken() => return Err(error),
+                _ => {}
+            }
+        }
+        if self.index.is_broken() {
+            self.rebuild()?;
+            self.resolve_doubts()?;
+        }
+        self.lay_ballast();
+        Ok(())
+    }
+
+    pub fn leave_tidy(&self) -> Result<()> {
+        self.settle()?;
+        if self.unswept.load(Relaxed) {
+            return Ok(());
+        }
+        self.folder.write(&self.folder.root().join(TIDY), &[])
+    }
+
+    pub fn lay_ballast(&self) {
+        let path = self.folder.root().join(BALLAST);
+        let bytes = (headroom(self.config.max_disk_bytes) / 4).min(1 << 20);
+        if path.metadata().is_ok_and(|about| about.len() == bytes) {
+            return;
+        }
+        // Not zeros, which a compressing file system would not store.
+        let mut noise = vec![0; bytes as usize];
+        blake3::Hasher::new().finalize_xof().fill(&mut noise);
+        if let Err(error) = self.folder.write(&path, &[&noise]) {
+            tracing::warn!(%error, "cannot set disk space aside for deleting");
+        }
+    }
+
+    /// Runs `work`, and once more with some space freed if the disk is full.
+    pub fn with_ballast<T>(&self, mut work: impl FnMut() -> Result<T>) -> Result<T> {
+        match work() {
+            Err(error) if error.kind == ErrorKind::StorageFull => {
+                self.folder.remove(&self.folder.root().join(BALLAST))?;
+                work()
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Makes the index agree with one ledger's file. Files that the index did not know are checked
+    /// and synced first, since a crash may have cut them short.
+    pub(super) fn reconcile(&self, key: Key) -> Result<()> {
+        let (tenant, ledger) = match (self.read_ledger(key), self.index.ledger(key)?) {
+            (Ok(Some((tenant, ledger))), _) => (tenant, Some(ledger)),
+            (Ok(None), Some((tenant, _))) => (tenant, None),
+            (Err(error), _) if error.kind == ErrorKind::Unavailable => return Err(error),
+            (Ok(None) | Err(_), _) => return Ok(()),
+        };
+        let scope = self.vault.scope_of(tenant);
+        let row = ledger.map(|ledger| self.ledger_row(&scope, &ledger));
+        let (mut found, mut pages) = (Found::default(), HashMap::new());
+        let mut links = row.as_ref().map(|row| row.links.clone()).unwrap_or_default();
+        while let Some((key, role)) = links.pop() {
+            if role != Role::Page {
+                let known = self.index.state(key)?.is_some_and(|row| row.whole);
+                if !known && found.states.iter().all(|row| row.key != key) {
+                    self.adopt_state(&scope, key, role == Role::Kept, &mut found)?;
+                }
+            } else if !self.index.has_page(key)? && self.adopt_file(tenant, key, &mut found)? {
+                let Some(records) = unless_flawed(self.read_page(key))? else { continue };
+                let inside: Vec<_> = records.iter().map(|record| record.link(&scope)).collect();
+                links.extend(&inside);
+                pages.insert(key, inside);
+            }
+        }
+        let files = found.files.iter().map(|(_, key, _)| self.folder.path(Area::Objects, *key));
+        let mut unsynced: Vec<_> = files.collect();
+        if !unsynced.is_empty() {
+            unsynced.push(self.folder.area(Area::Objects));
+            self.folder.sync(&unsynced)?;
+        }
+        self.index.write(|change| {
+            found
+                .files
+                .iter()
+                .for_each(|&(tenant, key, bytes)| change.set_bytes(tenant, key, bytes));
+            found.states.iter().try_for_each(|row| change.add_state(row.clone()))?;
+            change.set_ledger((tenant, key), row.as_ref(), &pages).map(drop)
+        })?;
+        found.states.iter().for_each(|row| self.filter.add(&row.prefixes));
+        Ok(())
+    }
+
+    /// Says whether the file is there.
+    fn adopt_file(&self, tenant: Key, key: Key, found: &mut Found) -> Result<bool> {
+        if self.index.bytes(key)?.is_some() || found.files.iter().any(|file| file.1 == key) {
+            return Ok(true);
+        }
+        let bytes = self.try_object(key, |payload| self.folder.cost(payload.len()))?;
+        found.files.extend(bytes.ok().map(|bytes| (tenant, key, bytes)));
+        Ok(bytes.is_ok())
+    }
+
+    fn adopt_state(&self, scope: &Scope, key: Key, kept: bool, found: &mut Found) -> Result<()> {
+        let Some((state, chunks)) = unless_flawed(self.read_state(key))? else { return Ok(()) };
+        let mut row = StateRow::of(scope, &state, chunks, Timestamp::now());
+        let mut complete = true;
+        for key in row.objects() {
+            complete &= self.adopt_file(scope.tenant, key, found)?;
+        }
+        // A caller's save holds on to its other pieces, in case the lost one heals.
+        row.whole = complete || kept;
+        found.states.push(row);
+        Ok(())
+    }
+
+    /// Builds the index from every file. The caller has the store to itself.
+    pub fn rebuild(&self) -> Result<()> {
+        if self.folder.keys(Area::Objects)?.next().is_some() {
+            tracing::warn!("the index is missing or damaged; rebuilding it from the manifests");
+            // What a killed process wrote may still be only in the page cache.
+            let root = File::open(self.folder.root()).map_err(failed)?;
+            rustix::fs::syncfs(root).map_err(|error| failed(error.into()))?;
+        }
+        self.index.start_rebuild()?;
+        let (mut found, mut newer) = (Found::default(), Vec::new());
+        let learn = |found: &mut Found| {
+            let Found { files, states } = std::mem::take(found);
+            states.iter().for_each(|row| self.filter.add(&row.prefixes));
+            self.index.write(|change| {
+                files
+                    .into_iter()
+                    .for_each(|(tenant, key, bytes)| change.set_bytes(tenant, key, bytes));
+                states.into_iter().try_for_each(|row| change.add_state(row))
+            })
+        };
+        for key in self.folder.keys(Area::Objects)? {
+            let key = key?;
+            match self.peek(key)? {
+                Ok((header, bytes, _)) if header.kind != Kind::State => {
+                    found.files.push((header.tenant, key, bytes));
+                }
+                Ok((header, bytes, written)) => {
+                    found.files.push((header.tenant, key, bytes));
+                    let Some((state, chunks)) = unless_flawed(self.read_state(key))? else {
+                        continue;
+                    };
+                    let scope = self.vault.scope_of(header.tenant);
+                    let mut complete = true;
+                    for piece in state.pieces() {
+                        let length = self.folder.length(Area::Objects, scope.piece(piece.id))?;
+                        complete &= length == Some(HEADER_BYTES as u64 + piece.bytes);
+                    }
+                    found
+                        .states
+                        .extend(complete.then(|| StateRow::of(&scope, &state, chunks, written)));
+                }
+                Err(Flaw::Version(_)) => newer.push(key),
+                Err(_) => self.unswept.store(true, Relaxed),
+            }
+            if found.files.len() >= BATCH {
+                learn(&mut found)?;
+            }
+        }
+        learn(&mut found)?;
+        self.index.write(|change| newer.into_iter().try_for_each(|key| change.set_newer(key)))?;
+        self.folder.keys(Area::Ledgers)?.try_for_each(|key| self.reconcile(key?))?;
+        self.index.finish_rebuild()
+    }
+
+    /// An object's header, size on disk and age, without its body.
+    fn peek(&self, key: Key) -> Result<Result<(Header, u64, Timestamp), Flaw>> {
+        let read = || -> std::io::Result<_> {
+            let file = File::open(self.folder.path(Area::Objects, key))?;
+            let mut start = Vec::with_capacity(HEADER_BYTES);
+            (&file).take(HEADER_BYTES as u64).read_to_end(&mut start)?;
+            let about = file.metadata()?;
+            Ok((
+                start,
+                about.len(),
+                about.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default(),
+            ))
+        };
+        let (start, length, age) = match read() {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                return Ok(Err(Flaw::Missing));
+            }
+            other => other.map_err(failed)?,
+        };
+        Ok(Header::parse(&start).and_then(|header| {
+            if header.key != key || Header::file_bytes(&start) != length {
+                return Err(Flaw::Damaged("its header does not fit it"));
+            }
+            Ok((header, self.folder.cost(length as usize - HEADER_BYTES), Timestamp(0).after(age)))
+        }))
+    }
+
+    /// Removes a file if the index does not know it, as when a crash cut a write short.
+    pub fn sweep_file(&self, key: Key) -> Result<()> {
+        if self.index.bytes(key)?.is_some() {
+            return Ok(());
+        }
+        self.resolve_doubts()?;
+        let _claim = self.locks.claim(vec![key])?;
+        if self.marks.any_doubt().is_some() {
+            self.unswept.store(true, Relaxed);
+        } else if self.index.bytes(key)?.is_none() && !self.index.has_newer_files()? {
+            match self.peek(key)? {
+                Err(flaw @ Flaw::Version(_)) => self.note_flaw(key, flaw),
+                _ => {
+                    self.index.sync()?;
+                    self.folder.remove(&self.folder.path(Area::Objects, key))?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Tells a file that cannot be used from a disk that cannot be read.
+fn unless_flawed<T>(read: Result<T>) -> Result<Option<T>> {
+    match read {
+        Err(error) if matches!(error.kind, ErrorKind::Corrupt | ErrorKind::Incompatible) => {
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,161 @@
+//! The frame around every stored file. Its check covers the header too, so a file that was cut,
+//! changed or put under another name never opens.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use twox_hash::{XxHash3_64, XxHash3_128};
+
+use super::{Key, Scope};
+use crate::domain::{Error, ErrorKind, Tenant};
+
+const MAGIC: &[u8; 8] = b"SNAPSERV";
+const VERSION: u16 = 1;
+
+pub const HEADER_BYTES: usize = 88;
+const KIND: usize = 12;
+const TENANT: Range<usize> = 20..36;
+const KEY: Range<usize> = 36..52;
+const LENGTH: Range<usize> = 52..60;
+const CHECK: Range<usize> = 72..88;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Piece = 1,
+    Chunk = 2,
+    State = 3,
+    Page = 4,
+    Ledger = 5,
+}
+
+/// Why stored bytes cannot be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flaw {
+    Missing,
+    Damaged(&'static str),
+    Version(u16),
+}
+
+impl Flaw {
+    pub fn about(self, what: &str) -> Error {
+        let way_out = "send `rebuild: true` to recompute the state, or delete it";
+        match self {
+            Self::Missing => ErrorKind::Corrupt.because(format!("{what} is missing; {way_out}")),
+            Self::Damaged(how) => {
+                ErrorKind::Corrupt.because(format!("{what} is damaged ({how}); {way_out}"))
+            }
+            Self::Version(found) => ErrorKind::Incompatible.because(format!(
+                "{what} has `format_version` {found} and this build reads {VERSION}; \
+                 use the newer snapserve that wrote it"
+            )),
+        }
+    }
+}
+
+/// How every file starts. The version is repeated, inverted, to tell damage from a newer format.
+pub fn preamble() -> [u8; 12] {
+    let mut bytes = [0; 12];
+    bytes[..8].copy_from_slice(MAGIC);
+    bytes[8..10].copy_from_slice(&VERSION.to_le_bytes());
+    bytes[10..].copy_from_slice(&(!VERSION).to_le_bytes());
+    bytes
+}
+
+pub fn check_preamble(file: &[u8]) -> Result<(), Flaw> {
+    let Some(&[a, b, c, d]) = file.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk()) else {
+        return Err(Flaw::Damaged("it does not start with snapserve's magic number"));
+    };
+    match u16::from_le_bytes([a, b]) {
+        version if version != !u16::from_le_bytes([c, d]) => Err(Flaw::Damaged("bad version")),
+        VERSION => Ok(()),
+        version => Err(Flaw::Version(version)),
+    }
+}
+
+/// What a file says of itself, before any check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub kind: Kind,
+    pub tenant: Key,
+    pub key: Key,
+}
+
+impl Header {
+    pub fn parse(file: &[u8]) -> Result<Self, Flaw> {
+        check_preamble(file)?;
+        let header = file.get(..HEADER_BYTES).ok_or(Flaw::Damaged("it is cut short"))?;
+        let kinds = [Kind::Piece, Kind::Chunk, Kind::State, Kind::Page, Kind::Ledger];
+        let kind = kinds.into_iter().find(|&kind| kind as u8 == header[KIND]);
+        let key = |at: Range<usize>| Key(std::array::from_fn(|i| header[at.start + i]));
+        Ok(Self {
+            kind: kind.ok_or(Flaw::Damaged("bad kind"))?,
+            tenant: key(TENANT),
+            key: key(KEY),
+        })
+    }
+
+    /// The length that a file with this header, which has parsed, ought to have.
+    pub fn file_bytes(header: &[u8]) -> u64 {
+        u64::from_le_bytes(std::array::from_fn(|i| header[LENGTH.start + i]))
+    }
+}
+
+/// A file's bytes, in two parts so that a large body is not copied.
+pub struct Sealed<'a> {
+    pub header: [u8; HEADER_BYTES],
+    pub body: Cow<'a, [u8]>,
+}
+
+impl Sealed<'_> {
+    pub fn parts(&self) -> [&[u8]; 2] {
+        [&self.header, &self.body]
+    }
+}
+
+/// Names things and seals them.
+pub struct Vault {
+    naming: [u8; 32],
+}
+
+impl Vault {
+    pub fn plain() -> Self {
+        Self { naming: [0; 32] }
+    }
+
+    pub fn scope(&self, tenant: &Tenant) -> Scope {
+        self.scope_of(Key::derive(&self.naming, &[b"T", tenant.as_str().as_bytes()]))
+    }
+
+    pub fn scope_of(&self, tenant: Key) -> Scope {
+        Scope { tenant, secret: self.naming }
+    }
+
+    pub fn seal<'a>(&self, about: Header, payload: &'a [u8]) -> Sealed<'a> {
+        let mut header = [0; HEADER_BYTES];
+        header[..KIND].copy_from_slice(&preamble());
+        header[KIND] = about.kind as u8;
+        header[TENANT].copy_from_slice(&about.tenant.0);
+        header[KEY].copy_from_slice(&about.key.0);
+        header[LENGTH].copy_from_slice(&((HEADER_BYTES + payload.len()) as u64).to_le_bytes());
+        let check = checksum(&header, payload);
+        header[CHECK].copy_from_slice(&check);
+        Sealed { header, body: Cow::Borrowed(payload) }
+    }
+
+    /// The header and payload of the file that was stored as `key`.
+    pub fn open<'a>(&self, key: Key, file: &'a mut [u8]) -> Result<(Header, &'a [u8]), Flaw> {
+        let about = Header::parse(file)?;
+        let (header, body) = file.split_at_mut(HEADER_BYTES);
+        if about.key != key {
+            return Err(Flaw::Damaged("it holds another file's contents"));
+        }
+        if checksum(header, body) != header[CHECK] {
+            return Err(Flaw::Damaged("its checksum does not match"));
+        }
+        Ok((about, body))
+    }
+}
+
+fn checksum(header: &[u8], body: &[u8]) -> [u8; 16] {
+    XxHash3_128::oneshot_with_seed(XxHash3_64::oneshot(&header[..CHECK.start]), body).to_le_bytes()
+}

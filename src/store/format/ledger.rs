@@ -1,0 +1,301 @@
+//! A conversation's ledger: its head and its names. It is the only file that ever changes, so one
+//! rename, or one conditional write, makes any change to a conversation whole. A long list of
+//! names is cut into immutable pages, so that a change rewrites one page.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Key, Scope, encode};
+use crate::domain::{BranchName, ConversationId, Result, Selector, StateId, Timestamp};
+
+const PAGE_RECORDS: usize = if cfg!(test) { 4 } else { 256 };
+/// How many pages a search by state looks through, which keeps a save's cost flat.
+const RECENT_PAGES: usize = 2;
+
+/// The stored form of a selector, in the same order.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Slot {
+    Turn(u32),
+    Branch(BranchName),
+}
+
+impl From<&Selector> for Slot {
+    fn from(selector: &Selector) -> Self {
+        match selector {
+            Selector::Turn(number) => Self::Turn(*number),
+            Selector::Branch(name) => Self::Branch(name.clone()),
+        }
+    }
+}
+
+impl From<&Slot> for Selector {
+    fn from(slot: &Slot) -> Self {
+        match slot {
+            Slot::Turn(number) => Self::Turn(*number),
+            Slot::Branch(name) => Self::Branch(name.clone()),
+        }
+    }
+}
+
+/// One name, with all that a listing shows, so that listing opens no state.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub slot: Slot,
+    pub state: StateId,
+    pub label: Option<String>,
+    pub parent: Option<String>,
+    pub saved: bool,
+    pub created: Timestamp,
+    pub expires: Option<Timestamp>,
+    pub token_count: u32,
+    /// Tells whether another state continues this one.
+    pub tokens_hash: u64,
+    pub size_bytes: u64,
+    pub model_name: String,
+    pub layout: String,
+}
+
+impl Record {
+    /// Policy may remove it: it is neither a caller's save nor a branch.
+    pub fn is_automatic(&self) -> bool {
+        !self.saved && matches!(self.slot, Slot::Turn(_))
+    }
+
+    pub fn is_expired(&self, now: Timestamp) -> bool {
+        self.expires.is_some_and(|end| end <= now)
+    }
+
+    pub fn link(&self, scope: &Scope) -> (Key, Role) {
+        (scope.state(self.state), if self.is_automatic() { Role::Listed } else { Role::Kept })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Head {
+    pub state: StateId,
+    pub token_count: u32,
+    pub tokens_hash: u64,
+}
+
+/// Why a ledger points at something.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Kept = 0,
+    Listed = 1,
+    Head = 2,
+    Page = 3,
+}
+
+/// Reads a page that is not in memory.
+pub type Pages<'a> = &'a dyn Fn(Key) -> Result<Vec<Record>>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ledger {
+    pub conversation: ConversationId,
+    pub head: Option<Head>,
+    /// The number of the latest turn, listed or not.
+    pub turns: u32,
+    /// The latest turns that policy did not list, so that a save gives each its own number.
+    pub unlisted: Vec<(StateId, u32)>,
+    pub last_listed: Option<Timestamp>,
+    pub updated: Timestamp,
+    /// The conversation that it was forked from.
+    pub origin: Option<Key>,
+    pages: Vec<Page>,
+}
+
+/// A run of records in order, never empty.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Page {
+    first: Slot,
+    count: u32,
+    automatic: u32,
+    expires: Option<Timestamp>,
+    records: Records,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+enum Records {
+    #[serde(rename = "i")]
+    Inline(Arc<Vec<Record>>),
+    #[serde(rename = "k")]
+    Stored(Key),
+}
+
+impl Page {
+    fn of(records: Vec<Record>) -> Option<Self> {
+        Some(Self {
+            first: records.first()?.slot.clone(),
+            count: records.len() as u32,
+            automatic: records.iter().filter(|record| record.is_automatic()).count() as u32,
+            expires: records.iter().filter_map(|record| record.expires).min(),
+            records: Records::Inline(Arc::new(records)),
+        })
+    }
+
+    fn load(&self, pages: Pages) -> Result<Arc<Vec<Record>>> {
+        match &self.records {
+            Records::Inline(records) => Ok(records.clone()),
+            Records::Stored(key) => pages(*key).map(Arc::new),
+        }
+    }
+}
+
+impl Ledger {
+    pub fn new(conversation: ConversationId) -> Self {
+        Self {
+            conversation,
+            head: None,
+            turns: 0,
+            unlisted: Vec::new(),
+            last_listed: None,
+            updated: Timestamp(0),
+            origin: None,
+            pages: Vec::new(),
+        }
+    }
+
+    /// An empty ledger has no file.
+    pub fn is_empty(&self) -> bool {
+        self.head.is_none() && self.pages.is_empty()
+    }
+
+    pub fn count(&self) -> u64 {
+        self.pages.iter().map(|page| u64::from(page.count)).sum()
+    }
+
+    pub fn automatic_count(&self) -> usize {
+        self.pages.iter().map(|page| page.automatic as usize).sum()
+    }
+
+    pub fn next_expiry(&self) -> Option<Timestamp> {
+        self.pages.iter().filter_map(|page| page.expires).min()
+    }
+
+    fn page_of(&self, slot: &Slot) -> usize {
+        self.pages.partition_point(|page| page.first <= *slot).saturating_sub(1)
+    }
+
+    pub fn get(&self, slot: &Slot, pages: Pages) -> Result<Option<Record>> {
+        let Some(page) = self.pages.get(self.page_of(slot)) else { return Ok(None) };
+        Ok(page.load(pages)?.iter().find(|record| record.slot == *slot).cloned())
+    }
+
+    pub fn insert(&mut self, record: Record, pages: Pages) -> Result<()> {
+        self.edit(self.page_of(&record.slot), pages, |records| {
+            match records.binary_search_by(|other| other.slot.cmp(&record.slot)) {
+                Ok(at) => records[at] = record,
+                Err(at) => records.insert(at, record),
+            }
+        })
+    }
+
+    pub fn remove(&mut self, slot: &Slot, pages: Pages) -> Result<()> {
+        self.edit(self.page_of(slot), pages, |records| records.retain(|other| other.slot != *slot))
+    }
+
+    fn edit(&mut self, at: usize, pages: Pages, edit: impl FnOnce(&mut Vec<Record>)) -> Result<()> {
+        let old = self.pages.get(at).map(|page| page.load(pages)).transpose()?;
+        let replaced = at..at + usize::from(old.is_some());
+        let mut records = old.map(Arc::unwrap_or_clone).unwrap_or_default();
+        edit(&mut records);
+        let keep = if records.len() > PAGE_RECORDS { PAGE_RECORDS * 3 / 4 } else { records.len() };
+        let rest = records.split_off(keep);
+        self.pages.splice(replaced, [records, rest].into_iter().filter_map(Page::of));
+        Ok(())
+    }
+
+    /// Visits the records after `slot` in order, until `visit` answers false.
+    pub fn scan(
+        &self,
+        after: Option<&Slot>,
+        pages: Pages,
+        mut visit: impl FnMut(&Record) -> Result<bool>,
+    ) -> Result<()> {
+        for page in &self.pages[after.map_or(0, |slot| self.page_of(slot))..] {
+            for record in page.load(pages)?.iter().filter(|record| Some(&record.slot) > after) {
+                if !visit(record)? {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The highest turn that `accept` takes.
+    pub fn last_turn(
+        &self,
+        pages: Pages,
+        mut accept: impl FnMut(&Record) -> Result<bool>,
+    ) -> Result<Option<Record>> {
+        for page in self.pages.iter().take(self.page_of(&Slot::Turn(u32::MAX)) + 1).rev() {
+            for record in page.load(pages)?.iter().rev() {
+                if matches!(record.slot, Slot::Turn(_)) && accept(record)? {
+                    return Ok(Some(record.clone()));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// The highest turns and the first branches, in order: all of an ordinary conversation.
+    pub fn recent(&self, pages: Pages) -> Result<Vec<Record>> {
+        let last = self.page_of(&Slot::Turn(u32::MAX));
+        let near = self.pages.iter().take(last + 2).skip((last + 1).saturating_sub(RECENT_PAGES));
+        gather(near, pages, |_| true)
+    }
+
+    pub fn automatic(&self, pages: Pages) -> Result<Vec<Record>> {
+        gather(self.pages.iter().filter(|page| page.automatic > 0), pages, Record::is_automatic)
+    }
+
+    pub fn expired(&self, now: Timestamp, pages: Pages) -> Result<Vec<Record>> {
+        let due = self.pages.iter().filter(|page| page.expires.is_some_and(|end| end <= now));
+        gather(due, pages, |record| record.is_expired(now))
+    }
+
+    /// Moves changed records out to pages of their own, unless the ledger is short, and gives
+    /// those pages.
+    pub fn page_out(&mut self, scope: &Scope) -> Vec<(Key, Vec<u8>)> {
+        let conversation = scope.conversation(&self.conversation);
+        let mut written = Vec::new();
+        if self.pages.len() > 1 {
+            for page in &mut self.pages {
+                if let Records::Inline(records) = &page.records {
+                    let bytes = encode(records);
+                    let key = scope.page(conversation, &bytes);
+                    written.push((key, bytes));
+                    page.records = Records::Stored(key);
+                }
+            }
+        }
+        written
+    }
+
+    /// What it points at directly.
+    pub fn links(&self, scope: &Scope) -> Vec<(Key, Role)> {
+        let mut links: Vec<_> =
+            self.head.iter().map(|head| (scope.state(head.state), Role::Head)).collect();
+        for page in &self.pages {
+            match &page.records {
+                Records::Inline(records) => links.extend(records.iter().map(|one| one.link(scope))),
+                Records::Stored(key) => links.push((*key, Role::Page)),
+            }
+        }
+        links
+    }
+}
+
+fn gather<'a>(
+    from: impl Iterator<Item = &'a Page>,
+    pages: Pages,
+    accept: impl Fn(&Record) -> bool,
+) -> Result<Vec<Record>> {
+    let mut found = Vec::new();
+    for page in from {
+        found.extend(Arc::unwrap_or_clone(page.load(pages)?).into_iter().filter(&accept));
+    }
+    Ok(found)
+}

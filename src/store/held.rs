@@ -1,0 +1,93 @@
+//! A state in use. While it is held its pieces stay, and once it is deleted it cannot be named again.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+
+use super::format::{Key, Scope};
+use super::locks::{Locks, Pin};
+use super::memory::{Loose, User};
+use crate::domain::{ErrorKind, Result, State};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Worth {
+    /// Kept in RAM while there is room, and written only if it is named.
+    Probe,
+    /// Written behind the reply.
+    Cached,
+}
+
+#[derive(Clone)]
+pub struct Held(pub(super) Arc<Live>);
+
+pub(super) struct Live {
+    pub state: Arc<State>,
+    pub scope: Scope,
+    pub key: Key,
+    pub hollow: bool,
+    /// Shared by every holder of the state.
+    pub deleted: Arc<AtomicBool>,
+    /// Those of its pieces that may be nowhere else.
+    pub loose: Mutex<HashMap<Key, Arc<Loose>>>,
+    _pin: Pin,
+}
+
+impl Held {
+    pub(super) fn new(
+        locks: &Arc<Locks>,
+        scope: Scope,
+        state: Arc<State>,
+        hollow: bool,
+        deleted: Arc<AtomicBool>,
+    ) -> Self {
+        let key = scope.state(state.id);
+        let pieces = state.pieces().filter(|_| !hollow).map(|piece| scope.piece(piece.id));
+        let _pin = locks.pin(pieces.collect());
+        Self(Arc::new(Live { state, scope, key, hollow, deleted, loose: Mutex::default(), _pin }))
+    }
+
+    pub fn state(&self) -> Arc<State> {
+        self.0.state.clone()
+    }
+
+    /// Its pieces were evicted or have expired; its transcript remains.
+    pub fn is_hollow(&self) -> bool {
+        self.0.hollow
+    }
+
+    /// The same state, without a hold on its pieces.
+    pub(super) fn text_only(&self, locks: &Arc<Locks>) -> Self {
+        Self::new(locks, self.0.scope, self.state(), true, self.0.deleted.clone())
+    }
+
+    pub(super) fn check_alive(&self) -> Result<()> {
+        if self.0.deleted.load(SeqCst) {
+            return Err(ErrorKind::NotFound.because("that state was deleted; send the turn again"));
+        }
+        Ok(())
+    }
+
+    /// Whom its pieces count towards in RAM.
+    pub(super) fn user(&self) -> User {
+        let conversation = self.owner.as_ref().map(|owner| self.0.scope.conversation(owner));
+        User { tenant: self.0.scope.tenant, conversation }
+    }
+}
+
+impl Deref for Held {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.0.state
+    }
+}
+
+impl fmt::Debug for Held {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Held").field("id", &self.id).field("hollow", &self.0.hollow).finish()
+    }
+}

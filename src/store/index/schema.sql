@@ -1,0 +1,67 @@
+-- Everything here can be rebuilt from the ledgers and the states' manifests.
+
+CREATE TABLE totals (
+    tenant BLOB PRIMARY KEY,
+    bytes INTEGER NOT NULL DEFAULT 0,
+    kept INTEGER NOT NULL DEFAULT 0,     -- bytes that no eviction can free
+    garbage INTEGER NOT NULL DEFAULT 0,  -- bytes that nothing refers to
+    snapshots INTEGER NOT NULL DEFAULT 0,
+    conversations INTEGER NOT NULL DEFAULT 0
+) WITHOUT ROWID;
+
+-- Files in objects/. One that is referred to but absent has no bytes.
+CREATE TABLE objects (
+    key BLOB PRIMARY KEY,
+    tenant BLOB NOT NULL,
+    bytes INTEGER NOT NULL DEFAULT 0,
+    refs INTEGER NOT NULL DEFAULT 0,
+    kept INTEGER NOT NULL DEFAULT 0
+) WITHOUT ROWID;
+CREATE INDEX garbage ON objects (key) WHERE refs = 0;
+
+CREATE TABLE states (
+    key BLOB NOT NULL UNIQUE,
+    tenant BLOB NOT NULL,
+    masked_id BLOB NOT NULL,
+    owner BLOB,
+    parent BLOB,
+    tokens INTEGER NOT NULL,
+    used INTEGER NOT NULL,
+    whole INTEGER NOT NULL,  -- it refers to its pieces, and not only to its text
+    kept INTEGER NOT NULL,
+    listed INTEGER NOT NULL,
+    heads INTEGER NOT NULL,
+    rank INTEGER NOT NULL,
+    score INTEGER NOT NULL,
+    texts BLOB NOT NULL,
+    pieces BLOB NOT NULL,
+    prefixes BLOB NOT NULL
+);
+CREATE INDEX victims ON states (rank, score) WHERE whole;
+CREATE INDEX owners ON states (owner) WHERE owner IS NOT NULL;
+
+-- `state` is a rowid in `states`, so the newest comes last.
+CREATE TABLE prefixes (prefix BLOB, state INTEGER, PRIMARY KEY (prefix, state)) WITHOUT ROWID;
+
+CREATE TABLE pages (key BLOB NOT NULL UNIQUE, links BLOB NOT NULL);
+
+CREATE TABLE ledgers (
+    key BLOB NOT NULL UNIQUE,
+    tenant BLOB NOT NULL,
+    position BLOB,  -- its place in a listing; a stored response has none
+    origin BLOB,
+    updated INTEGER NOT NULL,
+    due INTEGER,    -- when something in it next expires
+    bytes INTEGER NOT NULL,
+    snapshots INTEGER NOT NULL,
+    copy BLOB NOT NULL,  -- the file, sealed: for listings, and in case the file is damaged
+    links BLOB NOT NULL
+);
+CREATE INDEX listing ON ledgers (tenant, position) WHERE position IS NOT NULL;
+CREATE INDEX forks ON ledgers (origin) WHERE origin IS NOT NULL;
+CREATE INDEX dues ON ledgers (due) WHERE due IS NOT NULL;
+
+CREATE TABLE damaged (key BLOB PRIMARY KEY) WITHOUT ROWID;
+
+-- Files of a newer format. While there is one, nothing is collected.
+CREATE TABLE newer (key BLOB PRIMARY KEY) WITHOUT ROWID;

@@ -1,0 +1,198 @@
+//! The RAM tier. Loose pieces, which may be nowhere else, belong to the states that use them.
+//! Copies of stored pieces share the rest of the budget, and the least recently used go first.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::WeakMap;
+use crate::store::format::Key;
+
+pub type Bytes = Arc<Vec<u8>>;
+
+/// Who used a piece last.
+#[derive(Clone, Copy)]
+pub struct User {
+    pub tenant: Key,
+    pub conversation: Option<Key>,
+}
+
+pub struct Loose {
+    pub bytes: Bytes,
+    tenant: Key,
+    total: Arc<AtomicU64>,
+}
+
+impl Drop for Loose {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.bytes.len() as u64, Relaxed);
+    }
+}
+
+pub struct Ram {
+    budget: u64,
+    max_groups: usize,
+    loose: Mutex<WeakMap<Loose>>,
+    loose_bytes: Arc<AtomicU64>,
+    copies: Mutex<Copies>,
+}
+
+#[derive(Default)]
+struct Copies {
+    pieces: HashMap<Key, Copy>,
+    order: BTreeMap<u64, Key>,
+    /// How many pieces each conversation used last.
+    groups: HashMap<Key, usize>,
+    bytes: u64,
+    clock: u64,
+}
+
+struct Copy {
+    bytes: Bytes,
+    user: User,
+    tick: u64,
+    used: Instant,
+}
+
+impl Copies {
+    /// Gives the bytes back, so that they are freed outside the lock.
+    fn remove(&mut self, key: Key) -> Option<Bytes> {
+        let copy = self.pieces.remove(&key)?;
+        self.order.remove(&copy.tick);
+        self.bytes -= copy.bytes.len() as u64;
+        if let Some(Entry::Occupied(mut count)) =
+            copy.user.conversation.map(|group| self.groups.entry(group))
+        {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+        Some(copy.bytes)
+    }
+
+    fn insert(&mut self, key: Key, bytes: Bytes, user: User) {
+        self.remove(key);
+        self.clock += 1;
+        self.bytes += bytes.len() as u64;
+        self.order.insert(self.clock, key);
+        if let Some(group) = user.conversation {
+            *self.groups.entry(group).or_default() += 1;
+        }
+        self.pieces.insert(key, Copy { bytes, user, tick: self.clock, used: Instant::now() });
+    }
+
+    fn oldest(&self, accept: impl Fn(&Copy) -> bool) -> Option<Key> {
+        self.order.values().copied().find(|key| accept(&self.pieces[key]))
+    }
+}
+
+impl Ram {
+    pub fn new(budget: u64, max_groups: usize) -> Self {
+        let (loose, loose_bytes, copies) = Default::default();
+        Self { budget, max_groups, loose, loose_bytes, copies }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.copies.lock().bytes + self.loose_bytes()
+    }
+
+    pub fn loose_bytes(&self) -> u64 {
+        self.loose_bytes.load(Relaxed)
+    }
+
+    pub fn loosen(&self, tenant: Key, key: Key, bytes: Vec<u8>) -> Arc<Loose> {
+        self.loose.lock().get_or_insert(key, || {
+            self.loose_bytes.fetch_add(bytes.len() as u64, Relaxed);
+            Loose { bytes: Arc::new(bytes), tenant, total: self.loose_bytes.clone() }
+        })
+    }
+
+    pub fn loose(&self, key: Key) -> Option<Arc<Loose>> {
+        self.loose.lock().get(key)
+    }
+
+    /// The piece is on disk now, so later states need not keep it loose.
+    pub fn settle(&self, key: Key) {
+        self.loose.lock().remove(key);
+    }
+
+    pub fn get(&self, key: Key, user: User) -> Option<Bytes> {
+        let mut copies = self.copies.lock();
+        let Some(bytes) = copies.remove(key) else {
+            return self.loose(key).map(|loose| loose.bytes.clone());
+        };
+        copies.insert(key, bytes.clone(), user);
+        Some(bytes)
+    }
+
+    pub fn size(&self, key: Key) -> Option<u64> {
+        let copy = self.copies.lock().pieces.get(&key).map(|copy| copy.bytes.len());
+        copy.or_else(|| Some(self.loose(key)?.bytes.len())).map(|bytes| bytes as u64)
+    }
+
+    pub fn holds(&self, key: Key) -> bool {
+        self.size(key).is_some()
+    }
+
+    /// A tenant's bytes, and the loose ones among them.
+    pub fn share_of(&self, tenant: Key) -> (u64, u64) {
+        let loose = self.loose.lock().values().filter(|it| it.tenant == tenant).collect::<Vec<_>>();
+        let loose: usize = loose.iter().map(|loose| loose.bytes.len()).sum();
+        let copies = self.copies.lock();
+        let own = copies.pieces.values().filter(|copy| copy.user.tenant == tenant);
+        ((own.map(|copy| copy.bytes.len()).sum::<usize>() + loose) as u64, loose as u64)
+    }
+
+    /// Keeps a copy of a stored piece, if the budget allows.
+    pub fn keep(&self, key: Key, bytes: Bytes, user: User) {
+        let fits = bytes.len() as u64 + self.loose_bytes() <= self.budget;
+        self.trim_after(|copies| {
+            if fits {
+                copies.insert(key, bytes, user);
+            }
+        });
+    }
+
+    pub fn trim(&self) {
+        self.trim_after(|_| {});
+    }
+
+    fn trim_after(&self, change: impl FnOnce(&mut Copies)) {
+        let mut freed = Vec::new();
+        let mut copies = self.copies.lock();
+        change(&mut copies);
+        while copies.bytes + self.loose_bytes() > self.budget
+            && let Some(key) = copies.oldest(|_| true)
+        {
+            freed.push(copies.remove(key));
+        }
+        while copies.groups.len() > self.max_groups
+            && let Some(key) = copies.oldest(|copy| copy.user.conversation.is_some())
+        {
+            freed.push(copies.remove(key));
+        }
+    }
+
+    pub fn expire(&self, idle: Duration) {
+        let mut freed = Vec::new();
+        let mut copies = self.copies.lock();
+        while let Some(key) = copies.oldest(|_| true)
+            && copies.pieces[&key].used.elapsed() >= idle
+        {
+            freed.push(copies.remove(key));
+        }
+    }
+
+    pub fn forget(&self, key: Key) {
+        let _freed = self.copies.lock().remove(key);
+    }
+
+    pub fn clear(&self) {
+        let _freed = std::mem::take(&mut *self.copies.lock());
+    }
+}

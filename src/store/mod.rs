@@ -1,0 +1,85 @@
+//! States at rest, in RAM and on disk. A save that answered survives a crash or a power cut, and
+//! no byte leaves without passing its check. `docs/storage.md` gives the format and the reasons.
+//!
+//! Every call blocks. Locks nest in this order: the gate, a conversation, claims on keys, the
+//! collector, and then leaves such as the index and the RAM tier.
+
+mod conversation;
+mod core;
+mod disk;
+mod format;
+mod held;
+mod index;
+mod locks;
+mod memory;
+mod policy;
+mod shelf;
+#[cfg(test)]
+mod tests;
+mod threads;
+mod upkeep;
+
+use std::sync::Arc;
+
+pub use held::{Held, Worth};
+pub use policy::naming::{SaveAs, TurnEnd};
+pub use shelf::{ConversationSummary, Damaged, Deleted, Export, Page, Shelf, Turn, Verified};
+
+use self::core::Core;
+use self::disk::{Files, RealFiles};
+use self::upkeep::Upkeep;
+use crate::config::StoreConfig;
+use crate::domain::{Result, Tenant};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub ram_bytes: u64,
+    pub ram_budget: u64,
+    pub disk_bytes: u64,
+    pub disk_budget: u64,
+    /// The part of `ram_bytes` that is not on disk.
+    pub pending_bytes: u64,
+    pub snapshots: u64,
+    pub conversations: u64,
+    pub damage_found: u64,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    core: Arc<Core>,
+    upkeep: Arc<Upkeep>,
+}
+
+impl Store {
+    /// `quotas` bound single tenants' disk use, within the budget of the whole.
+    pub fn open(config: &StoreConfig, quotas: Vec<(Tenant, u64)>) -> Result<Self> {
+        let core = Core::open(config, quotas, Arc::new(RealFiles) as Arc<dyn Files>)?;
+        Ok(Self { upkeep: Arc::new(Upkeep::start(&core)?), core })
+    }
+
+    pub fn shelf(&self, tenant: &Tenant) -> Shelf {
+        Shelf::new(self.core.clone(), tenant)
+    }
+
+    /// Writes what is not on disk yet, then drops the RAM tier.
+    pub fn empty_ram(&self) -> Result<()> {
+        let _open = self.core.enter()?;
+        if let Err(error) = self.core.flush() {
+            tracing::warn!(%error, "state that the disk has no room for is dropped from RAM");
+        }
+        self.core.waiting.drop_undue();
+        self.core.chores.cancel_promotions();
+        self.core.ram.clear();
+        Ok(())
+    }
+
+    /// Writes every head and cached state, and frees the folder. Fails if a head is left behind.
+    pub fn close(&self) -> Result<()> {
+        self.upkeep.stop();
+        self.core.close()
+    }
+
+    pub fn gauges(&self) -> Usage {
+        self.core.usage()
+    }
+}

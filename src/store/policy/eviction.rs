@@ -1,0 +1,63 @@
+//! The order in which states leave a full disk, and how a budget is divided.
+
+use std::time::Duration;
+
+use crate::domain::Timestamp;
+
+/// A stored response goes this long after its last use.
+pub const RESPONSE_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// Lower ranks go first. `Kept` never goes, unless a bucket has a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    Anonymous = 0,
+    Owned = 1,
+    Listed = 2,
+    Head = 3,
+    Kept = 4,
+}
+
+/// How many names of each kind point at a state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Names {
+    pub kept: i64,
+    pub listed: i64,
+    pub heads: i64,
+}
+
+impl Names {
+    pub fn any(self) -> bool {
+        self != Self::default()
+    }
+
+    pub fn rank(self, owned: bool) -> Rank {
+        match self {
+            Self { kept: 1.., .. } => Rank::Kept,
+            Self { heads: 1.., .. } => Rank::Head,
+            Self { listed: 1.., .. } => Rank::Listed,
+            _ if owned => Rank::Owned,
+            _ => Rank::Anonymous,
+        }
+    }
+}
+
+/// Within a rank, the lowest score goes first. A state counts as a tenth of a second younger for
+/// each token, so what is cheap to recompute goes before what is dear.
+pub fn score(used: Timestamp, tokens: u32) -> i64 {
+    used.after(Duration::from_millis(100) * tokens).0
+}
+
+/// The part of the disk budget that is set aside for the index's log and for deleting.
+pub fn headroom(budget: u64) -> u64 {
+    (budget / 16).clamp(256 << 10, 32 << 20)
+}
+
+/// How much more than it must an eviction frees, so that the next write need not evict again.
+pub fn slack(budget: u64) -> u64 {
+    (budget / 32).min(256 << 20)
+}
+
+/// The part of the RAM budget that probes may take from other states.
+pub fn probe_allowance(budget: u64) -> u64 {
+    (budget / 16).min(64 << 20)
+}

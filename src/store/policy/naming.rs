@@ -1,0 +1,300 @@
+//! How turns, saves, forks and deletes change a ledger. Repeating a save, a fork or a delete
+//! changes nothing more, and policy never replaces or removes a caller's save.
+
+use std::time::Duration;
+
+use twox_hash::XxHash3_64;
+
+use crate::config::{StoreConfig, Trigger};
+use crate::domain::{
+    ConversationId, ErrorKind, Result, Selector, State, StateId, Timestamp, Token,
+};
+use crate::store::format::{Head, Ledger, Pages, Record, Slot};
+
+const UNLISTED_REMEMBERED: usize = 16;
+
+/// How a turn ended.
+#[derive(Clone, Debug, Default)]
+pub struct TurnEnd {
+    /// Where the caller wants policy to list it.
+    pub selector: Option<Selector>,
+    pub tool_call: bool,
+    /// False only moves the head.
+    pub listed: bool,
+    /// An append, which fails if the head moved elsewhere meanwhile.
+    pub builds_on_head: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct SaveAs {
+    pub selector: Option<Selector>,
+    pub label: Option<String>,
+    pub ttl: Option<Duration>,
+    pub if_state: Option<StateId>,
+}
+
+/// Which finished turns are listed, and how many stay so.
+#[derive(Clone, Copy, Debug)]
+pub struct Listing {
+    pub trigger: Trigger,
+    pub min_interval: Duration,
+    pub retention_count: usize,
+}
+
+impl From<&StoreConfig> for Listing {
+    fn from(config: &StoreConfig) -> Self {
+        let StoreConfig { trigger, min_interval, retention_count, .. } = *config;
+        Self { trigger, min_interval, retention_count }
+    }
+}
+
+pub fn snapshot_id(conversation: &ConversationId, record: &Record) -> String {
+    record.label.clone().unwrap_or_else(|| match &record.slot {
+        Slot::Turn(number) => format!("{conversation}-t{number}"),
+        Slot::Branch(name) => format!("{conversation}-b-{name}"),
+    })
+}
+
+fn hash(tokens: &[Token]) -> u64 {
+    let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
+    XxHash3_64::oneshot(&bytes)
+}
+
+fn continues(state: &State, token_count: u32, tokens_hash: u64) -> bool {
+    let start = state.transcript.tokens.get(..token_count as usize);
+    start.is_some_and(|start| hash(start) == tokens_hash)
+}
+
+pub fn head_of(state: &State) -> Head {
+    let tokens = &state.transcript.tokens;
+    Head { state: state.id, token_count: tokens.len() as u32, tokens_hash: hash(tokens) }
+}
+
+pub fn head_at(record: &Record) -> Head {
+    Head { state: record.state, token_count: record.token_count, tokens_hash: record.tokens_hash }
+}
+
+pub fn record_of(slot: Slot, state: &State, created: Timestamp) -> Record {
+    let Head { token_count, tokens_hash, .. } = head_of(state);
+    Record {
+        slot,
+        state: state.id,
+        label: None,
+        parent: None,
+        saved: false,
+        created,
+        expires: None,
+        token_count,
+        tokens_hash,
+        size_bytes: state.size_bytes(),
+        model_name: state.model_name.clone(),
+        layout: state.fingerprint.layout.clone(),
+    }
+}
+
+/// One change to one ledger, at one instant. After an error the ledger is to be thrown away.
+pub struct Edit<'a> {
+    pub ledger: &'a mut Ledger,
+    pub pages: Pages<'a>,
+    pub now: Timestamp,
+}
+
+impl Edit<'_> {
+    pub fn get(&self, slot: &Slot) -> Result<Option<Record>> {
+        Ok(self.ledger.get(slot, self.pages)?.filter(|record| !record.is_expired(self.now)))
+    }
+
+    pub fn head(&self) -> Option<StateId> {
+        self.ledger.head.as_ref().map(|head| head.state)
+    }
+
+    fn id(&self, record: &Record) -> String {
+        snapshot_id(&self.ledger.conversation, record)
+    }
+
+    fn next_turn(&self) -> Result<u32> {
+        let highest = match self.ledger.last_turn(self.pages, |_| Ok(true))? {
+            Some(Record { slot: Slot::Turn(number), .. }) => number,
+            _ => 0,
+        };
+        highest.max(self.ledger.turns).checked_add(1).ok_or_else(|| {
+            ErrorKind::Conflict.because("no turn number is left; give a `turn_number` or a branch")
+        })
+    }
+
+    /// A new record, whose parent is the longest snapshot that its tokens continue.
+    fn record(&self, slot: Slot, state: &State, recent: &[Record]) -> Record {
+        let length = state.transcript.tokens.len() as u32;
+        let is_branch = matches!(slot, Slot::Branch(_));
+        let mut earlier: Vec<&Record> = recent
+            .iter()
+            .filter(|other| other.slot != slot)
+            .filter(|other| other.token_count < length || is_branch && other.state == state.id)
+            .collect();
+        earlier.sort_by_key(|other| (other.token_count, matches!(other.slot, Slot::Turn(_))));
+        earlier.dedup_by(|later, kept| {
+            let same = later.tokens_hash == kept.tokens_hash;
+            if same {
+                *kept = later;
+            }
+            same
+        });
+        let parent =
+            earlier.iter().rev().find(|it| continues(state, it.token_count, it.tokens_hash));
+        Record { parent: parent.map(|it| self.id(it)), ..record_of(slot, state, self.now) }
+    }
+
+    pub fn check_head(&self, expected: Option<StateId>) -> Result<()> {
+        let Some(expected) = expected.filter(|&id| Some(id) != self.head()) else { return Ok(()) };
+        let head = self.head().map_or("absent".to_owned(), |id| id.to_string());
+        Err(ErrorKind::Conflict.because(format!(
+            "`if_state` is {expected} but the conversation's head is {head}; \
+             read the conversation again, then decide"
+        )))
+    }
+
+    /// Moves the head, lists the turn if policy says so, and gives its number.
+    pub fn finish_turn(&mut self, state: &State, end: &TurnEnd, policy: Listing) -> Result<u32> {
+        let number = match end.selector {
+            Some(Selector::Turn(number)) => number,
+            _ => self.next_turn()?,
+        };
+        self.ledger.head = Some(head_of(state));
+        if !end.listed || self.ledger.conversation.is_response() {
+            return Ok(number);
+        }
+        self.ledger.turns = number;
+        let triggered = match policy.trigger {
+            Trigger::EveryTurn => true,
+            Trigger::EveryNTurns(n) => number.is_multiple_of(n),
+            Trigger::OnToolCall => end.tool_call,
+            Trigger::ManualOnly => false,
+        };
+        let rested = policy.min_interval.is_zero()
+            || self.ledger.last_listed.is_none_or(|at| at.after(policy.min_interval) <= self.now);
+        let slot = end.selector.as_ref().map_or(Slot::Turn(number), Slot::from);
+        if triggered && rested && self.get(&slot)?.is_none_or(|there| !there.saved) {
+            let record = self.record(slot, state, &self.ledger.recent(self.pages)?);
+            self.ledger.insert(record, self.pages)?;
+            self.ledger.last_listed = Some(self.now);
+            self.retain(policy.retention_count)?;
+        } else {
+            let unlisted = &mut self.ledger.unlisted;
+            unlisted.push((state.id, number));
+            unlisted.drain(..unlisted.len().saturating_sub(UNLISTED_REMEMBERED));
+        }
+        Ok(number)
+    }
+
+    fn retain(&mut self, count: usize) -> Result<()> {
+        let excess = self.ledger.automatic_count().saturating_sub(count);
+        if excess > 0 {
+            let mut automatic = self.ledger.automatic(self.pages)?;
+            automatic.sort_by_key(|record| record.created);
+            for record in automatic.iter().take(excess) {
+                self.ledger.remove(&record.slot, self.pages)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn save(&mut self, state: &State, save: &SaveAs) -> Result<Record> {
+        let mut recent = self.ledger.recent(self.pages)?;
+        recent.retain(|record| !record.is_expired(self.now));
+        let is_its_turn = |it: &&Record| it.state == state.id && matches!(it.slot, Slot::Turn(_));
+        let listed = recent.iter().rfind(is_its_turn);
+        let slot = match (&save.selector, listed) {
+            (Some(selector), _) => selector.into(),
+            (None, Some(listed)) => listed.slot.clone(),
+            (None, None) => Slot::Turn(self.number_for(state.id)?),
+        };
+        let there = self.get(&slot)?.filter(|record| record.state == state.id);
+        // The first try may itself have moved the head.
+        let repeated = there.as_ref().is_some_and(|it| it.saved) && self.head() == Some(state.id);
+        if !(repeated && save.if_state == state.parent) {
+            self.check_head(save.if_state)?;
+        }
+        let renumbered = listed.filter(|it| !it.saved && matches!(slot, Slot::Turn(_)));
+        let old = there.as_ref().or(renumbered);
+        let mut record = match old {
+            Some(old) => Record { slot, ..old.clone() },
+            None => self.record(slot, state, &recent),
+        };
+        record.saved = true;
+        record.label = save.label.clone().or(record.label);
+        record.expires = save.ttl.map(|ttl| self.now.after(ttl));
+        if let Some(old) = old {
+            self.rename(old, &record, &recent)?;
+        }
+        self.ledger.insert(record.clone(), self.pages)?;
+
+        let advances = self.ledger.head.as_ref().is_none_or(|head| {
+            state.parent == Some(head.state) || continues(state, head.token_count, head.tokens_hash)
+        });
+        if advances {
+            self.ledger.head = Some(head_of(state));
+        }
+        if let (Slot::Turn(number), true) = (&record.slot, self.head() == Some(state.id)) {
+            self.ledger.turns = *number;
+        }
+        Ok(record)
+    }
+
+    /// The number that an unlisted turn was told, if that is still free.
+    fn number_for(&self, state: StateId) -> Result<u32> {
+        match self.ledger.unlisted.iter().rfind(|(id, _)| *id == state) {
+            Some(&(_, number)) if self.get(&Slot::Turn(number))?.is_none() => Ok(number),
+            _ => self.next_turn(),
+        }
+    }
+
+    /// Keeps the tree joined when a record's number or label changes.
+    fn rename(&mut self, old: &Record, new: &Record, recent: &[Record]) -> Result<()> {
+        let (from, to) = (self.id(old), self.id(new));
+        if from != to {
+            for child in recent.iter().filter(|child| child.parent.as_ref() == Some(&from)) {
+                let child = Record { parent: Some(to.clone()), ..child.clone() };
+                self.ledger.insert(child, self.pages)?;
+            }
+        }
+        self.ledger.remove(&old.slot, self.pages)
+    }
+
+    /// Adds a fork's record. A fork never replaces anything, nor adds turns to another history.
+    pub fn fork(&mut self, record: Record) -> Result<Record> {
+        let name = self.ledger.conversation.as_str();
+        let clash = match self.get(&record.slot)? {
+            Some(there) if there.state == record.state => return Ok(there),
+            Some(_) => format!("{} of {name:?} names another state", Selector::from(&record.slot)),
+            None if matches!(record.slot, Slot::Turn(_)) && !self.ledger.is_empty() => {
+                format!("the conversation {name:?} exists already")
+            }
+            None => {
+                self.ledger.head.get_or_insert_with(|| head_at(&record));
+                self.ledger.insert(record.clone(), self.pages)?;
+                return Ok(record);
+            }
+        };
+        Err(ErrorKind::Conflict.because(format!("{clash}; fork to a new name, or delete it first")))
+    }
+
+    /// Removes a name. A head that only it named falls back to the highest turn that is left.
+    pub fn delete(&mut self, record: &Record) -> Result<()> {
+        self.ledger.remove(&record.slot, self.pages)?;
+        self.ledger.unlisted.retain(|(id, _)| *id != record.state);
+        if self.head() != Some(record.state) {
+            return Ok(());
+        }
+        let mut fallback: Option<Record> = None;
+        self.ledger.scan(None, self.pages, |other| {
+            let same = other.state == record.state;
+            let better = same || matches!(other.slot, Slot::Turn(_)) || fallback.is_none();
+            if better && !other.is_expired(self.now) {
+                fallback = Some(other.clone());
+            }
+            Ok(fallback.as_ref().is_none_or(|found| found.state != record.state))
+        })?;
+        self.ledger.head = fallback.as_ref().map(head_at);
+        Ok(())
+    }
+}

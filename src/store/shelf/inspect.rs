@@ -1,0 +1,200 @@
+//! Looking over a tenant's conversations: what there is, what it takes, and whether it is sound.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use super::{Page, Shelf, bad_cursor};
+use crate::domain::{ConversationId, ErrorKind, Result, Selector, StateId, Timestamp};
+use crate::store::Usage;
+use crate::store::disk::{Commit, Purpose};
+use crate::store::format::{Key, Record};
+
+const BATCH: usize = 256;
+/// How many sound pieces a check remembers, so that shared ones are read once.
+const REMEMBERED: usize = 1 << 16;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConversationSummary {
+    pub conversation: ConversationId,
+    pub snapshots: u64,
+    pub head: Option<StateId>,
+    pub token_count: u32,
+    pub updated: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Verified {
+    pub checked: u64,
+    pub damaged: Vec<Damaged>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Damaged {
+    pub conversation: ConversationId,
+    pub selector: Selector,
+    pub problem: String,
+}
+
+impl Shelf {
+    /// Stored responses are left out.
+    pub fn conversations(
+        &self,
+        limit: usize,
+        cursor: Option<&str>,
+    ) -> Result<Page<ConversationSummary>> {
+        let core = &self.core;
+        let _open = core.enter()?;
+        let after = hex::decode(cursor.unwrap_or_default()).map_err(|_| bad_cursor())?;
+        self.catch_up();
+        let limit = limit.max(1);
+        let mut rows = core.index.listing(self.scope.tenant, &after, limit.saturating_add(1))?;
+        let more = rows.len() > limit;
+        rows.truncate(limit);
+        let next_cursor =
+            rows.last().filter(|_| more).map(|(_, position, _)| hex::encode(position));
+        let mut items = Vec::new();
+        for (key, _, copy) in rows {
+            let ledger = core
+                .open_ledger(key, copy)
+                .map_or_else(|_| core.read_ledger(key), |it| Ok(Some(it)));
+            items.extend(ledger?.map(|(_, ledger)| ConversationSummary {
+                snapshots: ledger.count(),
+                head: ledger.head.as_ref().map(|head| head.state),
+                token_count: ledger.head.map_or(0, |head| head.token_count),
+                updated: ledger.updated,
+                conversation: ledger.conversation,
+            }));
+        }
+        Ok(Page { items, next_cursor })
+    }
+
+    /// Lets the index see the turns that finished a moment ago. A full disk must not stop a look.
+    fn catch_up(&self) {
+        for conversation in self.core.conversations.dirty(Duration::ZERO) {
+            if conversation.scope.tenant == self.scope.tenant
+                && let Err(error) = self.core.write_ledger(&conversation, Purpose::Now)
+            {
+                tracing::debug!(%error, "a conversation's latest turns are not in this listing");
+            }
+        }
+    }
+
+    /// Reads every snapshot's files from the disk and checks them. A file that RAM has a good copy
+    /// of is written again.
+    pub fn verify(&self, conversation: Option<&ConversationId>) -> Result<Verified> {
+        let (mut verified, mut seen) = (Verified::default(), HashMap::new());
+        let mut check = |conversation: &ConversationId| {
+            self.each_record(conversation, |record| {
+                verified.checked += 1;
+                match self.check(&record, &mut seen) {
+                    Err(error)
+                        if matches!(error.kind, ErrorKind::Corrupt | ErrorKind::Incompatible) =>
+                    {
+                        let (conversation, selector) =
+                            (conversation.clone(), (&record.slot).into());
+                        verified.damaged.push(Damaged {
+                            conversation,
+                            selector,
+                            problem: error.message,
+                        });
+                        Ok(())
+                    }
+                    other => other,
+                }
+            })
+        };
+        if let Some(conversation) = conversation {
+            check(conversation)?;
+            return Ok(verified);
+        }
+        let mut cursor = None;
+        loop {
+            let page = self.conversations(BATCH, cursor.as_deref())?;
+            page.items.iter().try_for_each(|summary| check(&summary.conversation))?;
+            cursor = page.next_cursor;
+            if cursor.is_none() {
+                return Ok(verified);
+            }
+        }
+    }
+
+    /// Visits the listed records without keeping the conversation from its turns.
+    fn each_record(
+        &self,
+        conversation: &ConversationId,
+        mut visit: impl FnMut(Record) -> Result<()>,
+    ) -> Result<()> {
+        let mut after = None;
+        loop {
+            let _open = self.core.enter()?;
+            let records = self.records(conversation, after.as_ref(), BATCH)?;
+            let Some(last) = records.last() else { return Ok(()) };
+            after = Some(last.slot.clone());
+            records.into_iter().try_for_each(&mut visit)?;
+        }
+    }
+
+    fn check(&self, record: &Record, seen: &mut HashMap<Key, Result<()>>) -> Result<()> {
+        let (core, key) = (&self.core, self.scope.state(record.state));
+        core.write_state(key, Purpose::Now).ok();
+        let Some(held) = self.load(record.state)? else { return Ok(()) };
+        let Some(row) = core.index.state(key)? else { return Ok(()) };
+        if seen.len() > REMEMBERED {
+            seen.clear();
+        }
+        let mut outcome = Ok(());
+        for key in row.objects() {
+            let read = || core.object(key, "a file of the snapshot", |_| ());
+            outcome = outcome.and(seen.entry(key).or_insert_with(read).clone());
+        }
+        if outcome.is_err()
+            && let Err(error) = core.commit(&mut Commit::new(self.scope, Purpose::Now, vec![held]))
+        {
+            tracing::debug!(%error, "a damaged snapshot has no good copy");
+        }
+        outcome
+    }
+
+    /// What this tenant uses, or one of its conversations with all that it shares.
+    pub fn usage(&self, conversation: Option<&ConversationId>) -> Result<Usage> {
+        let core = &self.core;
+        let mut usage = core.usage();
+        if let Some(&quota) = core.quotas.get(&self.scope.tenant) {
+            usage.disk_budget = usage.disk_budget.min(quota);
+        }
+        let Some(conversation) = conversation else {
+            let _open = core.enter()?;
+            self.catch_up();
+            let totals = core.index.totals(Some(self.scope.tenant));
+            (usage.ram_bytes, usage.pending_bytes) = core.ram.share_of(self.scope.tenant);
+            usage.disk_bytes = totals.bytes as u64;
+            usage.snapshots = totals.snapshots as u64;
+            usage.conversations = totals.conversations as u64;
+            return Ok(usage);
+        };
+        let mut states = Vec::new();
+        self.each_record(conversation, |record| {
+            states.push(record.state);
+            Ok(())
+        })?;
+        usage.snapshots = states.len() as u64;
+        let _open = core.enter()?;
+        states.extend(core.view(&self.conversation(conversation), |edit, _| Ok(edit.head()))?);
+        usage.conversations = u64::from(!states.is_empty());
+        let mut objects = HashSet::new();
+        for key in states.into_iter().map(|id| self.scope.state(id)) {
+            if let Some(held) = core.waiting.get(key) {
+                objects.extend(held.pieces().map(|piece| self.scope.piece(piece.id)));
+            }
+            objects.extend(core.index.state(key)?.iter().flat_map(|row| row.objects()));
+        }
+        (usage.ram_bytes, usage.pending_bytes, usage.disk_bytes) = (0, 0, 0);
+        for key in objects {
+            let (ram, disk) = (core.ram.size(key).unwrap_or(0), core.index.bytes(key)?);
+            usage.ram_bytes += ram;
+            usage.pending_bytes += if disk.is_none() { ram } else { 0 };
+            usage.disk_bytes += disk.unwrap_or(0);
+        }
+        Ok(usage)
+    }
+}

@@ -1,0 +1,229 @@
+//! Saving, listing, forking and deleting names. Each change is durable before it answers.
+
+use super::states::evicted;
+use super::{Page, Shelf, bad_cursor};
+use crate::domain::{
+    BranchName, ConversationId, Error, ErrorKind, Result, Selector, Snapshot, StateId, Tier,
+    Timestamp,
+};
+use crate::store::disk::Purpose;
+use crate::store::format::{Key, Record, Slot, decode, encode};
+use crate::store::held::Held;
+use crate::store::policy::naming::{Edit, SaveAs, snapshot_id};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Deleted {
+    pub snapshots: u64,
+    /// Conversations that were forked from it, and still hold what they share with it.
+    pub forks: Vec<ConversationId>,
+}
+
+pub(super) fn unknown(conversation: &ConversationId, selector: Option<&Selector>) -> Error {
+    let what = selector.map_or("listed snapshot".to_owned(), Selector::to_string);
+    ErrorKind::NotFound.because(format!(
+        "the conversation {:?} has no {what}; /list_snapshots shows what it has",
+        conversation.as_str()
+    ))
+}
+
+impl Shelf {
+    /// Names a state durably, and gives the bytes that this wrote. The state becomes the head if
+    /// it continues the head, or if there is none.
+    pub fn save(
+        &self,
+        conversation: &ConversationId,
+        state: &Held,
+        save: SaveAs,
+    ) -> Result<(Snapshot, u64)> {
+        let _open = self.core.enter()?;
+        if state.is_hollow() {
+            return Err(evicted());
+        }
+        let target = self.conversation(conversation);
+        let written =
+            self.core.change(&target, Some(state), Purpose::Now, |edit| edit.save(state, &save))?;
+        Ok((self.describe(conversation, written.outcome)?, written.bytes))
+    }
+
+    /// With no selector, the highest listed turn, or else the newest branch.
+    pub fn snapshot(
+        &self,
+        conversation: &ConversationId,
+        selector: Option<&Selector>,
+    ) -> Result<(Snapshot, Held)> {
+        let _open = self.core.enter()?;
+        let (record, held) = self.select_and_hold(conversation, selector)?;
+        Ok((self.describe(conversation, record)?, held))
+    }
+
+    pub(super) fn select_and_hold(
+        &self,
+        conversation: &ConversationId,
+        selector: Option<&Selector>,
+    ) -> Result<(Record, Held)> {
+        self.core.view(&self.conversation(conversation), |edit, current| {
+            let record = self.select(edit, selector)?;
+            let held = Some(self.named(record.state, current)?).filter(|held| !held.is_hollow());
+            Ok((record, held.ok_or_else(evicted)?))
+        })
+    }
+
+    fn select(&self, edit: &Edit, selector: Option<&Selector>) -> Result<Record> {
+        let listed = |record: &Record| self.is_listed(record, edit.now);
+        let mut found = match selector {
+            Some(selector) => edit.get(&selector.into())?,
+            None => edit.ledger.last_turn(edit.pages, listed)?,
+        };
+        if found.is_none() && selector.is_none() {
+            let recent = edit.ledger.recent(edit.pages)?.into_iter();
+            let branches = recent.filter(|it| !it.is_automatic() && !it.is_expired(edit.now));
+            found = branches.max_by_key(|record| record.created);
+        }
+        match found {
+            Some(record) if listed(&record)? => Ok(record),
+            _ => Err(unknown(&edit.ledger.conversation, selector)),
+        }
+    }
+
+    /// Expired names and evicted automatic turns vanish at once; upkeep drops them later.
+    pub(super) fn is_listed(&self, record: &Record, now: Timestamp) -> Result<bool> {
+        let evicted =
+            record.is_automatic() && self.core.tier(self.scope.state(record.state))?.is_none();
+        Ok(!evicted && !record.is_expired(now))
+    }
+
+    pub(super) fn describe(
+        &self,
+        conversation: &ConversationId,
+        record: Record,
+    ) -> Result<Snapshot> {
+        Ok(Snapshot {
+            conversation: conversation.clone(),
+            selector: (&record.slot).into(),
+            snapshot_id: snapshot_id(conversation, &record),
+            tier: self.core.tier(self.scope.state(record.state))?.unwrap_or(Tier::Disk),
+            parent_snapshot: record.parent,
+            state: record.state,
+            saved: record.saved,
+            created: record.created,
+            expires: record.expires,
+            token_count: record.token_count,
+            size_bytes: record.size_bytes,
+            model_name: record.model_name,
+            layout: record.layout,
+        })
+    }
+
+    /// Turns ascending, then branches.
+    pub fn snapshots(
+        &self,
+        conversation: &ConversationId,
+        limit: usize,
+        cursor: Option<&str>,
+    ) -> Result<Page<Snapshot>> {
+        let _open = self.core.enter()?;
+        let parse = |cursor| decode::<Slot>(&hex::decode(cursor).ok()?).ok();
+        let after = cursor.map(|cursor| parse(cursor).ok_or_else(bad_cursor)).transpose()?;
+        let limit = limit.max(1);
+        let mut records = self.records(conversation, after.as_ref(), limit.saturating_add(1))?;
+        let more = records.len() > limit;
+        records.truncate(limit);
+        let next_cursor =
+            records.last().filter(|_| more).map(|last| hex::encode(encode(&last.slot)));
+        let items = records.into_iter().map(|record| self.describe(conversation, record));
+        Ok(Page { items: items.collect::<Result<_>>()?, next_cursor })
+    }
+
+    pub(super) fn records(
+        &self,
+        conversation: &ConversationId,
+        after: Option<&Slot>,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        let mut records = Vec::new();
+        self.core.view(&self.conversation(conversation), |edit, _| {
+            edit.ledger.scan(after, edit.pages, |record| {
+                if self.is_listed(record, edit.now)? {
+                    records.push(record.clone());
+                }
+                Ok(records.len() < limit)
+            })
+        })?;
+        Ok(records)
+    }
+
+    /// Gives a snapshot's state a second name. It keeps its selector unless `branch` is given.
+    pub fn fork(
+        &self,
+        from: &ConversationId,
+        selector: Option<&Selector>,
+        to: &ConversationId,
+        branch: Option<&BranchName>,
+    ) -> Result<Snapshot> {
+        let _open = self.core.enter()?;
+        let (source, state) = self.select_and_hold(from, selector)?;
+        let record = Record {
+            slot: branch.cloned().map_or(source.slot.clone(), Slot::Branch),
+            label: None,
+            parent: Some(snapshot_id(from, &source)),
+            saved: true,
+            created: Timestamp::now(),
+            expires: None,
+            ..source
+        };
+        let written =
+            self.core.change(&self.conversation(to), Some(&state), Purpose::Now, |edit| {
+                if edit.ledger.is_empty() {
+                    edit.ledger.origin = Some(self.scope.conversation(from));
+                }
+                edit.fork(record.clone())
+            })?;
+        self.describe(to, written.outcome)
+    }
+
+    /// Removes a name, and its state unless another name uses that.
+    pub fn delete_snapshot(
+        &self,
+        conversation: &ConversationId,
+        selector: &Selector,
+        if_state: Option<StateId>,
+    ) -> Result<()> {
+        let _open = self.core.enter()?;
+        let target = self.conversation(conversation);
+        let written = self.core.with_ballast(|| {
+            self.core.change(&target, None, Purpose::Delete, |edit| {
+                let (record, head) = (self.select(edit, Some(selector))?, edit.head());
+                edit.check_head(if_state)?;
+                edit.delete(&record)?;
+                if edit.head() != head {
+                    target.void_turns();
+                }
+                Ok(record.state)
+            })
+        })?;
+        self.wipe(vec![self.scope.state(written.outcome)], false)
+    }
+
+    /// Removes a conversation's names, head and cached states. An unknown one has none.
+    pub fn delete_conversation(&self, conversation: &ConversationId) -> Result<Deleted> {
+        let core = &self.core;
+        let _open = core.enter()?;
+        let target = self.conversation(conversation);
+        let listed = self.records(conversation, None, usize::MAX).map_or(0, |it| it.len() as u64);
+        let mut states = core.with_ballast(|| core.erase(&target))?;
+        // In this order, because a state leaves the first set only once it is in the second.
+        states.extend(core.waiting.owned_by(target.key));
+        states.extend(core.index.owned_by(target.key)?);
+        self.wipe(states, true)?;
+        let forks = core.index.forks(target.key)?.into_iter();
+        let forks = forks.filter_map(|(key, copy)| core.open_ledger(key, copy).ok());
+        Ok(Deleted { snapshots: listed, forks: forks.map(|(_, fork)| fork.conversation).collect() })
+    }
+
+    pub(super) fn wipe(&self, states: Vec<Key>, ancestors: bool) -> Result<()> {
+        let core = &self.core;
+        core.with_ballast(|| core.purge(states.clone(), ancestors).and_then(|()| core.scrub()))?;
+        core.lay_ballast();
+        Ok(())
+    }
+}

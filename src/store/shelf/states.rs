@@ -1,0 +1,162 @@
+//! States by id and by prefix, and their bytes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+
+use super::Shelf;
+use crate::domain::{Error, ErrorKind, Piece, PieceRef, PrefixKey, Result, State, StateId, Tier};
+use crate::store::core::Core;
+use crate::store::format::{Flaw, Key};
+use crate::store::held::{Held, Worth};
+use crate::store::memory::Status;
+use crate::store::threads::in_parallel;
+
+/// A read of this much is worth a second thread.
+const PARALLEL_BYTES: u64 = 4 << 20;
+
+pub(super) fn evicted() -> Error {
+    ErrorKind::NotFound.because("that state was evicted or deleted; send the whole history again")
+}
+
+impl Shelf {
+    /// Takes a state in. Its pieces that are not in `fresh` belong to a state that the caller
+    /// holds. It waits for the disk only if RAM is full.
+    pub fn put(&self, state: State, fresh: Vec<Piece>, worth: Worth) -> Result<Held> {
+        let (core, scope) = (&self.core, self.scope);
+        let _open = core.enter()?;
+        let owner = state.owner.as_ref().map(|owner| scope.conversation(owner));
+        let deleted = match owner.is_some_and(|owner| core.conversations.is_voided(owner)) {
+            true => Arc::new(AtomicBool::new(true)),
+            false => core.waiting.deletion_flag(scope.state(state.id)),
+        };
+        let held = Held::new(&core.locks, scope, Arc::new(state), false, deleted);
+        let mut fresh: HashMap<_, _> =
+            fresh.into_iter().map(|it| (it.reference().id, it)).collect();
+        let loose = held.pieces().filter_map(|piece| {
+            let key = scope.piece(piece.id);
+            match fresh.remove(&piece.id) {
+                Some(piece) => Some((key, core.ram.loosen(scope.tenant, key, piece.into_bytes()))),
+                None => Some((key, core.ram.loose(key)?)),
+            }
+        });
+        *held.0.loose.lock() = loose.collect();
+        let prefixes: Vec<Key> = held.keys.iter().map(|&prefix| scope.prefix(prefix)).collect();
+        let status = if worth == Worth::Probe { Status::Probe } else { Status::Due };
+        core.waiting.add(&held, status, prefixes.clone());
+        core.filter.add(&prefixes);
+        core.relieve();
+        if status == Status::Due {
+            core.chores.wake();
+        }
+        Ok(held)
+    }
+
+    /// A state whose pieces are there. None of them is read.
+    pub fn hold(&self, id: StateId) -> Result<Held> {
+        let _open = self.core.enter()?;
+        self.load(id)?.filter(|held| !held.is_hollow()).ok_or_else(evicted)
+    }
+
+    /// A state, hollow or not.
+    pub(super) fn load(&self, id: StateId) -> Result<Option<Held>> {
+        let (core, key) = (&self.core, self.scope.state(id));
+        core.chores.touch(key);
+        if let Some(held) = core.waiting.live(key) {
+            return Ok(Some(held));
+        }
+        // In this order: a delete or an eviction that the second look at the index misses
+        // finds the flag and the pins in place.
+        let deleted = core.waiting.deletion_flag(key);
+        if core.index.state(key)?.is_none() {
+            return Ok(None);
+        }
+        let read = core
+            .read_state(key)
+            .map(|(state, _)| Held::new(&core.locks, self.scope, Arc::new(state), false, deleted));
+        let Some(row) = core.index.state(key)? else { return Ok(None) };
+        let held = read?;
+        if !row.whole {
+            return Ok(Some(held.text_only(&core.locks)));
+        }
+        core.waiting.share(&held);
+        Ok(Some(held))
+    }
+
+    /// The states that were stored under a prefix, newest first.
+    pub fn find(&self, prefix: PrefixKey, limit: usize) -> Result<Vec<StateId>> {
+        let (core, key) = (&self.core, self.scope.prefix(prefix));
+        if !core.filter.may_hold(key) {
+            return Ok(Vec::new());
+        }
+        let _open = core.enter()?;
+        let mut found = core.waiting.find(key);
+        for row in core.index.find(key, limit)? {
+            let id = StateId(self.scope.mask(row.key, row.masked_id));
+            if !found.contains(&id) {
+                found.push(id);
+            }
+        }
+        found.truncate(limit);
+        Ok(found)
+    }
+
+    /// Hands the checked bytes of each of `pieces` to `sink`, with its index, in any order and
+    /// perhaps from several threads. Gives the slowest tier that it used.
+    pub fn read(
+        &self,
+        held: &Held,
+        pieces: &[PieceRef],
+        sink: &(dyn Fn(usize, &[u8]) + Sync),
+    ) -> Result<Tier> {
+        let core = &self.core;
+        let _open = core.enter()?;
+        if held.is_hollow() {
+            return Err(evicted());
+        }
+        let (loose, user) = (held.0.loose.lock().clone(), held.user());
+        let bytes: u64 = pieces.iter().map(|piece| piece.bytes).sum();
+        let from_disk = Mutex::new(Vec::new());
+        in_parallel(if bytes < PARALLEL_BYTES { 1 } else { 2 }, pieces.len(), |at| {
+            let key = self.scope.piece(pieces[at].id);
+            let deliver = |bytes: &[u8]| {
+                if bytes.len() as u64 != pieces[at].bytes {
+                    return Err(Flaw::Damaged("it has another size").about("a piece of the state"));
+                }
+                sink(at, bytes);
+                Ok(())
+            };
+            let own = loose.get(&key).map(|loose| loose.bytes.clone());
+            if let Some(bytes) = own.or_else(|| core.ram.get(key, user)) {
+                return deliver(&bytes);
+            }
+            from_disk.lock().push(key);
+            core.object(key, "a piece of the state", deliver)?
+        })?;
+        core.chores.touch(held.0.key);
+        let from_disk = from_disk.into_inner();
+        if from_disk.is_empty() {
+            return Ok(Tier::Ram);
+        }
+        if bytes <= core.config.max_ram_bytes {
+            core.chores.promote(from_disk, user);
+        }
+        Ok(Tier::Disk)
+    }
+}
+
+impl Core {
+    /// Where a state's slowest piece is, or nothing if it has lost them.
+    pub fn tier(&self, state: Key) -> Result<Option<Tier>> {
+        let pieces = match self.waiting.get(state) {
+            Some(held) => held.pieces().map(|piece| held.0.scope.piece(piece.id)).collect(),
+            None => match self.index.state(state)? {
+                Some(row) if row.whole => row.pieces,
+                _ => return Ok(None),
+            },
+        };
+        Ok(Some(if pieces.iter().all(|&key| self.ram.holds(key)) { Tier::Ram } else { Tier::Disk }))
+    }
+}

@@ -1,0 +1,265 @@
+//! A store in a temporary folder, and made-up states whose bytes follow from their tokens.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tempfile::TempDir;
+
+use crate::config::{StoreConfig, Trigger};
+use crate::domain::*;
+use crate::store::core::Core;
+use crate::store::disk::{Files, RealFiles};
+use crate::store::upkeep::Upkeep;
+use crate::store::{Held, SaveAs, Shelf, Store, TurnEnd, Worth};
+
+pub const BYTES_A_TOKEN: usize = 512;
+
+pub fn config(dir: &Path) -> StoreConfig {
+    StoreConfig {
+        dir: dir.join("store"),
+        max_disk_bytes: 1 << 30,
+        max_ram_bytes: 64 << 20,
+        max_warm_conversations: 100,
+        warm_timeout: Duration::from_secs(3600),
+        cold_retention: Duration::from_secs(7 * 24 * 3600),
+        cleanup_interval: Duration::from_secs(3600),
+        warm_at_start: false,
+        trigger: Trigger::EveryTurn,
+        min_interval: Duration::ZERO,
+        retention_count: 10,
+        remote: None,
+        encryption_key_file: None,
+    }
+}
+
+/// A store without background threads, so that a test decides when upkeep happens.
+pub fn open_with(config: &StoreConfig, files: Arc<dyn Files>) -> Result<Store> {
+    let core = Core::open(config, Vec::new(), files)?;
+    Ok(Store { upkeep: Arc::new(Upkeep::idle(&core)), core })
+}
+
+pub struct Fixture {
+    pub store: Store,
+    pub shelf: Shelf,
+    pub config: StoreConfig,
+    pub dir: TempDir,
+}
+
+impl Fixture {
+    pub fn new() -> Self {
+        Self::with(|_| {})
+    }
+
+    pub fn with(adjust: impl FnOnce(&mut StoreConfig)) -> Self {
+        let dir = TempDir::new().unwrap();
+        let mut config = config(dir.path());
+        adjust(&mut config);
+        let store = open_with(&config, Arc::new(RealFiles)).unwrap();
+        Self { shelf: store.shelf(&Tenant::default()), store, config, dir }
+    }
+
+    /// Stops as `kill -9` would: nothing more is written.
+    pub fn kill(&self) {
+        self.store.core.index.close();
+        self.store.core.folder.unlock();
+    }
+
+    pub fn reopen(&mut self) {
+        self.store = open_with(&self.config, Arc::new(RealFiles)).unwrap();
+        self.shelf = self.store.shelf(&Tenant::default());
+    }
+
+    pub fn restart(&mut self) {
+        self.store.close().unwrap();
+        self.reopen();
+    }
+
+    pub fn flush(&self) {
+        self.store.core.flush().unwrap();
+    }
+
+    pub fn files(&self, area: &str) -> Vec<PathBuf> {
+        files_under(&self.config.dir.join(area))
+    }
+
+    /// Whether any file of the store holds these bytes.
+    pub fn holds(&self, needle: &[u8]) -> bool {
+        self.files("").iter().any(|path| contains(&fs::read(path).unwrap(), needle))
+    }
+}
+
+pub fn contains(haystack: &[u8], needle: &[u8]) -> bool {
+    haystack.windows(needle.len()).any(|window| window == needle)
+}
+
+pub fn files_under(dir: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    let mut files: Vec<_> = paths
+        .flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] })
+        .collect();
+    files.sort();
+    files
+}
+
+/// What `du` would say.
+pub fn disk_use(path: &Path) -> u64 {
+    let inside =
+        fs::read_dir(path).into_iter().flatten().map(|entry| disk_use(&entry.unwrap().path()));
+    fs::metadata(path).map_or(0, |about| about.blocks() * 512) + inside.sum::<u64>()
+}
+
+pub fn name(text: &str) -> ConversationId {
+    text.parse().unwrap()
+}
+
+pub fn turn(number: u32) -> Selector {
+    Selector::Turn(number)
+}
+
+pub fn branch(name: &str) -> Selector {
+    Selector::Branch(name.parse().unwrap())
+}
+
+pub fn at(selector: Selector) -> SaveAs {
+    SaveAs { selector: Some(selector), ..SaveAs::default() }
+}
+
+pub fn listed_turn() -> TurnEnd {
+    TurnEnd { listed: true, ..TurnEnd::default() }
+}
+
+pub fn prefix(tokens: &[Token]) -> PrefixKey {
+    blake3::hash(&token_bytes(tokens)).into()
+}
+
+pub fn token_bytes(tokens: &[Token]) -> Vec<u8> {
+    tokens.iter().flat_map(|token| token.to_le_bytes()).collect()
+}
+
+/// The bytes of the span that covers `start..tokens.len()`.
+fn span_bytes(tokens: &[Token], start: u32) -> Vec<u8> {
+    let mut bytes = vec![0; (tokens.len() - start as usize) * BYTES_A_TOKEN];
+    blake3::Hasher::new().update(&token_bytes(tokens)).finalize_xof().fill(&mut bytes);
+    bytes
+}
+
+/// The state after `text` follows `from`, one token a byte, and its one new piece.
+pub fn extend(from: Option<&State>, owner: Option<&str>, text: &str) -> (State, Vec<Piece>) {
+    let mut body = from.map(|state| state.body.clone()).unwrap_or_else(|| StateBody {
+        fingerprint: Fingerprint {
+            weights: Digest([1; 32]),
+            tokenizer: Digest([2; 32]),
+            cache_type: "f16".into(),
+            layout: "test".into(),
+        },
+        model_name: "tiny".into(),
+        transcript: Transcript { chat: Some(Chat::default()), ..Transcript::default() },
+        evaluated: 0,
+        sampling: Sampling::default(),
+        spans: Vec::new(),
+        checkpoints: Vec::new(),
+        owner: None,
+        salt: None,
+        confined: false,
+        keys: Vec::new(),
+    });
+    let Transcript { tokens, replies, chat } = &mut body.transcript;
+    tokens.extend(text.bytes().map(Token::from).chain([0]));
+    let end = tokens.len() as u32 - 1;
+    replies.push(end - 1..end);
+    chat.as_mut().unwrap().messages.push(Message::new(Role::User, text));
+    let piece = Piece::new(span_bytes(&tokens[..end as usize], body.evaluated));
+    body.keys = vec![prefix(tokens)];
+    body.spans.push(Span { end, piece: piece.reference() });
+    body.evaluated = end;
+    body.owner = owner.map(name);
+    (State::new(body, from.map(|state| state.id)), vec![piece])
+}
+
+/// What the service does with a shelf, in short.
+pub trait Drive {
+    fn cache(&self, from: Option<&Held>, owner: Option<&str>, text: &str) -> Held;
+    /// A whole turn, on top of the head if that has its pieces.
+    fn chat(&self, conversation: &str, text: &str) -> Held;
+    fn chat_from(&self, from: Option<&Held>, conversation: &str, text: &str, end: TurnEnd) -> Held;
+    fn save_as(&self, conversation: &str, state: &Held, selector: Selector) -> Snapshot;
+    /// The selectors, as in `1 2 b`.
+    fn listed(&self, conversation: &str) -> String;
+    /// Reads every piece, and panics if one has bytes other than those that were put.
+    fn read_back(&self, state: &Held) -> Result<Tier>;
+    fn restore(&self, conversation: &str, selector: Selector) -> Result<StateId>;
+    fn exported(&self, conversation: &str, selector: Option<Selector>) -> Vec<u8>;
+    fn imported(&self, conversation: &str, file: &[u8]) -> Result<Vec<Snapshot>>;
+}
+
+impl Drive for Shelf {
+    fn cache(&self, from: Option<&Held>, owner: Option<&str>, text: &str) -> Held {
+        let (state, fresh) = extend(from.map(|held| &**held), owner, text);
+        self.put(state, fresh, Worth::Cached).unwrap()
+    }
+
+    fn chat(&self, conversation: &str, text: &str) -> Held {
+        let head = self.head(&name(conversation)).unwrap().filter(|head| !head.is_hollow());
+        self.chat_from(head.as_ref(), conversation, text, listed_turn())
+    }
+
+    fn chat_from(&self, from: Option<&Held>, conversation: &str, text: &str, end: TurnEnd) -> Held {
+        let turn = self.begin_turn(&name(conversation)).unwrap();
+        let state = self.cache(from, Some(conversation), text);
+        self.finish_turn(turn, &state, end).unwrap();
+        state
+    }
+
+    fn save_as(&self, conversation: &str, state: &Held, selector: Selector) -> Snapshot {
+        self.save(&name(conversation), state, at(selector)).unwrap().0
+    }
+
+    fn listed(&self, conversation: &str) -> String {
+        let snapshots = self.snapshots(&name(conversation), usize::MAX, None).unwrap().items;
+        let show = |snapshot: Snapshot| match snapshot.selector {
+            Selector::Turn(number) => number.to_string(),
+            Selector::Branch(name) => name.to_string(),
+        };
+        snapshots.into_iter().map(show).collect::<Vec<_>>().join(" ")
+    }
+
+    fn read_back(&self, state: &Held) -> Result<Tier> {
+        let pieces: Vec<_> = state.pieces().collect();
+        let seen = Mutex::new(0);
+        let tier = self.read(state, &pieces, &|at, bytes| {
+            assert_eq!(
+                PieceId::from(blake3::hash(bytes)),
+                pieces[at].id,
+                "wrong bytes got through"
+            );
+            *seen.lock() += 1;
+        })?;
+        assert_eq!(seen.into_inner(), pieces.len());
+        Ok(tier)
+    }
+
+    fn restore(&self, conversation: &str, selector: Selector) -> Result<StateId> {
+        let (_, state) = self.snapshot(&name(conversation), Some(&selector))?;
+        assert_eq!(State::new(state.body.clone(), None).id, state.id, "the text changed");
+        self.read_back(&state).map(|_| state.id)
+    }
+
+    fn exported(&self, conversation: &str, selector: Option<Selector>) -> Vec<u8> {
+        let mut file = Vec::new();
+        self.export(&name(conversation), selector.as_ref()).unwrap().write_to(&mut file).unwrap();
+        file
+    }
+
+    fn imported(&self, conversation: &str, mut file: &[u8]) -> Result<Vec<Snapshot>> {
+        self.import(Some(&name(conversation)), &mut file, &|_| Ok(()))
+    }
+}
+
+#[track_caller]
+pub fn kind<T>(outcome: Result<T>) -> ErrorKind {
+    outcome.err().expect("the call should have failed").kind
+}
