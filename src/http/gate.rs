@@ -1,0 +1,130 @@
+//! What stands before and after every handler: origin, key, log span and the shape of a failure.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use futures_util::FutureExt;
+use tracing::{Instrument, debug, info, info_span, warn};
+
+use super::auth::{Keyring, Level};
+use super::error::{ApiError, ApiResult, Dialect};
+use super::origin::Origins;
+use crate::sys::random_bytes;
+use crate::telemetry::Metrics;
+
+const REQUEST_ID: &str = "x-request-id";
+const REQUEST_ID_BYTES: usize = 128;
+
+#[derive(Clone)]
+pub struct Gate {
+    pub keyring: Arc<Keyring>,
+    pub origins: Arc<Origins>,
+    pub metrics: Arc<Metrics>,
+    /// The pattern, since a raw path or query holds callers' names.
+    pub route: &'static str,
+    pub level: Level,
+    pub dialect: Dialect,
+}
+
+pub async fn guard(State(gate): State<Gate>, request: Request, next: Next) -> Response {
+    let id = request_id(request.headers());
+    let span = info_span!("request", ?id, method = %request.method(), route = gate.route, rid = tracing::field::Empty);
+
+    let started = Instant::now();
+    let outcome = gate.pass(request, next).instrument(span.clone()).await;
+    span.in_scope(|| log(&outcome, gate.level, started));
+
+    let mut response = outcome.unwrap_or_else(|error| error.render(gate.dialect));
+    response.headers_mut().insert(REQUEST_ID, id);
+    gate.metrics.responded(gate.route, response.status().as_u16());
+    response
+}
+
+impl Gate {
+    async fn pass(&self, mut request: Request, next: Next) -> ApiResult<Response> {
+        self.origins.check(request.headers(), self.level == Level::Open)?;
+        let pass = self.keyring.admit(self.level, bearer(request.headers()))?;
+        request.extensions_mut().insert(pass);
+        let mut response = AssertUnwindSafe(next.run(request))
+            .catch_unwind()
+            .await
+            .map_err(|_| ApiError::internal())?;
+        response.extensions_mut().remove::<ApiError>().map_or(Ok(response), Err)
+    }
+}
+
+fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
+    let (scheme, key) =
+        headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked("Bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())
+}
+
+fn request_id(headers: &HeaderMap) -> HeaderValue {
+    let given = headers.get(REQUEST_ID).filter(|id| (1..=REQUEST_ID_BYTES).contains(&id.len()));
+    given.cloned().unwrap_or_else(|| {
+        hex::encode(random_bytes::<8>()).try_into().expect("hex digits are a header value")
+    })
+}
+
+fn log(outcome: &ApiResult<Response>, level: Level, started: Instant) {
+    let ms = started.elapsed().as_millis() as u64;
+    let (status, code) = match outcome {
+        Ok(response) => (response.status().as_u16(), None),
+        Err(error) => (error.status.as_u16(), Some(error.code)),
+    };
+    match outcome {
+        // Probes and scrapes would drown the rest.
+        _ if level == Level::Open => debug!(status, code, ms, "answered"),
+        Err(error) if error.status.is_server_error() => {
+            warn!(status, code, ms, cause = ?error.message, "failed")
+        }
+        // A refusal's message can quote the request, so it stays out of the log.
+        _ => info!(status, code, ms, "answered"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::body::{Body, to_bytes};
+    use axum::{Router, middleware, routing};
+    use serde_json::Value;
+    use tower::ServiceExt;
+
+    use super::*;
+    use crate::config::Keys;
+
+    #[tokio::test]
+    async fn a_panic_becomes_a_500_in_the_routes_shape_that_tells_nothing_of_it() {
+        async fn broken() {
+            panic!("private detail");
+        }
+        for (dialect, code) in [(Dialect::OpenAi, "/error/code"), (Dialect::Engram, "/code")] {
+            let keyring = Keyring::new(&Keys { api: None, admin: None, tenants: Vec::new() });
+            let gate = Gate {
+                keyring,
+                origins: Origins(Vec::new()).into(),
+                metrics: Metrics::new().into(),
+                route: "/",
+                level: Level::Ordinary,
+                dialect,
+            };
+            let router = Router::new()
+                .route("/", routing::get(broken))
+                .layer(middleware::from_fn_with_state(gate, guard));
+
+            let response = router.oneshot(Request::new(Body::empty())).await.unwrap();
+
+            assert_eq!(response.status(), 500);
+            let body: Value =
+                serde_json::from_slice(&to_bytes(response.into_body(), 4096).await.unwrap())
+                    .unwrap();
+            assert_eq!(body.pointer(code).unwrap(), "internal");
+            assert!(!body.to_string().contains("private detail"));
+        }
+    }
+}

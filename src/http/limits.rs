@@ -1,0 +1,37 @@
+//! Every bound on what a client may send or hold. `docs/api.md` lists them.
+
+use std::time::Duration;
+
+/// A JSON body. An import is streamed, and bounded by the store instead.
+pub const BODY_BYTES: usize = 32 << 20;
+pub const JSON_DEPTH: usize = 100;
+/// Bounds the parsed form, which takes some thirty times the bytes of a list of small numbers.
+pub const JSON_VALUES: usize = 2_000_000;
+
+pub const MESSAGES: usize = 20_000;
+pub const TOOLS: usize = 1024;
+/// One JSON Schema, or one tool with its schema.
+pub const SCHEMA_BYTES: usize = 256 << 10;
+pub const STOP_STRINGS: usize = 64;
+pub const STOP_STRING_BYTES: usize = 1024;
+/// `stop_token_ids`, and `logit_bias`.
+pub const TOKEN_RULES: usize = 4096;
+pub const TOP_LOGPROBS: u32 = 100;
+/// Prompts, or texts to embed or tokenise, in one request.
+pub const BATCH: usize = 2048;
+/// `snapshot_id` and `cache_salt`.
+pub const LABEL_BYTES: usize = 1024;
+pub const PAGE_DEFAULT: usize = 1000;
+pub const PAGE: usize = 10_000;
+
+pub const CONNECTIONS: usize = 4096;
+pub const HEADER_BYTES: usize = 128 << 10;
+/// For a request's headers to arrive, and so also between requests. Longer than the minute for
+/// which load balancers keep a connection, so that they close first.
+pub const HEADER_TIME: Duration = Duration::from_secs(75);
+/// For a whole JSON body to arrive.
+pub const BODY_TIME: Duration = Duration::from_secs(120);
+/// For an import that sends nothing, or a client that takes nothing of its reply.
+pub const STALL_TIME: Duration = Duration::from_secs(120);
+/// For a refused client to stop sending, so that it gets the refusal and not a reset.
+pub const LINGER_TIME: Duration = Duration::from_secs(2);

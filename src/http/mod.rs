@@ -1,0 +1,44 @@
+//! The HTTP layer: the only module that knows axum or a status code.
+//!
+//! One table (`table`) drives the router, the keys that each route takes and the OpenAPI spec. A
+//! request passes `gate`, is parsed by `body` into `wire` types, and a file in `routes` turns it
+//! into one service call.
+
+mod auth;
+mod body;
+mod connection;
+mod error;
+mod gate;
+mod limits;
+mod origin;
+mod router;
+mod routes;
+mod spec;
+mod sse;
+mod table;
+mod wire;
+
+use serde_json::{Map, Value};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use crate::config::{HttpConfig, Keys};
+use crate::service::Service;
+
+pub struct Api {
+    pub service: Service,
+    pub keys: Keys,
+    pub config: HttpConfig,
+    /// The resolved configuration, flat and without secrets.
+    pub settings: Map<String, Value>,
+}
+
+/// Serves until `shutdown`, and returns once the requests that were open then have ended.
+pub async fn serve(
+    listener: TcpListener,
+    api: Api,
+    shutdown: CancellationToken,
+) -> anyhow::Result<()> {
+    connection::accept(listener, router::build(api), shutdown).await;
+    Ok(())
+}

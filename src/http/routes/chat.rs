@@ -1,0 +1,168 @@
+//! OpenAI's chat completions.
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::{complete, start};
+use crate::http::body::{Call, request};
+use crate::http::error::ApiResult;
+use crate::http::sse;
+use crate::http::wire::envelope::{Envelope, Heading};
+use crate::http::wire::logprobs::{ChatLogprobs, LogprobFields};
+use crate::http::wire::messages::{AssistantMessage, ChatFields};
+use crate::http::wire::refused;
+use crate::http::wire::report::finish_reason;
+use crate::http::wire::sampling::{SamplingParams, StreamFields};
+use crate::http::wire::tools::ToolChoiceFields;
+use crate::http::wire::turn::TurnFields;
+use crate::prompt::Fragment;
+use crate::service::{Event, Generation, Input, Output, Service};
+
+request!(ChatRequest {
+    chat: ChatFields,
+    tools: ToolChoiceFields,
+    sampling: SamplingParams,
+    logprobs: LogprobFields,
+    stream: StreamFields,
+    turn: TurnFields,
+} refusing refused::GENERATION);
+
+/// Reply to a chat
+///
+/// Starts from the longest stored state that fits the prompt. `model` is not checked.
+#[utoipa::path(
+    post, path = "/v1/chat/completions", tag = "Generation",
+    request_body(content = ChatRequest, example = json!({
+        "messages": [{"role": "user", "content": "My name is Ada."}], "max_tokens": 16, "conversation_id": "demo"
+    })),
+    responses((status = 200, description = "The reply; with `stream`, its chunks and then `[DONE]`.", content(
+        (Envelope<ChatChoice> = "application/json"), (Envelope<ChatChunkChoice> = "text/event-stream")
+    )))
+)]
+pub async fn create(
+    State(service): State<Service>,
+    Call(caller, body): Call<ChatRequest>,
+) -> ApiResult<Response> {
+    let chat = body.chat.chat()?;
+    let logprobs = body.logprobs.wanted()?;
+    let output = Output {
+        logprobs,
+        tool_choice: body.tools.choice(&chat.tools)?,
+        ..body.sampling.output()?
+    };
+    let request = body.turn.request(caller, Input::Chat(chat), output)?;
+    if body.stream.stream == Some(true) {
+        return Ok(stream(&service, start(&service, request).await?, body.stream.include_usage()));
+    }
+    let completion = complete(&service, request).await?;
+    let choice = ChatChoice {
+        index: 0,
+        message: completion.message.clone().into(),
+        logprobs: logprobs
+            .map(|_| ChatLogprobs::new(&service.model().vocabulary, &completion.logprobs)),
+        finish_reason: finish_reason(&completion),
+    };
+    let heading = Heading::new(&service, "chat.completion", &completion.rid);
+    Ok(Json(heading.whole(vec![choice], &[completion])).into_response())
+}
+
+fn stream(service: &Service, generation: Generation, include_usage: bool) -> Response {
+    let heading = Heading::new(service, "chat.completion.chunk", &generation.rid);
+    let vocabulary = service.model().vocabulary.clone();
+    let role =
+        ChatDelta { role: Some("assistant"), content: Some(String::new()), ..ChatDelta::default() };
+    let opening = heading.chunk(ChatChunkChoice { delta: role, ..ChatChunkChoice::default() });
+    sse::chunks(generation, vec![opening], move |event| match event {
+        Event::Delta(step) if step.fragments.is_empty() && step.logprob.is_none() => Vec::new(),
+        Event::Delta(step) => vec![heading.chunk(ChatChunkChoice {
+            delta: step.fragments.into_iter().fold(ChatDelta::default(), ChatDelta::with),
+            logprobs: step.logprob.map(|logprob| ChatLogprobs::new(&vocabulary, &[logprob])),
+            ..ChatChunkChoice::default()
+        })],
+        Event::Done(completion) => {
+            let choice = ChatChunkChoice {
+                finish_reason: Some(finish_reason(&completion)),
+                ..ChatChunkChoice::default()
+            };
+            heading.closing(choice, &completion, include_usage)
+        }
+    })
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatChoice {
+    index: u32,
+    message: AssistantMessage,
+    logprobs: Option<ChatLogprobs>,
+    /// `stop`, `length`, `tool_calls`, or `abort` when an operator paused generation.
+    finish_reason: &'static str,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct ChatChunkChoice {
+    index: u32,
+    delta: ChatDelta,
+    logprobs: Option<ChatLogprobs>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct ChatDelta {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<CallDelta>,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct CallDelta {
+    index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: FunctionDelta,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct FunctionDelta {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    arguments: String,
+}
+
+impl ChatDelta {
+    fn with(mut self, fragment: Fragment) -> Self {
+        match fragment {
+            Fragment::Content(text) => self.content.get_or_insert_default().push_str(&text),
+            Fragment::Reasoning(text) => {
+                self.reasoning_content.get_or_insert_default().push_str(&text)
+            }
+            Fragment::ToolCall { index, id, name } => {
+                let call = self.call(index);
+                (call.id, call.r#type, call.function.name) =
+                    (Some(id), Some("function"), Some(name));
+            }
+            Fragment::ToolArguments { index, text } => {
+                self.call(index).function.arguments.push_str(&text)
+            }
+        }
+        self
+    }
+
+    /// Clients take two entries of one chunk for two calls, even with the same index.
+    fn call(&mut self, index: usize) -> &mut CallDelta {
+        let at = self.tool_calls.iter().position(|call| call.index == index).unwrap_or_else(|| {
+            self.tool_calls.push(CallDelta { index, ..CallDelta::default() });
+            self.tool_calls.len() - 1
+        });
+        &mut self.tool_calls[at]
+    }
+}

@@ -1,0 +1,95 @@
+//! Listing and deleting whole conversations.
+
+use axum::Json;
+use axum::extract::State;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::http::body::{Call, request};
+use crate::http::error::ApiResult;
+use crate::http::wire::record::{PageFields, rfc3339};
+use crate::http::wire::turn::ConversationFields;
+use crate::service::{ConversationSummary, Service};
+
+request!(ListConversationsRequest { page: PageFields });
+
+#[derive(Serialize, ToSchema)]
+pub struct ConversationPage {
+    success: bool,
+    conversations: Vec<Conversation>,
+    /// Null on the last page.
+    next_cursor: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Conversation {
+    conversation_id: String,
+    snapshot_count: u64,
+    /// The head.
+    state_id: Option<String>,
+    token_count: u32,
+    /// Unix seconds.
+    timestamp: f64,
+    /// The same instant in RFC 3339.
+    updated_at: String,
+}
+
+impl From<ConversationSummary> for Conversation {
+    fn from(summary: ConversationSummary) -> Self {
+        Self {
+            conversation_id: summary.conversation.to_string(),
+            snapshot_count: summary.snapshots,
+            state_id: summary.head.map(|state| state.to_string()),
+            token_count: summary.token_count,
+            timestamp: summary.updated.as_secs_f64(),
+            updated_at: rfc3339(summary.updated),
+        }
+    }
+}
+
+/// List conversations
+#[utoipa::path(
+    method(get, post), path = "/list_conversations", tag = "Snapshots",
+    request_body(content = ListConversationsRequest, example = json!({"limit": 100})),
+    responses((status = 200, description = "One page.", body = ConversationPage))
+)]
+pub async fn list(
+    State(service): State<Service>,
+    Call(caller, body): Call<ListConversationsRequest>,
+) -> ApiResult<Json<ConversationPage>> {
+    let (limit, cursor) = body.page.page()?;
+    let page = service.conversations(&caller.tenant, limit, cursor).await?;
+    let conversations = page.items.into_iter().map(Conversation::from).collect();
+    Ok(Json(ConversationPage { success: true, conversations, next_cursor: page.next_cursor }))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ConversationDeleted {
+    success: bool,
+    deleted: bool,
+    deleted_snapshots: u64,
+    /// Conversations forked from this one. They remain, with the text and state that they share.
+    forks: Vec<String>,
+}
+
+/// Delete a conversation
+///
+/// Removes its text and state from every tier, except what a fork or a shared prefix still needs.
+#[utoipa::path(
+    post, path = "/delete_conversation", tag = "Snapshots",
+    request_body(content = ConversationFields, example = json!({"conversation_id": "demo"})),
+    responses((status = 200, description = "Gone.", body = ConversationDeleted))
+)]
+pub async fn delete(
+    State(service): State<Service>,
+    Call(caller, body): Call<ConversationFields>,
+) -> ApiResult<Json<ConversationDeleted>> {
+    let deleted = service.delete_conversation(&caller.tenant, body.required()?).await?;
+    let forks = deleted.forks.iter().map(ToString::to_string).collect();
+    Ok(Json(ConversationDeleted {
+        success: true,
+        deleted: true,
+        deleted_snapshots: deleted.snapshots,
+        forks,
+    }))
+}

@@ -1,0 +1,135 @@
+//! What the server says of its model and of itself.
+
+use axum::Json;
+use axum::extract::State;
+use serde::Serialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::App;
+use crate::http::wire::envelope::unix_seconds;
+use crate::service::Service;
+
+#[derive(Serialize, ToSchema)]
+pub struct ModelList {
+    object: &'static str,
+    data: Vec<ModelCard>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ModelCard {
+    id: String,
+    object: &'static str,
+    created: i64,
+    owned_by: &'static str,
+    max_model_len: u32,
+}
+
+fn card(app: &App) -> ModelCard {
+    let model = app.service.model();
+    ModelCard {
+        id: model.served_name.clone(),
+        object: "model",
+        created: unix_seconds(app.started),
+        owned_by: "snapserve",
+        max_model_len: model.context_length,
+    }
+}
+
+/// List the served model
+#[utoipa::path(
+    get, path = "/v1/models", tag = "Information",
+    responses((status = 200, description = "A list of one.", body = ModelList))
+)]
+pub async fn models(State(app): State<App>) -> Json<ModelList> {
+    Json(ModelList { object: "list", data: vec![card(&app)] })
+}
+
+/// Get the served model
+#[utoipa::path(
+    get, path = "/v1/models/{*model}", tag = "Information",
+    params(("model" = String, Path, description = "Not checked, as in a generation request.", example = "default")),
+    responses((status = 200, description = "The model.", body = ModelCard))
+)]
+pub async fn model(State(app): State<App>) -> Json<ModelCard> {
+    Json(card(&app))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ModelInfo {
+    model_path: String,
+    tokenizer_path: String,
+    is_generation: bool,
+    model_type: String,
+    architectures: Vec<String>,
+    served_model_name: String,
+    context_length: u32,
+    vocab_size: usize,
+}
+
+/// Describe the model
+#[utoipa::path(
+    get, path = "/get_model_info", tag = "Information",
+    responses((status = 200, description = "The model.", body = ModelInfo))
+)]
+pub async fn model_info(State(service): State<Service>) -> Json<ModelInfo> {
+    let model = service.model();
+    Json(ModelInfo {
+        model_path: model.path.clone(),
+        tokenizer_path: model.path.clone(),
+        is_generation: true,
+        model_type: model.model_type.clone(),
+        architectures: model.architectures.clone(),
+        served_model_name: model.served_name.clone(),
+        context_length: model.context_length,
+        vocab_size: model.vocabulary.size(),
+    })
+}
+
+/// Beside these, every setting under its flag's name with underscores.
+#[derive(Serialize, ToSchema)]
+pub struct ServerInfo {
+    version: &'static str,
+    phase: &'static str,
+    paused: bool,
+    /// New with every start, and in every clone of a pod.
+    instance_id: String,
+    /// This process was restored from a pod snapshot.
+    restored: bool,
+    worker_pid: Option<u32>,
+    /// The vector instructions in use.
+    cpu_features: Vec<String>,
+    /// As the worker reports it.
+    worker_memory_saver: bool,
+    /// As the worker reports it.
+    worker_forward_pass_metrics: bool,
+    /// Tokens a conversation, as the model allows.
+    max_model_len: u32,
+    #[serde(flatten)]
+    #[schema(value_type = std::collections::BTreeMap<String, Value>)]
+    settings: Map<String, Value>,
+}
+
+/// Describe the server
+///
+/// The resolved configuration, flat and without secrets, and the lifecycle.
+#[utoipa::path(
+    get, path = "/get_server_info", tag = "Information",
+    responses((status = 200, description = "The server.", body = ServerInfo))
+)]
+pub async fn server_info(State(app): State<App>) -> Json<ServerInfo> {
+    let status = app.service.control().status();
+    Json(ServerInfo {
+        version: env!("CARGO_PKG_VERSION"),
+        phase: status.phase,
+        paused: status.paused,
+        instance_id: status.instance_id,
+        restored: status.restored,
+        worker_pid: status.worker_pid,
+        cpu_features: status.cpu_features,
+        worker_memory_saver: status.worker_memory_saver,
+        worker_forward_pass_metrics: status.worker_forward_pass_metrics,
+        max_model_len: app.service.model().context_length,
+        settings: Map::clone(&app.settings),
+    })
+}

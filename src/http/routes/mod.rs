@@ -1,0 +1,60 @@
+//! One file for each resource. A handler only turns a request into a service call, and the result
+//! into a reply.
+
+pub mod chat;
+pub mod completions;
+pub mod conversations;
+pub mod docs;
+pub mod embeddings;
+pub mod encode;
+pub mod generate;
+pub mod health;
+pub mod info;
+pub mod lifecycle;
+pub mod responses;
+pub mod restore;
+pub mod snapshots;
+pub mod storage;
+pub mod tokenize;
+pub mod transfer;
+
+use std::sync::Arc;
+
+use axum::extract::FromRef;
+use bytes::Bytes;
+use serde_json::{Map, Value};
+
+use super::error::ApiResult;
+use crate::domain::Timestamp;
+use crate::prompt::Fragment;
+use crate::service::{Completion, GenerateRequest, Generation, Service};
+
+#[derive(Clone)]
+pub struct App {
+    pub service: Service,
+    pub settings: Arc<Map<String, Value>>,
+    pub spec: Bytes,
+    pub started: Timestamp,
+}
+
+impl FromRef<App> for Service {
+    fn from_ref(app: &App) -> Self {
+        app.service.clone()
+    }
+}
+
+async fn start(service: &Service, request: GenerateRequest) -> ApiResult<Generation> {
+    let generation = service.generate(request).await?;
+    tracing::Span::current().record("rid", tracing::field::debug(generation.rid.as_str()));
+    Ok(generation)
+}
+
+async fn complete(service: &Service, request: GenerateRequest) -> ApiResult<Completion> {
+    Ok(start(service, request).await?.completion().await?)
+}
+
+/// The text of a step whose prompt was not a chat.
+fn plain_text(fragments: Vec<Fragment>) -> String {
+    let content = |fragment| if let Fragment::Content(text) = fragment { Some(text) } else { None };
+    fragments.into_iter().filter_map(content).collect()
+}

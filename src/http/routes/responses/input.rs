@@ -1,0 +1,81 @@
+//! A response's input items as chat messages. The reasoning, text and calls that one reply was split
+//! into become one message again, so that an echoed reply renders as it was written.
+
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use crate::domain::{Message, Role, ToolCall};
+use crate::http::body::TextOrList;
+use crate::http::error::{ApiError, ApiResult};
+use crate::http::limits;
+use crate::http::wire::check::{at_most, required};
+use crate::http::wire::messages::{ChatRole, ContentPart, arguments_text, text};
+
+#[derive(Deserialize, ToSchema)]
+pub struct InputItem {
+    /// `message` (the default), `reasoning`, `function_call` or `function_call_output`.
+    r#type: Option<String>,
+    role: Option<ChatRole>,
+    content: Option<TextOrList<ContentPart>>,
+    call_id: Option<String>,
+    name: Option<String>,
+    arguments: Option<Value>,
+    output: Option<TextOrList<ContentPart>>,
+}
+
+pub fn messages(input: TextOrList<InputItem>) -> ApiResult<Vec<Message>> {
+    let items = match input {
+        TextOrList::Text(text) => return Ok(vec![Message::new(Role::User, text)]),
+        TextOrList::List(items) => items,
+    };
+    at_most("input", items.len(), limits::MESSAGES, "items")?;
+    let mut messages = Vec::new();
+    for (at, item) in items.into_iter().enumerate() {
+        add(&mut messages, at, item)?;
+    }
+    Ok(messages)
+}
+
+fn add(messages: &mut Vec<Message>, at: usize, item: InputItem) -> ApiResult<()> {
+    let field = |name: &str| format!("input[{at}].{name}");
+    let text_of = |name: &str, content| text(&field(name), required(&field(name), content)?);
+    match item.r#type.as_deref().unwrap_or("message") {
+        "message" => {
+            match (required(&field("role"), item.role)?.into(), text_of("content", item.content)?) {
+                (Role::Assistant, content) => {
+                    reply(messages, |open| open.content.is_empty()).content = content
+                }
+                (role, content) => messages.push(Message::new(role, content)),
+            }
+        }
+        // Another server's reasoning is only a summary or ciphertext, which no template can use.
+        "reasoning" if item.content.is_none() => {}
+        "reasoning" => {
+            reply(messages, |_| false).reasoning = Some(text_of("content", item.content)?)
+        }
+        "function_call" => reply(messages, |_| true).tool_calls.push(ToolCall {
+            id: required(&field("call_id"), item.call_id)?,
+            name: required(&field("name"), item.name)?,
+            arguments: arguments_text(item.arguments),
+        }),
+        "function_call_output" => messages.push(Message {
+            tool_call_id: Some(required(&field("call_id"), item.call_id)?),
+            ..Message::new(Role::Tool, text_of("output", item.output)?)
+        }),
+        kind => {
+            let way_out =
+                format_args!("send messages, function calls and their outputs, not `{kind:.40}`");
+            return Err(ApiError::refused(&field("type"), way_out));
+        }
+    }
+    Ok(())
+}
+
+/// The assistant's message that the list ends with if it `has_room`, or else a new one.
+fn reply(messages: &mut Vec<Message>, has_room: fn(&Message) -> bool) -> &mut Message {
+    if !messages.last().is_some_and(|last| last.role == Role::Assistant && has_room(last)) {
+        messages.push(Message::new(Role::Assistant, ""));
+    }
+    messages.last_mut().expect("one was there or was just added")
+}

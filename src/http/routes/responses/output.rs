@@ -1,0 +1,211 @@
+//! The shapes of a response and of its stream's events.
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use crate::domain::{Chat, RequestId, Sampling, Timestamp};
+use crate::http::wire::envelope::unix_seconds;
+use crate::http::wire::logprobs::Logprob;
+use crate::http::wire::report::{CachedTokens, Report};
+use crate::prompt::{OutputFormat, ToolChoice};
+use crate::service::{Completion, Output, ResponseOptions};
+
+#[derive(Clone, Copy, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    InProgress,
+    Completed,
+    Incomplete,
+    Failed,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+pub struct ResponseObject {
+    pub id: String,
+    object: &'static str,
+    created_at: i64,
+    model: String,
+    pub status: Status,
+    pub output: Vec<OutputItem>,
+    pub error: Option<ResponseError>,
+    pub incomplete_details: Option<IncompleteDetails>,
+    pub usage: Option<ResponseUsage>,
+    #[serde(flatten)]
+    echo: Echo,
+    #[serde(flatten)]
+    pub report: Option<Report>,
+}
+
+impl ResponseObject {
+    pub fn new(id: &RequestId, model: &str, echo: Echo) -> Self {
+        Self {
+            id: id.to_string(),
+            object: "response",
+            created_at: unix_seconds(Timestamp::now()),
+            model: model.to_owned(),
+            status: Status::InProgress,
+            output: Vec::new(),
+            error: None,
+            incomplete_details: None,
+            usage: None,
+            echo,
+            report: None,
+        }
+    }
+}
+
+/// The settings that a response repeats.
+#[derive(Clone, Serialize, ToSchema)]
+pub struct Echo {
+    instructions: Option<String>,
+    previous_response_id: Option<String>,
+    max_output_tokens: Option<u32>,
+    temperature: f32,
+    top_p: f32,
+    tools: Vec<Value>,
+    tool_choice: Value,
+    parallel_tool_calls: bool,
+    text: Value,
+    #[schema(value_type = Object)]
+    metadata: Map<String, Value>,
+}
+
+impl Echo {
+    pub fn new(
+        options: &ResponseOptions,
+        chat: &Chat,
+        output: &Output,
+        metadata: Map<String, Value>,
+    ) -> Self {
+        let sampling = output.sampling.over(Sampling::default());
+        let flat = |tool: &Value| {
+            let mut function = tool["function"].clone();
+            function["type"] = "function".into();
+            function
+        };
+        let format = match &output.format {
+            OutputFormat::Text => json!({"type": "text"}),
+            OutputFormat::JsonObject => json!({"type": "json_object"}),
+            OutputFormat::JsonSchema(schema) => {
+                json!({"type": "json_schema", "name": "output", "schema": schema})
+            }
+        };
+        Self {
+            instructions: options.instructions.clone(),
+            previous_response_id: options.previous.as_ref().map(ToString::to_string),
+            max_output_tokens: output.max_tokens,
+            temperature: sampling.temperature,
+            top_p: sampling.top_p,
+            tools: chat.tools.iter().map(flat).collect(),
+            tool_choice: match &output.tool_choice {
+                ToolChoice::Auto => "auto".into(),
+                ToolChoice::None => "none".into(),
+                ToolChoice::Required => "required".into(),
+                ToolChoice::Named(name) => json!({"type": "function", "name": name}),
+            },
+            parallel_tool_calls: matches!(output.tool_choice, ToolChoice::Auto),
+            text: json!({"format": format}),
+            metadata,
+        }
+    }
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+pub struct ResponseError {
+    pub code: &'static str,
+    pub message: String,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+pub struct IncompleteDetails {
+    /// `max_output_tokens`, or null when an operator paused generation.
+    pub reason: Option<&'static str>,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+pub struct ResponseUsage {
+    input_tokens: u32,
+    input_tokens_details: CachedTokens,
+    output_tokens: u32,
+    #[schema(inline)]
+    output_tokens_details: ReasoningTokens,
+    total_tokens: u32,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+struct ReasoningTokens {
+    reasoning_tokens: u32,
+}
+
+impl ResponseUsage {
+    pub fn new(completion: &Completion, reasoning_tokens: u32) -> Self {
+        let output_tokens = completion.output_ids.len() as u32;
+        Self {
+            input_tokens: completion.prompt_tokens,
+            input_tokens_details: CachedTokens { cached_tokens: completion.reuse.reused_tokens },
+            output_tokens,
+            output_tokens_details: ReasoningTokens { reasoning_tokens },
+            total_tokens: completion.prompt_tokens + output_tokens,
+        }
+    }
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+pub struct OutputItem {
+    pub id: String,
+    pub status: Status,
+    #[serde(flatten)]
+    pub body: ItemBody,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ItemBody {
+    Reasoning { summary: Vec<Value>, content: Vec<OutputPart> },
+    Message { role: &'static str, content: Vec<OutputPart> },
+    FunctionCall { call_id: String, name: String, arguments: String },
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum OutputPart {
+    OutputText { text: String, annotations: Vec<Value>, logprobs: Vec<Logprob> },
+    ReasoningText { text: String },
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct StreamEvent {
+    /// Also the event's name, such as `response.output_text.delta`.
+    pub r#type: &'static str,
+    pub sequence_number: u64,
+    #[serde(flatten)]
+    pub fields: EventFields,
+}
+
+/// Each type of event has some of these.
+#[derive(Default, Serialize, ToSchema)]
+pub struct EventFields {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub response: Option<ResponseObject>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub item: Option<OutputItem>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub item_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content_index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part: Option<OutputPart>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delta: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub text: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub logprobs: Option<Vec<Logprob>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arguments: Option<String>,
+}

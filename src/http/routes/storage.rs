@@ -1,0 +1,118 @@
+//! The store as a whole: its health, its use, and emptying its fast tiers.
+
+use axum::Json;
+use axum::extract::State;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::http::body::Call;
+use crate::http::error::ApiResult;
+use crate::http::wire::record::Place;
+use crate::http::wire::turn::ConversationFields;
+use crate::service::{Damaged, Service};
+
+#[derive(Serialize, ToSchema)]
+pub struct Verification {
+    /// The check ran, whatever it found.
+    success: bool,
+    checked: u64,
+    damaged: Vec<Damage>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Damage {
+    #[serde(flatten)]
+    place: Place,
+    problem: String,
+}
+
+/// Check stored snapshots against their checksums
+///
+/// One conversation's, or all.
+#[utoipa::path(
+    post, path = "/verify_snapshots", tag = "Snapshots",
+    request_body(content = ConversationFields, example = json!({"conversation_id": "demo"})),
+    responses((status = 200, description = "What was found.", body = Verification))
+)]
+pub async fn verify(
+    State(service): State<Service>,
+    Call(caller, body): Call<ConversationFields>,
+) -> ApiResult<Json<Verification>> {
+    let verified = service.verify(&caller.tenant, body.optional()?).await?;
+    let damage = |found: Damaged| Damage {
+        place: Place::new(&found.conversation, &found.selector),
+        problem: found.problem,
+    };
+    let damaged = verified.damaged.into_iter().map(damage).collect();
+    Ok(Json(Verification { success: true, checked: verified.checked, damaged }))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Stats {
+    success: bool,
+    snapshots: u64,
+    conversations: u64,
+    resident: SlotUse,
+    ram: TierUse,
+    disk: TierUse,
+    /// In RAM, and still to be written.
+    pending_bytes: u64,
+    /// Pieces that failed their checksum since the server started.
+    damage_found: u64,
+}
+
+#[derive(Serialize, ToSchema)]
+struct SlotUse {
+    used_slots: u32,
+    slots: u32,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TierUse {
+    used_bytes: u64,
+    budget_bytes: u64,
+}
+
+/// The use and budget of each tier
+///
+/// One conversation's use, or all.
+#[utoipa::path(
+    method(get, post), path = "/snapshot_stats", tag = "Snapshots",
+    request_body(content = ConversationFields, example = json!({})),
+    responses((status = 200, description = "The figures.", body = Stats))
+)]
+pub async fn stats(
+    State(service): State<Service>,
+    Call(caller, body): Call<ConversationFields>,
+) -> ApiResult<Json<Stats>> {
+    let stats = service.stats(&caller.tenant, body.optional()?).await?;
+    let usage = stats.usage;
+    Ok(Json(Stats {
+        success: true,
+        snapshots: usage.snapshots,
+        conversations: usage.conversations,
+        resident: SlotUse { used_slots: stats.resident_slots, slots: stats.slots },
+        ram: TierUse { used_bytes: usage.ram_bytes, budget_bytes: usage.ram_budget },
+        disk: TierUse { used_bytes: usage.disk_bytes, budget_bytes: usage.disk_budget },
+        pending_bytes: usage.pending_bytes,
+        damage_found: usage.damage_found,
+    }))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Flushed {
+    success: bool,
+    message: &'static str,
+}
+
+/// Empty the resident slots and the RAM tier
+///
+/// Stored state stays.
+#[utoipa::path(
+    method(get, post), path = "/flush_cache", tag = "Operation",
+    responses((status = 200, description = "Emptied.", body = Flushed))
+)]
+pub async fn flush(State(service): State<Service>) -> ApiResult<Json<Flushed>> {
+    service.flush_cache().await?;
+    Ok(Json(Flushed { success: true, message: "the resident slots and the RAM tier are empty" }))
+}

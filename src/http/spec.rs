@@ -1,0 +1,229 @@
+//! The OpenAPI document. Handlers describe their own request and reply; what follows from the
+//! table (keys, failures, other names, queries) is added here, once.
+
+use axum::http::StatusCode;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use utoipa::PartialSchema;
+
+use super::auth::Level;
+use super::error::{Dialect, Failure, OpenAiFailure, is_retryable};
+use super::table::Route;
+
+const DESCRIPTION: &str = "A language-model server that saves, restores and branches conversation state. \
+    A body is JSON whatever its content type; unknown fields are ignored, `null` means absent, \"2\" is as good as 2, \
+    and any field may also be given in the query. Which key opens a route depends on the keys that the server was \
+    launched with, and with none every route is open.";
+
+const FAILURES: &[(u16, &str)] = &[
+    (400, "`invalid_request` or `context_length_exceeded`: change the request."),
+    (401, "`unauthorized`: the key is missing, or does not open this route."),
+    (403, "`forbidden`: a browser request from an origin that `--cors-origin` does not list."),
+    (404, "`not_found`: no such thing, or it is another tenant's."),
+    (408, "`invalid_request`: the body did not arrive in time."),
+    (409, "`incompatible`, `conflict`, `reuse_unavailable` or `memory_saver_disabled`."),
+    (413, "`too_large`: send less."),
+    (429, "`overloaded`: the queue or the connections are full."),
+    (500, "`corrupt`: stored bytes failed their check. `internal`: a fault in the server."),
+    (501, "`unsupported`: this worker, model or launch cannot do that."),
+    (
+        503,
+        "`unavailable`: the server is draining, paused or released, or its worker or bucket is away.",
+    ),
+    (507, "`storage_full`: delete something, or raise the budget."),
+];
+
+pub fn document(routes: &[Route]) -> String {
+    let mut schemas = Map::from_iter([
+        ("Failure".to_owned(), plain(&Failure::schema())),
+        ("OpenAiFailure".to_owned(), plain(&OpenAiFailure::schema())),
+    ]);
+    schemas.extend(
+        routes
+            .iter()
+            .flat_map(|route| &route.schemas)
+            .map(|(name, schema)| (name.clone(), plain(schema))),
+    );
+    schemas.values_mut().for_each(mend_optional_groups);
+    schemas.sort_keys();
+
+    let mut paths = Map::new();
+    let mut failures = Map::new();
+    for route in routes {
+        for path in &route.paths {
+            let path = path.replace("{*", "{");
+            let mut item = plain(&route.operations);
+            for (method, operation) in item.as_object_mut().into_iter().flatten() {
+                let words =
+                    path.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+                operation["operationId"] =
+                    words.fold(method.clone(), |id, word| format!("{id}_{word}")).into();
+                if method == "get" {
+                    move_body_to_query(operation, &schemas);
+                }
+                add_level(operation, route.level);
+                add_failures(operation, route, &mut failures);
+            }
+            paths.insert(path, item);
+        }
+    }
+    failures.sort_keys();
+
+    let document = json!({
+        "openapi": "3.1.0",
+        "info": {
+            "title": "snapserve",
+            "version": env!("CARGO_PKG_VERSION"),
+            "description": DESCRIPTION,
+            "license": {"name": env!("CARGO_PKG_LICENSE")},
+        },
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "responses": failures,
+            "securitySchemes": {
+                "api_key": {"type": "http", "scheme": "bearer", "description": "`--api-key`"},
+                "admin_key": {"type": "http", "scheme": "bearer", "description": "`--admin-api-key`, else `--api-key`"},
+                "tenant_key": {"type": "http", "scheme": "bearer", "description": "A key from `--tenant-keys`"},
+            },
+        },
+    });
+    format!("{document:#}\n")
+}
+
+fn plain(part: &impl Serialize) -> Value {
+    serde_json::to_value(part).expect("a spec is plain data")
+}
+
+/// utoipa writes a flattened `Option` as "these fields, or null". It means "these fields, or none".
+fn mend_optional_groups(schema: &mut Value) {
+    match schema {
+        Value::Array(items) => items.iter_mut().for_each(mend_optional_groups),
+        Value::Object(keywords) => {
+            for group in
+                keywords.get_mut("allOf").and_then(Value::as_array_mut).into_iter().flatten()
+            {
+                if group["oneOf"][1]["type"] == "null" {
+                    *group = json!({"anyOf": [group["oneOf"][0], {}]});
+                }
+            }
+            keywords.values_mut().for_each(mend_optional_groups);
+        }
+        _ => {}
+    }
+}
+
+fn add_parameter(operation: &mut Value, parameter: Value) {
+    match &mut operation["parameters"] {
+        Value::Array(parameters) => parameters.push(parameter),
+        absent => *absent = json!([parameter]),
+    }
+}
+
+fn move_body_to_query(operation: &mut Value, schemas: &Map<String, Value>) {
+    let Some(body) =
+        operation.as_object_mut().and_then(|fields| fields.shift_remove("requestBody"))
+    else {
+        return;
+    };
+    let content = &body["content"]["application/json"];
+    let name = content["schema"]["$ref"].as_str().and_then(|path| path.rsplit('/').next());
+    let request = &schemas[name.expect("a request body is a named schema")];
+    for (name, schema) in request["properties"].as_object().into_iter().flatten() {
+        let mut parameter = json!({"name": name, "in": "query", "schema": schema});
+        if let Some(example) = content["example"].get(name) {
+            parameter["example"] = example.clone();
+        }
+        add_parameter(operation, parameter);
+    }
+}
+
+fn add_level(operation: &mut Value, level: Level) {
+    let keys: &[&str] = match level {
+        Level::Open => &[],
+        Level::Ordinary => &["api_key", "tenant_key"],
+        Level::Generation => &["api_key", "tenant_key", "admin_key"],
+        Level::Settings => &["api_key"],
+        Level::Snapshot => &["admin_key", "tenant_key"],
+        Level::Operator => &["admin_key"],
+    };
+    operation["security"] = keys.iter().map(|&key| json!({key: []})).collect();
+    operation["x-auth-level"] = level.name().into();
+    if matches!(level, Level::Generation | Level::Snapshot) {
+        let description = "With the admin key: the tenant to act for. Also a field of the body.";
+        let parameter = json!({"name": "tenant", "in": "query", "description": description, "schema": {"type": "string"}});
+        add_parameter(operation, parameter);
+    }
+}
+
+fn add_failures(operation: &mut Value, route: &Route, shared: &mut Map<String, Value>) {
+    let schema = match route.dialect {
+        Dialect::OpenAi => "OpenAiFailure",
+        Dialect::Engram => "Failure",
+    };
+    let possible = |status: u16| match route.level {
+        Level::Open => matches!(status, 403 | 404 | 429 | 500 | 503),
+        Level::Settings => matches!(status, 401 | 403 | 429 | 500),
+        _ => true,
+    };
+    for &(status, description) in FAILURES.iter().filter(|(status, _)| possible(*status)) {
+        let name = format!("{schema}{status}");
+        operation["responses"][status.to_string()] =
+            json!({"$ref": format!("#/components/responses/{name}")});
+        let mut response = json!({
+            "description": description,
+            "content": {"application/json": {"schema": {"$ref": format!("#/components/schemas/{schema}")}}},
+        });
+        if StatusCode::from_u16(status).is_ok_and(is_retryable) {
+            response["headers"] =
+                json!({"Retry-After": {"description": "Seconds.", "schema": {"type": "integer"}}});
+        }
+        shared.insert(name, response);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::http::table::routes;
+
+    #[test]
+    fn the_committed_spec_is_current() {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("openapi/openapi.json");
+        let current = document(&routes());
+        if std::env::var_os("UPDATE_OPENAPI").is_some() {
+            std::fs::write(&path, &current).unwrap();
+        }
+        let committed = std::fs::read_to_string(&path).unwrap();
+        assert!(
+            committed == current,
+            "openapi/openapi.json is stale; run this test with UPDATE_OPENAPI=1"
+        );
+    }
+
+    #[test]
+    fn every_reference_resolves() {
+        let text = document(&routes());
+        let spec: Value = serde_json::from_str(&text).unwrap();
+        let references: Vec<_> =
+            text.split("\"$ref\": \"#").skip(1).filter_map(|rest| rest.split('"').next()).collect();
+        assert!(references.len() > 100);
+        for reference in references {
+            assert!(spec.pointer(reference).is_some(), "{reference} is missing");
+        }
+    }
+
+    #[test]
+    fn no_two_types_share_a_schema_name() {
+        let mut seen = Map::new();
+        for (name, schema) in routes().into_iter().flat_map(|route| route.schemas) {
+            let earlier = seen.insert(name.clone(), plain(&schema));
+            assert!(
+                earlier.is_none_or(|earlier| earlier == seen[&name]),
+                "two schemas are named {name}"
+            );
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Checks on one field, each of which names the field when it fails.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use crate::domain::Error;
+use crate::http::error::{ApiError, ApiResult};
+
+pub fn name<T: FromStr<Err = Error>>(field: &str, text: Option<String>) -> ApiResult<Option<T>> {
+    text.map(|text| text.parse().map_err(|error| ApiError::invalid(field, error))).transpose()
+}
+
+pub fn required<T>(field: &str, value: Option<T>) -> ApiResult<T> {
+    value.ok_or_else(|| ApiError::invalid(field, "this field is required"))
+}
+
+pub fn within<T: PartialOrd + Display>(
+    field: &str,
+    value: Option<T>,
+    range: RangeInclusive<T>,
+) -> ApiResult<Option<T>> {
+    match value {
+        Some(value) if !range.contains(&value) => Err(ApiError::invalid(
+            field,
+            format_args!("{value} is out of range; use {} to {}", range.start(), range.end()),
+        )),
+        value => Ok(value),
+    }
+}
+
+pub fn at_most(field: &str, count: usize, limit: usize, unit: &str) -> ApiResult<()> {
+    if count > limit {
+        return Err(ApiError::invalid(
+            field,
+            format_args!("{count} {unit} are over the limit of {limit}"),
+        ));
+    }
+    Ok(())
+}

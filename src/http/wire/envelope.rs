@@ -1,0 +1,78 @@
+//! What OpenAI's chat and text completions, and their chunks, have around their choices.
+
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::report::{Report, Usage};
+use crate::domain::{RequestId, Timestamp};
+use crate::http::sse::{Frame, frame};
+use crate::service::{Completion, Service};
+
+#[derive(Clone, Serialize, ToSchema)]
+pub struct Heading {
+    /// The `rid`.
+    id: String,
+    object: &'static str,
+    created: i64,
+    model: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Envelope<Choice> {
+    #[serde(flatten)]
+    heading: Heading,
+    choices: Vec<Choice>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+    #[serde(flatten)]
+    report: Option<Report>,
+}
+
+impl Heading {
+    pub fn new(service: &Service, object: &'static str, rid: &RequestId) -> Self {
+        let created = unix_seconds(Timestamp::now());
+        Self { id: rid.to_string(), object, created, model: service.model().served_name.clone() }
+    }
+
+    pub fn whole<Choice>(
+        self,
+        choices: Vec<Choice>,
+        completions: &[Completion],
+    ) -> Envelope<Choice> {
+        Envelope {
+            heading: self,
+            choices,
+            usage: Some(Usage::of(completions)),
+            report: Report::of_batch(completions),
+        }
+    }
+
+    pub fn chunk(&self, choice: impl Serialize) -> Frame {
+        frame(&Envelope { heading: self.clone(), choices: vec![choice], usage: None, report: None })
+    }
+
+    /// The chunk with the finish reason, and the one with the usage. Either may be the last that a
+    /// client looks at, so both carry the report.
+    pub fn closing(
+        &self,
+        choice: impl Serialize,
+        completion: &Completion,
+        include_usage: bool,
+    ) -> Vec<Frame> {
+        let chunk = |choices, usage| {
+            frame(&Envelope {
+                heading: self.clone(),
+                choices,
+                usage,
+                report: Some(Report::of(completion)),
+            })
+        };
+        let mut frames = vec![chunk(vec![choice], None)];
+        frames.extend(include_usage.then(|| chunk(Vec::new(), Some(Usage::of([completion])))));
+        frames
+    }
+}
+
+pub fn unix_seconds(time: Timestamp) -> i64 {
+    time.as_secs_f64() as i64
+}

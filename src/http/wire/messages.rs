@@ -1,0 +1,211 @@
+//! Chat messages in OpenAI's shape, both ways.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::check::{at_most, required};
+use super::tools;
+use crate::domain::{Chat, Message, Role, ToolCall};
+use crate::http::body::TextOrList;
+use crate::http::error::{ApiError, ApiResult};
+use crate::http::limits;
+
+#[derive(Deserialize, ToSchema)]
+pub struct ChatFields {
+    pub messages: Option<Vec<ChatMessage>>,
+    /// Function tools.
+    #[schema(value_type = Option<Vec<Object>>)]
+    tools: Option<Vec<Map<String, Value>>>,
+    /// Further variables for the chat template, such as `enable_thinking`.
+    #[schema(value_type = Option<Object>)]
+    chat_template_kwargs: Option<Map<String, Value>>,
+    /// Passed to the chat template. `none` also turns `enable_thinking` off.
+    reasoning_effort: Option<String>,
+}
+
+impl ChatFields {
+    pub fn chat(self) -> ApiResult<Chat> {
+        let messages = required("messages", self.messages)?;
+        if messages.is_empty() {
+            return Err(ApiError::invalid(
+                "messages",
+                "the list is empty; send at least one message",
+            ));
+        }
+        at_most("messages", messages.len(), limits::MESSAGES, "messages")?;
+        Ok(Chat {
+            messages: messages
+                .into_iter()
+                .enumerate()
+                .map(|(at, message)| message.read(at))
+                .collect::<ApiResult<_>>()?,
+            tools: tools::definitions(self.tools.unwrap_or_default())?,
+            template_arguments: template_arguments(
+                self.chat_template_kwargs,
+                self.reasoning_effort,
+            ),
+        })
+    }
+}
+
+pub fn template_arguments(
+    given: Option<Map<String, Value>>,
+    reasoning_effort: Option<String>,
+) -> Map<String, Value> {
+    let mut arguments = given.unwrap_or_default();
+    arguments.retain(|_, value| !value.is_null());
+    if let Some(effort) = reasoning_effort {
+        if effort == "none" {
+            arguments.entry("enable_thinking").or_insert(false.into());
+        }
+        arguments.entry("reasoning_effort").or_insert(effort.into());
+    }
+    arguments
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct ChatMessage {
+    role: ChatRole,
+    content: Option<TextOrList<ContentPart>>,
+    name: Option<String>,
+    reasoning_content: Option<String>,
+    /// Another name for `reasoning_content`.
+    reasoning: Option<String>,
+    tool_calls: Option<Vec<EchoedCall>>,
+    tool_call_id: Option<String>,
+}
+
+impl ChatMessage {
+    fn read(self, at: usize) -> ApiResult<Message> {
+        let field = format!("messages[{at}].content");
+        let role = self.role.into();
+        let content = match self.content {
+            None if role == Role::Assistant => String::new(),
+            content => text(&field, required(&field, content)?)?,
+        };
+        let call = |EchoedCall { id, function }| ToolCall {
+            id: id.unwrap_or_default(),
+            name: function.name,
+            arguments: arguments_text(function.arguments),
+        };
+        Ok(Message {
+            role,
+            content,
+            name: self.name,
+            reasoning: self.reasoning_content.or(self.reasoning).filter(|text| !text.is_empty()),
+            tool_calls: self.tool_calls.into_iter().flatten().map(call).collect(),
+            tool_call_id: self.tool_call_id,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ChatRole {
+    System,
+    Developer,
+    User,
+    Assistant,
+    Tool,
+}
+
+impl From<ChatRole> for Role {
+    fn from(role: ChatRole) -> Self {
+        match role {
+            ChatRole::System | ChatRole::Developer => Self::System,
+            ChatRole::User => Self::User,
+            ChatRole::Assistant => Self::Assistant,
+            ChatRole::Tool => Self::Tool,
+        }
+    }
+}
+
+/// Only text is understood.
+#[derive(Deserialize, ToSchema)]
+pub struct ContentPart {
+    r#type: Option<String>,
+    text: Option<String>,
+    refusal: Option<String>,
+}
+
+/// Parts are joined with newlines.
+pub fn text(field: &str, content: TextOrList<ContentPart>) -> ApiResult<String> {
+    let parts = match content {
+        TextOrList::Text(text) => return Ok(text),
+        TextOrList::List(parts) => parts,
+    };
+    let read = |(at, part): (usize, ContentPart)| match part.r#type.as_deref() {
+        None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "refusal") => {
+            required(&format!("{field}[{at}].text"), part.text.or(part.refusal))
+        }
+        Some(kind) => Err(ApiError::refused(
+            &format!("{field}[{at}]"),
+            format_args!("send text, not `{kind:.40}`"),
+        )),
+    };
+    Ok(parts.into_iter().enumerate().map(read).collect::<ApiResult<Vec<_>>>()?.join("\n"))
+}
+
+#[derive(Deserialize, ToSchema)]
+struct EchoedCall {
+    id: Option<String>,
+    function: EchoedFunction,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct EchoedFunction {
+    name: String,
+    /// JSON text, or the object itself.
+    arguments: Option<Value>,
+}
+
+pub fn arguments_text(arguments: Option<Value>) -> String {
+    match arguments {
+        None => "{}".to_owned(),
+        Some(Value::String(text)) => text,
+        Some(parsed) => parsed.to_string(),
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct AssistantMessage {
+    role: &'static str,
+    /// Null when the reply is only tool calls.
+    content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<AssistantCall>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct AssistantCall {
+    id: String,
+    r#type: &'static str,
+    function: CalledFunction,
+}
+
+#[derive(Serialize, ToSchema)]
+struct CalledFunction {
+    name: String,
+    /// JSON text, as the model wrote it.
+    arguments: String,
+}
+
+impl From<Message> for AssistantMessage {
+    fn from(message: Message) -> Self {
+        let call = |ToolCall { id, name, arguments }| AssistantCall {
+            id,
+            r#type: "function",
+            function: CalledFunction { name, arguments },
+        };
+        Self {
+            role: "assistant",
+            content: (!message.content.is_empty() || message.tool_calls.is_empty())
+                .then_some(message.content),
+            reasoning_content: message.reasoning,
+            tool_calls: message.tool_calls.into_iter().map(call).collect(),
+        }
+    }
+}

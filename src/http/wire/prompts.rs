@@ -1,0 +1,221 @@
+//! Prompts as text or token ids, one or several.
+
+use std::fmt;
+
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{Error, SeqAccess, Unexpected, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+use utoipa::ToSchema;
+
+use super::check::at_most;
+use super::turn::TurnFields;
+use crate::http::auth::Caller;
+use crate::http::body::TextOrList;
+use crate::http::error::{ApiError, ApiResult};
+use crate::http::limits;
+use crate::service::{GenerateRequest, Input, Output};
+
+/// A token of the one prompt, or one of several prompts.
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum PromptItem {
+    Token(u32),
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+impl<'de> Deserialize<'de> for PromptItem {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Item;
+
+        impl<'de> Visitor<'de> for Item {
+            type Value = PromptItem;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a token id, text or a list of token ids")
+            }
+
+            fn visit_u64<E: Error>(self, id: u64) -> Result<PromptItem, E> {
+                id.try_into()
+                    .map(PromptItem::Token)
+                    .map_err(|_| E::custom(format_args!("token id {id} is out of range")))
+            }
+
+            fn visit_i64<E: Error>(self, id: i64) -> Result<PromptItem, E> {
+                self.visit_u64(
+                    id.try_into()
+                        .map_err(|_| E::custom(format_args!("token id {id} is out of range")))?,
+                )
+            }
+
+            fn visit_f64<E: Error>(self, id: f64) -> Result<PromptItem, E> {
+                if id.fract() == 0.0 {
+                    self.visit_i64(id as i64)
+                } else {
+                    Err(E::invalid_type(Unexpected::Float(id), &self))
+                }
+            }
+
+            fn visit_str<E: Error>(self, text: &str) -> Result<PromptItem, E> {
+                Ok(PromptItem::Text(text.to_owned()))
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, ids: A) -> Result<PromptItem, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(ids)).map(PromptItem::Tokens)
+            }
+        }
+
+        deserializer.deserialize_any(Item)
+    }
+}
+
+/// Replies mirror their request: one for one, and a list for a list, even a list of one.
+#[derive(Clone, Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum Batch<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+impl<T> Batch<T> {
+    pub fn into_list(self) -> Vec<T> {
+        match self {
+            Self::One(item) => vec![item],
+            Self::Many(items) => items,
+        }
+    }
+
+    pub fn map<U>(self, change: impl Fn(T) -> U) -> Batch<U> {
+        match self {
+            Self::One(item) => Batch::One(change(item)),
+            Self::Many(items) => Batch::Many(items.into_iter().map(change).collect()),
+        }
+    }
+
+    /// One at a time, so that a batch never fills the queue and gives what single requests would.
+    pub async fn run<U, E, F: Future<Output = Result<U, E>>>(
+        self,
+        run: impl Fn(T) -> F,
+    ) -> Result<Batch<U>, E> {
+        match self {
+            Self::One(item) => run(item).await.map(Batch::One),
+            Self::Many(items) => {
+                let mut results = Vec::with_capacity(items.len());
+                for item in items {
+                    results.push(run(item).await?);
+                }
+                Ok(Batch::Many(results))
+            }
+        }
+    }
+}
+
+impl Batch<Vec<u32>> {
+    /// Token ids, or lists of them.
+    pub fn of_ids(field: &str, items: Vec<PromptItem>) -> ApiResult<Self> {
+        let mixed =
+            || ApiError::invalid(field, "expected a list of token ids, or a list of such lists");
+        if !matches!(items.first(), Some(PromptItem::Tokens(_))) {
+            let id = |item| match item {
+                PromptItem::Token(id) => Some(id),
+                PromptItem::Text(id) => id.trim().parse().ok(),
+                PromptItem::Tokens(_) => None,
+            };
+            return items
+                .into_iter()
+                .map(id)
+                .collect::<Option<_>>()
+                .map(Self::One)
+                .ok_or_else(mixed);
+        }
+        at_most(field, items.len(), limits::BATCH, "lists")?;
+        let list = |item| if let PromptItem::Tokens(ids) = item { Some(ids) } else { None };
+        items.into_iter().map(list).collect::<Option<_>>().map(Self::Many).ok_or_else(mixed)
+    }
+}
+
+impl Batch<String> {
+    pub fn of_texts(field: &str, texts: TextOrList<String>) -> ApiResult<Self> {
+        match texts {
+            TextOrList::Text(text) => Ok(Self::One(text)),
+            TextOrList::List(texts) => {
+                at_most(field, texts.len(), limits::BATCH, "texts").map(|()| Self::Many(texts))
+            }
+        }
+    }
+}
+
+impl Batch<Input> {
+    /// OpenAI's `prompt` and `input`.
+    pub fn of_prompt(field: &str, prompt: TextOrList<PromptItem>) -> ApiResult<Self> {
+        let texts = match prompt {
+            TextOrList::Text(text) => TextOrList::Text(text),
+            TextOrList::List(items)
+                if items.iter().all(|item| matches!(item, PromptItem::Text(_))) =>
+            {
+                let text = |item| if let PromptItem::Text(text) = item { Some(text) } else { None };
+                TextOrList::List(items.into_iter().filter_map(text).collect())
+            }
+            TextOrList::List(items) => return Ok(Batch::of_ids(field, items)?.map(Input::Tokens)),
+        };
+        Self::of_text_prompt(field, texts)
+    }
+
+    fn of_text_prompt(field: &str, texts: TextOrList<String>) -> ApiResult<Self> {
+        match Batch::of_texts(field, texts)? {
+            Batch::Many(texts) if texts.is_empty() => {
+                Err(ApiError::invalid(field, "the list is empty"))
+            }
+            texts => Ok(texts.map(Input::Text)),
+        }
+    }
+
+    pub fn requests(
+        self,
+        caller: Caller,
+        turn: TurnFields,
+        output: Output,
+    ) -> ApiResult<Batch<GenerateRequest>> {
+        let shared = turn.request(caller, Input::Tokens(Vec::new()), output)?;
+        if matches!(&self, Self::Many(inputs) if inputs.len() > 1) {
+            let named = [
+                ("rid", shared.rid.is_some()),
+                ("conversation_id", shared.turn.conversation.is_some()),
+            ];
+            if let Some((field, _)) = named.into_iter().find(|(_, given)| *given) {
+                return Err(ApiError::invalid(
+                    field,
+                    "it names one request, so send one prompt with it",
+                ));
+            }
+        }
+        Ok(self.map(|input| GenerateRequest { input, ..shared.clone() }))
+    }
+}
+
+impl Batch<GenerateRequest> {
+    pub fn only(self) -> ApiResult<GenerateRequest> {
+        let only = <[_; 1]>::try_from(self.into_list());
+        only.map(|[request]| request)
+            .map_err(|_| ApiError::refused("stream", "stream one prompt at a time"))
+    }
+}
+
+/// SGLang's way to give a prompt.
+#[derive(Deserialize, ToSchema)]
+pub struct PromptFields {
+    /// A prompt, or a list of them.
+    text: Option<TextOrList<String>>,
+    /// Token ids, or a list of such lists.
+    input_ids: Option<Vec<PromptItem>>,
+}
+
+impl PromptFields {
+    pub fn inputs(self) -> ApiResult<Batch<Input>> {
+        match (self.text, self.input_ids) {
+            (Some(texts), None) => Batch::of_text_prompt("text", texts),
+            (None, Some(ids)) => Ok(Batch::of_ids("input_ids", ids)?.map(Input::Tokens)),
+            _ => Err(ApiError::invalid("text", "give either this or `input_ids`")),
+        }
+    }
+}

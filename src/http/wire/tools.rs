@@ -1,0 +1,109 @@
+//! Tool definitions and the choice among them, from the chat and the Responses API alike.
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use super::check::{at_most, required};
+use crate::http::body::TextOrObject;
+use crate::http::error::{ApiError, ApiResult};
+use crate::http::limits;
+use crate::prompt::ToolChoice;
+
+/// Gives the chat API's shape. Keys keep their order, because templates print a tool as it is.
+pub fn definitions(tools: Vec<Map<String, Value>>) -> ApiResult<Vec<Value>> {
+    at_most("tools", tools.len(), limits::TOOLS, "tools")?;
+    tools
+        .into_iter()
+        .enumerate()
+        .map(|(at, tool)| definition(&format!("tools[{at}]"), tool))
+        .collect()
+}
+
+fn definition(field: &str, mut tool: Map<String, Value>) -> ApiResult<Value> {
+    if let Some(Value::String(kind)) = tool.shift_remove("type").filter(|kind| kind != "function") {
+        return Err(ApiError::refused(
+            field,
+            format_args!("only function tools can be called, not `{kind:.40}`"),
+        ));
+    }
+    // The Responses API has the function's fields in the tool itself.
+    let mut function = match tool.shift_remove("function") {
+        Some(Value::Object(function)) => function,
+        _ => tool,
+    };
+    function.retain(|_, value| !value.is_null());
+    if function.get("name").and_then(Value::as_str).is_none_or(str::is_empty) {
+        return Err(ApiError::invalid(field, "a function needs a `name`"));
+    }
+    if function.get("parameters").is_some_and(|schema| !schema.is_object()) {
+        return Err(ApiError::invalid(field, "`parameters` must be a JSON Schema, as an object"));
+    }
+    let tool = json!({"type": "function", "function": function});
+    at_most(field, tool.to_string().len(), limits::SCHEMA_BYTES, "bytes")?;
+    Ok(tool)
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct ToolChoiceFields {
+    /// `auto`, `none`, `required`, or a function. The last two give one call that fits its schema.
+    tool_choice: Option<TextOrObject<ChosenTool>>,
+    /// False is refused where `tool_choice` is `auto`, which leaves the model free.
+    parallel_tool_calls: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct ChosenTool {
+    r#type: Option<String>,
+    #[schema(inline)]
+    function: Option<ChosenFunction>,
+    /// Where the Responses API names the function.
+    name: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct ChosenFunction {
+    name: String,
+}
+
+impl ToolChoiceFields {
+    pub fn choice(self, tools: &[Value]) -> ApiResult<ToolChoice> {
+        let invalid = |problem| Err(ApiError::invalid("tool_choice", problem));
+        let choice = match self.tool_choice {
+            None => ToolChoice::Auto,
+            Some(TextOrObject::Text(mode)) => match mode.as_str() {
+                "auto" => ToolChoice::Auto,
+                "none" => ToolChoice::None,
+                "required" if tools.is_empty() => {
+                    return invalid("a call is required, but `tools` is empty");
+                }
+                "required" => ToolChoice::Required,
+                _ => return invalid("expected \"auto\", \"none\", \"required\" or a function"),
+            },
+            Some(TextOrObject::Object(chosen)) => {
+                if let Some(kind) = chosen.r#type.filter(|kind| kind != "function") {
+                    return Err(ApiError::refused(
+                        "tool_choice",
+                        format_args!("choose a function, not `{kind:.40}`"),
+                    ));
+                }
+                let name = required(
+                    "tool_choice.function.name",
+                    chosen.function.map(|f| f.name).or(chosen.name),
+                )?;
+                if !tools.iter().any(|tool| tool["function"]["name"] == name) {
+                    return invalid(&format!("`tools` has no function named `{name:.80}`"));
+                }
+                ToolChoice::Named(name)
+            }
+        };
+        if self.parallel_tool_calls == Some(false)
+            && matches!(choice, ToolChoice::Auto)
+            && !tools.is_empty()
+        {
+            let way_out = "leave it out, or force a single call with `tool_choice`";
+            return Err(ApiError::refused("parallel_tool_calls", way_out));
+        }
+        Ok(choice)
+    }
+}

@@ -1,0 +1,139 @@
+//! The fields that tie a request to a conversation and to stored state.
+
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use super::check::{at_most, name};
+use crate::domain::{ConversationId, RequestId, Selector, StateId};
+use crate::http::auth::Caller;
+use crate::http::body::request;
+use crate::http::error::{ApiError, ApiResult};
+use crate::http::limits;
+use crate::service::{Caching, GenerateRequest, History, Input, Output, ReusePolicy, TurnOptions};
+
+#[derive(Deserialize, ToSchema)]
+pub struct ConversationFields {
+    /// 1 to 255 bytes without control characters. Also `conversationId`.
+    conversation_id: Option<String>,
+    /// A request's id: minted if absent, and the reply's `id`. A snapshot route without a
+    /// `conversation_id` takes it as the conversation.
+    rid: Option<String>,
+}
+
+impl ConversationFields {
+    pub fn names(self) -> ApiResult<(Option<ConversationId>, Option<RequestId>)> {
+        Ok((name("conversation_id", self.conversation_id)?, name("rid", self.rid)?))
+    }
+
+    pub fn optional(self) -> ApiResult<Option<ConversationId>> {
+        let (conversation, rid) = self.names()?;
+        Ok(conversation.or(rid.as_ref().map(ConversationId::from)))
+    }
+
+    pub fn required(self) -> ApiResult<ConversationId> {
+        self.optional()?.ok_or_else(|| {
+            ApiError::invalid("conversation_id", "this field, or `rid`, is required")
+        })
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct SelectorFields {
+    /// Turns count from 1. Also `turnNumber`.
+    turn_number: Option<u32>,
+    /// A named slot, which wins over `turn_number`. Also `branchName`.
+    branch_name: Option<String>,
+}
+
+impl SelectorFields {
+    pub fn selector(self) -> ApiResult<Option<Selector>> {
+        Ok(name("branch_name", self.branch_name)?
+            .map(Selector::Branch)
+            .or(self.turn_number.map(Selector::Turn)))
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct GuardFields {
+    /// Fail with 409 unless the state acted on is this `state_id`.
+    if_state: Option<String>,
+}
+
+impl GuardFields {
+    pub fn state(self) -> ApiResult<Option<StateId>> {
+        name("if_state", self.if_state)
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+struct ReuseFields {
+    /// `full`: the request carries the whole history. `append`: only what follows the head.
+    history: Option<HistoryMode>,
+    /// States are reused only among requests with the same salt.
+    cache_salt: Option<String>,
+    /// `off`: compute everything. `require`: 409 rather than start cold.
+    reuse: Option<ReuseMode>,
+    /// False: keep nothing of this request.
+    store: Option<bool>,
+    /// On an append, recompute an incompatible or damaged state.
+    rebuild: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum HistoryMode {
+    Full,
+    Append,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum ReuseMode {
+    Auto,
+    Off,
+    Require,
+}
+
+request!(TurnFields {
+    conversation: ConversationFields,
+    selector: SelectorFields,
+    guard: GuardFields,
+    reuse: ReuseFields
+});
+
+impl TurnFields {
+    pub fn request(
+        self,
+        caller: Caller,
+        input: Input,
+        output: Output,
+    ) -> ApiResult<GenerateRequest> {
+        let ReuseFields { history, cache_salt, reuse, store, rebuild } = self.reuse;
+        let (conversation, rid) = self.conversation.names()?;
+        at_most(
+            "cache_salt",
+            cache_salt.as_ref().map_or(0, String::len),
+            limits::LABEL_BYTES,
+            "bytes",
+        )?;
+        let turn = TurnOptions {
+            conversation,
+            selector: self.selector.selector()?,
+            history: history.map(|mode| match mode {
+                HistoryMode::Full => History::Full,
+                HistoryMode::Append => History::Append,
+            }),
+            if_state: self.guard.state()?,
+            may_read_stored: caller.may_read_stored,
+            rebuild,
+            response: None,
+        };
+        let reuse = match reuse {
+            None | Some(ReuseMode::Auto) => ReusePolicy::Auto,
+            Some(ReuseMode::Off) => ReusePolicy::Off,
+            Some(ReuseMode::Require) => ReusePolicy::Require,
+        };
+        let caching = Caching { salt: cache_salt, reuse, keep_nothing: store == Some(false) };
+        Ok(GenerateRequest { tenant: caller.tenant, rid, input, output, turn, caching })
+    }
+}
