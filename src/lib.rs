@@ -3,20 +3,17 @@
 //! The product is the `snapserve` binary and its HTTP API; `docs/architecture.md` maps the modules.
 
 mod cli;
-
 mod config;
-
 mod domain;
-
-mod prompt;
-
+mod engine;
 mod model;
 mod pod;
-
+mod prompt;
+mod protocol;
 mod store;
-
+mod supervisor;
 mod sys;
-
 mod telemetry;
+mod worker;
 
 pub use cli::run;

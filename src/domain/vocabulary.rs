@@ -68,6 +68,23 @@ impl Vocabulary {
         tokens.iter().flat_map(|&token| self.spelling(token)).copied().collect()
     }
 
+    /// Tokens for a fragment of one token, longest first. A tokenizer cannot do this: it would add
+    /// a leading space, and it refuses half a character.
+    pub fn tokens_spelling(&self, mut fragment: &[u8]) -> Option<Vec<Token>> {
+        let mut tokens = Vec::new();
+        while !fragment.is_empty() {
+            let fits = |&token: &Token| {
+                !self.visible(token).is_empty() && fragment.starts_with(self.visible(token))
+            };
+            let token = (0..self.size() as Token)
+                .filter(fits)
+                .max_by_key(|&token| self.visible(token).len())?;
+            fragment = &fragment[self.visible(token).len()..];
+            tokens.push(token);
+        }
+        Some(tokens)
+    }
+
     /// The text that a client receives for these sampled tokens.
     pub fn reply_text(&self, tokens: &[Token]) -> String {
         let bytes: Vec<u8> =

@@ -1,7 +1,11 @@
 //! Safe wrappers around the operating system.
 
+mod process;
 mod random;
+mod shared_memory;
 mod text;
 
+pub use process::{exit_now, trim_heap};
 pub use random::random_bytes;
+pub use shared_memory::{SharedMemory, Window};
 pub use text::{decode_text, read_text};

@@ -1,0 +1,205 @@
+//! The slots: their caches, forward passes over them, and their state as bytes.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use anyhow::{Context as _, ensure};
+use llama_cpp_sys_2 as ffi;
+
+use super::{Model, log};
+use crate::config::{CacheType, EngineConfig};
+use crate::domain::Token;
+
+/// `LLAMA_STATE_SEQ_VERSION` of the pinned engine, which its bindings leave out.
+pub const STATE_VERSION: u32 = 4;
+
+/// The most tokens of one slot in a pass.
+pub const MAX_CHUNK: u32 = 512;
+
+/// The engine sizes a slot in steps of 256 tokens.
+pub fn slot_cells(context_length: u32) -> u32 {
+    context_length.next_multiple_of(256)
+}
+
+pub struct Context {
+    raw: NonNull<ffi::llama_context>,
+    model: Arc<Model>,
+}
+
+/// One slot's share of a pass.
+pub struct Chunk<'a> {
+    pub slot: u32,
+    pub position: u32,
+    pub tokens: &'a [Token],
+    /// Whether the last token's output is wanted.
+    pub output: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Whole = 0,
+    /// What cannot rewind: recurrent state and sliding windows.
+    Partial = 1,
+}
+
+impl Context {
+    pub fn new(
+        model: Arc<Model>,
+        config: &EngineConfig,
+        context_length: u32,
+    ) -> anyhow::Result<Self> {
+        let cache_type = match config.cache_type {
+            CacheType::F16 => ffi::GGML_TYPE_F16,
+            CacheType::F32 => ffi::GGML_TYPE_F32,
+            CacheType::Q8_0 => ffi::GGML_TYPE_Q8_0,
+        };
+        let failure = || format!("cannot make {} slots of {context_length} tokens", config.slots);
+        // SAFETY: takes no argument.
+        let mut params = unsafe { ffi::llama_context_default_params() };
+        params.n_ctx =
+            slot_cells(context_length).checked_mul(config.slots).with_context(failure)?;
+        params.n_seq_max = config.slots;
+        params.n_batch = MAX_CHUNK + config.slots;
+        params.n_ubatch = MAX_CHUNK;
+        params.n_outputs_max = config.slots;
+        params.n_threads = config.threads as i32;
+        params.n_threads_batch = config.threads as i32;
+        params.pooling_type = ffi::LLAMA_POOLING_TYPE_NONE;
+        (params.type_k, params.type_v) = (cache_type, cache_type);
+        // A slot with its own cache gives the same numbers whatever its neighbours hold.
+        params.kv_unified = false;
+        // Both keep a slot's rows in token order, which cutting state into spans relies on.
+        params.flash_attn_type = ffi::LLAMA_FLASH_ATTN_TYPE_ENABLED;
+        params.swa_full = true;
+        // SAFETY: the model is live, and this context keeps it so.
+        let raw = unsafe { ffi::llama_init_from_model(model.raw.as_ptr(), params) };
+        let raw = NonNull::new(raw).with_context(log::complaints).with_context(failure)?;
+        let context = Self { raw, model };
+        ensure!(
+            !context.memory().is_null(),
+            "this model keeps no state; use a decoder-only language model"
+        );
+        Ok(context)
+    }
+
+    fn memory(&self) -> ffi::llama_memory_t {
+        // SAFETY: the context is live.
+        unsafe { ffi::llama_get_memory(self.raw.as_ptr()) }
+    }
+
+    /// Runs one pass, and returns the output of each chunk that asked for one: its logits, or with
+    /// `embed` its hidden state.
+    pub fn evaluate(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        embed: bool,
+    ) -> anyhow::Result<Vec<Option<&[f32]>>> {
+        let (mut tokens, mut positions, mut slots, mut wanted) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut outputs = Vec::new();
+        for chunk in chunks {
+            for (position, &token) in (chunk.position..).zip(chunk.tokens) {
+                tokens.push(token as i32);
+                positions.push(position as i32);
+                slots.push(chunk.slot as i32);
+                wanted.push(0);
+            }
+            let last = tokens.len() - 1;
+            wanted[last] = i8::from(chunk.output);
+            outputs.push(chunk.output.then_some(last as i32));
+        }
+        let mut ones = vec![1; tokens.len()];
+        let mut slot_lists: Vec<*mut i32> = slots.iter_mut().map(ptr::from_mut).collect();
+        let batch = ffi::llama_batch {
+            n_tokens: tokens.len() as i32,
+            token: tokens.as_mut_ptr(),
+            embd: ptr::null_mut(),
+            pos: positions.as_mut_ptr(),
+            n_seq_id: ones.as_mut_ptr(),
+            seq_id: slot_lists.as_mut_ptr(),
+            logits: wanted.as_mut_ptr(),
+        };
+        let raw = self.raw.as_ptr();
+        // SAFETY: the batch's arrays all have `n_tokens` entries and outlive the call.
+        let status = unsafe {
+            ffi::llama_set_embeddings(raw, embed);
+            ffi::llama_decode(raw, batch)
+        };
+        ensure!(status == 0, "a forward pass failed with status {status}: {}", log::complaints());
+
+        let row = |index: i32| {
+            // SAFETY: a row has the model's width, and stays until the next call, which needs `&mut self`.
+            unsafe {
+                let (row, width) = if embed {
+                    let width = ffi::llama_model_n_embd_out(self.model.raw.as_ptr());
+                    (ffi::llama_get_embeddings_ith(raw, index), width as usize)
+                } else {
+                    (ffi::llama_get_logits_ith(raw, index), self.model.vocabulary_size())
+                };
+                ensure!(!row.is_null(), "a forward pass gave no output: {}", log::complaints());
+                Ok(std::slice::from_raw_parts(row, width))
+            }
+        };
+        outputs.into_iter().map(|index| index.map(row).transpose()).collect()
+    }
+
+    /// Drops every token from `length` on, and checks that exactly `length` are left.
+    pub fn truncate(&mut self, slot: u32, length: u32) -> anyhow::Result<()> {
+        // SAFETY: the memory is live and the slot is one of its sequences.
+        let held = unsafe {
+            ffi::llama_memory_seq_rm(self.memory(), slot as i32, length as i32, -1);
+            ffi::llama_memory_seq_pos_max(self.memory(), slot as i32) + 1
+        };
+        ensure!(held == length as i32, "slot {slot} holds {held} tokens instead of {length}");
+        Ok(())
+    }
+
+    pub fn state_size(&self, slot: u32, part: Part) -> usize {
+        // SAFETY: the context is live.
+        unsafe { ffi::llama_state_seq_get_size_ext(self.raw.as_ptr(), slot as i32, part as u32) }
+    }
+
+    /// Writes the slot's state at the start of `to`, and returns its length.
+    pub fn save(&self, slot: u32, part: Part, to: &mut [u8]) -> anyhow::Result<usize> {
+        // SAFETY: the engine writes at most `to.len()` bytes.
+        let written = unsafe {
+            ffi::llama_state_seq_get_data_ext(
+                self.raw.as_ptr(),
+                to.as_mut_ptr(),
+                to.len(),
+                slot as i32,
+                part as u32,
+            )
+        };
+        ensure!(written > 0, "the engine could not save slot {slot}: {}", log::complaints());
+        Ok(written)
+    }
+
+    pub fn save_to_vec(&self, slot: u32, part: Part) -> anyhow::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.state_size(slot, part)];
+        self.save(slot, part, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn load(&mut self, slot: u32, part: Part, from: &[u8]) -> anyhow::Result<()> {
+        // SAFETY: the engine reads at most `from.len()` bytes.
+        let read = unsafe {
+            ffi::llama_state_seq_set_data_ext(
+                self.raw.as_ptr(),
+                from.as_ptr(),
+                from.len(),
+                slot as i32,
+                part as u32,
+            )
+        };
+        ensure!(read == from.len(), "the engine refused the state: {}", log::complaints());
+        Ok(())
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows the context any more.
+        unsafe { ffi::llama_free(self.raw.as_ptr()) }
+    }
+}

@@ -1,0 +1,87 @@
+//! Turns a constraint into the engine's grammar notation.
+
+use std::ffi::{CStr, CString};
+use std::fmt::Write;
+use std::ptr;
+
+use llama_cpp_sys_2 as ffi;
+
+use crate::domain::{Constraint, ErrorKind, Result};
+
+pub fn grammar(constraint: &Constraint) -> Result<String> {
+    let mut rules = String::new();
+    let mut forms = Vec::new();
+    for (index, form) in constraint.forms.iter().enumerate() {
+        let scope = format!("form{index}-");
+        rules += &scoped(&schema_rules(&form.schema)?, &scope);
+        forms.push(format!("{} {scope}root {}", literal(&form.prefix), literal(&form.suffix)));
+    }
+    let gap = if constraint.after.is_some() { r"[ \n]{0,4} " } else { "" };
+    Ok(format!("root ::= {gap}({})\n{rules}", forms.join(" | ")))
+}
+
+fn schema_rules(schema: &str) -> Result<String> {
+    let refusal = || {
+        ErrorKind::InvalidRequest.because(
+            "the JSON schema cannot be enforced; check its types, that each $ref is local, \
+             and that each pattern is a plain regular expression between ^ and $",
+        )
+    };
+    let schema = CString::new(schema).map_err(|_| refusal())?;
+    let mut text = ptr::null_mut();
+    // SAFETY: on success the engine hands over a terminated string, which is copied and then freed.
+    unsafe {
+        if ffi::llama_rs_json_schema_to_grammar(schema.as_ptr(), true, &mut text)
+            != ffi::LLAMA_RS_STATUS_OK
+        {
+            return Err(refusal());
+        }
+        let rules = CStr::from_ptr(text).to_string_lossy().into_owned();
+        ffi::llama_rs_string_free(text);
+        Ok(rules)
+    }
+}
+
+/// Prefixes every rule name, so that the rules of several schemas can stand together.
+fn scoped(rules: &str, scope: &str) -> String {
+    let mut out = String::new();
+    let (mut closer, mut escaped, mut in_name) = (None, false, false);
+    for c in rules.chars() {
+        let is_name = closer.is_none() && (c.is_ascii_alphanumeric() || c == '-');
+        if is_name && !in_name {
+            out += scope;
+        }
+        in_name = is_name;
+        closer = match (closer, c) {
+            (None, '"') => Some('"'),
+            (None, '[') => Some(']'),
+            (None, '{') => Some('}'),
+            (Some(end), _) if c == end && !escaped => None,
+            (open, _) => open,
+        };
+        escaped = c == '\\' && !escaped;
+        out.push(c);
+    }
+    out
+}
+
+fn literal(text: &str) -> String {
+    let mut out = String::from('"');
+    for c in text.chars() {
+        write!(out, "\\U{:08X}", u32::from(c)).expect("writing to a string");
+    }
+    out + "\""
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scoping_renames_rules_and_leaves_literals_classes_and_counts() {
+        assert_eq!(
+            scoped(r#"root ::= "a\"b" [c\]d]{1,2} my-rule "\\" x"#, "s-"),
+            r#"s-root ::= "a\"b" [c\]d]{1,2} s-my-rule "\\" s-x"#
+        );
+    }
+}

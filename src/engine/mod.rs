@@ -1,0 +1,15 @@
+//! llama.cpp behind a safe wrapper. Only the worker calls it, because it aborts on a failed assertion.
+
+#![allow(unsafe_code)]
+
+mod context;
+mod cpu;
+mod grammar;
+mod log;
+mod model;
+mod sampler;
+
+pub use context::{Chunk, Context, MAX_CHUNK, Part, STATE_VERSION, slot_cells};
+pub use cpu::{cpu_features, unused_cpu_features};
+pub use model::Model;
+pub use sampler::{Sampler, logprob};

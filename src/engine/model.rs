@@ -1,0 +1,178 @@
+//! A loaded model: its weights and its tokenizer. It does not change, so threads share it.
+
+use std::ffi::{CStr, CString, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::ptr::{self, NonNull};
+use std::sync::Once;
+
+use anyhow::{Context, bail, ensure};
+use llama_cpp_sys_2 as ffi;
+
+use super::log;
+use crate::config::EngineConfig;
+use crate::domain::{Token, TokenKind, Vocabulary};
+
+pub struct Model {
+    pub(super) raw: NonNull<ffi::llama_model>,
+    pub(super) vocab: *const ffi::llama_vocab,
+}
+
+// SAFETY: the engine only reads a model after loading it, and documents tokenizing as thread-safe.
+unsafe impl Send for Model {}
+// SAFETY: as above.
+unsafe impl Sync for Model {}
+
+impl Model {
+    pub fn load(path: &Path, config: &EngineConfig) -> anyhow::Result<Self> {
+        static BACKEND: Once = Once::new();
+        BACKEND.call_once(|| {
+            log::install();
+            // SAFETY: called once, before any other use of the engine.
+            unsafe { ffi::llama_backend_init() }
+        });
+        // SAFETY: takes no argument.
+        if config.gpu_layers != 0 && !unsafe { ffi::llama_supports_gpu_offload() } {
+            bail!(
+                "--gpu-layers needs a GPU and a build with `--features cuda`, `vulkan` or `metal`"
+            );
+        }
+        let name = CString::new(path.as_os_str().as_bytes())?;
+        // SAFETY: the path outlives the call, and the defaults hold no pointer.
+        let raw = unsafe {
+            let mut params = ffi::llama_model_default_params();
+            params.n_gpu_layers = config.gpu_layers;
+            if config.memory_saver {
+                // Repacked weights would be private copies, which cannot go back to the file.
+                params.load_mode = ffi::LLAMA_LOAD_MODE_MMAP;
+                params.use_extra_bufts = false;
+            }
+            ffi::llama_model_load_from_file(name.as_ptr(), params)
+        };
+        let raw = NonNull::new(raw).with_context(|| {
+            format!("the engine cannot load {}: {}", path.display(), log::complaints())
+        })?;
+        // SAFETY: `raw` is a live model, which owns its vocabulary.
+        let (vocab, causal) = unsafe {
+            let model = raw.as_ptr();
+            let other = ffi::llama_model_has_encoder(model) || ffi::llama_model_is_diffusion(model);
+            (ffi::llama_model_get_vocab(model), ffi::llama_model_has_decoder(model) && !other)
+        };
+        let model = Self { raw, vocab };
+        ensure!(
+            causal,
+            "{} does not generate token by token; use a decoder-only language model",
+            path.display()
+        );
+        // SAFETY: the vocabulary is live.
+        let tokenizes = unsafe { ffi::llama_vocab_type(vocab) } != ffi::LLAMA_VOCAB_TYPE_NONE;
+        ensure!(tokenizes, "{} holds no tokenizer; use a GGUF file that has one", path.display());
+        Ok(model)
+    }
+
+    pub fn trained_context(&self) -> u32 {
+        // SAFETY: the model is live.
+        unsafe { ffi::llama_model_n_ctx_train(self.raw.as_ptr()) as u32 }
+    }
+
+    pub fn has_sliding_window(&self) -> bool {
+        // SAFETY: the model is live.
+        unsafe { ffi::llama_model_n_swa(self.raw.as_ptr()) > 0 }
+    }
+
+    pub(super) fn vocabulary_size(&self) -> usize {
+        // SAFETY: the vocabulary is live.
+        unsafe { ffi::llama_vocab_n_tokens(self.vocab) as usize }
+    }
+
+    pub fn chat_template(&self) -> Option<String> {
+        // SAFETY: the model is live, and owns the terminated string that it returns.
+        unsafe {
+            let text = ffi::llama_model_chat_template(self.raw.as_ptr(), ptr::null());
+            (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
+        }
+    }
+
+    /// The texts that templates know as `bos_token` and `eos_token`.
+    pub fn bos_and_eos(&self) -> [String; 2] {
+        // SAFETY: the vocabulary is live.
+        let tokens =
+            unsafe { [ffi::llama_vocab_bos(self.vocab), ffi::llama_vocab_eos(self.vocab)] };
+        tokens.map(|token| match token {
+            0.. => String::from_utf8_lossy(&self.spelling(token)).into_owned(),
+            _ => String::new(),
+        })
+    }
+
+    /// Control tokens that spell one of `shown` count as text.
+    pub fn vocabulary(&self, shown: &[&str]) -> Vocabulary {
+        let mut vocabulary = Vocabulary::default();
+        for token in 0..self.vocabulary_size() as i32 {
+            let spelling = self.spelling(token);
+            // SAFETY: the vocabulary is live and the token is in it.
+            let (ends, control) = unsafe {
+                (
+                    ffi::llama_vocab_is_eog(self.vocab, token),
+                    ffi::llama_vocab_is_control(self.vocab, token),
+                )
+            };
+            let kind = if ends {
+                TokenKind::EndOfTurn
+            } else if control && !shown.iter().any(|marker| marker.as_bytes() == spelling) {
+                TokenKind::Control
+            } else {
+                TokenKind::Text
+            };
+            vocabulary.push(&spelling, kind);
+        }
+        vocabulary
+    }
+
+    fn spelling(&self, token: i32) -> Vec<u8> {
+        // SAFETY: the token is in the vocabulary, and `fill` passes a buffer of the stated room.
+        fill(32, |to: *mut u8, room| unsafe {
+            ffi::llama_token_to_piece(self.vocab, token, to.cast(), room, 0, true)
+        })
+    }
+
+    /// Special tokens in the text are recognised, as templates need.
+    pub fn tokenize(&self, text: &str, add_special: bool) -> Vec<Token> {
+        let (bytes, length) = (text.as_ptr().cast::<c_char>(), text.len() as i32);
+        // SAFETY: the text has that length, and `fill` passes a buffer of the stated room.
+        fill(text.len() + 4, |to: *mut Token, room| unsafe {
+            ffi::llama_tokenize(self.vocab, bytes, length, to.cast(), room, add_special, true)
+        })
+    }
+
+    pub fn detokenize(&self, tokens: &[Token], skip_special: bool) -> String {
+        assert!(
+            tokens.iter().all(|&token| (token as usize) < self.vocabulary_size()),
+            "the server checks token ids"
+        );
+        let (ids, count) = (tokens.as_ptr().cast(), tokens.len() as i32);
+        // SAFETY: the ids are in range, and `fill` passes a buffer of the stated room.
+        let bytes = fill(tokens.len() * 8, |to: *mut u8, room| unsafe {
+            ffi::llama_detokenize(self.vocab, ids, count, to.cast(), room, false, !skip_special)
+        });
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        // SAFETY: every context and sampler holds an `Arc` of its model, so none is left.
+        unsafe { ffi::llama_model_free(self.raw.as_ptr()) }
+    }
+}
+
+/// Calls an engine function that returns the count written, or minus the room that it needs.
+fn fill<T: Copy + Default>(guess: usize, write: impl Fn(*mut T, i32) -> i32) -> Vec<T> {
+    let mut buffer = vec![T::default(); guess];
+    loop {
+        match write(buffer.as_mut_ptr(), buffer.len() as i32) {
+            written @ 0.. => break buffer.truncate(written as usize),
+            needed => buffer.resize(needed.unsigned_abs() as usize, T::default()),
+        }
+    }
+    buffer
+}

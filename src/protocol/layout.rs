@@ -1,0 +1,171 @@
+//! The shape of one model's state, which tells the payload of an engine blob from its headers.
+//!
+//! Only payload is stored. Every header that the engine reads is built here from the running
+//! model, so stored bytes fit any slot and slot count, and cannot misdescribe themselves.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    /// The engine's version of its state format.
+    pub(super) version: u32,
+    pub(super) magic: u32,
+    pub(super) slots: u32,
+    /// Absent when the blob is not understood. A checkpoint is then the whole blob, as it came.
+    pub(super) sections: Option<Sections>,
+}
+
+/// In the order of the blob.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Sections {
+    /// Keeps every token. Stored as spans.
+    pub attention: Option<Cache>,
+    /// Keeps the latest tokens only. The first part of a checkpoint.
+    pub window: Option<Cache>,
+    /// One row a plane. The rest of a checkpoint.
+    pub recurrent: Option<Table>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Cache {
+    /// Each cell repeats its position twice, as models with multi-axis RoPE do for text.
+    pub axes: bool,
+    pub table: Table,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Table {
+    pub header: Vec<u32>,
+    pub planes: Vec<Plane>,
+}
+
+/// One layer's keys, values or recurrent state: a row for each cell.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Plane {
+    /// The engine's number for the element type.
+    pub element: u32,
+    pub row_bytes: usize,
+}
+
+const F32: u32 = 0;
+const F16: u32 = 1;
+
+impl Table {
+    fn row_bytes(&self) -> usize {
+        self.planes.iter().map(|plane| plane.row_bytes).sum()
+    }
+}
+
+impl Sections {
+    pub fn window_row_bytes(&self) -> usize {
+        self.window.as_ref().map_or(0, |cache| cache.table.row_bytes())
+    }
+
+    fn recurrent_bytes(&self) -> usize {
+        self.recurrent.as_ref().map_or(0, Table::row_bytes)
+    }
+
+    /// How many tokens the window of a checkpoint holds, if it can be one taken after `at` tokens.
+    pub fn window_cells(&self, at: u32, checkpoint_bytes: usize) -> Option<u32> {
+        let window_bytes = checkpoint_bytes.checked_sub(self.recurrent_bytes())?;
+        match self.window_row_bytes() {
+            0 => (window_bytes == 0).then_some(0),
+            row => {
+                let cells = u32::try_from(window_bytes / row).ok()?;
+                (window_bytes % row == 0 && (1..=at).contains(&cells)).then_some(cells)
+            }
+        }
+    }
+}
+
+impl Layout {
+    /// Whether the state after any prefix follows from the state after the whole.
+    pub fn rewinds(&self) -> bool {
+        self.sections
+            .as_ref()
+            .is_some_and(|sections| sections.window.is_none() && sections.recurrent.is_none())
+    }
+
+    /// Whether a slot that kept its state is laid out as one that restored it. A window is not,
+    /// and rounds differently, so there a checkpoint is loaded even into the slot that made it.
+    pub fn resumes_in_place(&self) -> bool {
+        self.sections.as_ref().is_some_and(|sections| sections.window.is_none())
+    }
+
+    pub fn is_understood(&self) -> bool {
+        self.sections.is_some()
+    }
+
+    /// The bytes that each token adds to a span.
+    pub fn token_bytes(&self) -> usize {
+        self.attention().map_or(0, Table::row_bytes)
+    }
+
+    pub fn fits_checkpoint(&self, at: u32, bytes: usize) -> bool {
+        !self.rewinds()
+            && self
+                .sections
+                .as_ref()
+                .is_none_or(|sections| sections.window_cells(at, bytes).is_some())
+    }
+
+    fn attention(&self) -> Option<&Table> {
+        Some(&self.sections.as_ref()?.attention.as_ref()?.table)
+    }
+
+    /// Part of the fingerprint, so its wording is part of the stored format.
+    pub fn describe(&self) -> String {
+        let Some(sections) = &self.sections else {
+            return format!("v{} whole slots={}", self.version, self.slots);
+        };
+        format!(
+            "v{} attention={} window={} recurrent={}",
+            self.version,
+            self.token_bytes(),
+            sections.window_row_bytes(),
+            sections.recurrent_bytes()
+        )
+    }
+
+    /// What is wrong with a span's numbers, if anything.
+    pub fn diagnose_span(&self, payload: &[u8]) -> Option<&'static str> {
+        let table = self.attention()?;
+        let cells = payload.len().checked_div(table.row_bytes())?;
+        diagnose(payload, table.planes.iter().map(|plane| (plane, cells)))
+    }
+
+    /// What is wrong with a checkpoint's numbers, if anything.
+    pub fn diagnose_checkpoint(&self, payload: &[u8]) -> Option<&'static str> {
+        let sections = self.sections.as_ref()?;
+        let cells = sections.window_cells(u32::MAX, payload.len())? as usize;
+        let window = sections
+            .window
+            .iter()
+            .flat_map(|cache| &cache.table.planes)
+            .map(|plane| (plane, cells));
+        let recurrent =
+            sections.recurrent.iter().flat_map(|table| &table.planes).map(|plane| (plane, 1));
+        diagnose(payload, window.chain(recurrent))
+    }
+}
+
+fn diagnose<'a>(
+    payload: &[u8],
+    mut planes: impl Iterator<Item = (&'a Plane, usize)>,
+) -> Option<&'static str> {
+    if payload.iter().all(|&byte| byte == 0) {
+        return Some("is all zeros");
+    }
+    let mut rest = payload;
+    let finite = planes.all(|(plane, cells)| {
+        let rows = rest.split_off(..plane.row_bytes * cells).unwrap_or_default();
+        match plane.element {
+            F32 => rows.as_chunks().0.iter().all(|&bytes| f32::from_le_bytes(bytes).is_finite()),
+            F16 => {
+                rows.as_chunks().0.iter().all(|&bytes| half::f16::from_le_bytes(bytes).is_finite())
+            }
+            _ => true,
+        }
+    });
+    (!finite).then_some("holds NaN or infinity")
+}

@@ -1,0 +1,9 @@
+//! The server's end of the process boundary: starts the worker, talks to it, and replaces it.
+
+mod backoff;
+mod link;
+mod spawn;
+
+pub use backoff::Backoff;
+pub use link::{Link, PassObserver, Replies};
+pub use spawn::{Spawned, spawn};

@@ -1,0 +1,161 @@
+//! The thread that owns the slots: obey commands, then plan, run and apply one forward pass.
+//!
+//! A fault of one job fails that job. A fault of the engine ends the process, and the server starts
+//! another, because no slot can be trusted after it.
+
+use std::sync::mpsc::Receiver;
+use std::time::Instant;
+
+use super::plan::{Want, plan};
+use super::sequence::Sequence;
+use super::setup::Runtime;
+use super::{Outbox, released};
+use crate::domain::{Error, ErrorKind, Result};
+use crate::protocol::{Call, CallId, Command, Event, Job, Pass, Reply, Start};
+
+struct Loop<'a> {
+    runtime: Runtime,
+    outbox: &'a Outbox,
+    /// In slot order, because the engine batches only slots that follow each other.
+    sequences: Vec<Sequence>,
+    frozen: bool,
+    passes: u64,
+}
+
+pub fn run(runtime: Runtime, commands: &Receiver<Command>, outbox: &Outbox) -> anyhow::Result<()> {
+    let mut this = Loop { runtime, outbox, sequences: Vec::new(), frozen: false, passes: 0 };
+    loop {
+        if this.wants().iter().all(|want| *want == Want::Nothing) {
+            this.obey(commands.recv()?)?;
+        }
+        for command in commands.try_iter() {
+            this.obey(command)?;
+        }
+        this.pass()?;
+        this.settle()?;
+    }
+}
+
+fn fault(error: anyhow::Error) -> Error {
+    ErrorKind::Unavailable.because(format!("{error:#}"))
+}
+
+impl Loop<'_> {
+    fn wants(&self) -> Vec<Want> {
+        self.sequences
+            .iter()
+            .map(|sequence| if self.frozen { Want::Nothing } else { sequence.want() })
+            .collect()
+    }
+
+    fn obey(&mut self, command: Command) -> anyhow::Result<()> {
+        // A job that is not found has finished, and its last reply is on its way.
+        fn find(sequences: &mut [Sequence], id: CallId) -> Option<&mut Sequence> {
+            sequences.iter_mut().find(|sequence| sequence.id == id)
+        }
+        match command {
+            Command::Call(id, call) => {
+                let reply = self.call(id, call);
+                self.outbox.reply(id, reply);
+            }
+            Command::Abort(id) => {
+                find(&mut self.sequences, id).into_iter().for_each(Sequence::abort)
+            }
+            Command::Capture(id) => {
+                if let (Some(sequence), Some((mut slots, _))) =
+                    (find(&mut self.sequences, id), self.runtime.slots())
+                {
+                    sequence.held = true;
+                    self.outbox.reply(id, Ok(Reply::Captured(sequence.progress(&mut slots)?)));
+                }
+            }
+            Command::Proceed(id) => {
+                find(&mut self.sequences, id).into_iter().for_each(|sequence| sequence.held = false)
+            }
+            Command::Freeze(frozen) => self.frozen = frozen,
+        }
+        Ok(())
+    }
+
+    fn call(&mut self, id: CallId, call: Call) -> Result<Reply> {
+        match call {
+            Call::Load(start) => self.start(start).map(|()| Reply::Done),
+            Call::Run(job) => self.admit(id, *job).map(|()| Reply::Started),
+            Call::Keep(memory) => {
+                assert!(self.sequences.is_empty(), "the server drains before it releases");
+                self.runtime.keep(memory).map(|()| Reply::Done).map_err(fault)
+            }
+            Call::Tokenize { .. } | Call::Detokenize { .. } => {
+                unreachable!("these go to the tokenizer's thread")
+            }
+        }
+    }
+
+    fn start(&mut self, start: Start) -> Result<()> {
+        assert!(
+            self.sequences.iter().all(|sequence| sequence.slot != start.slot),
+            "the server leases a slot once"
+        );
+        self.runtime.slots().ok_or_else(released)?.0.start(start).map_err(fault)
+    }
+
+    fn admit(&mut self, id: CallId, job: Job) -> Result<()> {
+        let start = job.start;
+        let sequence = Sequence::new(id, job, self.runtime.model().ok_or_else(released)?)?;
+        self.start(start)?;
+        self.sequences
+            .insert(self.sequences.partition_point(|other| other.slot < start.slot), sequence);
+        Ok(())
+    }
+
+    fn pass(&mut self) -> anyhow::Result<()> {
+        let wants = self.wants();
+        let counts = plan(&wants);
+        let reports = self.runtime.launch.engine.forward_pass_metrics;
+        let Some((slots, vocabulary)) =
+            self.runtime.slots().filter(|_| counts.iter().any(|&count| count > 0))
+        else {
+            return Ok(());
+        };
+        self.passes += 1;
+        let jobs = self
+            .sequences
+            .iter()
+            .zip(&counts)
+            .map(|(sequence, &count)| sequence.share(count))
+            .collect();
+        let mut running: Vec<_> =
+            self.sequences.iter_mut().zip(counts).filter(|(_, count)| *count > 0).collect();
+
+        running.iter_mut().try_for_each(|(sequence, count)| sequence.prepare(*count, &slots))?;
+        let chunks: Vec<_> =
+            running.iter().map(|(sequence, count)| sequence.chunk(*count)).collect();
+        let began = Instant::now();
+        let outputs = slots.context.evaluate(&chunks, wants.contains(&Want::Embed))?;
+        if reports {
+            self.outbox.send(&Event::Pass(Pass { wall_time: began.elapsed(), jobs }));
+        }
+
+        let mut failed = Vec::new();
+        for ((sequence, count), output) in running.into_iter().zip(outputs) {
+            sequence.served = self.passes;
+            if let Some(step) = sequence.apply(count, output, vocabulary).transpose() {
+                failed.extend(step.is_err().then_some(sequence.id));
+                self.outbox.reply(sequence.id, step.map(Reply::Step));
+            }
+        }
+        self.sequences.retain(|sequence| !failed.contains(&sequence.id));
+        Ok(())
+    }
+
+    /// The one way out of a slot: its state is in the lane before the server hears of the finish.
+    fn settle(&mut self) -> anyhow::Result<()> {
+        let Some((mut slots, _)) = self.runtime.slots() else { return Ok(()) };
+        self.sequences.iter_mut().try_for_each(|sequence| sequence.settle(&mut slots))?;
+        for sequence in self.sequences.extract_if(.., |sequence| sequence.is_done()) {
+            let id = sequence.id;
+            self.outbox.reply(id, Ok(Reply::Finished(Box::new(sequence.finish(&mut slots)?))));
+        }
+        Ok(())
+    }
+}

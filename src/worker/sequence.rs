@@ -1,0 +1,275 @@
+//! One job in one slot, from its first unevaluated token to its finish.
+//!
+//! However it ends (in prefill, as an embedding, in decode, aborted), it ends through `end` and
+//! `finish`, with its last token unevaluated: a state holds no logits, so whoever continues it
+//! needs that token to make them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::plan::Want;
+use super::reply_text::ReplyText;
+use super::slots::{Anchor, Slots};
+use crate::domain::{FinishReason, Result, Token, TokenKind, Vocabulary};
+use crate::engine::{self, Chunk, Model, Sampler};
+use crate::protocol::{CallId, Decoding, Finish, Goal, Job, Progress, Share, Step};
+
+pub struct Sequence {
+    pub id: CallId,
+    pub slot: u32,
+    /// Waiting for the server to read a capture.
+    pub held: bool,
+    /// The last pass that it took part in.
+    pub served: u64,
+    tokens: Vec<Token>,
+    prompt_tokens: u32,
+    reused: u32,
+    computed: u32,
+    /// Tokens that the slot holds.
+    evaluated: u32,
+    /// Where it is going. Once it has ended, the slot only catches up with the final tokens.
+    target: u32,
+    task: Task,
+    ended: Option<FinishReason>,
+    marks: Vec<u32>,
+    marks_taken: Vec<(u32, Range<usize>)>,
+    anchor: Option<Anchor>,
+    capture: bool,
+}
+
+enum Task {
+    Ingest,
+    Embed(Option<Vec<f32>>),
+    Generate(Box<Writer>),
+}
+
+struct Writer {
+    settings: Decoding,
+    sampler: Sampler,
+    text: ReplyText,
+    /// The reply is still inside the reasoning that its constraint leaves free.
+    reasoning: bool,
+}
+
+impl Sequence {
+    pub fn new(id: CallId, job: Job, model: Arc<Model>) -> Result<Self> {
+        let task = match job.goal {
+            Goal::Embed => Task::Embed(None),
+            Goal::Generate(Decoding { max_tokens: 0, .. }) => Task::Ingest,
+            Goal::Generate(settings) => {
+                let Decoding { sampling, seed, ref logit_bias, ref constraint, max_tokens, .. } =
+                    settings;
+                Task::Generate(Box::new(Writer {
+                    sampler: Sampler::new(
+                        model,
+                        sampling,
+                        seed,
+                        logit_bias,
+                        constraint.as_ref(),
+                        max_tokens,
+                    )?,
+                    text: ReplyText::new(settings.stop.clone()),
+                    reasoning: constraint
+                        .as_ref()
+                        .is_some_and(|constraint| constraint.after.is_some()),
+                    settings,
+                }))
+            }
+        };
+        let prompt_tokens = job.tokens.len() as u32;
+        let ingests = matches!(task, Task::Ingest);
+        Ok(Self {
+            id,
+            slot: job.start.slot,
+            held: false,
+            served: 0,
+            tokens: job.tokens,
+            prompt_tokens,
+            reused: job.start.at,
+            computed: 0,
+            evaluated: job.start.at,
+            target: prompt_tokens - u32::from(ingests),
+            task,
+            ended: ingests.then_some(FinishReason::Length),
+            marks: job.marks,
+            marks_taken: Vec::new(),
+            anchor: None,
+            capture: job.capture,
+        })
+    }
+
+    pub fn want(&self) -> Want {
+        let live = self.ended.is_none();
+        let embeds = live && matches!(self.task, Task::Embed(_));
+        let next_mark = self.marks.iter().copied().find(|&mark| mark > self.evaluated);
+        let until = (self.target - u32::from(embeds)).min(next_mark.unwrap_or(u32::MAX));
+        match until.saturating_sub(self.evaluated) {
+            _ if self.held => Want::Nothing,
+            0 if embeds => Want::Embed,
+            0 => Want::Nothing,
+            _ if live && self.evaluated >= self.prompt_tokens => Want::Decode,
+            tokens => Want::Prefill { tokens, served: self.served },
+        }
+    }
+
+    pub fn share(&self, count: u32) -> Share {
+        Share { prompt_tokens: self.prompt_tokens, cached: self.evaluated, computed: count }
+    }
+
+    /// A stop string or an embedding will take the job back past the end of its prompt. A model
+    /// that cannot rewind needs to remember the last position before that.
+    pub fn prepare(&mut self, count: u32, slots: &Slots<'_>) -> anyhow::Result<()> {
+        let may_go_back = match &self.task {
+            Task::Ingest => false,
+            Task::Embed(_) => true,
+            Task::Generate(writer) => !writer.settings.stop.is_empty(),
+        };
+        let ends_prompt = self.ended.is_none() && self.evaluated + count == self.prompt_tokens;
+        if ends_prompt && may_go_back && self.capture && !slots.layout.rewinds() {
+            self.anchor = Some(slots.anchor(self.slot, self.evaluated)?);
+        }
+        Ok(())
+    }
+
+    pub fn chunk(&self, count: u32) -> Chunk<'_> {
+        let end = self.evaluated + count;
+        let tokens = &self.tokens[self.evaluated as usize..end as usize];
+        Chunk {
+            slot: self.slot,
+            position: self.evaluated,
+            tokens,
+            output: self.ended.is_none() && end == self.target,
+        }
+    }
+
+    /// Takes in the result of a pass. Gives a step if it sampled a token.
+    pub fn apply(
+        &mut self,
+        count: u32,
+        output: Option<&[f32]>,
+        vocabulary: &Vocabulary,
+    ) -> Result<Option<Step>> {
+        self.evaluated += count;
+        self.computed = self.computed.max(self.evaluated.min(self.prompt_tokens) - self.reused);
+        let Some(output) = output else { return Ok(None) };
+        let Task::Generate(writer) = &mut self.task else {
+            self.task = Task::Embed(Some(normalised(output)));
+            self.end(FinishReason::Length);
+            return Ok(None);
+        };
+
+        let step = writer.step(output, vocabulary)?;
+        self.tokens.push(step.token);
+        self.target += 1;
+        let settings = &writer.settings;
+        let ends_turn = vocabulary.kind(step.token) == TokenKind::EndOfTurn && !settings.ignore_eos;
+        if let Some(stop) = writer.text.stopped_by() {
+            let reason = FinishReason::StopString(stop.to_owned());
+            let reply = self.tokens.split_off(self.prompt_tokens as usize);
+            let (whole, rest) = cut_reply(&reply, writer.text.bytes(), vocabulary);
+            self.tokens.extend(reply[..whole].iter().chain(&rest));
+            self.target = self.prompt_tokens + whole as u32;
+            self.end(reason);
+        } else if ends_turn || settings.stop_tokens.contains(&step.token) {
+            self.end(FinishReason::StopToken(step.token));
+        } else if self.target - self.prompt_tokens == settings.max_tokens {
+            self.end(FinishReason::Length);
+        }
+        Ok(Some(step))
+    }
+
+    fn end(&mut self, reason: FinishReason) {
+        self.target = self.target.min(self.tokens.len() as u32 - 1);
+        self.ended = Some(reason);
+    }
+
+    /// Ends the job where it stands, keeping what it has evaluated.
+    pub fn abort(&mut self) {
+        self.target = self.target.min(self.evaluated);
+        self.tokens.truncate(self.target as usize + 1);
+        self.end(FinishReason::Aborted);
+    }
+
+    /// Takes a checkpoint if the slot has just reached a mark, and rewinds if it has gone too far.
+    pub fn settle(&mut self, slots: &mut Slots<'_>) -> anyhow::Result<()> {
+        if self.marks.get(self.marks_taken.len()) == Some(&self.evaluated) {
+            self.marks_taken.push((self.evaluated, slots.mark(self.slot, self.marks_taken.len())?));
+        }
+        if self.evaluated > self.target && self.capture {
+            self.evaluated = slots.rewind(self.slot, self.target, self.anchor.as_ref())?;
+        }
+        Ok(())
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.ended.is_some() && self.evaluated >= self.target && !self.held
+    }
+
+    pub fn progress(&self, slots: &mut Slots<'_>) -> anyhow::Result<Progress> {
+        let known = if self.is_done() { self.tokens.len() } else { self.evaluated as usize + 1 };
+        Ok(Progress {
+            tokens: self.tokens[..known].to_vec(),
+            evaluated: self.evaluated,
+            blob: (self.capture && self.evaluated > 0)
+                .then(|| slots.capture(self.slot))
+                .transpose()?,
+            marks: self.marks_taken.clone(),
+        })
+    }
+
+    pub fn finish(self, slots: &mut Slots<'_>) -> anyhow::Result<Finish> {
+        let progress = self.progress(slots)?;
+        let (text, embedding) = match self.task {
+            Task::Ingest => (String::new(), None),
+            Task::Embed(embedding) => (String::new(), embedding),
+            Task::Generate(mut writer) => (writer.text.flush(), None),
+        };
+        let reason = self.ended.unwrap_or(FinishReason::Aborted);
+        Ok(Finish {
+            reason,
+            text,
+            embedding,
+            reused: self.reused,
+            computed: self.computed,
+            progress,
+        })
+    }
+}
+
+impl Writer {
+    fn step(&mut self, logits: &[f32], vocabulary: &Vocabulary) -> Result<Step> {
+        let token = self.sampler.sample(logits, !self.reasoning)?;
+        let piece = if self.settings.stop_tokens.contains(&token) {
+            &[]
+        } else {
+            vocabulary.visible(token)
+        };
+        let text = self.text.push(piece);
+        if let Some(after) =
+            self.settings.constraint.as_ref().and_then(|constraint| constraint.after.as_ref())
+        {
+            self.reasoning &=
+                !self.text.bytes().trim_ascii_end().ends_with(after.trim_ascii_end().as_bytes());
+        }
+        let logprob =
+            self.settings.logprobs.map(|alternatives| engine::logprob(logits, token, alternatives));
+        Ok(Step { token, logprob, text })
+    }
+}
+
+/// Spells `kept`, the reply up to a stop string: how many sampled tokens lie wholly within it, and
+/// tokens for the start of the one that the stop string began in.
+fn cut_reply(reply: &[Token], kept: &[u8], vocabulary: &Vocabulary) -> (usize, Vec<Token>) {
+    let mut rest = kept;
+    let whole = reply
+        .iter()
+        .take_while(|&&token| rest.split_off(..vocabulary.visible(token).len()).is_some())
+        .count();
+    (whole, vocabulary.tokens_spelling(rest).unwrap_or_default())
+}
+
+fn normalised(vector: &[f32]) -> Vec<f32> {
+    let length =
+        vector.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt().max(f64::MIN_POSITIVE);
+    vector.iter().map(|&x| (f64::from(x) / length) as f32).collect()
+}

@@ -1,0 +1,161 @@
+//! What the worker holds in memory: made at launch, and dropped and made again by the memory saver.
+
+use std::sync::Arc;
+
+use super::SharedModel;
+use super::slots::Slots;
+use crate::domain::{Token, Vocabulary};
+use crate::engine::{self, Chunk, Context, Model, Part};
+use crate::protocol::{Launch, Layout, MAX_MARKS, Memory, Ready, Sample};
+use crate::sys::{SharedMemory, Window, trim_heap};
+
+/// A model trained for more would take gigabytes a slot that few conversations use.
+const DEFAULT_CONTEXT_LIMIT: u32 = 8192;
+
+pub struct Runtime {
+    pub launch: Launch,
+    pub vocabulary: Vocabulary,
+    context_length: u32,
+    model: SharedModel,
+    context: Option<Context>,
+    layout: Layout,
+    lanes: Vec<Window>,
+    room: Room,
+}
+
+/// A lane is a whole blob followed by a job's checkpoints. These are upper bounds, in bytes.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub whole: usize,
+    pub checkpoint: usize,
+}
+
+pub fn start(
+    launch: Launch,
+    memory: SharedMemory,
+    shared: SharedModel,
+) -> anyhow::Result<(Runtime, Ready)> {
+    let model = Arc::new(Model::load(&launch.model, &launch.engine)?);
+    let trained = model.trained_context();
+    let context_length = launch.engine.context_length.unwrap_or(trained.min(DEFAULT_CONTEXT_LIMIT));
+    if context_length > trained {
+        tracing::warn!(
+            "--context-length {context_length} is beyond the {trained} tokens that the model was trained for"
+        );
+    }
+    let cpu_features = engine::cpu_features();
+    let unused = engine::unused_cpu_features(
+        &std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default(),
+        &cpu_features,
+    );
+    if !unused.is_empty() {
+        tracing::warn!(
+            "this build does not use the CPU's {}; for full speed build with RUSTFLAGS=\"-C target-cpu=native\"",
+            unused.join(", ")
+        );
+    }
+
+    let mut context = Context::new(model.clone(), &launch.engine, context_length)?;
+    let (layout, room) = measure(&mut context, &model, launch.engine.slots, context_length)?;
+    let lane_bytes = room.whole + MAX_MARKS * room.checkpoint;
+    let lanes = memory.windows(launch.engine.slots as usize, lane_bytes)?;
+    let vocabulary = model.vocabulary(crate::prompt::REPLY_MARKERS);
+    let [bos, eos] = model.bos_and_eos();
+    let ready = Ready {
+        engine: launch.engine.clone(),
+        context_length,
+        lane_bytes,
+        layout: layout.clone(),
+        vocabulary: vocabulary.clone(),
+        chat_template: model.chat_template(),
+        bos,
+        eos,
+        cpu_features,
+    };
+    *shared.lock() = Some(model);
+    let context = Some(context);
+    Ok((
+        Runtime { launch, vocabulary, context_length, model: shared, context, layout, lanes, room },
+        ready,
+    ))
+}
+
+/// Evaluates two tokens to see what a state looks like and how it grows.
+fn measure(
+    context: &mut Context,
+    model: &Model,
+    slots: u32,
+    context_length: u32,
+) -> anyhow::Result<(Layout, Room)> {
+    const TOKENS: [Token; 2] = [1, 2];
+    let step = |context: &mut Context, position: usize| {
+        let chunk = Chunk {
+            slot: 0,
+            position: position as u32,
+            tokens: &TOKENS[position..=position],
+            output: true,
+        };
+        context.evaluate(&[chunk], false)?;
+        anyhow::Ok([context.save_to_vec(0, Part::Whole)?, context.save_to_vec(0, Part::Partial)?])
+    };
+    let [whole_of_one, partial_of_one] = step(context, 0)?.map(|bytes| bytes.len());
+    let [whole, partial] = step(context, 1)?;
+    context.truncate(0, 0)?;
+
+    let layout = Layout::discover(&Sample {
+        version: engine::STATE_VERSION,
+        slots,
+        windowed: model.has_sliding_window(),
+        tokens: &TOKENS,
+        whole: &whole,
+        partial: &partial,
+    });
+    let cells = engine::slot_cells(context_length) as usize;
+    let full = |of_one: usize, of_two: usize| of_one + of_two.saturating_sub(of_one) * cells;
+    let whole = full(whole_of_one, whole.len());
+    let room = if layout.rewinds() {
+        Room { whole, checkpoint: 0 }
+    } else if layout.is_understood() {
+        Room { whole, checkpoint: full(partial_of_one, partial.len()) }
+    } else {
+        tracing::warn!(
+            "this model's state cannot be cut into spans, so every turn stores all of it"
+        );
+        // It may not grow evenly, and room that is never written costs nothing.
+        Room { whole: 4 * whole, checkpoint: 4 * whole }
+    };
+    Ok((layout, room))
+}
+
+impl Runtime {
+    pub fn model(&self) -> Option<Arc<Model>> {
+        self.model.lock().clone()
+    }
+
+    /// Absent while memory is released.
+    pub fn slots(&mut self) -> Option<(Slots<'_>, &Vocabulary)> {
+        let context = self.context.as_mut()?;
+        Some((
+            Slots { context, layout: &self.layout, lanes: &mut self.lanes, room: self.room },
+            &self.vocabulary,
+        ))
+    }
+
+    pub fn keep(&mut self, memory: Memory) -> anyhow::Result<()> {
+        if memory < Memory::Everything {
+            self.context = None;
+            self.lanes.iter_mut().try_for_each(Window::discard)?;
+        }
+        let model = match (memory, self.model()) {
+            (Memory::Nothing, _) => None,
+            (_, Some(model)) => Some(model),
+            (_, None) => Some(Arc::new(Model::load(&self.launch.model, &self.launch.engine)?)),
+        };
+        self.model.lock().clone_from(&model);
+        if let (Memory::Everything, None, Some(model)) = (memory, &self.context, model) {
+            self.context = Some(Context::new(model, &self.launch.engine, self.context_length)?);
+        }
+        trim_heap();
+        Ok(())
+    }
+}
