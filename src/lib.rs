@@ -10,6 +10,7 @@ mod model;
 mod pod;
 mod prompt;
 mod protocol;
+mod service;
 mod store;
 mod supervisor;
 mod sys;

@@ -61,6 +61,18 @@ impl Template {
     }
 }
 
+impl OutputFormat {
+    /// For a prompt that is no chat.
+    pub fn constraint(&self) -> Result<Option<Constraint>> {
+        let form = |schema: Value| Form {
+            prefix: String::new(),
+            schema: schema.to_string(),
+            suffix: String::new(),
+        };
+        Ok(answer_schema(self)?.map(|schema| Constraint { forms: vec![form(schema)], after: None }))
+    }
+}
+
 fn answer_schema(format: &OutputFormat) -> Result<Option<Value>> {
     match format {
         OutputFormat::Text => Ok(None),

@@ -1,0 +1,98 @@
+//! Cuts what a job left in its lane into pieces. What it inherited is not cut again.
+
+use crate::domain::{Checkpoint, ErrorKind, Piece, Result, Span, State};
+use crate::protocol::{Extent, Layout, Progress};
+
+/// Spans end on multiples of this, so that a shared beginning is the same pieces in every state.
+const SPAN_TOKENS: u32 = 128;
+/// Beside the first, which ends the system prompt: before the last message, before the reply, and after it.
+const RECENT_CHECKPOINTS: usize = 3;
+
+#[derive(Default)]
+pub struct Cut {
+    pub spans: Vec<Span>,
+    pub checkpoints: Vec<Checkpoint>,
+    pub fresh: Vec<Piece>,
+    /// What the health check found, if it ran.
+    pub sickness: Option<&'static str>,
+}
+
+pub struct Capture<'a> {
+    pub layout: &'a Layout,
+    pub slot: u32,
+    pub lane: &'a [u8],
+    pub progress: &'a Progress,
+    /// The stored state that the job started from, and at which position.
+    pub base: Option<(&'a State, u32)>,
+    pub check_health: bool,
+}
+
+impl Capture<'_> {
+    pub fn cut(&self) -> Result<Cut> {
+        let (evaluated, mut cut) = (self.progress.evaluated, Cut::default());
+        let Some(length) = self.progress.blob else { return Ok(cut) };
+        if let Some((base, at)) = self.base {
+            // Part of a span would keep the rest alive, which may be another conversation's.
+            cut.spans.extend(base.spans.iter().take_while(|span| span.end <= at));
+            cut.checkpoints
+                .extend(base.checkpoints.iter().take_while(|checkpoint| checkpoint.at <= at));
+        }
+        let whole = &self.lane[..length];
+        let blob = self.map(Extent::Whole, evaluated, whole)?;
+
+        if !self.layout.rewinds() {
+            for (at, place) in &self.progress.marks {
+                let bytes = &self.lane[place.clone()];
+                self.add_checkpoint(
+                    &mut cut,
+                    *at,
+                    self.map(Extent::Checkpoint, *at, bytes)?.cut_checkpoint(bytes),
+                );
+            }
+            self.add_checkpoint(&mut cut, evaluated, blob.cut_checkpoint(whole));
+            cut.checkpoints
+                .drain(1..cut.checkpoints.len().saturating_sub(RECENT_CHECKPOINTS).max(1));
+        }
+
+        let mut start = cut.spans.last().map_or(0, |span| span.end);
+        while start < evaluated && self.layout.token_bytes() > 0 {
+            // A restore from a checkpoint needs the spans before it and no more.
+            let checkpoints = cut.checkpoints.iter().map(|checkpoint| checkpoint.at);
+            let ends = checkpoints.chain([(start + 1).next_multiple_of(SPAN_TOKENS)]);
+            let end = ends.filter(|&end| end > start).fold(evaluated, u32::min);
+            let bytes = blob.cut_span(whole, &(start..end));
+            cut.sickness = cut
+                .sickness
+                .or_else(|| self.check_health.then(|| self.layout.diagnose_span(&bytes))?);
+            let piece = Piece::new(bytes);
+            cut.spans.push(Span { end, piece: piece.reference() });
+            cut.fresh.push(piece);
+            start = end;
+        }
+        Ok(cut)
+    }
+
+    fn add_checkpoint(&self, cut: &mut Cut, at: u32, bytes: Vec<u8>) {
+        if cut.checkpoints.last().is_some_and(|last| last.at == at) {
+            return;
+        }
+        cut.sickness = cut
+            .sickness
+            .or_else(|| self.check_health.then(|| self.layout.diagnose_checkpoint(&bytes))?);
+        let piece = Piece::new(bytes);
+        cut.checkpoints.push(Checkpoint { at, piece: piece.reference() });
+        cut.fresh.push(piece);
+    }
+
+    fn map(&self, extent: Extent, at: u32, bytes: &[u8]) -> Result<crate::protocol::Blob> {
+        let blob = self.layout.blob_captured(
+            extent,
+            self.slot,
+            &self.progress.tokens[..at as usize],
+            bytes,
+        );
+        blob.ok_or_else(|| {
+            ErrorKind::Corrupt.because("the engine's state is not laid out as it was at start")
+        })
+    }
+}

@@ -1,0 +1,243 @@
+//! A request's way to a slot: admission, its conversation's floor, its prompt, the queue, and the
+//! state that it starts from. Everything that can refuse it does so here, before the first byte.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::sync::{mpsc, oneshot};
+use tracing::Instrument;
+
+use super::builtin::Worker;
+use super::ledger::Running;
+use super::prepare::{Preparer, Prompt};
+use super::resume::{Resumer, Resumption};
+use super::run::Run;
+use super::search::{Found, Search};
+use super::slots::Reservation;
+use super::turn::{Base, Source, Understood};
+use super::{
+    Caching, GenerateRequest, Generation, MissReason, Output, ReusePolicy, Service, TurnOptions,
+    blocking,
+};
+use crate::domain::{Digest, ErrorKind, RequestId, Result, Sampling, Tenant};
+use crate::protocol::{Decoding, Goal};
+use crate::sys::random_bytes;
+
+/// A request in the service's own terms, which a restore and a rebuild can make too.
+pub struct Order {
+    pub tenant: Tenant,
+    pub rid: RequestId,
+    pub output: Output,
+    pub turn: TurnOptions,
+    pub caching: Caching,
+    /// Whether policy may list the turn. A restore only moves the head.
+    pub listed: bool,
+}
+
+impl Order {
+    pub fn new(tenant: &Tenant, output: Output, turn: TurnOptions) -> Self {
+        Self {
+            tenant: tenant.clone(),
+            rid: mint(""),
+            output,
+            turn,
+            caching: Caching::default(),
+            listed: false,
+        }
+    }
+
+    fn reply_room(&self) -> u32 {
+        u32::from(!self.output.embedding && self.output.max_tokens != Some(0))
+    }
+
+    pub fn salt(&self) -> Option<Digest> {
+        self.caching.salt.as_ref().map(|salt| blake3::hash(salt.as_bytes()).into())
+    }
+}
+
+pub fn mint(prefix: &str) -> RequestId {
+    RequestId::from_random(prefix, random_bytes())
+}
+
+impl Service {
+    pub async fn generate(&self, request: GenerateRequest) -> Result<Generation> {
+        let GenerateRequest { tenant, rid, input, output, mut turn, caching } = request;
+        let rid =
+            if turn.response.is_some() { mint("resp_") } else { rid.unwrap_or_else(|| mint("")) };
+        turn.conversation =
+            turn.conversation.or_else(|| self.0.ledger.staged(&tenant, (&rid).into()));
+        self.order(
+            Order { tenant, rid, output, turn, caching, listed: true },
+            Source::Request(input),
+        )
+        .await
+    }
+
+    /// The request runs in a task of its own: once the worker has it, it is seen to its end
+    /// whether or not its caller stays.
+    pub(super) async fn order(&self, order: Order, source: Source) -> Result<Generation> {
+        let admitted = self.control().admit(self.0.capacity)?;
+        let (captures, capture_requests) = mpsc::channel(1);
+        let running = Running { conversation: order.turn.conversation.clone(), captures };
+        let in_flight = self.0.ledger.begin(&order.tenant, &order.rid, running)?;
+        let (mut answer, answered) = oneshot::channel();
+        let service = self.clone();
+        let task = async move {
+            let approach = tokio::select! {
+                run = service.approach(order, source) => run,
+                () = answer.closed() => return,
+                () = admitted.abort.cancelled() => {
+                    Err(ErrorKind::Unavailable.because("the request was aborted while it waited; send it again"))
+                }
+            };
+            match approach {
+                Ok(run) => run.drive(answer, in_flight, capture_requests, &admitted.abort).await,
+                Err(error) => {
+                    drop(in_flight);
+                    answer.send(Err(error)).ok();
+                }
+            }
+        };
+        tokio::spawn(task.in_current_span());
+        answered
+            .await
+            .map_err(|_| ErrorKind::Unavailable.because("the request was lost; send it again"))?
+    }
+
+    /// Safe to cancel: the worker has not heard of the slot yet.
+    async fn approach(&self, order: Order, source: Source) -> Result<Run> {
+        let (arrived, model, worker) = (Instant::now(), &self.0.model, self.0.builtin.worker());
+        model.vocabulary.check(&order.output.stop_tokens)?;
+        model
+            .vocabulary
+            .check(&order.output.logit_bias.iter().map(|&(token, _)| token).collect::<Vec<_>>())?;
+        let floor = match &order.turn.conversation {
+            Some(conversation) => Some(self.take_floor(&order.tenant, conversation.clone()).await?),
+            None => None,
+        };
+        // What is made from a stored state inherits what was chosen for it.
+        let inherited = match &source {
+            Source::Request(_) => None,
+            Source::After(held, _) => Some(held.state()),
+            Source::Again(state) => Some(state.clone()),
+        };
+        let sampling = order
+            .output
+            .sampling
+            .over(inherited.as_ref().map_or_else(Sampling::default, |s| s.sampling));
+        let preparer = Preparer { model, worker: &worker };
+        let Understood { prompt, base, history, builds_on_head } =
+            self.understand(&order.tenant, source, &order.turn, floor.as_ref(), &preparer).await?;
+        model.check_prompt_length(prompt.tokens.len(), order.reply_room())?;
+        let named = match &base {
+            Base::Named { held, .. } => Some(held.state()),
+            Base::Search(_) => inherited,
+        };
+        let salt = order.salt().or(named.and_then(|state| state.salt));
+        let goal = self.goal(&order.output, sampling, &prompt)?;
+
+        let waiting = self
+            .0
+            .queue
+            .join((order.tenant.clone(), order.rid.clone()), prompt.tokens.len() as u32);
+        let reservation = worker.slots.reserve().await;
+        drop(waiting);
+
+        let service = self.clone();
+        blocking(move || {
+            let search =
+                Search { model: service.model(), prompt: &prompt, room: order.reply_room(), salt };
+            let resumption = service.resume(&order, &search, base, &worker, reservation)?;
+            Ok(Run {
+                service,
+                worker,
+                order,
+                floor,
+                prompt,
+                history,
+                builds_on_head,
+                sampling,
+                salt,
+                goal,
+                resumption,
+                arrived,
+            })
+        })
+        .await
+    }
+
+    fn goal(&self, output: &Output, sampling: Sampling, prompt: &Prompt) -> Result<Goal> {
+        if output.embedding {
+            return Ok(Goal::Embed);
+        }
+        let constraint = match &prompt.rendered {
+            Some(rendered) => self.model().template()?.constraint(
+                &rendered.chat,
+                &rendered.text,
+                &output.format,
+                &output.tool_choice,
+            )?,
+            None => output.format.constraint()?,
+        };
+        Ok(Goal::Generate(Decoding {
+            max_tokens: output.max_tokens.unwrap_or(u32::MAX),
+            sampling,
+            seed: output.seed.unwrap_or_else(|| u64::from_le_bytes(random_bytes())),
+            logit_bias: output.logit_bias.clone(),
+            stop: output.stop.clone(),
+            stop_tokens: output.stop_tokens.clone(),
+            ignore_eos: output.ignore_eos,
+            logprobs: output.logprobs,
+            constraint,
+        }))
+    }
+
+    /// The search comes after the queue, because the requests ahead may have stored what this one needs.
+    fn resume(
+        &self,
+        order: &Order,
+        search: &Search<'_>,
+        base: Base,
+        worker: &Arc<Worker>,
+        reservation: Reservation,
+    ) -> Result<Resumption> {
+        let shelf = self.shelf(&order.tenant).ok();
+        let cold = |reason| Found { candidates: Vec::new(), passed_over: Some(reason) };
+        let named = match &base {
+            Base::Named { held, rebuild } if !held.is_hollow() => Some(*rebuild),
+            _ => None,
+        };
+        let found = match base {
+            _ if order.caching.reuse == ReusePolicy::Off => cold(MissReason::Disabled),
+            Base::Named { held, rebuild: true } if held.fingerprint != search.model.fingerprint => {
+                cold(MissReason::Rebuilt)
+            }
+            Base::Named { held, .. } => search.exactly(held)?,
+            Base::Search(head) if shelf.is_some() => {
+                search.automatic(head, shelf.as_ref(), Vec::new())
+            }
+            Base::Search(_) => search.automatic(None, None, worker.slots.residents(&order.tenant)),
+        };
+        let resumer = Resumer {
+            model: search.model,
+            tenant: &order.tenant,
+            shelf: shelf.as_ref(),
+            metrics: &self.0.metrics,
+        };
+        let mut resumption = resumer.resume(reservation, found);
+        match (resumption.failure.take(), named) {
+            (Some(error), Some(true)) if error.kind == ErrorKind::Corrupt => {
+                resumption.miss = Some(MissReason::Rebuilt)
+            }
+            (Some(error), Some(_)) => return Err(error),
+            _ => {}
+        }
+        if order.caching.reuse == ReusePolicy::Require && resumption.from.is_none() {
+            let reason = resumption.miss.unwrap_or(MissReason::NoState).name();
+            return Err(ErrorKind::ReuseUnavailable.because(format!(
+                "no stored state fits this prompt ({reason}); send `reuse: \"auto\"` to compute it"
+            )));
+        }
+        Ok(resumption)
+    }
+}

@@ -1,0 +1,189 @@
+//! Turns a request's input, and the stored state that it follows if any, into the whole prompt.
+
+use std::sync::Arc;
+
+use super::builtin::Worker;
+use super::matching::shared_length;
+use super::{History, Input, ModelInfo, blocking, history};
+use crate::domain::{Chat, Result, State, Token, TokenKind};
+use crate::prompt::Landmarks;
+
+pub struct Prompt {
+    pub tokens: Vec<Token>,
+    /// The tokens were made from text, so a stored reply may replace those that spell it.
+    pub respell: bool,
+    /// Present when the reply is a chat message.
+    pub rendered: Option<Rendered>,
+    /// The messages, if they tell the whole prompt.
+    pub chat: Option<Chat>,
+    pub marks: Marks,
+}
+
+/// What the reply's parser and constraint need.
+pub struct Rendered {
+    pub chat: Chat,
+    pub text: String,
+}
+
+/// Where a model that cannot rewind keeps checkpoints. Earlier replies may yet change their
+/// tokens, so each is counted from the end of the prompt that has none between.
+#[derive(Default)]
+pub struct Marks {
+    pub from_start: Option<u32>,
+    pub from_end: Vec<u32>,
+}
+
+impl Prompt {
+    pub fn raw(tokens: Vec<Token>, respell: bool) -> Self {
+        // Enough to send the same prompt again.
+        let marks = Marks { from_start: None, from_end: vec![1] };
+        Self { tokens, respell, rendered: None, chat: None, marks }
+    }
+}
+
+pub struct Preparer<'a> {
+    pub model: &'a Arc<ModelInfo>,
+    pub worker: &'a Worker,
+}
+
+impl Preparer<'_> {
+    /// The input is the whole prompt.
+    pub async fn whole(&self, input: Input) -> Result<Prompt> {
+        match input {
+            Input::Tokens(tokens) => {
+                self.model.vocabulary.check(&tokens).map(|()| Prompt::raw(tokens, false))
+            }
+            Input::Text(text) => Ok(Prompt::raw(self.tokenize(text, true).await?, true)),
+            Input::Chat(chat) => self.chat(chat).await,
+        }
+    }
+
+    /// The input follows `state`.
+    pub async fn after(&self, state: &State, input: Input) -> Result<Prompt> {
+        let (added, rendered) = match (input, &state.transcript.chat) {
+            (Input::Chat(new), Some(stored)) => {
+                return self.chat(history::append(stored, new)).await;
+            }
+            (Input::Chat(chat), None) => {
+                let text = self.model.template()?.render_continuation(&chat)?;
+                (self.tokenize(text.clone(), false).await?, Some(Rendered { chat, text }))
+            }
+            (Input::Text(text), _) => (self.tokenize(text, false).await?, None),
+            (Input::Tokens(tokens), _) => {
+                (self.model.vocabulary.check(&tokens).map(|()| tokens)?, None)
+            }
+        };
+        let mut tokens = self.tokens_of(state).await?;
+        let ends_turn = |token: &Token| self.model.vocabulary.kind(*token) == TokenKind::EndOfTurn;
+        if rendered.is_some() && added.first().is_some_and(ends_turn) {
+            tokens.pop_if(|last| ends_turn(last));
+        }
+        tokens.extend(added);
+        Ok(Prompt { rendered, ..Prompt::raw(tokens, false) })
+    }
+
+    /// The prompt that computes `state` again.
+    pub async fn again(&self, state: &State) -> Result<Prompt> {
+        Ok(Prompt {
+            chat: state.transcript.chat.clone(),
+            ..Prompt::raw(self.tokens_of(state).await?, false)
+        })
+    }
+
+    /// Whether a request that may be either is the whole history or follows `state`.
+    pub async fn guess(&self, state: &State, input: &Input) -> Result<History> {
+        let sent = match input {
+            Input::Chat(chat) => {
+                return Ok(history::guess(state.transcript.chat.as_ref(), &chat.messages));
+            }
+            raw => self.whole(raw.clone()).await?.tokens,
+        };
+        // Its last token may merge with the reply's first.
+        let opening = state
+            .transcript
+            .replies
+            .first()
+            .map_or(state.evaluated, |reply| reply.start.saturating_sub(1));
+        let repeats = shared_length(&sent, &state.transcript.tokens) >= opening.max(1) as usize;
+        Ok(if repeats { History::Full } else { History::Append })
+    }
+
+    /// Token ids mean nothing under another tokenizer, so then the messages are used.
+    async fn tokens_of(&self, state: &State) -> Result<Vec<Token>> {
+        match &state.transcript.chat {
+            _ if state.fingerprint.tokenizer == self.model.fingerprint.tokenizer => Ok(state.transcript.tokens.clone()),
+            Some(chat) => self.tokenize(self.model.template()?.render(chat, false)?, false).await,
+            None => Err(crate::domain::ErrorKind::Incompatible.because(
+                "the state holds token ids of another `tokenizer` and no messages, so it cannot be rebuilt",
+            )),
+        }
+    }
+
+    async fn chat(&self, chat: Chat) -> Result<Prompt> {
+        let model = self.model.clone();
+        let (chat, text, landmarks) = blocking(move || {
+            let template = model.template()?;
+            let text = template.render(&chat, true)?;
+            model.check_text_length(&text)?;
+            let landmarks = (!model.layout.rewinds()).then(|| template.landmarks(&chat, &text));
+            Ok((chat, text, landmarks))
+        })
+        .await?;
+        let tokens = self.tokenize(text.clone(), false).await?;
+        let marks = match landmarks {
+            Some(landmarks) => self.marks(&text, &tokens, landmarks).await?,
+            None => Marks::default(),
+        };
+        Ok(Prompt {
+            tokens,
+            respell: true,
+            chat: Some(chat.clone()),
+            rendered: Some(Rendered { chat, text }),
+            marks,
+        })
+    }
+
+    async fn marks(&self, text: &str, tokens: &[Token], landmarks: Landmarks) -> Result<Marks> {
+        let position = async |offset: usize| {
+            let before =
+                self.tokenize(text[..text.floor_char_boundary(offset)].to_owned(), false).await?;
+            Ok(shared_length(&before, tokens) as u32)
+        };
+        let mut marks = Marks::default();
+        if let Some(offset) = landmarks.system_end {
+            marks.from_start = Some(position(offset).await?);
+        }
+        for offset in landmarks
+            .last_message_start
+            .into_iter()
+            .chain(landmarks.last_message_end.or(Some(text.len())))
+        {
+            marks.from_end.push((tokens.len() as u32 - position(offset).await?).max(1));
+        }
+        Ok(marks)
+    }
+
+    async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {
+        self.model.check_text_length(&text)?;
+        self.worker.tokenize(text, add_special).await
+    }
+}
+
+impl Marks {
+    /// A checkpoint this near another saves less than it costs.
+    const LEAST_GAP: u32 = 8;
+
+    /// The positions worth a checkpoint in a prompt of `length` tokens that resumes at `at`.
+    pub fn positions(&self, length: u32, at: u32) -> Vec<u32> {
+        let from_end = self.from_end.iter().map(|&back| length.saturating_sub(back));
+        let mut positions: Vec<u32> = self.from_start.into_iter().chain(from_end).collect();
+        positions.sort_unstable();
+        let mut previous = at;
+        positions.retain(|&position| {
+            let keep = position >= previous + Self::LEAST_GAP && position < length;
+            previous = if keep { position } else { previous };
+            keep
+        });
+        positions
+    }
+}

@@ -1,0 +1,111 @@
+//! What a caller may ask the service to generate. Values are in range by the time they are here.
+
+use crate::domain::{Chat, ConversationId, RequestId, Sampling, Selector, StateId, Tenant, Token};
+use crate::prompt::{OutputFormat, ToolChoice};
+
+#[derive(Clone, Debug)]
+pub struct GenerateRequest {
+    pub tenant: Tenant,
+    /// Minted if absent.
+    pub rid: Option<RequestId>,
+    pub input: Input,
+    pub output: Output,
+    pub turn: TurnOptions,
+    pub caching: Caching,
+}
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    Chat(Chat),
+    Text(String),
+    Tokens(Vec<Token>),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Output {
+    /// Give the last token's embedding instead of generating.
+    pub embedding: bool,
+    /// Absent: until the model stops or the context is full.
+    pub max_tokens: Option<u32>,
+    pub sampling: SamplingOverrides,
+    pub seed: Option<u64>,
+    pub logit_bias: Vec<(Token, f32)>,
+    pub stop: Vec<String>,
+    pub stop_tokens: Vec<Token>,
+    pub ignore_eos: bool,
+    /// Report log-probabilities, with this many alternatives a token.
+    pub logprobs: Option<u32>,
+    pub format: OutputFormat,
+    pub tool_choice: ToolChoice,
+}
+
+/// Absent settings are the snapshot's on a restore, and the defaults otherwise.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SamplingOverrides {
+    pub temperature: Option<f32>,
+    pub top_p: Option<f32>,
+    pub top_k: Option<u32>,
+    pub min_p: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+impl SamplingOverrides {
+    pub fn over(self, base: Sampling) -> Sampling {
+        Sampling {
+            temperature: self.temperature.unwrap_or(base.temperature),
+            top_p: self.top_p.unwrap_or(base.top_p),
+            top_k: self.top_k.unwrap_or(base.top_k),
+            min_p: self.min_p.unwrap_or(base.min_p),
+            frequency_penalty: self.frequency_penalty.unwrap_or(base.frequency_penalty),
+            presence_penalty: self.presence_penalty.unwrap_or(base.presence_penalty),
+            repetition_penalty: self.repetition_penalty.unwrap_or(base.repetition_penalty),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct TurnOptions {
+    pub conversation: Option<ConversationId>,
+    /// Where policy lists the turn.
+    pub selector: Option<Selector>,
+    /// Absent: `Full`, unless a staged restore or `--single-user` calls for a guess.
+    pub history: Option<History>,
+    pub if_state: Option<StateId>,
+    /// The caller's key may read stored conversations by name, which an unstaged append does.
+    pub may_read_stored: bool,
+    pub rebuild: Option<bool>,
+    /// Set by the Responses API, whose id is then always minted here.
+    pub response: Option<ResponseOptions>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ResponseOptions {
+    /// The input follows this stored response.
+    pub previous: Option<RequestId>,
+    /// This response's system prompt. It does not carry over to the next.
+    pub instructions: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum History {
+    Full,
+    Append,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Caching {
+    pub salt: Option<String>,
+    pub reuse: ReusePolicy,
+    /// `store: false`.
+    pub keep_nothing: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ReusePolicy {
+    #[default]
+    Auto,
+    Off,
+    Require,
+}
