@@ -2,10 +2,12 @@
 //!
 //! The product is the `snapserve` binary and its HTTP API; `docs/architecture.md` maps the modules.
 
+mod app;
 mod cli;
 mod config;
 mod domain;
 mod engine;
+mod http;
 mod model;
 mod pod;
 mod prompt;

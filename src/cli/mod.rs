@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::telemetry;
+use crate::{app, pod, telemetry, worker};
 use client::Connection;
 use launch::Launch;
 use snapshots::Snapshots;
@@ -26,12 +26,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the service
+    Serve(Launch),
     /// Print the settings that `serve` would run with, and where each comes from
     Config(Launch),
     /// Check a running server: generate, save, list, restore, compare and clean up
     Probe(Connection),
     /// Inspect and manage a running server's snapshots
     Snapshots(Snapshots),
+    #[command(hide = true)]
+    Worker,
 }
 
 /// Runs the `snapserve` command with this process's arguments and environment.
@@ -39,9 +43,13 @@ pub fn run() -> ExitCode {
     let command = Cli::parse().command;
     telemetry::init_logs();
     let outcome = match command {
+        Command::Serve(launch) => {
+            pod::stand_by_if_asked().unwrap_or_else(|| app::serve(launch.resolve()?))
+        }
         Command::Config(launch) => launch.print(),
         Command::Probe(connection) => probe::run(connection),
         Command::Snapshots(snapshots) => snapshots.run(),
+        Command::Worker => worker::run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

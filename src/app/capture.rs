@@ -1,0 +1,38 @@
+//! Snapshot mode: warm up, release memory, wait to be captured, and come back as a clone.
+//!
+//! While it waits, the process holds no listener, store, key or outside connection.
+
+use anyhow::{Context, ensure};
+
+use crate::config::Resolved;
+use crate::pod::{ControlDir, Verdict};
+use crate::service::Service;
+
+/// Gives the restored pod's configuration, or nothing in the original, whose work is done.
+pub async fn until_restored(
+    service: &Service,
+    dir: &ControlDir,
+    captured: &Resolved,
+) -> anyhow::Result<Option<Resolved>> {
+    let control = service.control();
+    let expected = control.sample(true).await.context("the warm-up failed")?;
+    control.sample(false).await.context("the warm-up failed")?;
+    control.release(&[]).await.context("cannot release memory for the snapshot")?;
+    control.captured();
+    dir.announce_ready_for_snapshot()?;
+    tracing::info!("ready for a snapshot");
+
+    if dir.wait().await? == Verdict::Captured {
+        return Ok(None);
+    }
+    control.restored();
+    let resolved = captured.rebound(&dir.restored_env()?)?;
+    super::warn(&resolved);
+    control.resume(&[]).await.context("cannot resume memory after the restore")?;
+    let actual = control.sample(true).await.context("cannot generate after the restore")?;
+    ensure!(
+        actual == expected,
+        "the restored model generates {actual:?}, but generated {expected:?} before its capture"
+    );
+    Ok(Some(resolved))
+}

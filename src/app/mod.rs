@@ -1,0 +1,138 @@
+//! Builds everything from the resolved configuration, and takes it down in the reverse order.
+
+mod capture;
+mod signals;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use crate::config::{Resolved, Site};
+use crate::pod::ControlDir;
+use crate::service::{Service, new_instance_id};
+use crate::telemetry::ForwardPasses;
+use crate::{http, model};
+
+/// A client whose reply ended during the drain gets this long to save it.
+const LAST_SAVES: Duration = Duration::from_secs(1);
+/// For replies that slow clients are still reading.
+const LAST_BYTES: Duration = Duration::from_secs(5);
+
+pub fn serve(resolved: Resolved) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let stop = signals::listen()?;
+        let control_dir =
+            resolved.config().control_dir.as_deref().map(ControlDir::prepare).transpose()?;
+        let outcome = run(resolved, control_dir.as_ref(), &stop).await;
+        control_dir.inspect(ControlDir::withdraw);
+        outcome
+    });
+    // A conversion that a signal interrupted is not worth waiting for.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(
+    resolved: Resolved,
+    control_dir: Option<&ControlDir>,
+    stop: &CancellationToken,
+) -> anyhow::Result<()> {
+    warn(&resolved);
+    let config = resolved.config().clone();
+    if control_dir.is_none() {
+        // A busy port should not take a model's loading to find.
+        drop(bind(resolved.site()).await?);
+    }
+    let instance_id = new_instance_id();
+    let passes = match &config.forward_pass_metrics {
+        Some(passes) => Some(Arc::new(ForwardPasses::open(passes, instance_id.clone()).await?)),
+        None => None,
+    };
+    let start = async {
+        Service::start(&config, model::prepare(&config.model).await?, instance_id, passes.clone())
+            .await
+    };
+    let Some(service) = stop.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
+
+    let outcome = async {
+        let resolved = match control_dir {
+            None => Some(resolved),
+            Some(dir) => stop
+                .run_until_cancelled(capture::until_restored(&service, dir, &resolved))
+                .await
+                .transpose()?
+                .flatten(),
+        };
+        match resolved {
+            Some(resolved) => serve_site(&service, &resolved, control_dir, stop).await,
+            None => Ok(()),
+        }
+    }
+    .await;
+    service.control().stop().await;
+    let flushed = service.close_store().await.context("not every conversation could be written");
+    if let Some(passes) = passes {
+        passes.close().await;
+    }
+    outcome.and(flushed)
+}
+
+/// Binds what may differ between pods (keys, store, address) and serves until told to stop.
+async fn serve_site(
+    service: &Service,
+    resolved: &Resolved,
+    control_dir: Option<&ControlDir>,
+    stop: &CancellationToken,
+) -> anyhow::Result<()> {
+    let site = resolved.site();
+    let keys = site.keys.read()?;
+    if let Some(store) = site.store.clone() {
+        let quotas =
+            keys.tenants.iter().filter_map(|key| Some((key.tenant.clone(), key.max_disk_bytes?)));
+        service.open_store(store, quotas.collect()).await?;
+    }
+    let listener = bind(site).await?;
+    let address = listener.local_addr()?;
+    let api = http::Api {
+        service: service.clone(),
+        keys,
+        config: resolved.config().http.clone(),
+        settings: resolved.flat(),
+    };
+    let close = CancellationToken::new();
+    let mut server = tokio::spawn(http::serve(listener, api, close.clone()));
+    control_dir.map(ControlDir::announce_restored).transpose()?;
+    tracing::info!("listening on http://{address}");
+
+    tokio::select! {
+        () = stop.cancelled() => {}
+        ended = &mut server => return ended?,
+    }
+    let busy = service.control().in_flight() > 0;
+    tracing::info!("shutting down");
+    if let Err(error) = service.control().wind_down().await {
+        tracing::warn!(%error, "the drain did not end cleanly");
+    }
+    if busy {
+        tokio::time::sleep(LAST_SAVES).await;
+    }
+    close.cancel();
+    tokio::time::timeout(LAST_BYTES, server).await.unwrap_or(Ok(Ok(())))?
+}
+
+async fn bind(site: &Site) -> anyhow::Result<TcpListener> {
+    let Site { host, port, .. } = site;
+    let listener = TcpListener::bind((host.as_str(), *port)).await;
+    listener
+        .with_context(|| format!("cannot listen on {host}:{port}; choose another --host or --port"))
+}
+
+fn warn(resolved: &Resolved) {
+    for warning in resolved.warnings() {
+        tracing::warn!("{warning}");
+    }
+}
