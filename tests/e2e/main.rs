@@ -1,4 +1,5 @@
 //! Tests through the real binary, worker and engine. One module for each area.
 
 mod config;
+mod http;
 mod support;

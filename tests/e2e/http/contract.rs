@@ -1,0 +1,137 @@
+//! The spec, its page, and the official client.
+
+use reqwest::Method;
+
+use super::{CHAT, Operation, hello, list};
+use crate::support::{Launch, Model, Reply, Server, json, run_python};
+
+#[test]
+fn the_served_spec_is_the_committed_one_and_its_examples_work() {
+    let server = Launch::new(Model::Llama).args(["--enable-memory-saver"]).start();
+    assert!(server.get("/openapi.json").text() == include_str!("../../../openapi/openapi.json"));
+
+    for operation in Operation::all(&server) {
+        // The conversation that the examples speak of.
+        server.post("/continue_generation", json!({})).ok();
+        server.post("/resume_memory_occupation", json!({})).ok();
+        server.chat(hello(json!({"conversation_id": "demo", "turn_number": 1})));
+
+        let reply = operation.send_example(&server);
+
+        let expected = match operation.path.as_str() {
+            "/v1/responses/{id}" => 404,
+            "/import_snapshot" => 400,
+            _ => 200,
+        };
+        assert_eq!(
+            reply.status,
+            expected,
+            "{} {}: {:.300}",
+            operation.method,
+            operation.path,
+            reply.text()
+        );
+    }
+}
+
+#[test]
+fn the_docs_page_needs_nothing_from_outside() {
+    let server = Server::start(Model::Llama);
+    let page = server.get("/docs").text();
+    let assets: Vec<_> = page.split('"').filter(|text| text.starts_with("docs/")).collect();
+
+    assert!(!page.contains("://"));
+    assert_eq!(assets.len(), 2);
+    for asset in assets {
+        let reply = server.get(&format!("/{asset}"));
+        assert!(reply.status == 200 && reply.bytes.len() > 10_000, "{asset}");
+    }
+    server.get("/docs/swagger-initializer.js").error(404, "not_found");
+}
+
+#[test]
+fn unknown_routes_and_wrong_methods_fail_in_the_right_shape() {
+    let server = Server::start(Model::Llama);
+
+    assert_eq!(server.get("/v1/assistants").json["error"]["code"], "not_found");
+    assert_eq!(server.get("/save").json["success"], false);
+    assert!(server.get("/save").error(404, "not_found").contains("/docs"));
+
+    for (path, shape) in [(CHAT, "error"), ("/save_snapshot", "success")] {
+        let reply = server.get(path);
+        assert_eq!(reply.headers["allow"], "POST");
+        assert!(reply.json.get(shape).is_some());
+        reply.error(405, "invalid_request");
+    }
+}
+
+#[test]
+fn the_server_describes_its_model_and_itself() {
+    let server = Launch::new(Model::Llama)
+        .args(["--served-model-name", "org/tiny", "--context-length", "512"])
+        .start();
+
+    let models = server.get("/v1/models").ok();
+    assert_eq!(list(&models["data"]), [server.get("/v1/models/org/tiny").ok()]);
+    assert_eq!(
+        (&models["data"][0]["id"], &models["data"][0]["max_model_len"]),
+        (&json!("org/tiny"), &json!(512))
+    );
+
+    let model = server.get("/get_model_info").ok();
+    assert_eq!(
+        (&model["model_path"], &model["model_type"]),
+        (&json!(Model::Llama.path()), &json!("llama"))
+    );
+
+    let info = server.get("/get_server_info").ok();
+    assert_eq!(
+        (&info["phase"], &info["restored"], &info["threads"]),
+        (&json!("serving"), &json!(false), &json!(1))
+    );
+    assert!(
+        server.get("/metrics").text().contains(r#"route="/v1/models/{*model}",status="200"} 1"#)
+    );
+}
+
+#[test]
+fn a_paused_server_says_when_to_come_back_and_stays_alive() {
+    let server = Server::start(Model::Llama);
+    assert_eq!(Reply::of(server.request(Method::POST, "/pause_generation")).ok()["status"], "ok");
+
+    let refused = server.post(CHAT, hello(json!({"stream": true})));
+    assert_eq!(refused.headers["retry-after"], "1");
+    refused.error(503, "unavailable");
+    server.get("/live").ok();
+    server
+        .get("/release_memory_occupation?tags=kv_cache&tags=weights")
+        .error(409, "memory_saver_disabled");
+
+    server.post("/continue_generation", json!({})).ok();
+    server.get("/health_generate").ok();
+}
+
+#[test]
+fn a_request_id_is_echoed_and_logged() {
+    let server = Server::start(Model::Llama);
+    let request = server.request(Method::POST, CHAT).header("x-request-id", "trace-17");
+
+    let reply = Reply::of(request.json(&hello(json!({"rid": "mine"}))));
+
+    assert_eq!(reply.headers["x-request-id"], "trace-17");
+    assert!(server.log().lines().any(|line| line.contains("trace-17") && line.contains("mine")));
+    assert_ne!(
+        server.get("/live").headers["x-request-id"],
+        server.get("/live").headers["x-request-id"]
+    );
+}
+
+#[test]
+fn the_official_client_reads_every_reply_strictly() {
+    let server = Server::start(Model::Qwen3);
+    let checked = run_python("openai_shapes.py", &json!({"url": server.url}));
+    assert_eq!(
+        checked,
+        json!(["chat", "tools", "completions", "embeddings", "responses", "errors"])
+    );
+}

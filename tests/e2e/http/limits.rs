@@ -1,0 +1,137 @@
+//! The limits that `docs/api.md` states: a request at one passes, and one past it is told so.
+
+use std::io::{Cursor, Read, Write};
+use std::net::TcpStream;
+
+use reqwest::Method;
+use reqwest::blocking::Body;
+use rustix::process::{Resource, Rlimit, prlimit};
+
+use super::{CHAT, hello};
+use crate::support::{DEADLINE, Launch, Model, Reply, Server, json, user, wait_for};
+
+fn connect(server: &Server) -> TcpStream {
+    let stream = TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
+    stream.set_read_timeout(Some(DEADLINE)).unwrap();
+    stream
+}
+
+/// Sends these bytes, and reads until the server closes.
+fn exchange(server: &Server, request: &str) -> String {
+    let (mut stream, mut reply) = (connect(server), String::new());
+    stream.write_all(request.as_bytes()).unwrap();
+    stream.read_to_string(&mut reply).unwrap();
+    reply
+}
+
+#[test]
+fn an_oversized_body_is_refused_whether_or_not_it_declares_its_length() {
+    let server = Server::start(Model::Llama);
+
+    let declared = exchange(
+        &server,
+        "POST /save_snapshot HTTP/1.1\r\nhost: x\r\ncontent-length: 33554433\r\n\r\n",
+    );
+    assert!(
+        declared.starts_with("HTTP/1.1 413") && declared.contains(r#""success":false"#),
+        "{declared}"
+    );
+
+    let chunked = Body::new(Cursor::new(vec![b' '; (32 << 20) + 1]));
+    assert!(
+        Reply::of(server.request(Method::POST, CHAT).body(chunked))
+            .error(413, "too_large")
+            .contains("32 MiB")
+    );
+
+    let padding = "x".repeat(200 << 10);
+    assert!(
+        exchange(&server, &format!("GET /live HTTP/1.1\r\nx-padding: {padding}\r\n\r\n"))
+            .starts_with("HTTP/1.1 431")
+    );
+}
+
+#[test]
+fn deep_or_crowded_json_is_refused_before_it_is_parsed() {
+    let server = Server::start(Model::Llama);
+    let post = |body: String| Reply::of(server.request(Method::POST, "/generate").body(body));
+
+    assert!(post("[".repeat(1 << 20)).error(400, "invalid_request").contains("nesting"));
+    let crowded = format!("{{\"input_ids\":[{}0]}}", "0,".repeat(2_000_000));
+    assert!(post(crowded).error(413, "too_large").contains("2000000"));
+}
+
+#[test]
+fn lists_pass_at_their_limit_and_are_refused_past_it() {
+    let server = Server::start(Model::Llama);
+    let fields = |past: usize| {
+        [
+            ("stop", json!(vec!["never"; 64 + past])),
+            ("stop", json!("x".repeat(1024 + past))),
+            ("stop_token_ids", json!(vec![7; 4096 + past])),
+            ("top_logprobs", json!(100 + past)),
+            ("cache_salt", json!("s".repeat(1024 + past))),
+        ]
+    };
+    for (field, value) in fields(0) {
+        server.chat(hello(json!({field: value})));
+    }
+    let schema =
+        json!({"type": "json_schema", "json_schema": {"schema": {"title": "t".repeat(256 << 10)}}});
+    let larger = [
+        ("messages", json!(vec![user(""); 20_001])),
+        ("tools", json!(vec![json!({"function": {"name": "f"}}); 1025])),
+        ("response_format", schema),
+    ];
+    for (field, value) in fields(1).into_iter().chain(larger) {
+        assert!(
+            server
+                .post(CHAT, hello(json!({field: value})))
+                .error(400, "invalid_request")
+                .contains(field)
+        );
+    }
+    assert!(
+        server
+            .post("/v1/embeddings", json!({"input": vec!["a"; 2049]}))
+            .error(400, "invalid_request")
+            .contains("2048")
+    );
+    assert!(
+        server
+            .get("/list_conversations?limit=10001")
+            .error(400, "invalid_request")
+            .contains("10000")
+    );
+}
+
+#[test]
+fn past_the_connection_limit_a_client_is_told_to_retry() {
+    let mut server = Launch::new(Model::Llama).spawn();
+    // The server takes half of its descriptors for connections, and counts them once it listens.
+    prlimit(
+        Some(server.pid()),
+        Resource::Nofile,
+        Rlimit { current: Some(200), maximum: Some(200) },
+    )
+    .unwrap();
+    server.wait_until_ready();
+    let idle: Vec<_> = (0..100).map(|_| connect(&server)).collect();
+
+    let refused = server.get("/v1/models");
+    assert_eq!(refused.headers["retry-after"], "1");
+    assert!(refused.error(429, "overloaded").contains("100 connections"));
+
+    drop(idle);
+    wait_for("room for a connection", || (server.get("/v1/models").status == 200).then_some(()));
+}
+
+#[test]
+fn an_idle_connection_does_not_hold_up_a_shutdown() {
+    let mut server = Server::start(Model::Llama);
+    let mut idle = connect(&server);
+    server.get("/live").ok();
+
+    assert!(server.terminate().success());
+    assert_eq!(idle.read(&mut [0]).unwrap(), 0);
+}
