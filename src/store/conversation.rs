@@ -183,6 +183,8 @@ impl Core {
     ) -> Result<Written<T>> {
         let _writing = lock(&conversation.writing)?;
         let mut current = lock(&conversation.current)?;
+        // A retry must not answer from a change that an earlier failure left unsynced.
+        self.resolve_doubts()?;
         let old = self.load(conversation, &mut current)?;
         let mut ledger = old.clone();
         let outcome = self.edit(&mut ledger, change)?;

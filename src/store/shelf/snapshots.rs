@@ -190,18 +190,27 @@ impl Shelf {
     ) -> Result<()> {
         let _open = self.core.enter()?;
         let target = self.conversation(conversation);
-        let written = self.core.with_ballast(|| {
+        let mut state = None;
+        self.core.with_ballast(|| {
             self.core.change(&target, None, Purpose::Delete, |edit| {
-                let (record, head) = (self.select(edit, Some(selector))?, edit.head());
+                let record = match self.select(edit, Some(selector)) {
+                    // An earlier try got this far.
+                    Err(error) if error.kind == ErrorKind::NotFound && state.is_some() => {
+                        return Ok(());
+                    }
+                    found => found?,
+                };
                 edit.check_head(if_state)?;
+                let head = edit.head();
                 edit.delete(&record)?;
                 if edit.head() != head {
                     target.void_turns();
                 }
-                Ok(record.state)
+                state = Some(self.scope.state(record.state));
+                Ok(())
             })
         })?;
-        self.wipe(vec![self.scope.state(written.outcome)], false)
+        self.wipe(state.into_iter().collect(), false)
     }
 
     /// Removes a conversation's names, head and cached states. An unknown one has none.

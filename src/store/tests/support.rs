@@ -18,6 +18,12 @@ use crate::store::{Held, SaveAs, Shelf, Store, TurnEnd, Worth};
 
 pub const BYTES_A_TOKEN: usize = 512;
 
+/// In memory where that is possible: these tests sync thousands of times, and model power cuts
+/// instead of relying on a disk.
+pub fn scratch() -> TempDir {
+    TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap()
+}
+
 pub fn config(dir: &Path) -> StoreConfig {
     StoreConfig {
         dir: dir.join("store"),
@@ -55,10 +61,13 @@ impl Fixture {
     }
 
     pub fn with(adjust: impl FnOnce(&mut StoreConfig)) -> Self {
-        let dir = TempDir::new().unwrap();
+        Self::on(scratch(), Arc::new(RealFiles), adjust)
+    }
+
+    pub fn on(dir: TempDir, files: Arc<dyn Files>, adjust: impl FnOnce(&mut StoreConfig)) -> Self {
         let mut config = config(dir.path());
         adjust(&mut config);
-        let store = open_with(&config, Arc::new(RealFiles)).unwrap();
+        let store = open_with(&config, files).unwrap();
         Self { shelf: store.shelf(&Tenant::default()), store, config, dir }
     }
 
@@ -84,6 +93,23 @@ impl Fixture {
 
     pub fn files(&self, area: &str) -> Vec<PathBuf> {
         files_under(&self.config.dir.join(area))
+    }
+
+    /// Deletes and evicts everything, and checks that no byte is left over.
+    pub fn assert_empties(&self) {
+        for summary in self.shelf.conversations(usize::MAX, None).unwrap().items {
+            self.shelf.delete_conversation(&summary.conversation).unwrap();
+        }
+        self.store.empty_ram().unwrap();
+        let core = &self.store.core;
+        core.clean(Timestamp(i64::MAX)).unwrap();
+        core.tick(Timestamp::now()).unwrap();
+        core.sweep().unwrap();
+        for area in ["objects", "conversations"] {
+            assert_eq!(self.files(area), Vec::<PathBuf>::new());
+        }
+        assert_eq!(core.index.totals(None), Default::default());
+        assert_eq!(core.ram.bytes(), 0);
     }
 
     /// Whether any file of the store holds these bytes.

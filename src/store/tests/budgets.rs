@@ -1,0 +1,219 @@
+//! What is written, what is kept where, and what goes when room runs out.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::faulty::{Fault, Faulty};
+use super::support::*;
+use crate::domain::{ConversationId, ErrorKind, Tenant, Tier, Timestamp};
+use crate::store::{SaveAs, Store, Worth};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// Text whose state takes about `kib`.
+fn text(seed: impl std::fmt::Display, kib: usize) -> String {
+    format!("{seed:-<width$}", width = kib * 1024 / BYTES_A_TOKEN - 1)
+}
+
+#[test]
+fn a_turn_writes_its_own_state_and_text_however_long_the_conversation() {
+    let it = Fixture::new();
+    let words: String = (0..1500).map(|number| format!("{number} ")).collect();
+    it.shelf.save_as("c", &it.shelf.chat("c", &words), turn(1));
+    let (before, mut reported) = (disk_use(&it.config.dir.join("objects")), 0);
+    for number in 0..10 {
+        let state = it.shelf.chat("c", &text(number, 64));
+        reported += it.shelf.save(&name("c"), &state, SaveAs::default()).unwrap().1;
+    }
+    it.store.core.collect().unwrap();
+    let added = disk_use(&it.config.dir.join("objects")) - before;
+    assert!(added <= 10 * (64 << 10) * 5 / 4, "{added}");
+    assert!(added <= reported && reported < added * 5 / 4, "{added} {reported}");
+}
+
+#[test]
+fn both_tiers_keep_their_budgets_under_tenfold_traffic_and_every_save_stays() {
+    let (disk, ram) = (2 << 20, 256 << 10);
+    let dir = scratch();
+    let mut config = config(dir.path());
+    (config.max_disk_bytes, config.max_ram_bytes) = (disk, ram);
+    let store = Store::open(&config, Vec::new()).unwrap();
+    let shelf = store.shelf(&Tenant::default());
+    let saved = shelf.save_as("saved", &shelf.chat("saved", &text("saved", 64)), turn(1));
+    std::thread::scope(|scope| {
+        for client in 0..2 {
+            let (shelf, config) = (&shelf, &config);
+            scope.spawn(move || {
+                for number in 0..160 {
+                    let (who, words) =
+                        (format!("{client}-{}", number / 8), format!("{client}{number}"));
+                    match number % 2 {
+                        0 => shelf.read_back(&shelf.chat(&who, &text(words, 64))).unwrap(),
+                        _ => shelf.read_back(&shelf.cache(None, None, &text(words, 64))).unwrap(),
+                    };
+                    assert!(disk_use(&config.dir) <= disk, "{}", disk_use(&config.dir));
+                }
+            });
+        }
+    });
+    assert!(store.gauges().ram_bytes <= ram, "{:?}", store.gauges());
+    assert!(disk_use(&config.dir) > disk / 2);
+    assert_eq!(shelf.restore("saved", turn(1)), Ok(saved.state));
+    store.close().unwrap();
+}
+
+#[test]
+fn when_saves_fill_the_budget_a_save_is_refused_nothing_is_dropped_and_chat_goes_on() {
+    let it = Fixture::with(|config| config.max_disk_bytes = 1 << 20);
+    let save = |number| {
+        let state = it.shelf.cache(None, None, &text(number, 100));
+        it.shelf.save(&name("c"), &state, at(turn(number)))
+    };
+    let saved: Vec<_> = (1..).map_while(|number| save(number).ok()).collect();
+    assert!(saved.len() > 3);
+    assert_eq!(kind(save(99)), ErrorKind::StorageFull);
+    for (snapshot, _) in saved {
+        assert_eq!(it.shelf.restore("c", snapshot.selector), Ok(snapshot.state));
+    }
+
+    it.shelf.chat("chat", &text("chat", 200));
+    assert!(it.store.core.write_behind(Duration::ZERO).is_err());
+    assert_eq!(it.shelf.read_back(&it.shelf.chat("chat", "goes on")), Ok(Tier::Ram));
+
+    it.shelf.delete_snapshot(&name("c"), &turn(1), None).unwrap();
+    save(99).unwrap();
+    assert!(disk_use(&it.config.dir) <= 1 << 20);
+    assert_eq!(kind(it.store.close()), ErrorKind::StorageFull, "a head is left behind");
+}
+
+#[test]
+fn on_a_full_disk_an_overwrite_fails_cleanly_and_a_delete_still_works() {
+    let files = Arc::<Faulty>::default();
+    let it = Fixture::on(scratch(), files.clone(), |_| {});
+    let old = it.shelf.save_as("c", &it.shelf.cache(None, None, "old"), turn(1));
+    it.shelf.save_as("c", &it.shelf.cache(None, None, "spare"), turn(2));
+    let (new, before) = (it.shelf.cache(None, None, "new"), it.files(""));
+
+    files.arm(Fault::Once(2));
+    assert_eq!(kind(it.shelf.save(&name("c"), &new, at(turn(1)))), ErrorKind::StorageFull);
+    assert_eq!((it.files(""), it.shelf.restore("c", turn(1))), (before, Ok(old.state)));
+    files.arm(Fault::Once(1));
+    it.shelf.delete_snapshot(&name("c"), &turn(2), None).unwrap();
+    assert!(files.disarm());
+    it.shelf.save_as("c", &new, turn(1));
+}
+
+#[test]
+fn anonymous_states_go_first_then_automatic_turns_then_heads_which_stay_hollow() {
+    let it = Fixture::with(|config| config.max_disk_bytes = 1 << 20);
+    let first = it.shelf.chat("c", &text("first", 128)).id;
+    let head = it.shelf.chat_from(None, "c", &text("head", 128), listed_turn()).id;
+    let anonymous = it.shelf.cache(None, None, &text("anonymous", 128)).id;
+    it.flush();
+    let (mut left, mut gone) = (vec![head, first, anonymous], Vec::new());
+    for number in 1.. {
+        it.shelf.save_as("filler", &it.shelf.cache(None, None, &text(number, 32)), turn(number));
+        gone.extend(left.extract_if(.., |id| it.shelf.hold(*id).is_err()));
+        if left.is_empty() {
+            break;
+        }
+    }
+    assert_eq!(gone, [anonymous, first, head]);
+    assert_eq!(it.shelf.listed("c"), "");
+
+    let hollow = it.shelf.head(&name("c")).unwrap().unwrap();
+    assert!(hollow.is_hollow() && hollow.id == head);
+    assert_eq!(it.shelf.find(hollow.keys[0], 5), Ok(Vec::new()));
+    it.shelf.delete_conversation(&name("filler")).unwrap();
+    it.shelf.cache(None, Some("c"), &text("head", 128));
+    it.store.empty_ram().unwrap();
+    assert_eq!(it.shelf.read_back(&it.shelf.head(&name("c")).unwrap().unwrap()), Ok(Tier::Disk));
+}
+
+#[test]
+fn states_move_down_not_out_of_a_ram_tier_without_room() {
+    for ram in [0, 40 << 10] {
+        let it = Fixture::with(|config| config.max_ram_bytes = ram);
+        let ids: Vec<_> = (0..20).map(|n| it.shelf.cache(None, None, &text(n, 16)).id).collect();
+        assert!(it.store.gauges().ram_bytes <= ram);
+        for (number, id) in ids.into_iter().enumerate() {
+            it.shelf.save_as(&number.to_string(), &it.shelf.hold(id).unwrap(), turn(1));
+        }
+    }
+}
+
+#[test]
+fn probes_write_nothing_grow_nothing_and_evict_no_conversation_yet_can_be_saved() {
+    let it = Fixture::with(|config| config.max_ram_bytes = 1 << 20);
+    let head = it.shelf.chat("c", &text("c", 900));
+    it.flush();
+    let objects = it.files("objects");
+    let probe = |number: u32| {
+        let (state, fresh) = extend(None, None, &number.to_string());
+        it.shelf.put(state, fresh, Worth::Probe).unwrap().id
+    };
+    let ids: Vec<_> = (0..3000).map(probe).collect();
+    it.flush();
+    assert_eq!((it.files("objects"), it.shelf.read_back(&head)), (objects, Ok(Tier::Ram)));
+    assert!(it.store.gauges().ram_bytes <= 1 << 20);
+    assert_eq!(kind(it.shelf.hold(ids[0])), ErrorKind::NotFound);
+    it.shelf.save_as("p", &it.shelf.hold(ids[2999]).unwrap(), turn(1));
+}
+
+#[test]
+fn idle_state_expires_but_saves_and_messages_stay_and_responses_last_thirty_days() {
+    let it = Fixture::new();
+    let saved = it.shelf.save_as("c", &it.shelf.chat("c", "one"), turn(1));
+    it.shelf.chat("c", "two");
+    let response = ConversationId::of_response(&"resp_1".parse().unwrap());
+    it.shelf.set_head(&response, &it.shelf.cache(None, None, "stored")).unwrap();
+    it.flush();
+    let pass = |days| {
+        let later = Timestamp::now().after(DAY * days);
+        it.store.core.clean(later).and_then(|()| it.store.core.tick(later)).unwrap();
+        it.shelf.head(&response).unwrap().map(|head| head.is_hollow())
+    };
+    assert_eq!((pass(6), it.shelf.listed("c").as_str()), (Some(false), "1 2"));
+    assert_eq!((pass(8), it.shelf.listed("c").as_str()), (Some(true), "1"));
+    assert_eq!(it.store.gauges().snapshots, 1);
+    assert_eq!(pass(31), None);
+    let head = it.shelf.head(&name("c")).unwrap().unwrap();
+    assert_eq!(head.transcript.chat.as_ref().unwrap().messages.len(), 2);
+    assert_eq!(it.shelf.restore("c", turn(1)), Ok(saved.state));
+}
+
+#[test]
+fn ram_keeps_the_latest_conversations_and_takes_back_what_was_read_from_disk() {
+    let it = Fixture::with(|config| config.max_warm_conversations = 2);
+    let heads = ["a", "b", "c"].map(|who| it.shelf.chat(who, who));
+    it.flush();
+    let tiers = || heads.each_ref().map(|head| it.shelf.read_back(head).unwrap());
+    assert_eq!(tiers(), [Tier::Disk, Tier::Ram, Tier::Ram]);
+    while it.store.core.promote_next() {}
+    assert_eq!(tiers(), [Tier::Ram, Tier::Disk, Tier::Ram]);
+    it.store.empty_ram().unwrap();
+    assert_eq!(tiers(), [Tier::Disk; 3]);
+}
+
+#[test]
+fn turns_are_written_behind_unasked_and_warmed_at_the_next_start() {
+    let eventually = |holds: &dyn Fn() -> bool| {
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while !holds() {
+            assert!(Instant::now() < deadline);
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    };
+    let dir = scratch();
+    let config = crate::config::StoreConfig { warm_at_start: true, ..config(dir.path()) };
+    let store = Store::open(&config, Vec::new()).unwrap();
+    let state = store.shelf(&Tenant::default()).chat("c", "one").state();
+    eventually(&|| store.gauges().snapshots == 1 && store.gauges().pending_bytes == 0);
+    drop(store);
+
+    let store = Store::open(&config, Vec::new()).unwrap();
+    let shelf = store.shelf(&Tenant::default());
+    eventually(&|| shelf.snapshot(&name("c"), None).unwrap().0.tier == Tier::Ram);
+    assert_eq!(shelf.find(state.keys[0], 5), Ok(vec![state.id]));
+    assert_eq!(shelf.find(prefix(&[1]), 5), Ok(Vec::new()));
+}

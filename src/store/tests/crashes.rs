@@ -1,0 +1,143 @@
+//! Every file operation of every change is failed in turn. The store must then hold the old state
+//! or the new one, whole, and the new one if the call succeeded.
+
+use std::sync::Arc;
+
+use super::faulty::{CUTS, Fault, Faulty};
+use super::support::*;
+use crate::domain::{ErrorKind, Result, Selector, StateId, Timestamp};
+use crate::store::disk::RealFiles;
+use crate::store::{SaveAs, Worth};
+
+type Contents = Vec<(String, Option<StateId>, Vec<(Selector, StateId)>)>;
+
+/// Every conversation's head and snapshots, each of them read back.
+fn contents(it: &Fixture) -> Contents {
+    let mut contents = Vec::new();
+    for summary in it.shelf.conversations(usize::MAX, None).unwrap().items {
+        let name = summary.conversation;
+        let snapshots = it.shelf.snapshots(&name, usize::MAX, None).unwrap().items.into_iter();
+        let restore = |selector: Selector| {
+            (selector.clone(), it.shelf.restore(name.as_str(), selector).unwrap())
+        };
+        let head = it.shelf.head(&name).unwrap().map(|head| head.id);
+        contents.push((name.to_string(), head, snapshots.map(|it| restore(it.selector)).collect()));
+    }
+    contents
+}
+
+/// Acknowledged saves, of which the index has synced only some.
+fn populated(files: &Arc<Faulty>) -> Fixture {
+    let it = Fixture::on(scratch(), files.clone(), |config| config.max_ram_bytes = 1 << 20);
+    let mut state = it.shelf.cache(None, None, "other");
+    it.shelf.save_as("other", &state, turn(1));
+    it.store.core.settle().unwrap();
+    for number in 1..=5 {
+        state = it.shelf.cache(Some(&state), Some("c"), "turn");
+        it.shelf.save_as("c", &state, turn(number));
+    }
+    it.shelf.cache(Some(&state), None, "only cached");
+    it.store.empty_ram().unwrap();
+    it
+}
+
+fn sweep(change: impl Fn(&Fixture) -> Result<()>) {
+    let reference = populated(&Arc::default());
+    let old = contents(&reference);
+    change(&reference).unwrap();
+    let new = contents(&reference);
+
+    for fault in (0..).flat_map(|n| [Fault::Once(n), Fault::From(n)]) {
+        let files = Arc::<Faulty>::default();
+        let it = populated(&files);
+        files.arm(fault);
+        let outcome = change(&it);
+        let struck = files.disarm();
+        let allowed = |found: &Contents| *found == new || outcome.is_err() && *found == old;
+
+        for cut in CUTS {
+            let after = Fixture::on(files.image(it.dir.path(), cut), Arc::new(RealFiles), |_| {});
+            let found = contents(&after);
+            assert!(allowed(&found), "{fault:?}, {cut:?}, {outcome:?}: {found:#?}");
+            after.assert_empties();
+        }
+        if matches!(fault, Fault::Once(_)) {
+            // The same process goes on, and a retry has the one effect.
+            change(&it).unwrap();
+            assert_eq!(contents(&it), new, "{fault:?}");
+            it.assert_empties();
+        }
+        if !struck {
+            assert!(matches!(fault, Fault::Once(3..)), "the change did next to nothing");
+            return;
+        }
+    }
+}
+
+fn save(it: &Fixture, how: SaveAs) -> Result<()> {
+    let (_, from) = it.shelf.snapshot(&name("c"), Some(&turn(5)))?;
+    let (state, fresh) = extend(Some(&from), Some("c"), "the new turn");
+    it.shelf.save(&name("c"), &it.shelf.put(state, fresh, Worth::Cached)?, how).map(drop)
+}
+
+#[test]
+fn a_save_is_whole_or_absent() {
+    sweep(|it| save(it, SaveAs::default()));
+}
+
+#[test]
+fn an_overwrite_leaves_the_old_snapshot_or_the_new() {
+    sweep(|it| save(it, at(turn(2))));
+}
+
+#[test]
+fn a_fork_is_whole_or_absent() {
+    sweep(|it| it.shelf.fork(&name("c"), Some(&turn(3)), &name("fork"), None).map(drop));
+}
+
+#[test]
+fn deleting_a_snapshot_is_all_or_nothing() {
+    sweep(|it| match it.shelf.delete_snapshot(&name("c"), &turn(5), None) {
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
+        other => other,
+    });
+}
+
+#[test]
+fn deleting_a_conversation_is_all_or_nothing() {
+    sweep(|it| it.shelf.delete_conversation(&name("c")).map(drop));
+}
+
+#[test]
+fn an_import_is_all_or_nothing() {
+    let source = Fixture::new();
+    source.shelf.chat("c", "one");
+    source.shelf.chat("c", "two");
+    let file = source.shelf.exported("c", None);
+    sweep(|it| it.shelf.imported("imported", &file).map(drop));
+}
+
+#[test]
+fn eviction_and_collection_never_touch_a_save() {
+    sweep(|it| {
+        it.store.core.clean(Timestamp(i64::MAX))?;
+        it.store.core.tick(Timestamp::now())
+    });
+}
+
+#[test]
+fn a_file_that_the_index_forgot_in_a_power_cut_is_not_trusted_by_a_later_save() {
+    let files = Arc::<Faulty>::default();
+    let it = populated(&files);
+    it.store.core.settle().unwrap();
+    it.store.core.clean(Timestamp(i64::MAX)).unwrap();
+    it.store.core.collect().unwrap();
+    for cut in CUTS {
+        let mut after = Fixture::on(files.image(it.dir.path(), cut), Arc::new(RealFiles), |_| {});
+        let (_, from) = after.shelf.snapshot(&name("c"), None).unwrap();
+        let again = after.shelf.cache(Some(&from), None, "only cached");
+        after.shelf.save_as("c", &again, turn(6));
+        after.restart();
+        assert_eq!(after.shelf.restore("c", turn(6)), Ok(again.id), "{cut:?}");
+    }
+}
