@@ -170,12 +170,7 @@ impl Batch<Input> {
         }
     }
 
-    pub fn requests(
-        self,
-        caller: Caller,
-        turn: TurnFields,
-        output: Output,
-    ) -> ApiResult<Batch<GenerateRequest>> {
+    pub fn requests(self, caller: Caller, turn: TurnFields, output: Output) -> ApiResult<Requests> {
         let shared = turn.request(caller, Input::Tokens(Vec::new()), output)?;
         if matches!(&self, Self::Many(inputs) if inputs.len() > 1) {
             let named = [
@@ -189,15 +184,30 @@ impl Batch<Input> {
                 ));
             }
         }
-        Ok(self.map(|input| GenerateRequest { input, ..shared.clone() }))
+        Ok(Requests { inputs: self, shared })
     }
 }
 
-impl Batch<GenerateRequest> {
+/// Prompts and what they share, which may be large and so is copied for one at a time.
+pub struct Requests {
+    inputs: Batch<Input>,
+    shared: GenerateRequest,
+}
+
+impl Requests {
+    pub async fn run<U, F: Future<Output = ApiResult<U>>>(
+        self,
+        run: impl Fn(GenerateRequest) -> F,
+    ) -> ApiResult<Batch<U>> {
+        self.inputs.run(move |input| run(GenerateRequest { input, ..self.shared.clone() })).await
+    }
+
+    /// The one request that a stream can carry.
     pub fn only(self) -> ApiResult<GenerateRequest> {
-        let only = <[_; 1]>::try_from(self.into_list());
-        only.map(|[request]| request)
-            .map_err(|_| ApiError::refused("stream", "stream one prompt at a time"))
+        match <[_; 1]>::try_from(self.inputs.into_list()) {
+            Ok([input]) => Ok(GenerateRequest { input, ..self.shared }),
+            Err(_) => Err(ApiError::refused("stream", "stream one prompt at a time")),
+        }
     }
 }
 

@@ -1,9 +1,11 @@
 //! The spec, its page, and the official client.
 
+use std::process::Command;
+
 use reqwest::Method;
 
 use super::{CHAT, Operation, hello, list};
-use crate::support::{Launch, Model, Reply, Server, json, run_python};
+use crate::support::{Launch, Model, Reply, Server, dev_cache, json, run_python};
 
 #[test]
 fn the_served_spec_is_the_committed_one_and_its_examples_work() {
@@ -32,6 +34,26 @@ fn the_served_spec_is_the_committed_one_and_its_examples_work() {
             reply.text()
         );
     }
+}
+
+#[test]
+fn replies_to_generated_requests_keep_to_the_spec() {
+    let server = Launch::new(Model::Qwen3).set("--context-length", "256").start();
+    server.chat(hello(json!({"conversation_id": "demo"})));
+    let checks = "not_a_server_error,status_code_conformance,content_type_conformance,\
+        response_headers_conformance,response_schema_conformance";
+
+    let output = Command::new(dev_cache().join("python/bin/schemathesis"))
+        .args(["run", &format!("{}/openapi.json", server.url), "--checks", checks])
+        .args(["--phases", "examples,fuzzing", "--max-examples", "10", "--seed", "1"])
+        // After a pause, generation would only ever answer 503.
+        .args(["--exclude-path", "/pause_generation", "--suppress-health-check", "all"])
+        .env("NO_PROXY", "127.0.0.1")
+        .current_dir(server.launch.path(""))
+        .output()
+        .expect("scripts/test installs Schemathesis");
+
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
 }
 
 #[test]

@@ -103,6 +103,13 @@ fn lists_pass_at_their_limit_and_are_refused_past_it() {
             .error(400, "invalid_request")
             .contains("10000")
     );
+    let book = "a".repeat((4 << 20) + 1);
+    for (path, body) in [
+        ("/tokenize", json!({"prompt": book})),
+        ("/tokenize_chat", json!({"messages": [user(&book)]})),
+    ] {
+        assert!(server.post(path, body).error(400, "invalid_request").contains("4194304"));
+    }
 }
 
 #[test]
