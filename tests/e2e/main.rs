@@ -2,4 +2,6 @@
 
 mod config;
 mod http;
+mod models;
+mod openai_package;
 mod support;

@@ -73,7 +73,7 @@ impl Settings {
 }
 
 pub fn read_optional(folder: &Path, file: &str) -> Result<Option<String>> {
-    match crate::sys::read_text(&folder.join(file)) {
+    match crate::sys::read_text(folder.join(file)) {
         Ok(text) => Ok(Some(text)),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error).with_context(|| format!("cannot read {file}")),

@@ -16,7 +16,7 @@ mod server;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-pub use client::{Client, Events, Reply};
+pub use client::{Client, Reply};
 pub use models::Model;
 pub use python::{python, run_python};
 pub use serde_json::{Value, json};
