@@ -2,7 +2,7 @@
 //!
 //! While it waits, the process holds no listener, store, key or outside connection.
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 
 use crate::config::Resolved;
 use crate::pod::{ControlDir, Verdict};
@@ -22,7 +22,13 @@ pub async fn until_restored(
     dir.announce_ready_for_snapshot()?;
     tracing::info!("ready for a snapshot");
 
-    if dir.wait().await? == Verdict::Captured {
+    let verdict = tokio::select! {
+        verdict = dir.wait() => verdict?,
+        // The agent could otherwise freeze its replacement half loaded.
+        () = control.worker_lost() => bail!("the worker died while waiting for the snapshot"),
+    };
+    if verdict == Verdict::Captured {
+        tracing::info!("the snapshot is complete");
         return Ok(None);
     }
     control.restored();
@@ -32,7 +38,8 @@ pub async fn until_restored(
     let actual = control.sample(true).await.context("cannot generate after the restore")?;
     ensure!(
         actual == expected,
-        "the restored model generates {actual:?}, but generated {expected:?} before its capture"
+        "the restored model generates {actual:?}, but generated {expected:?} before its capture; \
+         restore on the same kind of CPU, with the same build"
     );
     Ok(Some(resolved))
 }

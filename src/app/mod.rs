@@ -105,8 +105,8 @@ async fn serve_site(
     };
     let close = CancellationToken::new();
     let mut server = tokio::spawn(http::serve(listener, api, close.clone()));
-    control_dir.map(ControlDir::announce_restored).transpose()?;
     tracing::info!("listening on http://{address}");
+    control_dir.map(ControlDir::announce_restored).transpose()?;
 
     tokio::select! {
         () = stop.cancelled() => {}

@@ -19,7 +19,7 @@ mod validate;
 mod value;
 mod view;
 
-pub use keys::{Keys, TenantKey};
+pub use keys::Keys;
 pub use launch::Resolved;
 pub use passes::Host;
 pub use raw::Raw;

@@ -312,6 +312,12 @@ impl Control {
         self.change(Change::Capture);
     }
 
+    /// Resolves once the worker has died, unless it is back already.
+    pub async fn worker_lost(&self) {
+        let mut state = self.0.state.subscribe();
+        state.wait_for(|shared| shared.lifecycle.phase == Phase::Restarting).await.ok();
+    }
+
     /// This process is a clone, and must not pass for its original or its siblings.
     pub fn restored(&self) {
         *self.0.identity.lock() = Identity { instance_id: new_instance_id(), restored: true };

@@ -15,12 +15,13 @@ use crate::domain::{ErrorKind, FinishReason, Tier};
 const PREFIX: &str = "snapserve";
 
 type Label = [(&'static str, &'static str); 1];
+type Status = [(&'static str, u16); 1];
 type Counters = Family<Label, Counter>;
 type Histograms = Family<Label, Histogram, fn() -> Histogram>;
 
 pub struct Metrics {
     registry: Registry,
-    responses: Family<(Label, [(&'static str, u16); 1]), Counter>,
+    responses: Family<(Label, Status), Counter>,
     finished: Counters,
     reused_tokens: Counters,
     computed_tokens: Counter,

@@ -1,7 +1,9 @@
 //! Tests through the real binary, worker and engine. One module for each area.
 
+mod commands;
 mod config;
 mod http;
 mod models;
 mod openai_package;
+mod pod;
 mod support;

@@ -1,0 +1,216 @@
+//! `snapserve probe` and `snapserve snapshots` against a running server.
+
+use std::fs::{self, File};
+use std::process::{Command, Stdio};
+
+use axum::body::Bytes;
+use axum::http::{StatusCode, Uri};
+use reqwest::Method;
+
+use crate::support::{Client, Launch, Model, Reply, Server, Value, json, user};
+
+fn snapserve(url: &str, arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_snapserve"));
+    command.env_clear().args(arguments).args(["--url", url]);
+    command
+}
+
+#[track_caller]
+fn succeeds(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// All that it printed.
+#[track_caller]
+fn fails(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert_eq!(output.status.code(), Some(1), "{printed}");
+    printed
+}
+
+fn conversations(server: &Client) -> Value {
+    server.post("/list_conversations", json!({})).ok()["conversations"].take()
+}
+
+fn chat(server: &Client, conversation: &str, history: &str, text: &str) {
+    server.chat(json!({
+        "conversation_id": conversation, "history": history, "messages": [user(text)], "max_tokens": 4,
+    }));
+}
+
+/// A front for `server` that alters one route's replies. It lasts as long as the runtime.
+fn faulty(
+    server: &Client,
+    route: &'static str,
+    fault: fn(&mut Reply),
+) -> (String, tokio::runtime::Runtime) {
+    let server = server.clone();
+    let forward = async move |uri: Uri, body: Bytes| {
+        let relay = move || {
+            let mut reply = Reply::of(server.request(Method::POST, uri.path()).body(body));
+            if uri.path() == route {
+                fault(&mut reply);
+            }
+            (StatusCode::from_u16(reply.status).unwrap(), reply.json.to_string())
+        };
+        tokio::task::spawn_blocking(relay).await.unwrap()
+    };
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    runtime.spawn(axum::serve(listener, axum::Router::new().fallback(forward)).into_future());
+    (url, runtime)
+}
+
+#[test]
+fn the_probe_passes_on_every_kind_of_model_and_leaves_nothing() {
+    for (model, policy) in Model::KINDS.into_iter().zip(["every_turn", "manual_only", "every_turn"])
+    {
+        let server = Launch::new(model).set("--snapshot-trigger-policy", policy).start();
+        let report = succeeds(&mut snapserve(&server.url, &["probe"]));
+        assert!(report.contains("ok  restore") && report.ends_with("\npassed\n"), "{report}");
+        assert_eq!(conversations(&server), json!([]));
+    }
+}
+
+#[test]
+fn the_probe_catches_a_bad_restore_and_still_cleans_up() {
+    let server = Server::start(Model::Llama);
+    type Fault = fn(&mut Reply);
+    let faults: [(_, Fault, _); 4] = [
+        (
+            "/restore_snapshot",
+            |r| r.json["output_ids"][7] = json!(-1),
+            "the snapshot continues with",
+        ),
+        (
+            "/restore_snapshot",
+            |r| r.json["reuse"]["reused_tokens"] = json!(0),
+            "only 0 of the snapshot's",
+        ),
+        (
+            "/save_snapshot",
+            |r| r.json = json!({"success": false, "message": "no\u{1b}"}),
+            r"no\u001b",
+        ),
+        ("/generate", |r| r.json["output_ids"] = json!([]), "failed to generate"),
+    ];
+    for (route, fault, complaint) in faults {
+        let (url, _front) = faulty(&server, route, fault);
+        let report = fails(&mut snapserve(&url, &["probe"]));
+        assert!(report.contains(complaint), "{report}");
+        assert_eq!(conversations(&server), json!([]));
+    }
+}
+
+#[test]
+fn the_probe_uses_each_routes_own_key() {
+    let launch =
+        Launch::new(Model::Llama).args(["--api-key", "ordinary", "--admin-api-key", "admin"]);
+    let mut server = launch.start();
+    let key_file = launch.path("key");
+    fs::write(&key_file, "\u{feff}admin\r\n").unwrap();
+    let url = format!("{}/v1/", server.url);
+
+    succeeds(
+        snapserve(&url, &["probe", "--api-key", "ordinary"])
+            .env("SNAPSERVE_ADMIN_API_KEY_FILE", key_file),
+    );
+
+    let report = fails(&mut snapserve(&url, &["probe", "--admin-api-key", "admin"]));
+    assert!(report.contains("failed to generate") && report.contains("--api-key-file"), "{report}");
+    let report = fails(snapserve(&url, &["probe"]).env("SNAPSERVE_API_KEY", "ordinary"));
+    assert!(report.contains("failed to save") && report.contains("may be left behind"), "{report}");
+    server.terminate();
+    assert!(fails(&mut snapserve(&url, &["probe"])).contains("no answer from"));
+}
+
+#[test]
+fn without_snapshots_the_probe_checks_generation_and_says_so() {
+    let server = Launch::new(Model::Llama).args(["--no-enable-snapshot-persistence"]).start();
+    let report = succeeds(&mut snapserve(&server.url, &["probe"]));
+    assert!(report.contains("generation only"), "{report}");
+}
+
+#[test]
+fn an_operator_inspects_forks_and_deletes_snapshots() {
+    let server = Server::start(Model::Llama);
+    let command = |line: &str| {
+        snapserve(
+            &server.url,
+            &["snapshots"].into_iter().chain(line.split(' ')).collect::<Vec<_>>(),
+        )
+    };
+    let run = |line: &str| succeeds(&mut command(line));
+    let names = |text: String| -> Vec<String> {
+        text.lines().map(|line| line.split("  ").next().unwrap().to_owned()).collect()
+    };
+    chat(&server, "trip", "full", "Plan a trip.");
+    chat(&server, "trip", "append", "By train.");
+    server.post("/restore_snapshot", json!({"conversation_id": "trip", "turn_number": 1})).ok();
+    chat(&server, "trip", "append", "By boat.");
+
+    assert_eq!(run("fork trip --turn 2 --to-branch rail"), "forked to branch rail of trip\n");
+    assert_eq!(names(run("list trip")), ["SNAPSHOT", "turn 1", "turn 2", "turn 3", "branch rail"]);
+    assert_eq!(
+        names(run("tree trip")),
+        ["* turn 1", "├─* turn 2", "│ └─* branch rail", "* turn 3"]
+    );
+    let shown: Value = serde_json::from_str(&run("show trip --branch rail --json")).unwrap();
+    assert!(run("show trip --turn 2").contains(shown["state_id"].as_str().unwrap()));
+
+    run("fork trip --to \u{202e}copy");
+    let all = run("list");
+    assert!(
+        all.contains(r"\u202ecopy") && !all.contains(['\u{202e}']) && !all.contains(" - "),
+        "{all}"
+    );
+    assert_eq!(run("delete trip --turn 2"), "deleted turn 2 of trip\n");
+    assert!(fails(&mut command("show trip --turn 2")).contains("HTTP 404"));
+    assert_eq!(command("delete trip").output().unwrap().status.code(), Some(2));
+    assert_eq!(run("delete trip --all"), "deleted trip; its forks remain: \\u202ecopy\n");
+    assert_eq!(run("list trip"), "no snapshots\n");
+    assert_eq!(run("verify"), "1 checked, 0 damaged\n");
+
+    let (url, _front) = faulty(&server, "/verify_snapshots", |reply| {
+        reply.json["damaged"] =
+            json!([{"conversation_id": "c", "turn_number": 4, "problem": "rot"}]);
+    });
+    assert!(
+        fails(&mut snapserve(&url, &["snapshots", "verify"])).starts_with("turn 4 of c: rot\n")
+    );
+}
+
+#[test]
+fn a_conversation_moves_between_servers_by_file_or_pipe() {
+    let (from, to) = (Server::start(Model::Hybrid), Server::start(Model::Hybrid));
+    chat(&from, "trip", "full", "Plan a trip.");
+    chat(&from, "trip", "append", "By train.");
+    let export = |more: &[&str]| {
+        let mut command = snapserve(&from.url, &[&["snapshots", "export"], more].concat());
+        command.current_dir(from.launch.path(""));
+        command
+    };
+    let file = from.launch.path("trip.bin");
+    let import = |more: &[&str]| snapserve(&to.url, &[&["snapshots", "import"], more].concat());
+
+    assert!(
+        fails(&mut export(&["unknown", "-o", "trip.bin"])).contains("HTTP 404") && !file.exists()
+    );
+    succeeds(&mut export(&["trip", "-o", "trip.bin"]));
+    assert!(fails(&mut export(&["trip", "-o", "trip.bin"])).contains("--force"));
+    let imported = succeeds(&mut import(&[file.to_str().unwrap()]));
+    assert_eq!(imported, "imported turn 1 of trip\nimported turn 2 of trip\n");
+
+    let mut sender = export(&["trip", "--turn", "2"]).stdout(Stdio::piped()).spawn().unwrap();
+    let imported = succeeds(import(&["-", "--to", "a&b=c"]).stdin(sender.stdout.take().unwrap()));
+    assert!(sender.wait().unwrap().success());
+    assert_eq!(imported, "imported turn 2 of a&b=c\n");
+    chat(&to, "a&b=c", "append", "And back.");
+
+    File::options().write(true).open(&file).unwrap().set_len(1000).unwrap();
+    assert!(fails(&mut import(&[file.to_str().unwrap(), "--to", "cut"])).contains("HTTP"));
+}
