@@ -9,7 +9,7 @@ use std::sync::Once;
 use anyhow::{Context, bail, ensure};
 use llama_cpp_sys_2 as ffi;
 
-use super::log;
+use super::{cpu, log};
 use crate::config::EngineConfig;
 use crate::domain::{Token, TokenKind, Vocabulary};
 
@@ -26,11 +26,10 @@ unsafe impl Sync for Model {}
 impl Model {
     pub fn load(path: &Path, config: &EngineConfig) -> anyhow::Result<Self> {
         static BACKEND: Once = Once::new();
-        BACKEND.call_once(|| {
-            log::install();
-            // SAFETY: called once, before any other use of the engine.
-            unsafe { ffi::llama_backend_init() }
-        });
+        log::install();
+        cpu::load_backend()?;
+        // SAFETY: called once, before any other use of the engine.
+        BACKEND.call_once(|| unsafe { ffi::llama_backend_init() });
         // SAFETY: takes no argument.
         if config.gpu_layers != 0 && !unsafe { ffi::llama_supports_gpu_offload() } {
             bail!(
