@@ -68,3 +68,13 @@ pub enum FinishReason {
     /// The client left, or an operator paused generation.
     Aborted,
 }
+
+impl FinishReason {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::StopToken(_) | Self::StopString(_) => "stop",
+            Self::Length => "length",
+            Self::Aborted => "abort",
+        }
+    }
+}

@@ -6,6 +6,7 @@ use std::ptr;
 
 use llama_cpp_sys_2 as ffi;
 
+use super::log;
 use crate::domain::{Constraint, ErrorKind, Result};
 
 pub fn grammar(constraint: &Constraint) -> Result<String> {
@@ -29,13 +30,18 @@ fn schema_rules(schema: &str) -> Result<String> {
     };
     let schema = CString::new(schema).map_err(|_| refusal())?;
     let mut text = ptr::null_mut();
+    // SAFETY: the schema is terminated and outlives the call.
+    let (status, warned) = log::hushed(|| unsafe {
+        ffi::llama_rs_json_schema_to_grammar(schema.as_ptr(), true, &mut text)
+    })?;
+    if status != ffi::LLAMA_RS_STATUS_OK {
+        return Err(refusal());
+    }
+    if warned {
+        tracing::warn!("a JSON schema has a part, such as a pattern, that cannot be enforced");
+    }
     // SAFETY: on success the engine hands over a terminated string, which is copied and then freed.
     unsafe {
-        if ffi::llama_rs_json_schema_to_grammar(schema.as_ptr(), true, &mut text)
-            != ffi::LLAMA_RS_STATUS_OK
-        {
-            return Err(refusal());
-        }
         let rules = CStr::from_ptr(text).to_string_lossy().into_owned();
         ffi::llama_rs_string_free(text);
         Ok(rules)

@@ -106,9 +106,9 @@ impl Stage {
         };
         let text = CString::new(text).map_err(|error| refusal(error.to_string()))?;
         // SAFETY: the strings outlive the call, and the `Sampler` keeps the vocabulary alive.
-        let raw = unsafe {
+        let (raw, _) = log::hushed(|| unsafe {
             ffi::llama_rs_sampler_init_grammar(model.vocab, text.as_ptr(), c"root".as_ptr())
-        };
+        })?;
         NonNull::new(raw).map(Self).ok_or_else(|| refusal(log::complaints()))
     }
 

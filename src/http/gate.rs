@@ -33,14 +33,16 @@ pub struct Gate {
 
 pub async fn guard(State(gate): State<Gate>, request: Request, next: Next) -> Response {
     let id = request_id(request.headers());
-    let span = info_span!("request", ?id, method = %request.method(), route = gate.route, rid = tracing::field::Empty);
+    // As a string, it is escaped once in either log format.
+    let shown = &*String::from_utf8_lossy(id.as_bytes());
+    let span = info_span!("request", id = shown, method = %request.method(), route = gate.route);
 
     let started = Instant::now();
     let outcome = gate.pass(request, next).instrument(span.clone()).await;
     span.in_scope(|| log(&outcome, gate.level, started));
 
     let mut response = outcome.unwrap_or_else(|error| error.render(gate.dialect));
-    response.headers_mut().insert(REQUEST_ID, id);
+    response.headers_mut().insert(REQUEST_ID, id.clone());
     gate.metrics.responded(gate.route, response.status().as_u16());
     response
 }

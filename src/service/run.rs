@@ -17,7 +17,7 @@ use super::prepare::Prompt;
 use super::resume::Resumption;
 use super::turn::Floor;
 use super::{Completion, Delta, Event, Generation, History, ReuseReport, Service, blocking};
-use crate::domain::{Digest, Message, Result, Role, Sampling, Token, TokenLogprob};
+use crate::domain::{Digest, Message, Result, Role, Sampling, Tier, Token, TokenLogprob};
 use crate::prompt::{Fragment, ReplyParser};
 use crate::protocol::{Call, Command, Finish, Goal, Job, Reply, Step};
 use crate::supervisor::Replies;
@@ -90,8 +90,14 @@ impl Run {
             .ok();
 
         let relay = Relay { replies, capture_requests, events: &events, abort };
+        let (metrics, rid) = (self.service.metrics(), self.order.rid.clone());
         let completion = relay.until_done(self, prompt_tokens, &in_flight).await;
         drop(in_flight);
+        if let Err(error) = &completion {
+            // A stream has had its 200 by now, so nothing else would show this.
+            metrics.failed("generate", error.kind);
+            tracing::warn!(rid = rid.as_str(), code = error.kind.code(), "generation failed");
+        }
         events.send(completion.map(|completion| Event::Done(Box::new(completion)))).ok();
     }
 
@@ -242,11 +248,15 @@ impl Relay<'_> {
 
         let Reading { text, output_ids, logprobs, .. } = reading;
         metrics.finished(&reason, output_ids.len() as u32, arrived.elapsed());
-        tracing::debug!(
+        tracing::info!(
+            rid = rid.as_str(),
+            reason = reason.name(),
+            source = reuse.source.map_or("none", Tier::name),
             reused = finish.reused,
             computed = finish.computed,
             generated = output_ids.len(),
             miss_reason,
+            ms = arrived.elapsed().as_millis() as u64,
             "finished"
         );
         let (embedding, turn) = (finish.embedding, kept.turn?);

@@ -125,12 +125,7 @@ impl Metrics {
     }
 
     pub fn finished(&self, reason: &FinishReason, generated_tokens: u32, since_arrival: Duration) {
-        let reason = match reason {
-            FinishReason::StopToken(_) | FinishReason::StopString(_) => "stop",
-            FinishReason::Length => "length",
-            FinishReason::Aborted => "abort",
-        };
-        self.finished.get_or_create(&[("reason", reason)]).inc();
+        self.finished.get_or_create(&[("reason", reason.name())]).inc();
         self.generated_tokens.inc_by(generated_tokens.into());
         self.request.observe(since_arrival.as_secs_f64());
     }

@@ -4,6 +4,7 @@ mod commands;
 mod config;
 mod http;
 mod models;
+mod observability;
 mod openai_package;
 mod pod;
 mod support;

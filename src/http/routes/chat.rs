@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::{complete, start};
+use super::complete;
 use crate::http::body::{Call, request};
 use crate::http::error::ApiResult;
 use crate::http::sse;
@@ -55,7 +55,7 @@ pub async fn create(
     };
     let request = body.turn.request(caller, Input::Chat(chat), output)?;
     if body.stream.stream == Some(true) {
-        return Ok(stream(&service, start(&service, request).await?, body.stream.include_usage()));
+        return Ok(stream(&service, service.generate(request).await?, body.stream.include_usage()));
     }
     let completion = complete(&service, request).await?;
     let choice = ChatChoice {

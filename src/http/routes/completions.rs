@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
 
-use super::{complete, plain_text, start};
+use super::{complete, plain_text};
 use crate::domain::{TokenLogprob, Vocabulary};
 use crate::http::body::{Call, TextOrList, request};
 use crate::http::error::ApiResult;
@@ -63,7 +63,7 @@ pub async fn create(
     if body.stream.stream == Some(true) {
         return Ok(stream(
             &service,
-            start(&service, requests.only()?).await?,
+            service.generate(requests.only()?).await?,
             body.stream.include_usage(),
         ));
     }

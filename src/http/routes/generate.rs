@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{complete, plain_text, start};
+use super::{complete, plain_text};
 use crate::domain::{FinishReason, Vocabulary};
 use crate::http::body::{Call, request};
 use crate::http::error::ApiResult;
@@ -57,7 +57,7 @@ pub async fn generate(
     output.max_tokens.get_or_insert(MAX_NEW_TOKENS);
     let requests = body.prompt.inputs()?.requests(caller, body.turn, output)?;
     if body.own.stream == Some(true) {
-        return Ok(stream(&service, start(&service, requests.only()?).await?, body.logprobs));
+        return Ok(stream(&service, service.generate(requests.only()?).await?, body.logprobs));
     }
     let completions = requests.run(|request| complete(&service, request)).await?;
     let vocabulary = &service.model().vocabulary;

@@ -27,7 +27,7 @@ use serde_json::{Map, Value};
 use super::error::ApiResult;
 use crate::domain::Timestamp;
 use crate::prompt::Fragment;
-use crate::service::{Completion, GenerateRequest, Generation, Service};
+use crate::service::{Completion, GenerateRequest, Service};
 
 #[derive(Clone)]
 pub struct App {
@@ -43,14 +43,8 @@ impl FromRef<App> for Service {
     }
 }
 
-async fn start(service: &Service, request: GenerateRequest) -> ApiResult<Generation> {
-    let generation = service.generate(request).await?;
-    tracing::Span::current().record("rid", tracing::field::debug(generation.rid.as_str()));
-    Ok(generation)
-}
-
 async fn complete(service: &Service, request: GenerateRequest) -> ApiResult<Completion> {
-    Ok(start(service, request).await?.completion().await?)
+    Ok(service.generate(request).await?.completion().await?)
 }
 
 /// The text of a step whose prompt was not a chat.

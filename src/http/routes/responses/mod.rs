@@ -16,7 +16,6 @@ use utoipa::ToSchema;
 use self::assembler::Assembler;
 use self::input::InputItem;
 use self::output::{Echo, ResponseObject, StreamEvent};
-use super::start;
 use crate::domain::Chat;
 use crate::http::auth::Caller;
 use crate::http::body::{Call, TextOrList, request};
@@ -145,7 +144,7 @@ pub async fn create(
 ) -> ApiResult<Response> {
     let streamed = body.own.stream == Some(true);
     let (request, echo) = body.read(caller)?;
-    let mut generation = start(&service, request).await?;
+    let mut generation = service.generate(request).await?;
     let response = ResponseObject::new(&generation.rid, &service.model().served_name, echo);
     let mut assembler = Assembler::new(response, service.model().vocabulary.clone());
     if streamed {
