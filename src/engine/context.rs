@@ -24,6 +24,8 @@ pub fn slot_cells(context_length: u32) -> u32 {
 pub struct Context {
     raw: NonNull<ffi::llama_context>,
     model: Arc<Model>,
+    #[cfg(target_arch = "x86_64")]
+    _attention: super::attention::Attention,
 }
 
 /// One slot's share of a pass.
@@ -71,10 +73,17 @@ impl Context {
         // Both keep a slot's rows in token order, which cutting state into spans relies on.
         params.flash_attn_type = ffi::LLAMA_FLASH_ATTN_TYPE_ENABLED;
         params.swa_full = true;
+        #[cfg(target_arch = "x86_64")]
+        let _attention = super::attention::Attention::install(&mut params);
         // SAFETY: the model is live, and this context keeps it so.
         let raw = unsafe { ffi::llama_init_from_model(model.raw.as_ptr(), params) };
         let raw = NonNull::new(raw).with_context(log::complaints).with_context(failure)?;
-        let context = Self { raw, model };
+        let context = Self {
+            raw,
+            model,
+            #[cfg(target_arch = "x86_64")]
+            _attention,
+        };
         ensure!(
             !context.memory().is_null(),
             "this model keeps no state; use a decoder-only language model"

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(target_arch = "x86_64")]
+mod attention;
 mod context;
 mod cpu;
 mod grammar;
