@@ -6,18 +6,17 @@ use anyhow::{Context, bail, ensure};
 
 use crate::config::Resolved;
 use crate::pod::{ControlDir, Verdict};
-use crate::service::Service;
+use crate::service::Control;
 
 /// Gives the restored pod's configuration, or nothing in the original, whose work is done.
 pub async fn until_restored(
-    service: &Service,
+    control: &Control,
     dir: &ControlDir,
     captured: &Resolved,
 ) -> anyhow::Result<Option<Resolved>> {
-    let control = service.control();
     let expected = control.sample(true).await.context("the warm-up failed")?;
     control.sample(false).await.context("the warm-up failed")?;
-    control.release(&[]).await.context("cannot release memory for the snapshot")?;
+    control.release_for_capture().await.context("cannot release memory for the snapshot")?;
     control.captured();
     dir.announce_ready_for_snapshot()?;
     tracing::info!("ready for a snapshot");

@@ -10,9 +10,9 @@ use anyhow::Context;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{Resolved, Site};
+use crate::config::{Config, Resolved, Site};
 use crate::pod::ControlDir;
-use crate::service::{Service, new_instance_id};
+use crate::service::{AnyWorker, Relay, Service, new_instance_id};
 use crate::telemetry::ForwardPasses;
 use crate::{http, model};
 
@@ -49,48 +49,67 @@ async fn run(
     }
     let instance_id = new_instance_id();
     let passes = match &config.forward_pass_metrics {
-        Some(passes) => Some(Arc::new(ForwardPasses::open(passes, instance_id.clone()).await?)),
-        None => None,
+        // SGLang has a publisher of its own.
+        Some(passes) if config.sglang.is_none() => {
+            Some(Arc::new(ForwardPasses::open(passes, instance_id.clone()).await?))
+        }
+        _ => None,
     };
-    let start = async {
-        Service::start(&config, model::prepare(&config.model).await?, instance_id, passes.clone())
-            .await
-    };
-    let Some(service) = stop.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
+    let start = start_worker(&config, instance_id, passes.clone());
+    let Some(worker) = stop.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
 
     let outcome = async {
         let resolved = match control_dir {
             None => Some(resolved),
             Some(dir) => stop
-                .run_until_cancelled(capture::until_restored(&service, dir, &resolved))
+                .run_until_cancelled(capture::until_restored(worker.control(), dir, &resolved))
                 .await
                 .transpose()?
                 .flatten(),
         };
         match resolved {
-            Some(resolved) => serve_site(&service, &resolved, control_dir, stop).await,
+            Some(resolved) => serve_site(&worker, &resolved, control_dir, stop).await,
             None => Ok(()),
         }
     }
     .await;
-    service.control().stop().await;
-    let flushed = service.close_store().await.context("not every conversation could be written");
+    worker.control().stop().await;
+    let flushed = match worker.builtin() {
+        Some(service) => {
+            service.close_store().await.context("not every conversation could be written")
+        }
+        None => Ok(()),
+    };
     if let Some(passes) = passes {
         passes.close().await;
     }
     outcome.and(flushed)
 }
 
+async fn start_worker(
+    config: &Config,
+    instance_id: String,
+    passes: Option<Arc<ForwardPasses>>,
+) -> anyhow::Result<AnyWorker> {
+    Ok(match &config.sglang {
+        Some(sglang) => AnyWorker::Sglang(Relay::start(config, sglang, instance_id).await?),
+        None => {
+            let file = model::prepare(&config.model).await?;
+            AnyWorker::Builtin(Service::start(config, file, instance_id, passes).await?)
+        }
+    })
+}
+
 /// Binds what may differ between pods (keys, store, address) and serves until told to stop.
 async fn serve_site(
-    service: &Service,
+    worker: &AnyWorker,
     resolved: &Resolved,
     control_dir: Option<&ControlDir>,
     stop: &CancellationToken,
 ) -> anyhow::Result<()> {
     let site = resolved.site();
     let keys = site.keys.read()?;
-    if let Some(store) = site.store.clone() {
+    if let Some((service, store)) = worker.builtin().zip(site.store.clone()) {
         let quotas =
             keys.tenants.iter().filter_map(|key| Some((key.tenant.clone(), key.max_disk_bytes?)));
         service.open_store(store, quotas.collect()).await?;
@@ -98,7 +117,7 @@ async fn serve_site(
     let listener = bind(site).await?;
     let address = listener.local_addr()?;
     let api = http::Api {
-        service: service.clone(),
+        worker: worker.clone(),
         keys,
         config: resolved.config().http.clone(),
         settings: resolved.flat(),
@@ -112,9 +131,9 @@ async fn serve_site(
         () = stop.cancelled() => {}
         ended = &mut server => return ended?,
     }
-    let busy = service.control().in_flight() > 0;
+    let busy = worker.control().in_flight() > 0;
     tracing::info!("shutting down");
-    if let Err(error) = service.control().wind_down().await {
+    if let Err(error) = worker.control().wind_down().await {
         tracing::warn!(%error, "the drain did not end cleanly");
     }
     if busy {

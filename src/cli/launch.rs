@@ -14,6 +14,8 @@ use crate::config::{Kind, Raw, Resolved};
 const FORMS: &str = "Each flag can also be a SNAPSERVE_<FLAG> variable or a key in the --config \
     file. The flag wins, then the variable. Each switch has a --no- form.";
 
+const FOR_SGLANG: &str = "SGLANG_ARGS";
+
 pub struct Launch {
     flags: Vec<(&'static Setting, String)>,
     file: Option<PathBuf>,
@@ -79,6 +81,9 @@ fn arguments(setting: &Setting) -> Vec<Arg> {
             return vec![on, off.action(ArgAction::SetTrue).overrides_with(setting.long())];
         }
         Kind::List(name) => flag.value_name(name).action(ArgAction::Append),
+        Kind::Text(name) if setting == settings::WORKER_ARGS => {
+            flag.value_name(name).allow_hyphen_values(true)
+        }
         Kind::Text(name) | Kind::Path(name) => flag.value_name(name),
         Kind::Integer(..) => flag.value_name("N"),
         Kind::Seconds => flag.value_name("SECONDS"),
@@ -95,6 +100,15 @@ fn environment_help() -> String {
     format!("{}:{}\n\n{FORMS}", settings::ENVIRONMENT, rows.collect::<String>())
 }
 
+/// The flag's line, and then the words after `--`.
+fn worker_args(matches: &ArgMatches) -> Option<String> {
+    let line = matches.get_one::<String>(&settings::WORKER_ARGS.long()).cloned();
+    let words = matches.get_many::<String>(FOR_SGLANG).into_iter().flatten();
+    let words = words.map(|word| shlex::try_quote(word).expect("an argument holds no NUL").into());
+    let parts: Vec<String> = line.into_iter().chain(words).collect();
+    (!parts.is_empty()).then(|| parts.join(" "))
+}
+
 impl Args for Launch {
     fn augment_args(command: Command) -> Command {
         let file = Arg::new("config")
@@ -102,9 +116,13 @@ impl Args for Launch {
             .value_name("FILE")
             .value_parser(value_parser!(PathBuf))
             .help("A TOML file whose keys are these flags' names");
+        let for_sglang = Arg::new(FOR_SGLANG)
+            .last(true)
+            .num_args(0..)
+            .help("With --worker sglang: its own arguments");
         command
             .args_override_self(true)
-            .arg(file)
+            .args([file, for_sglang])
             .args(with_flags().flat_map(arguments))
             .after_help(FORMS)
             .after_long_help(environment_help())
@@ -120,6 +138,9 @@ impl FromArgMatches for Launch {
         let flags = with_flags().filter_map(|setting| {
             if setting.kind == Kind::Switch && matches.get_flag(&negation(setting)) {
                 return Some((setting, "false".to_owned()));
+            }
+            if setting == settings::WORKER_ARGS {
+                return worker_args(matches).map(|line| (setting, line));
             }
             let texts: Vec<String> = matches.get_many(&setting.long())?.cloned().collect();
             Some((setting, texts.join(",")))

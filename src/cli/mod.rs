@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::{app, pod, telemetry, worker};
+use crate::{app, pod, supervisor, telemetry, worker};
 use client::Connection;
 use launch::Launch;
 use snapshots::Snapshots;
@@ -36,6 +36,8 @@ enum Command {
     Snapshots(Snapshots),
     #[command(hide = true)]
     Worker,
+    #[command(hide = true)]
+    Keeper,
 }
 
 /// Runs the `snapserve` command with this process's arguments and environment.
@@ -50,6 +52,7 @@ pub fn run() -> ExitCode {
         Command::Probe(connection) => probe::run(connection),
         Command::Snapshots(snapshots) => snapshots.run(),
         Command::Worker => worker::run(),
+        Command::Keeper => supervisor::sglang::keep(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

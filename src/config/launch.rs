@@ -8,7 +8,7 @@ use super::settings::*;
 use super::validate::validate;
 use super::value::{GIB, Kind};
 use super::view::View;
-use super::{Host, Raw, RestoredEnv, passes};
+use super::{Host, Raw, RestoredEnv, passes, sglang};
 
 #[derive(Clone)]
 pub struct Resolved {
@@ -60,9 +60,13 @@ impl Resolved {
         Ok(Resolved { config: self.config.clone(), ..rebound })
     }
 
-    /// Each setting's value, without the secret ones.
+    /// Each setting's value, without the secret ones. SGLang's arguments may hold some too.
     pub fn flat(&self) -> Map<String, Value> {
-        let public = self.view.entries().iter().filter(|entry| entry.setting.kind != Kind::Secret);
+        let public = self
+            .view
+            .entries()
+            .iter()
+            .filter(|entry| entry.setting.kind != Kind::Secret && entry.setting != WORKER_ARGS);
         public.map(|entry| (entry.setting.key(), entry.json())).collect()
     }
 
@@ -80,6 +84,7 @@ fn config(view: &View) -> Config {
     Config {
         model: model(view),
         engine: engine(view),
+        sglang: view.runs_sglang().then(|| sglang::config(view)),
         service: service(view),
         http: HttpConfig { cors_origins: view.get(CORS_ORIGIN).unwrap_or_default() },
         control_dir: view.get(SNAPSHOT_CONTROL_DIR),
@@ -145,7 +150,7 @@ fn site(view: &View) -> Site {
     Site {
         host: view.must(HOST),
         port: view.must(PORT),
-        store: view.is_on(ENABLE_SNAPSHOT_PERSISTENCE).then(|| store(view)),
+        store: view.has_store().then(|| store(view)),
         keys: KeySources {
             api: key(API_KEY, API_KEY_FILE),
             admin: key(ADMIN_API_KEY, ADMIN_API_KEY_FILE),

@@ -15,6 +15,7 @@ mod raw;
 mod resolved;
 mod restored;
 pub mod settings;
+mod sglang;
 mod validate;
 mod value;
 mod view;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::settings::{self, Setting};
 use super::value::{Kind, Source, parse_switch};
-use super::{RestoredEnv, file};
+use super::{RestoredEnv, file, sglang};
 
 /// Has no `Debug`: it may hold keys.
 #[derive(Clone)]
@@ -15,12 +15,13 @@ pub struct Raw {
     variables: BTreeMap<String, OsString>,
     file: Vec<(&'static Setting, String, Source)>,
     restored: RestoredEnv,
-    /// What was wrong with the file, kept for the validation stage.
+    pub(super) sglang: sglang::Options,
+    /// What was wrong with the files, kept for the validation stage.
     pub(super) problems: Vec<String>,
 }
 
 impl Raw {
-    /// Reads the file that `--config`, or else `SNAPSERVE_CONFIG`, names.
+    /// Reads the file that `--config`, or else `SNAPSERVE_CONFIG`, names, and SGLang's.
     pub fn gather(
         flags: Vec<(&'static Setting, String)>,
         config_file: Option<PathBuf>,
@@ -30,11 +31,18 @@ impl Raw {
             .into_iter()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
             .collect();
-        let restored = RestoredEnv::default();
-        let mut raw = Self { flags, variables, file: Vec::new(), restored, problems: Vec::new() };
+        let (restored, sglang) = Default::default();
+        let mut raw =
+            Self { flags, variables, file: Vec::new(), restored, sglang, problems: Vec::new() };
         let named = raw.variables.get("SNAPSERVE_CONFIG").filter(|path| !path.is_empty());
         if let Some(path) = config_file.or_else(|| named.map(PathBuf::from)) {
             raw.read_file(&path);
+        }
+        if let Some((line, _)) = raw.asked(settings::WORKER_ARGS) {
+            match sglang::Options::read(&line.to_string_lossy()) {
+                Ok(options) => raw.sglang = options,
+                Err(problem) => raw.problems.push(problem),
+            }
         }
         raw
     }

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 pub struct Config {
     pub model: ModelConfig,
     pub engine: EngineConfig,
+    /// Absent when the built-in worker runs the model.
+    pub sglang: Option<SglangConfig>,
     pub service: ServiceConfig,
     pub http: HttpConfig,
     /// The agent's control directory. Its presence is snapshot mode.
@@ -64,6 +66,17 @@ pub struct EngineConfig {
     pub cache_type: CacheType,
     pub memory_saver: bool,
     pub forward_pass_metrics: bool,
+}
+
+/// What is asked of SGLang, beside the model and the two switches of `EngineConfig`.
+#[derive(Clone, Debug)]
+pub struct SglangConfig {
+    pub command: Vec<String>,
+    pub arguments: Vec<String>,
+    /// The options of its config file.
+    pub file: serde_json::Map<String, serde_json::Value>,
+    /// Dynamo's GPU memory service holds the weights.
+    pub gms: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -19,7 +19,7 @@ pub struct Setting {
     pub per_pod: bool,
 }
 
-pub const IGNORED: &str = "Accepted for Engram launch lines, without effect";
+pub const IGNORED: &str = "For Engram launch lines: passed to SGLang, else without effect";
 /// These have neither a flag nor a file key.
 pub const ENVIRONMENT: &str = "Environment only";
 
@@ -203,8 +203,14 @@ settings! {
         ENABLE_FORWARD_PASS_METRICS: Switch, or("false");
         /// Publish those records, and write them as JSON lines too
         FPM_TRACE: Switch, or("false"), from(&["DYN_FPM_TRACE"]);
+    }
+    "Worker" => {
         /// What runs the model
-        WORKER: Choice(&["builtin"]), or("builtin");
+        WORKER: Choice(&["builtin", "sglang"]), or("builtin");
+        /// What starts SGLang or Engram [default: python3 -m sglang.launch_server]
+        WORKER_COMMAND: Text("COMMAND");
+        /// SGLang's own arguments, quoted as for a shell; or write them last, after --
+        WORKER_ARGS: Text("ARGUMENTS");
     }
     IGNORED => {
         TRUST_REMOTE_CODE: Switch;

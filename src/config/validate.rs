@@ -8,7 +8,7 @@ use reqwest::Url;
 use super::settings::*;
 use super::value::Source;
 use super::view::View;
-use super::{Host, Raw};
+use super::{Host, Raw, sglang};
 
 #[derive(Default)]
 pub struct Findings {
@@ -24,6 +24,7 @@ pub fn validate(view: &View, raw: &Raw, host: &Host) -> Findings {
     addresses(view, &mut found);
     store(view, &mut found);
     inline_secrets(view, raw, &mut found);
+    sglang::validate(view, &mut found);
     overruled(view, &mut found);
     without_effect(view, host, &mut found);
     mistyped_variables(raw, &mut found);
@@ -38,8 +39,7 @@ fn required(view: &View, raw: &Raw, found: &mut Findings) {
                 .into(),
         );
     }
-    let folders =
-        [(MODEL_CACHE_DIR, true), (SNAPSHOT_DIR, view.is_on(ENABLE_SNAPSHOT_PERSISTENCE))];
+    let folders = [(MODEL_CACHE_DIR, true), (SNAPSHOT_DIR, view.has_store())];
     for (folder, needed) in folders {
         if needed && !view.is_set(folder) {
             let flag = folder.long();
@@ -170,6 +170,9 @@ fn overruled(view: &View, found: &mut Findings) {
 }
 
 fn without_effect(view: &View, host: &Host, found: &mut Findings) {
+    if view.runs_sglang() {
+        return;
+    }
     let ignored: Vec<_> = view
         .entries()
         .iter()

@@ -50,6 +50,8 @@ pub enum Source {
     File(PathBuf),
     /// A variable of the pod that this process was restored into.
     Restored(String),
+    /// One of SGLang's own options, as it was spelled.
+    Sglang(String),
     /// A fact about the machine or the build.
     Host,
     /// Derived from another setting.
@@ -158,7 +160,7 @@ impl From<PathBuf> for Value {
 impl Source {
     /// Whether someone chose the value, as opposed to a default or a rule.
     pub fn is_asked(&self) -> bool {
-        matches!(self, Self::Flag | Self::Variable(_) | Self::File(_) | Self::Restored(_))
+        !matches!(self, Self::Default | Self::Host | Self::Follows(_) | Self::SnapshotMode)
     }
 }
 
@@ -170,6 +172,7 @@ impl fmt::Display for Source {
             Self::Variable(name) => write!(f, "environment {name}"),
             Self::File(path) => write!(f, "file {}", path.display()),
             Self::Restored(name) => write!(f, "restored environment {name}"),
+            Self::Sglang(spelling) => write!(f, "SGLang's {spelling}"),
             Self::Host => f.write_str("host"),
             Self::Follows(setting) => write!(f, "follows {}", setting.key()),
             Self::SnapshotMode => f.write_str("snapshot mode"),

@@ -1,8 +1,8 @@
 //! The values resolved so far, each with its source. Passes see this and never the raw record.
 
-use super::Raw;
 use super::settings::{self, Setting};
 use super::value::{FromValue, Source, Value};
+use super::{Raw, sglang};
 
 #[derive(Clone, Debug)]
 pub struct Entry {
@@ -23,6 +23,8 @@ pub struct Request {
 #[derive(Clone, Debug)]
 pub struct View {
     entries: Vec<Entry>,
+    /// Less those that a pass has turned into settings.
+    pub sglang: sglang::Options,
 }
 
 impl Entry {
@@ -30,6 +32,7 @@ impl Entry {
     pub fn spelling(&self) -> String {
         match (&self.source, &self.value) {
             (Source::Variable(name) | Source::Restored(name), _) => name.clone(),
+            (Source::Sglang(_), _) => self.source.to_string(),
             (Source::File(path), _) => format!("{} in {}", self.setting.key(), path.display()),
             _ if !self.setting.has_flag() => self.setting.variables().swap_remove(0),
             (_, Some(Value::Switch(false))) => format!("--no-{}", self.setting.long()),
@@ -62,7 +65,7 @@ impl View {
                 }
             }
         });
-        (Self { entries: entries.collect() }, problems)
+        (Self { entries: entries.collect(), sglang: raw.sglang.clone() }, problems)
     }
 
     pub fn entries(&self) -> &[Entry] {
@@ -99,6 +102,14 @@ impl View {
 
     pub fn is_set(&self, setting: &Setting) -> bool {
         self.entry(setting).value.is_some()
+    }
+
+    pub fn runs_sglang(&self) -> bool {
+        self.must::<String>(settings::WORKER) == "sglang"
+    }
+
+    pub fn has_store(&self) -> bool {
+        self.is_on(settings::ENABLE_SNAPSHOT_PERSISTENCE) && !self.runs_sglang()
     }
 
     /// Gives a value to a setting that has none.

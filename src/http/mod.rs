@@ -2,7 +2,7 @@
 //!
 //! One table (`table`) drives the router, the keys that each route takes and the OpenAPI spec. A
 //! request passes `gate`, is parsed by `body` into `wire` types, and a file in `routes` turns it
-//! into one service call.
+//! into one service call, or `proxy` passes it to SGLang.
 
 mod auth;
 mod body;
@@ -11,6 +11,7 @@ mod error;
 mod gate;
 mod limits;
 mod origin;
+mod proxy;
 mod router;
 mod routes;
 mod spec;
@@ -23,10 +24,10 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{HttpConfig, Keys};
-use crate::service::Service;
+use crate::service::AnyWorker;
 
 pub struct Api {
-    pub service: Service,
+    pub worker: AnyWorker,
     pub keys: Keys,
     pub config: HttpConfig,
     /// The resolved configuration, flat and without secrets.

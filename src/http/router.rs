@@ -23,7 +23,7 @@ pub fn build(api: Api) -> Router {
         let gate = Gate {
             keyring: keyring.clone(),
             origins: origins.clone(),
-            metrics: api.service.metrics(),
+            metrics: api.worker.metrics(),
             route,
             level,
             dialect,
@@ -40,7 +40,7 @@ pub fn build(api: Api) -> Router {
         .fallback_service(any(unknown_route).layer(gate("unknown", Level::Open, Dialect::Engram)));
     for route in &routes {
         for &path in &route.paths {
-            let handler = route.handler.clone().fallback(wrong_method);
+            let handler = route.handler(&api.worker).fallback(wrong_method);
             router = router.route(path, handler.layer(gate(path, route.level, route.dialect)));
         }
     }
@@ -48,7 +48,7 @@ pub fn build(api: Api) -> Router {
         router = router.layer(cors);
     }
     router.with_state(App {
-        service: api.service,
+        worker: api.worker,
         settings: Arc::new(api.settings),
         spec: spec::document(&routes).into(),
         started: Timestamp::now(),

@@ -8,10 +8,15 @@ use utoipa_axum::routes;
 
 use super::auth::Level::{self, Generation, Open, Operator, Ordinary, Settings, Snapshot};
 use super::error::Dialect::{self, Engram, OpenAi};
+use super::proxy::{
+    self,
+    Sglang::{self, IfEngram, Lacks, LooksUp, Runs},
+};
 use super::routes::{
     App, chat, completions, conversations, docs, embeddings, encode, generate, health, info,
     lifecycle, responses, restore, snapshots, storage, tokenize, transfer,
 };
+use crate::service::{AnyWorker, Service};
 
 pub struct Route {
     pub level: Level,
@@ -20,20 +25,60 @@ pub struct Route {
     pub paths: Vec<&'static str>,
     pub operations: PathItem,
     pub schemas: Vec<(String, RefOr<Schema>)>,
-    pub handler: MethodRouter<App>,
+    handler: Handler,
 }
 
-fn route(
+enum Handler {
+    Server(MethodRouter<App>),
+    Model(MethodRouter<Service>, Sglang),
+}
+
+/// A route that the server answers itself, whichever worker it has.
+fn server(level: Level, dialect: Dialect, routes: UtoipaMethodRouter<App>) -> Route {
+    route(level, dialect, routes, Handler::Server)
+}
+
+/// A route of the built-in worker, and what SGLang makes of it.
+fn model(
     level: Level,
     dialect: Dialect,
-    (schemas, paths, handler): UtoipaMethodRouter<App>,
+    sglang: Sglang,
+    routes: UtoipaMethodRouter<Service>,
+) -> Route {
+    route(level, dialect, routes, |builtin| Handler::Model(builtin, sglang))
+}
+
+fn route<S>(
+    level: Level,
+    dialect: Dialect,
+    (schemas, paths, methods): UtoipaMethodRouter<S>,
+    handler: impl FnOnce(MethodRouter<S>) -> Handler,
 ) -> Route {
     let (path, operations) = paths.paths.into_iter().next().expect("a handler declares its path");
     // The table is built once, and its paths label logs and metrics for the life of the process.
-    Route { level, dialect, paths: vec![path.leak()], operations, schemas, handler }
+    Route {
+        level,
+        dialect,
+        paths: vec![path.leak()],
+        operations,
+        schemas,
+        handler: handler(methods),
+    }
 }
 
 impl Route {
+    pub fn handler(&self, worker: &AnyWorker) -> MethodRouter<App> {
+        match (&self.handler, worker) {
+            (Handler::Server(handler), _) => handler.clone(),
+            (Handler::Model(handler, _), AnyWorker::Builtin(service)) => {
+                handler.clone().with_state(service.clone())
+            }
+            (&Handler::Model(_, how), AnyWorker::Sglang(relay)) => {
+                proxy::handler(relay, self.paths[0], &self.operations, how)
+            }
+        }
+    }
+
     fn also(mut self, path: &'static str) -> Self {
         self.paths.push(path);
         self
@@ -42,43 +87,43 @@ impl Route {
 
 pub fn routes() -> Vec<Route> {
     vec![
-        route(Generation, OpenAi, routes!(chat::create)),
-        route(Generation, OpenAi, routes!(completions::create)),
-        route(Generation, OpenAi, routes!(responses::create)),
-        route(Ordinary, OpenAi, routes!(responses::delete)),
-        route(Generation, OpenAi, routes!(embeddings::create)),
-        route(Generation, OpenAi, routes!(generate::generate)),
-        route(Generation, OpenAi, routes!(encode::encode)),
-        route(Snapshot, Engram, routes!(snapshots::save)),
-        route(Snapshot, Engram, routes!(snapshots::list)),
-        route(Snapshot, Engram, routes!(snapshots::info)),
-        route(Snapshot, Engram, routes!(restore::restore)),
-        route(Snapshot, Engram, routes!(snapshots::delete)),
-        route(Snapshot, Engram, routes!(snapshots::fork)),
-        route(Snapshot, Engram, routes!(conversations::list)),
-        route(Snapshot, Engram, routes!(conversations::delete)),
-        route(Snapshot, Engram, routes!(transfer::export)),
-        route(Snapshot, Engram, routes!(transfer::import)),
-        route(Snapshot, Engram, routes!(storage::verify)),
-        route(Snapshot, Engram, routes!(storage::stats)),
-        route(Ordinary, OpenAi, routes!(tokenize::tokenize)).also("/v1/tokenize"),
-        route(Ordinary, OpenAi, routes!(tokenize::detokenize)).also("/v1/detokenize"),
-        route(Snapshot, Engram, routes!(tokenize::tokenize_chat)),
-        route(Ordinary, OpenAi, routes!(info::models)),
-        route(Ordinary, OpenAi, routes!(info::model)),
-        route(Ordinary, Engram, routes!(info::model_info)).also("/model_info"),
-        route(Settings, Engram, routes!(info::server_info)).also("/server_info"),
-        route(Operator, Engram, routes!(storage::flush)),
-        route(Operator, Engram, routes!(lifecycle::pause)),
-        route(Operator, Engram, routes!(lifecycle::unpause)),
-        route(Operator, Engram, routes!(lifecycle::release)),
-        route(Operator, Engram, routes!(lifecycle::resume)),
-        route(Open, Engram, routes!(health::live)),
-        route(Open, Engram, routes!(health::ready)),
-        route(Open, Engram, routes!(health::generating)),
-        route(Open, Engram, routes!(health::metrics)),
-        route(Open, Engram, routes!(docs::spec)),
-        route(Open, Engram, routes!(docs::page)),
-        route(Open, Engram, routes!(docs::asset)),
+        model(Generation, OpenAi, Runs, routes!(chat::create)),
+        model(Generation, OpenAi, Runs, routes!(completions::create)),
+        model(Generation, OpenAi, Runs, routes!(responses::create)),
+        model(Ordinary, OpenAi, Lacks, routes!(responses::delete)),
+        model(Generation, OpenAi, Runs, routes!(embeddings::create)),
+        model(Generation, OpenAi, Runs, routes!(generate::generate)),
+        model(Generation, OpenAi, Runs, routes!(encode::encode)),
+        model(Snapshot, Engram, IfEngram, routes!(snapshots::save)),
+        model(Snapshot, Engram, IfEngram, routes!(snapshots::list)),
+        model(Snapshot, Engram, IfEngram, routes!(snapshots::info)),
+        model(Snapshot, Engram, IfEngram, routes!(restore::restore)),
+        model(Snapshot, Engram, IfEngram, routes!(snapshots::delete)),
+        model(Snapshot, Engram, Lacks, routes!(snapshots::fork)),
+        model(Snapshot, Engram, Lacks, routes!(conversations::list)),
+        model(Snapshot, Engram, Lacks, routes!(conversations::delete)),
+        model(Snapshot, Engram, Lacks, routes!(transfer::export)),
+        model(Snapshot, Engram, Lacks, routes!(transfer::import)),
+        model(Snapshot, Engram, Lacks, routes!(storage::verify)),
+        model(Snapshot, Engram, Lacks, routes!(storage::stats)),
+        model(Ordinary, OpenAi, LooksUp, routes!(tokenize::tokenize)).also("/v1/tokenize"),
+        model(Ordinary, OpenAi, LooksUp, routes!(tokenize::detokenize)).also("/v1/detokenize"),
+        model(Snapshot, Engram, IfEngram, routes!(tokenize::tokenize_chat)),
+        server(Ordinary, OpenAi, routes!(info::models)),
+        server(Ordinary, OpenAi, routes!(info::model)),
+        model(Ordinary, Engram, LooksUp, routes!(info::model_info)).also("/model_info"),
+        server(Settings, Engram, routes!(info::server_info)).also("/server_info"),
+        server(Operator, Engram, routes!(storage::flush)),
+        server(Operator, Engram, routes!(lifecycle::pause)),
+        server(Operator, Engram, routes!(lifecycle::unpause)),
+        server(Operator, Engram, routes!(lifecycle::release)),
+        server(Operator, Engram, routes!(lifecycle::resume)),
+        server(Open, Engram, routes!(health::live)),
+        server(Open, Engram, routes!(health::ready)),
+        server(Open, Engram, routes!(health::generating)),
+        server(Open, Engram, routes!(health::metrics)),
+        server(Open, Engram, routes!(docs::spec)),
+        server(Open, Engram, routes!(docs::page)),
+        server(Open, Engram, routes!(docs::asset)),
     ]
 }

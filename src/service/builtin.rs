@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use parking_lot::RwLock;
 
-use super::control::{Backend, WorkerFacts};
+use super::control::{Backend, SAMPLE_PROMPT, SAMPLE_TOKENS, WorkerFacts};
 use super::lifecycle::{MemoryTag, PauseMode, Tags};
 use super::slots::{Lease, Slots};
 use super::{SharedStore, blocking};
@@ -17,9 +17,6 @@ use crate::protocol::{
 };
 use crate::supervisor::{Link, PassObserver, Spawned, spawn};
 use crate::sys::{random_bytes, trim_heap};
-
-const SAMPLE_PROMPT: &str = "Once upon a time";
-const SAMPLE_TOKENS: u32 = 8;
 
 /// One worker process. Its slots die with it.
 pub struct Worker {
@@ -133,6 +130,10 @@ impl Builtin {
 impl Backend for Builtin {
     fn facts(&self) -> WorkerFacts {
         self.worker().facts.clone()
+    }
+
+    fn capture_tags(&self) -> &'static [MemoryTag] {
+        &MemoryTag::ALL
     }
 
     fn died(&self) -> BoxFuture<'_, Error> {

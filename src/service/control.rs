@@ -21,9 +21,14 @@ use crate::telemetry::Metrics;
 /// An aborted request ends with the forward pass that it is in.
 const ABORT_DEADLINE: Duration = Duration::from_secs(60);
 
+pub const SAMPLE_PROMPT: &str = "Once upon a time";
+pub const SAMPLE_TOKENS: u32 = 8;
+
 /// What the lifecycle needs of a worker.
 pub trait Backend: Send + Sync + 'static {
     fn facts(&self) -> WorkerFacts;
+    /// What to release before a pod's capture.
+    fn capture_tags(&self) -> &'static [MemoryTag];
     /// Resolves when the present process is gone.
     fn died(&self) -> BoxFuture<'_, Error>;
     /// Starts a new process, with nothing paused or released.
@@ -223,6 +228,10 @@ impl Control {
             this.settle(drained, before.released.clone(), &before.released | &tags).await
         })
         .await
+    }
+
+    pub async fn release_for_capture(&self) -> Result<()> {
+        self.release(self.0.backend.capture_tags()).await
     }
 
     pub async fn resume(&self, tags: &[MemoryTag]) -> Result<()> {

@@ -3,6 +3,7 @@
 //! A request goes `generate` (admission, queue), `turn` and `prepare` (its prompt), `search` and
 //! `resume` (its starting state), `run` (the worker), `capture` and `keep` (its new state).
 
+mod any;
 mod builtin;
 mod capture;
 mod catalog;
@@ -16,6 +17,7 @@ mod lifecycle;
 mod matching;
 mod prepare;
 mod queue;
+mod relay;
 mod reply;
 mod request;
 mod restore;
@@ -24,6 +26,7 @@ mod run;
 mod save;
 mod search;
 mod served;
+mod sglang;
 mod slots;
 mod turn;
 
@@ -41,12 +44,14 @@ use crate::model::ModelFile;
 pub use crate::store::{ConversationSummary, Damaged, Deleted, Page, Usage, Verified};
 use crate::store::{Shelf, Store};
 use crate::telemetry::{ForwardPasses, Gauges, Metrics};
+pub use any::AnyWorker;
 use builtin::Builtin;
 pub use catalog::Stats;
 pub use control::{Control, Status, new_instance_id};
 use ledger::Ledger;
 pub use lifecycle::{MemoryTag, PauseMode};
 use queue::Queue;
+pub use relay::{Relay, Relayed};
 pub use reply::*;
 pub use request::*;
 pub use restore::{RestoreRequest, Restored};

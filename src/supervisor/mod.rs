@@ -2,6 +2,7 @@
 
 mod backoff;
 mod link;
+pub mod sglang;
 mod spawn;
 
 pub use backoff::Backoff;

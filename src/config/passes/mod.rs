@@ -4,6 +4,7 @@ mod memory;
 mod metrics;
 mod model;
 mod paths;
+mod sglang;
 mod snapshot_mode;
 
 use std::path::PathBuf;
@@ -30,6 +31,8 @@ pub(super) fn run(view: &mut View, host: &Host) {
     paths::expand_home(view, host);
     paths::own_folders(view, host);
     paths::hub_folders(view, host);
+    sglang::defaults(view);
+    sglang::lift_switches(view);
     memory::ram_budget(view, host);
     memory::saver_for_gms(view);
     metrics::implied_publisher(view);

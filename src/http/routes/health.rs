@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use crate::domain::{ErrorKind, Result};
 use crate::http::error::ApiResult;
-use crate::service::Service;
+use crate::service::AnyWorker;
 use crate::telemetry::Metrics;
 
 #[derive(Serialize, ToSchema)]
@@ -32,8 +32,8 @@ pub async fn live() -> ApiResult<Json<Healthy>> {
 
 /// The server can serve now
 #[utoipa::path(get, path = "/health", tag = "Health", responses((status = 200, description = "It can.", body = Healthy)))]
-pub async fn ready(State(service): State<Service>) -> ApiResult<Json<Healthy>> {
-    verdict(service.control().ready())
+pub async fn ready(State(worker): State<AnyWorker>) -> ApiResult<Json<Healthy>> {
+    verdict(worker.control().ready())
 }
 
 /// A real token was generated just now
@@ -43,8 +43,8 @@ pub async fn ready(State(service): State<Service>) -> ApiResult<Json<Healthy>> {
     get, path = "/health_generate", tag = "Health",
     responses((status = 200, description = "One was.", body = Healthy))
 )]
-pub async fn generating(State(service): State<Service>) -> ApiResult<Json<Healthy>> {
-    verdict(service.health_generate().await)
+pub async fn generating(State(worker): State<AnyWorker>) -> ApiResult<Json<Healthy>> {
+    verdict(worker.health_generate().await)
 }
 
 /// Metrics for Prometheus
@@ -52,6 +52,6 @@ pub async fn generating(State(service): State<Service>) -> ApiResult<Json<Health
     get, path = "/metrics", tag = "Health",
     responses((status = 200, description = "OpenMetrics text.", body = String, content_type = "application/openmetrics-text"))
 )]
-pub async fn metrics(State(service): State<Service>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, Metrics::CONTENT_TYPE)], service.metrics_text())
+pub async fn metrics(State(worker): State<AnyWorker>) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, Metrics::CONTENT_TYPE)], worker.metrics_text().await)
 }

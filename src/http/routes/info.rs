@@ -26,13 +26,12 @@ pub struct ModelCard {
 }
 
 fn card(app: &App) -> ModelCard {
-    let model = app.service.model();
     ModelCard {
-        id: model.served_name.clone(),
+        id: app.worker.served_name(),
         object: "model",
         created: unix_seconds(app.started),
         owned_by: "snapserve",
-        max_model_len: model.context_length,
+        max_model_len: app.worker.context_length(),
     }
 }
 
@@ -118,7 +117,7 @@ pub struct ServerInfo {
     responses((status = 200, description = "The server.", body = ServerInfo))
 )]
 pub async fn server_info(State(app): State<App>) -> Json<ServerInfo> {
-    let status = app.service.control().status();
+    let status = app.worker.control().status();
     Json(ServerInfo {
         version: env!("CARGO_PKG_VERSION"),
         phase: status.phase,
@@ -129,7 +128,7 @@ pub async fn server_info(State(app): State<App>) -> Json<ServerInfo> {
         cpu_features: status.cpu_features,
         worker_memory_saver: status.worker_memory_saver,
         worker_forward_pass_metrics: status.worker_forward_pass_metrics,
-        max_model_len: app.service.model().context_length,
+        max_model_len: app.worker.context_length(),
         settings: Map::clone(&app.settings),
     })
 }

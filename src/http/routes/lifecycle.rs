@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::http::body::{Call, TextOrList};
 use crate::http::error::{ApiError, ApiResult};
-use crate::service::{MemoryTag, PauseMode, Service};
+use crate::service::{AnyWorker, MemoryTag, PauseMode};
 
 #[derive(Deserialize, ToSchema)]
 pub struct PauseRequest {
@@ -39,7 +39,7 @@ pub struct Acknowledged {
     responses((status = 200, description = "Paused.", body = Acknowledged))
 )]
 pub async fn pause(
-    State(service): State<Service>,
+    State(worker): State<AnyWorker>,
     Call(_caller, body): Call<PauseRequest>,
 ) -> ApiResult<Json<Acknowledged>> {
     let mode = match body.mode {
@@ -47,7 +47,7 @@ pub async fn pause(
         Some(Pause::Retract) => PauseMode::Retract,
         Some(Pause::InPlace) => PauseMode::InPlace,
     };
-    service.control().pause(mode).await?;
+    worker.control().pause(mode).await?;
     Ok(Json(Acknowledged { status: "ok", message: "generation is paused" }))
 }
 
@@ -56,8 +56,8 @@ pub async fn pause(
     post, path = "/continue_generation", tag = "Operation",
     responses((status = 200, description = "Not paused.", body = Acknowledged))
 )]
-pub async fn unpause(State(service): State<Service>) -> ApiResult<Json<Acknowledged>> {
-    service.control().unpause().await?;
+pub async fn unpause(State(worker): State<AnyWorker>) -> ApiResult<Json<Acknowledged>> {
+    worker.control().unpause().await?;
     Ok(Json(Acknowledged { status: "ok", message: "generation goes on" }))
 }
 
@@ -97,10 +97,10 @@ impl MemoryRequest {
     responses((status = 200, description = "Released. The body is `null`.", body = Value))
 )]
 pub async fn release(
-    State(service): State<Service>,
+    State(worker): State<AnyWorker>,
     Call(_caller, body): Call<MemoryRequest>,
 ) -> ApiResult<Json<()>> {
-    Ok(Json(service.control().release(&body.tags()?).await?))
+    Ok(Json(worker.control().release(&body.tags()?).await?))
 }
 
 /// Take released memory back
@@ -110,8 +110,8 @@ pub async fn release(
     responses((status = 200, description = "Resumed. The body is `null`.", body = Value))
 )]
 pub async fn resume(
-    State(service): State<Service>,
+    State(worker): State<AnyWorker>,
     Call(_caller, body): Call<MemoryRequest>,
 ) -> ApiResult<Json<()>> {
-    Ok(Json(service.control().resume(&body.tags()?).await?))
+    Ok(Json(worker.control().resume(&body.tags()?).await?))
 }

@@ -27,19 +27,19 @@ use serde_json::{Map, Value};
 use super::error::ApiResult;
 use crate::domain::Timestamp;
 use crate::prompt::Fragment;
-use crate::service::{Completion, GenerateRequest, Service};
+use crate::service::{AnyWorker, Completion, GenerateRequest, Service};
 
 #[derive(Clone)]
 pub struct App {
-    pub service: Service,
+    pub worker: AnyWorker,
     pub settings: Arc<Map<String, Value>>,
     pub spec: Bytes,
     pub started: Timestamp,
 }
 
-impl FromRef<App> for Service {
+impl FromRef<App> for AnyWorker {
     fn from_ref(app: &App) -> Self {
-        app.service.clone()
+        app.worker.clone()
     }
 }
 

@@ -9,7 +9,7 @@ use crate::http::body::Call;
 use crate::http::error::ApiResult;
 use crate::http::wire::record::Place;
 use crate::http::wire::turn::ConversationFields;
-use crate::service::{Damaged, Service};
+use crate::service::{AnyWorker, Damaged, Service};
 
 #[derive(Serialize, ToSchema)]
 pub struct Verification {
@@ -112,7 +112,7 @@ pub struct Flushed {
     method(get, post), path = "/flush_cache", tag = "Operation",
     responses((status = 200, description = "Emptied.", body = Flushed))
 )]
-pub async fn flush(State(service): State<Service>) -> ApiResult<Json<Flushed>> {
-    service.flush_cache().await?;
+pub async fn flush(State(worker): State<AnyWorker>) -> ApiResult<Json<Flushed>> {
+    worker.flush_cache().await?;
     Ok(Json(Flushed { success: true, message: "the resident slots and the RAM tier are empty" }))
 }
