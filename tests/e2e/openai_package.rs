@@ -41,7 +41,8 @@ fn ten_turns_with_a_restart_before_each(model: Model, style: &str) {
 
 #[test]
 fn a_chat_computes_only_its_new_message() {
-    for model in Model::KINDS {
+    let sentence_piece = Model::Generated("llama2");
+    for model in Model::KINDS.into_iter().chain([sentence_piece]) {
         ten_turns_with_a_restart_before_each(model, "plain");
     }
 }
