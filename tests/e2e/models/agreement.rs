@@ -1,6 +1,6 @@
 //! A converted model is the model that transformers runs. `--nocapture` shows the gaps.
 
-use crate::support::{Client, Model, Server, Value, json, run_python, user};
+use crate::support::{Client, Launch, Model, Server, Value, json, run_python, user};
 
 const STEPS: usize = 4;
 /// In nats. The reference computes in F32, and the engine has F16 matrices and an F16 cache.
@@ -15,6 +15,13 @@ fn varied_chats() -> Vec<Value> {
         json!([user("Explain 👩‍👩‍👧 🇯🇵 😀😀 and naïve café, Привет, مرحبا")]),
         json!([system, user("How far?"), reply, user("  if x:\n\treturn {\"a\": [12345]}\r\n\n")]),
     ]
+}
+
+/// The shared cache may hold the work of an earlier converter.
+fn converted_afresh(model: Model) -> Server {
+    let launch = Launch::new(model);
+    let cache = launch.path("model-cache");
+    launch.set("--model-cache-dir", cache).start()
 }
 
 fn reference(models: &[Model], chats: &[Value]) -> Value {
@@ -62,7 +69,7 @@ fn spelling(entry: &Value) -> &str {
 
 #[test]
 fn smollm2_has_the_token_ids_and_logprobs_of_transformers() {
-    let server = Server::start(Model::SmolLm2);
+    let server = converted_afresh(Model::SmolLm2);
     let mut chats = varied_chats();
     // transformers 5's AutoTokenizer forgets that this model's tokenizer.json isolates digits,
     // which shows only where several blanks precede one.
@@ -93,7 +100,7 @@ fn every_converted_architecture_has_the_token_ids_and_logprobs_of_transformers()
 
     let expected = reference(&models, &chats);
     for (model, expected) in models.iter().zip(expected.as_array().unwrap()) {
-        let server = Server::start(*model);
+        let server = converted_afresh(*model);
         let mut widest = 0f64;
         for (index, chat) in chats.iter().enumerate() {
             assert_eq!(token_ids(&server, chat), expected[index]["token_ids"], "{model:?}: {chat}");
@@ -104,13 +111,13 @@ fn every_converted_architecture_has_the_token_ids_and_logprobs_of_transformers()
         // The control: the answer to another chat does not pass.
         assert!(widest_gap(&server, &chats[0], &expected[1]) > 2.0 * TOLERANCE, "{model:?}");
     }
-    let other_weights = Server::start(Model::LlamaTwin);
+    let other_weights = converted_afresh(Model::LlamaTwin);
     assert!(widest_gap(&other_weights, &chats[0], &expected[0][0]) > 10.0 * TOLERANCE);
 }
 
 #[test]
 fn a_turn_ends_on_a_token_that_only_the_generation_config_names() {
-    let server = Server::start(Model::Llama);
+    let server = converted_afresh(Model::Llama);
     let finish = |token: &str| {
         let request =
             json!({"messages": [user("Hi")], "max_tokens": 3, "logit_bias": {token: 100}});
@@ -123,6 +130,6 @@ fn a_turn_ends_on_a_token_that_only_the_generation_config_names() {
 
 #[test]
 fn a_converted_sliding_window_model_is_served_only_within_its_window() {
-    let server = Server::start(Model::Generated("mistral"));
+    let server = converted_afresh(Model::Generated("mistral"));
     assert_eq!(server.post("/tokenize", json!({"prompt": "Hi"})).ok()["max_model_len"], 1024);
 }
