@@ -10,6 +10,7 @@ import shutil
 import signal
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
@@ -48,12 +49,14 @@ def server(log: Path, flags: list[str], until: str, **variables: str) -> Iterato
             start_new_session=True,
         )
     try:
+        signal.alarm(DEADLINE_SECONDS)
         while until not in log.read_text():
             if process.poll() is not None:
                 raise SystemExit(log.read_text())
             time.sleep(0.005)
         yield process.pid
     finally:
+        signal.alarm(0)
         process.kill()
         process.wait()
 
@@ -92,9 +95,7 @@ def capture_without_release(folder: Path, flags: list[str]) -> None:
     flags = [*flags, "--api-key-file", str(key_file)]
     with server(folder / "log", flags, "ready for", SNAPSHOT_CONTROL_DIR=str(folder)) as pid:
         (folder / "restore-complete").touch()
-        signal.alarm(DEADLINE_SECONDS)
         with key_file.open("w"):
-            signal.alarm(0)
             dump = [CRIU, "dump", "--tree", str(pid), "--images-dir", str(folder / "image")]
             result = subprocess.run(dump, capture_output=True, text=True, check=False)
     if result.returncode != 0:
@@ -116,6 +117,9 @@ def main() -> None:
     parser.add_argument("flags", nargs="*", help="more flags for `snapserve serve`, after --")
     arguments = parser.parse_args()
     flags = SHAPE + arguments.flags
+    # As exceptions, these stop the server that is running on their way out.
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit("a server took too long"))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         # First, so that no timed start downloads or converts the model.
