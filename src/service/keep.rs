@@ -229,6 +229,10 @@ impl Keeper {
                 }))
             }
             Err(error) if error.kind == ErrorKind::Conflict => Err(error),
+            // The next append would follow the old head, so the caller must know.
+            Err(error) if error.kind == ErrorKind::Unavailable && self.run.builds_on_head => {
+                Err(error)
+            }
             // Deleted meanwhile, or the store is in trouble. The reply is good, and has no `state_id`.
             Err(error) => {
                 tracing::warn!(%error, "this turn is not recorded");

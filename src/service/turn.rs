@@ -66,6 +66,11 @@ impl Service {
         preparer: &Preparer<'_>,
     ) -> Result<Understood> {
         let head = floor.and_then(|floor| floor.turn.as_ref()?.head().cloned());
+        let confirm_head =
+            || floor.and_then(|floor| floor.turn.as_ref()).map_or(Ok(()), Turn::confirm_head);
+        if options.if_state.is_some() {
+            confirm_head()?;
+        }
         if let Some(expected) = options.if_state
             && head.as_ref().map(|head| head.id) != Some(expected)
         {
@@ -138,6 +143,7 @@ impl Service {
             ErrorKind::InvalidRequest.because("`history: \"append\"` needs a `conversation_id`")
         })?;
         self.shelf(tenant)?;
+        confirm_head()?;
         follow(head.ok_or_else(|| no_head(&floor.conversation))?, input, true).await
     }
 }

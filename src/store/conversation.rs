@@ -1,5 +1,5 @@
-//! A conversation in use. Its ledger in memory is the newest one: turns change it at once and are
-//! written behind, while a caller's change is written before anyone can see it.
+//! A conversation in use. Its ledger in memory is this replica's newest: turns change it at once
+//! and are written behind, while a caller's change is durable before anyone can see it.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -43,12 +43,12 @@ pub struct Conversation {
 pub struct Current {
     /// Absent until it is read.
     ledger: Option<Ledger>,
-    /// The text of the states that only the ledger in memory names. Empty if that is on disk.
+    /// The text of the states that only the ledger in memory names.
     pending: Vec<(Held, Pin)>,
-    version: u64,
+    /// How many changes the disk has not seen.
+    unwritten: u64,
 }
 
-/// What a written change left behind.
 pub struct Written<T> {
     pub outcome: T,
     pub bytes: u64,
@@ -63,10 +63,13 @@ impl Conversations {
         })
     }
 
+    pub fn find(&self, key: Key) -> Option<Arc<Conversation>> {
+        self.open.lock().get(key)
+    }
+
     /// Whether the conversation was deleted under every turn that runs in it.
     pub fn is_voided(&self, key: Key) -> bool {
-        let Some(conversation) = self.open.lock().get(key) else { return false };
-        let turns: Vec<_> = conversation.turns.lock().iter().filter_map(Weak::upgrade).collect();
+        let turns = self.find(key).map_or(Vec::new(), |conversation| conversation.running());
         !turns.is_empty() && turns.iter().all(|void| void.load(SeqCst))
     }
 
@@ -97,12 +100,16 @@ impl Conversation {
         void
     }
 
+    fn running(&self) -> Vec<Arc<AtomicBool>> {
+        self.turns.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
     pub fn void_turns(&self) {
-        self.turns
-            .lock()
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|void| void.store(true, SeqCst));
+        self.running().iter().for_each(|void| void.store(true, SeqCst));
+    }
+
+    fn lock_for_writing(&self) -> Result<(MutexGuard<'_, ()>, MutexGuard<'_, Current>)> {
+        Ok((lock(&self.writing)?, lock(&self.current)?))
     }
 }
 
@@ -122,18 +129,29 @@ impl Current {
 }
 
 impl Core {
-    fn load(&self, conversation: &Conversation, current: &mut Current) -> Result<Ledger> {
+    pub fn load(&self, conversation: &Conversation, current: &mut Current) -> Result<Ledger> {
         if current.ledger.is_none() {
             current.ledger = self.read_ledger(conversation.key)?.map(|(_, ledger)| ledger);
         }
         Ok(current.ledger.get_or_insert_with(|| Ledger::new(conversation.id.clone())).clone())
     }
 
-    fn edit<T>(&self, ledger: &mut Ledger, work: impl FnOnce(&mut Edit) -> Result<T>) -> Result<T> {
-        work(&mut Edit { ledger, pages: &|key| self.read_page(key), now: Timestamp::now() })
+    pub fn edit<T>(
+        &self,
+        ledger: &mut Ledger,
+        work: impl FnOnce(&mut Edit) -> Result<T>,
+    ) -> Result<T> {
+        work(&mut Edit { ledger, pages: &|key| self.page(key), now: Timestamp::now() })
     }
 
-    /// Looks at the ledger. Nothing in the conversation changes or is deleted meanwhile.
+    /// Catches up with the bucket, if there is one.
+    pub fn refresh(&self, conversation: &Arc<Conversation>) -> Result<()> {
+        let Some(remote) = &self.remote else { return Ok(()) };
+        let (_writing, mut current) = conversation.lock_for_writing()?;
+        self.sync(remote, conversation, &mut current).map(drop)
+    }
+
+    /// Looks at this replica's ledger. Nothing in the conversation changes meanwhile.
     pub fn view<T>(
         &self,
         conversation: &Conversation,
@@ -151,47 +169,73 @@ impl Core {
         change: impl FnOnce(&mut Edit) -> Result<T>,
     ) -> Result<T> {
         let mut current = lock(&conversation.current)?;
-        let mut ledger = self.load(conversation, &mut current)?;
+        let old = self.load(conversation, &mut current)?;
+        let mut ledger = old.clone();
         let outcome = self.edit(&mut ledger, change)?;
-        let key = state.0.key;
-        let intent =
-            self.waiting.steady(|| state.check_alive().map(|()| self.intents.pin(vec![key])))?;
-        if current.pending.len() >= MAX_PENDING {
-            let named = ledger.recent(&|key| self.read_page(key))?;
-            current.pending.retain(|(held, _)| named.iter().any(|record| record.state == held.id));
+        if ledger == old {
+            return Ok(outcome);
         }
-        current.pending.retain(|(held, _)| held.0.key != key);
-        current.pending.push((state.text_only(&self.locks), intent));
         ledger.updated = Timestamp::now();
+        ledger.sharing.ahead = self.remote.is_some();
+        self.stage(conversation, &mut current, ledger, Some(state))?;
+        self.remote.iter().for_each(|remote| remote.send_later(conversation));
+        Ok(outcome)
+    }
+
+    /// Takes a ledger that is not on this disk as the current one.
+    pub fn stage(
+        &self,
+        conversation: &Arc<Conversation>,
+        current: &mut Current,
+        ledger: Ledger,
+        state: Option<&Held>,
+    ) -> Result<()> {
+        if let Some(state) = state {
+            let key = state.0.key;
+            let intend = || state.check_alive().map(|()| self.intents.pin(vec![key]));
+            let intent = self.waiting.steady(intend)?;
+            if current.pending.len() >= MAX_PENDING {
+                let named = ledger.recent(&|key| self.page(key))?;
+                current.pending.retain(|(held, _)| named.iter().any(|it| it.state == held.id));
+            }
+            current.pending.retain(|(held, _)| held.0.key != key);
+            current.pending.push((state.text_only(&self.locks), intent));
+            self.waiting.set_status(key, Status::Due);
+        }
         current.ledger = Some(ledger);
-        current.version += 1;
-        self.waiting.set_status(key, Status::Due);
+        current.unwritten += 1;
         let entry = (Instant::now(), conversation.clone());
         self.conversations.dirty.lock().entry(conversation.key).or_insert(entry);
         self.conversations.drop_dirty(MAX_DIRTY);
         self.chores.wake();
-        Ok(outcome)
+        Ok(())
     }
 
-    /// Changes the ledger durably, together with `state`, or not at all.
+    /// Changes the ledger durably, together with `state`, or not at all. With a bucket, `change`
+    /// runs again whenever another replica has come first.
     pub fn change<T>(
         &self,
-        conversation: &Conversation,
+        conversation: &Arc<Conversation>,
         state: Option<&Held>,
         purpose: Purpose,
-        change: impl FnOnce(&mut Edit) -> Result<T>,
+        mut change: impl FnMut(&mut Edit) -> Result<T>,
     ) -> Result<Written<T>> {
-        let _writing = lock(&conversation.writing)?;
-        let mut current = lock(&conversation.current)?;
+        let (_writing, mut current) = conversation.lock_for_writing()?;
+        if let Some(remote) = &self.remote {
+            return self.change_shared(
+                remote,
+                (conversation, &mut current),
+                state,
+                purpose,
+                &mut change,
+            );
+        }
         // A retry must not answer from a change that an earlier failure left unsynced.
         self.resolve_doubts()?;
         let old = self.load(conversation, &mut current)?;
         let mut ledger = old.clone();
         let outcome = self.edit(&mut ledger, change)?;
-        if ledger == old && state.is_none() && current.pending.is_empty() {
-            return Ok(Written { outcome, bytes: 0 });
-        }
-        let unchanged = ledger == old && current.pending.is_empty();
+        let unchanged = ledger == old && current.unwritten == 0;
         if !unchanged && purpose != Purpose::Delete {
             ledger.updated = Timestamp::now();
         }
@@ -202,54 +246,78 @@ impl Core {
         commit.ledger = Some(&mut ledger).filter(|_| !unchanged);
         let committed = self.commit(&mut commit);
         if commit.published {
-            self.replace(conversation, &mut current, ledger);
+            self.settle_on(conversation, &mut current, ledger);
         }
         Ok(Written { outcome, bytes: committed?.0 })
     }
 
     /// Removes the ledger, even a damaged one, and gives the states that lost their last name.
     pub fn erase(&self, conversation: &Conversation) -> Result<Vec<Key>> {
-        let _writing = lock(&conversation.writing)?;
-        let mut current = lock(&conversation.current)?;
+        let (_writing, mut current) = conversation.lock_for_writing()?;
         match self.load(conversation, &mut current) {
             Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
-            _ => conversation.void_turns(),
+            _ => {
+                self.remote.iter().try_for_each(|remote| self.erase_shared(remote, conversation))?
+            }
         }
-        let mut ledger = Ledger::new(conversation.id.clone());
-        let mut commit = Commit::new(conversation.scope, Purpose::Delete, Vec::new());
+        conversation.void_turns();
+        self.overwrite(conversation, &mut current, Ledger::new(conversation.id.clone()))
+    }
+
+    /// Drops this disk's copy of a bucket's ledger, if that has not changed since `since`.
+    pub fn forget_if_idle(&self, key: Key, since: Timestamp) -> Result<()> {
+        let Some((tenant, ledger)) = self.read_ledger(key)? else { return Ok(()) };
+        let conversation =
+            self.conversations.get(self.vault.scope_of(tenant), &ledger.conversation);
+        let (_writing, mut current) = conversation.lock_for_writing()?;
+        let ledger = self.load(&conversation, &mut current)?;
+        if ledger.updated < since && !ledger.sharing.ahead && conversation.running().is_empty() {
+            self.overwrite(&conversation, &mut current, Ledger::new(ledger.conversation))?;
+        }
+        Ok(())
+    }
+
+    /// Writes a ledger from which something was deleted, and gives the states that may have lost
+    /// their last name. The caller holds the conversation for writing.
+    pub fn overwrite(
+        &self,
+        conversation: &Conversation,
+        current: &mut Current,
+        mut ledger: Ledger,
+    ) -> Result<Vec<Key>> {
+        let texts = if ledger.is_empty() { Vec::new() } else { current.texts() };
+        let mut unnamed: Vec<_> = current.pending.iter().map(|(held, _)| held.0.key).collect();
+        let mut commit = Commit::new(conversation.scope, Purpose::Delete, texts);
         commit.ledger = Some(&mut ledger);
         let committed = self.commit(&mut commit);
-        let mut unnamed = Vec::new();
         if commit.published {
-            unnamed = self.replace(conversation, &mut current, ledger);
+            self.settle_on(conversation, current, ledger);
         }
         unnamed.extend(committed?.1);
         Ok(unnamed)
     }
 
-    /// Takes a ledger that is on disk as the current one, and gives the states that were pending.
-    fn replace(&self, conversation: &Conversation, current: &mut Current, new: Ledger) -> Vec<Key> {
-        current.ledger = Some(new).filter(|ledger| !ledger.is_empty());
-        current.version += 1;
+    /// Takes a ledger that is on disk as the current one.
+    fn settle_on(&self, conversation: &Conversation, current: &mut Current, ledger: Ledger) {
+        let ledger = Some(ledger).filter(|ledger| !ledger.is_empty());
+        *current = Current { ledger, pending: Vec::new(), unwritten: 0 };
         self.conversations.dirty.lock().remove(&conversation.key);
-        current.pending.drain(..).map(|(held, _)| held.0.key).collect()
     }
 
-    /// Writes the turns that are only in memory. Further turns do not wait for it.
-    pub fn write_ledger(&self, conversation: &Conversation, purpose: Purpose) -> Result<()> {
-        let _writing = lock(&conversation.writing)?;
-        let current = lock(&conversation.current)?;
-        let (states, version) = (current.texts(), current.version);
-        let Some(mut ledger) = current.ledger.clone().filter(|_| !states.is_empty()) else {
+    /// Writes the changes that are only in memory. Further turns do not wait for it.
+    pub fn write_ledger(&self, conversation: &Conversation) -> Result<()> {
+        let (_writing, current) = conversation.lock_for_writing()?;
+        let (states, unwritten) = (current.texts(), current.unwritten);
+        let Some(mut ledger) = current.ledger.clone().filter(|_| unwritten > 0) else {
             return Ok(());
         };
         drop(current);
-        let mut commit = Commit::new(conversation.scope, purpose, states);
+        let mut commit = Commit::new(conversation.scope, Purpose::Now, states);
         commit.ledger = Some(&mut ledger);
         self.commit(&mut commit)?;
         let mut current = lock(&conversation.current)?;
-        if current.version == version {
-            self.replace(conversation, &mut current, ledger);
+        if current.unwritten == unwritten {
+            self.settle_on(conversation, &mut current, ledger);
         }
         Ok(())
     }

@@ -14,6 +14,7 @@ use super::index::Index;
 use super::locks::{Locks, PATIENCE, stalled};
 use super::memory::{Buffers, Filter, Ram, Waiting};
 use super::policy::eviction::headroom;
+use super::remote::Remote;
 use super::upkeep::Chores;
 use crate::config::StoreConfig;
 use crate::domain::{ErrorKind, Result, Tenant};
@@ -24,6 +25,7 @@ pub struct Core {
     pub vault: Vault,
     pub folder: Folder,
     pub index: Index,
+    pub remote: Option<Remote>,
     pub marks: Marks,
     pub locks: Arc<Locks>,
     /// Pins on states that a ledger names in memory, but not yet on disk.
@@ -49,15 +51,17 @@ impl Core {
         config: &StoreConfig,
         quotas: Vec<(Tenant, u64)>,
         files: Arc<dyn Files>,
+        remote: Option<Remote>,
     ) -> Result<Arc<Self>> {
         let folder = Folder::open(&config.dir, files)?;
-        let vault = super::disk::open_vault(&folder)?;
+        let vault = super::disk::open_vault(config, &folder, remote.as_ref())?;
         let core = Self {
             config: config.clone(),
             quotas: quotas.iter().map(|(name, bytes)| (vault.scope(name).tenant, *bytes)).collect(),
             index: Index::open(folder.root(), headroom(config.max_disk_bytes) / 4),
             vault,
             folder,
+            remote,
             marks: Marks::default(),
             locks: Arc::default(),
             intents: Arc::default(),
@@ -97,7 +101,10 @@ impl Core {
             return Ok(());
         }
         let repaired = if self.index.is_broken() { self.rebuild() } else { Ok(()) };
+        let sent = self.remote.iter().try_for_each(|remote| self.send_unsent(remote));
         let flushed = repaired.and_then(|()| self.flush());
+        // With a bucket, the disk is only a cache.
+        let flushed = if self.remote.is_some() { sent } else { flushed };
         self.waiting.drop_undue();
         self.conversations.drop_dirty(0);
         self.ram.clear();
@@ -105,8 +112,9 @@ impl Core {
             tracing::warn!(%error, "the next start will tidy the snapshot folder");
         }
         self.index.close();
+        self.remote.iter().for_each(Remote::close);
         self.folder.unlock();
-        flushed
+        flushed.map_err(|error| error.kind.because(format!("a head was not written: {error}")))
     }
 
     pub fn usage(&self) -> Usage {

@@ -33,6 +33,8 @@ pub(super) struct Live {
     pub deleted: Arc<AtomicBool>,
     /// Those of its pieces that may be nowhere else.
     pub loose: Mutex<HashMap<Key, Arc<Loose>>>,
+    /// Held while its pieces come from the bucket.
+    pub fetching: Mutex<()>,
     _pin: Pin,
 }
 
@@ -47,7 +49,8 @@ impl Held {
         let key = scope.state(state.id);
         let pieces = state.pieces().filter(|_| !hollow).map(|piece| scope.piece(piece.id));
         let _pin = locks.pin(pieces.collect());
-        Self(Arc::new(Live { state, scope, key, hollow, deleted, loose: Mutex::default(), _pin }))
+        let (loose, fetching) = Default::default();
+        Self(Arc::new(Live { state, scope, key, hollow, deleted, loose, fetching, _pin }))
     }
 
     pub fn state(&self) -> Arc<State> {

@@ -1,4 +1,4 @@
-//! States at rest, in RAM and on disk. A save that answered survives a crash or a power cut, and
+//! States at rest, in RAM, on disk and in a bucket. A save that answered survives a crash or a power cut, and
 //! no byte leaves without passing its check. `docs/storage.md` gives the format and the reasons.
 //!
 //! Every call blocks. Locks nest in this order: the gate, a conversation, claims on keys, the
@@ -9,10 +9,12 @@ mod core;
 mod disk;
 mod format;
 mod held;
+mod holding;
 mod index;
 mod locks;
 mod memory;
 mod policy;
+mod remote;
 mod shelf;
 #[cfg(test)]
 mod tests;
@@ -23,10 +25,11 @@ use std::sync::Arc;
 
 pub use held::{Held, Worth};
 pub use policy::naming::{SaveAs, TurnEnd};
-pub use shelf::{ConversationSummary, Damaged, Deleted, Export, Page, Shelf, Turn, Verified};
+pub use shelf::{ConversationSummary, Damaged, Deleted, Page, Shelf, Turn, Verified};
 
 use self::core::Core;
-use self::disk::{Files, RealFiles};
+use self::disk::RealFiles;
+use self::remote::{Remote, S3, Timing};
 use self::upkeep::Upkeep;
 use crate::config::StoreConfig;
 use crate::domain::{Result, Tenant};
@@ -53,7 +56,9 @@ pub struct Store {
 impl Store {
     /// `quotas` bound single tenants' disk use, within the budget of the whole.
     pub fn open(config: &StoreConfig, quotas: Vec<(Tenant, u64)>) -> Result<Self> {
-        let core = Core::open(config, quotas, Arc::new(RealFiles) as Arc<dyn Files>)?;
+        let bucket = config.remote.as_deref().map(S3::open).transpose()?;
+        let remote = bucket.map(|bucket| Remote::new(Arc::new(bucket), Timing::default()));
+        let core = Core::open(config, quotas, Arc::new(RealFiles), remote)?;
         Ok(Self { upkeep: Arc::new(Upkeep::start(&core)?), core })
     }
 

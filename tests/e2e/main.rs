@@ -2,6 +2,7 @@
 
 mod commands;
 mod config;
+mod fleet;
 mod http;
 mod models;
 mod observability;

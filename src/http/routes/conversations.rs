@@ -88,7 +88,7 @@ pub async fn delete(
     let forks = deleted.forks.iter().map(ToString::to_string).collect();
     Ok(Json(ConversationDeleted {
         success: true,
-        deleted: true,
+        deleted: deleted.existed,
         deleted_snapshots: deleted.snapshots,
         forks,
     }))

@@ -49,7 +49,7 @@ impl Excess {
 impl Core {
     /// The highest rank that may leave this disk.
     fn evictable(&self) -> Rank {
-        Rank::Head
+        if self.remote.is_some() { Rank::Kept } else { Rank::Head }
     }
 
     /// Evicts until `bytes` more fit the budgets. If they never could, nothing is evicted.
@@ -124,7 +124,7 @@ impl Core {
                 let idle = claim.keys.contains(&key) && !in_use;
                 match change.state(key)? {
                     Some(row) if idle && row.names.rank(true) <= self.evictable() => {
-                        change.evict(&row)?;
+                        change.evict(&row, self.remote.is_some())?;
                         freed += change.settle_objects()?;
                         evicted += 1;
                     }
@@ -236,10 +236,15 @@ impl Core {
         Ok(())
     }
 
-    /// Leaves no trace of what was purged, in any file or in the index's log.
-    pub fn scrub(&self) -> Result<()> {
-        self.chores.wait_for_write()?;
-        self.collect()?;
-        self.settle()
+    /// Purges states, and leaves no trace of them in any file or in the index's log.
+    pub fn wipe(&self, states: Vec<Key>, ancestors: bool) -> Result<()> {
+        self.with_ballast(|| {
+            self.purge(states.clone(), ancestors)?;
+            self.chores.wait_for_write()?;
+            self.collect()?;
+            self.settle()
+        })?;
+        self.lay_ballast();
+        Ok(())
     }
 }

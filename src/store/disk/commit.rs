@@ -1,7 +1,6 @@
 //! The one way in which anything reaches the disk. It costs two rounds of syncs: all new files
 //! together, then the folder that the ledger was renamed into. That rename is the commit point.
 
-use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,11 +10,12 @@ use super::{Area, failed};
 use crate::domain::{Result, Timestamp};
 use crate::store::core::Core;
 use crate::store::format::{
-    Flaw, Header, Key, Kind, Ledger, Manifest, Role, Scope, decode, encode,
+    Flaw, Header, Key, Kind, Ledger, Manifest, Record, Role, Scope, decode, encode,
 };
 use crate::store::held::Held;
 use crate::store::index::{LedgerRow, StateRow};
 use crate::store::locks::Claim;
+use crate::store::memory::Bytes;
 use crate::store::policy::eviction::RESPONSE_LIFE;
 use crate::store::threads::gently;
 
@@ -35,7 +35,7 @@ pub struct Commit<'a> {
     /// Of a hollow state, only the text is written.
     pub states: Vec<Held>,
     /// Pieces ahead of the states that will use them. The caller pins them.
-    pub pieces: Vec<(Key, Arc<Vec<u8>>)>,
+    pub pieces: Vec<(Key, Bytes)>,
     /// It is left as it was written. An empty one removes the file.
     pub ledger: Option<&'a mut Ledger>,
     /// The ledger was replaced, even if the commit then failed.
@@ -50,8 +50,8 @@ impl Commit<'_> {
 
 /// Every object that a commit relies on, with its bytes where they are at hand.
 #[derive(Default)]
-pub struct Plan {
-    pub objects: HashMap<Key, (Kind, Option<Arc<Vec<u8>>>)>,
+struct Plan {
+    objects: HashMap<Key, (Kind, Option<Bytes>)>,
     rows: Vec<StateRow>,
     pages: HashMap<Key, Vec<(Key, Role)>>,
     ledger: Option<(Key, Option<LedgerRow>)>,
@@ -61,6 +61,9 @@ impl Core {
     /// Gives the bytes written, and the states that lost their last name.
     pub fn commit(&self, commit: &mut Commit) -> Result<(u64, Vec<Key>)> {
         let plan = self.plan(commit)?;
+        if plan.objects.is_empty() && plan.ledger.is_none() {
+            return Ok((0, Vec::new()));
+        }
         let _pin = self.locks.pin(plan.objects.keys().copied().collect());
         let (_claim, missing) = self.claim_missing(&plan)?;
         commit.states.iter().try_for_each(Held::check_alive)?;
@@ -68,9 +71,14 @@ impl Core {
         let mut writes = Vec::new();
         for key in missing {
             let (kind, bytes) = &plan.objects[&key];
-            let bytes =
-                bytes.as_ref().ok_or_else(|| Flaw::Missing.about("a piece of the state"))?;
-            writes.push((Header { kind: *kind, tenant: commit.scope.tenant, key }, bytes));
+            match bytes {
+                Some(bytes) => {
+                    writes.push((Header { kind: *kind, tenant: commit.scope.tenant, key }, bytes))
+                }
+                // The disk of a replica need not have every piece.
+                None if self.remote.is_some() => {}
+                None => return Err(Flaw::Missing.about("a piece of the state")),
+            }
         }
         let draft = plan.ledger.as_ref().and_then(|(_, row)| row.as_ref());
         let bytes = writes.iter().map(|(_, bytes)| self.folder.cost(bytes.len())).sum::<u64>()
@@ -133,8 +141,14 @@ impl Core {
             plan.objects.insert(*key, (Kind::Piece, Some(bytes.clone())));
         }
         if let Some(ledger) = commit.ledger.as_deref_mut() {
-            for (key, bytes) in ledger.page_out(&scope) {
-                let records: Vec<crate::store::format::Record> =
+            let mut pages = Vec::new();
+            for key in ledger.stored_pages().filter(|_| self.remote.is_some()) {
+                if !self.index.has_page(key)? {
+                    pages.push((key, encode(&self.page(key)?)));
+                }
+            }
+            for (key, bytes) in pages.into_iter().chain(ledger.page_out(&scope)) {
+                let records: Vec<Record> =
                     decode(&bytes).map_err(|flaw| flaw.about("a page of names"))?;
                 plan.pages.insert(key, records.iter().map(|record| record.link(&scope)).collect());
                 plan.objects.insert(key, (Kind::Page, Some(Arc::new(bytes))));
@@ -150,9 +164,9 @@ impl Core {
         let header =
             Header { kind: Kind::Ledger, tenant: scope.tenant, key: scope.conversation(name) };
         let lapses = name.is_response().then(|| ledger.updated.after(RESPONSE_LIFE));
-        let position: Cow<[u8]> = name.as_str().as_bytes().into();
+        let position = if self.vault.encrypts() { &header.key.0 } else { name.as_str().as_bytes() };
         LedgerRow {
-            position: (!name.is_response()).then(|| position.into_owned()),
+            position: (!name.is_response()).then(|| position.to_vec()),
             origin: ledger.origin,
             updated: ledger.updated,
             due: ledger.next_expiry().into_iter().chain(lapses).min(),
@@ -187,7 +201,7 @@ impl Core {
     fn write_files(
         &self,
         plan: &Plan,
-        writes: &[(Header, &Arc<Vec<u8>>)],
+        writes: &[(Header, &Bytes)],
         commit: &mut Commit,
     ) -> Result<()> {
         let mut unsynced: Vec<PathBuf> =
@@ -236,13 +250,16 @@ impl Core {
         }
         plan.rows.iter().for_each(|row| self.filter.add(&row.prefixes));
         for held in commit.states.iter().filter(|held| !held.is_hollow()) {
+            // Pieces that came from the bucket after the plan was made stay loose.
+            let is_written = |key: &Key| plan.objects.get(key).is_some_and(|it| it.1.is_some());
+            let mut loose = held.0.loose.lock();
+            let written = loose.extract_if(|key, _| is_written(key));
+            let copies: Vec<_> = written.map(|(key, loose)| (key, loose.bytes.clone())).collect();
+            drop(loose);
             self.waiting.written(held);
-            let (loose, user) = (std::mem::take(&mut *held.0.loose.lock()), held.user());
-            let copies: Vec<_> =
-                loose.into_iter().map(|(key, it)| (key, it.bytes.clone())).collect();
             for (key, bytes) in copies {
-                self.ram.keep(key, bytes, user);
                 self.ram.settle(key);
+                self.ram.keep(key, bytes, held.user());
             }
         }
     }

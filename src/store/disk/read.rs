@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Area;
 use crate::domain::{ErrorKind, Result, State};
 use crate::store::core::Core;
-use crate::store::format::{Flaw, Key, Ledger, Manifest, Record, decode};
+use crate::store::format::{Flaw, Key, Ledger, Manifest, decode};
 
 impl Core {
     /// Hands an object's checked payload to `take`, or says what is wrong with it.
@@ -49,18 +49,21 @@ impl Core {
         tracing::error!(file = %key, ?flaw, "a stored file failed its check");
     }
 
-    /// A state, and the keys of its chunks.
-    pub fn read_state(&self, key: Key) -> Result<(State, Vec<Key>)> {
-        let what = "a state's manifest";
-        let manifest = self.object(key, what, decode::<Manifest>)?.map_err(|it| it.about(what))?;
-        let chunks = manifest.chunks();
-        let chunk = |key| self.object(key, "a state's text", <[u8]>::to_vec);
-        Ok((manifest.into_state(&chunk)?, chunks))
+    /// A manifest, a chunk or a page.
+    pub fn text(&self, key: Key) -> Result<Vec<u8>> {
+        self.object(key, "a file of the snapshot", <[u8]>::to_vec)
     }
 
-    pub fn read_page(&self, key: Key) -> Result<Vec<Record>> {
-        let what = "a page of the conversation's names";
-        self.object(key, what, decode)?.map_err(|flaw| flaw.about(what))
+    /// A state, and the keys of its chunks.
+    pub fn read_state(
+        &self,
+        key: Key,
+        text: &dyn Fn(Key) -> Result<Vec<u8>>,
+    ) -> Result<(State, Vec<Key>)> {
+        let manifest: Manifest =
+            decode(&text(key)?).map_err(|it| it.about("a state's manifest"))?;
+        let chunks = manifest.chunks();
+        Ok((manifest.into_state(text)?, chunks))
     }
 
     /// A sealed ledger's tenant and contents.

@@ -112,7 +112,7 @@ impl Core {
                     self.adopt_state(&scope, key, role == Role::Kept, &mut found)?;
                 }
             } else if !self.index.has_page(key)? && self.adopt_file(tenant, key, &mut found)? {
-                let Some(records) = unless_flawed(self.read_page(key))? else { continue };
+                let Some(records) = unless_flawed(self.page(key))? else { continue };
                 let inside: Vec<_> = records.iter().map(|record| record.link(&scope)).collect();
                 links.extend(&inside);
                 pages.insert(key, inside);
@@ -147,7 +147,10 @@ impl Core {
     }
 
     fn adopt_state(&self, scope: &Scope, key: Key, kept: bool, found: &mut Found) -> Result<()> {
-        let Some((state, chunks)) = unless_flawed(self.read_state(key))? else { return Ok(()) };
+        let Some((state, chunks)) = unless_flawed(self.read_state(key, &|key| self.text(key)))?
+        else {
+            return Ok(());
+        };
         let mut row = StateRow::of(scope, &state, chunks, Timestamp::now());
         let mut complete = true;
         for key in row.objects() {
@@ -187,7 +190,9 @@ impl Core {
                 }
                 Ok((header, bytes, written)) => {
                     found.files.push((header.tenant, key, bytes));
-                    let Some((state, chunks)) = unless_flawed(self.read_state(key))? else {
+                    let Some((state, chunks)) =
+                        unless_flawed(self.read_state(key, &|key| self.text(key)))?
+                    else {
                         continue;
                     };
                     let scope = self.vault.scope_of(header.tenant);

@@ -4,19 +4,25 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use twox_hash::{XxHash3_64, XxHash3_128};
 
+use super::identity::Secret;
 use super::{Key, Scope};
 use crate::domain::{Error, ErrorKind, Tenant};
+use crate::sys::random_bytes;
 
 const MAGIC: &[u8; 8] = b"SNAPSERV";
 const VERSION: u16 = 1;
 
 pub const HEADER_BYTES: usize = 88;
 const KIND: usize = 12;
+const ENCRYPTED: usize = 13;
 const TENANT: Range<usize> = 20..36;
 const KEY: Range<usize> = 36..52;
 const LENGTH: Range<usize> = 52..60;
+const NONCE: Range<usize> = 60..72;
+/// XXH3-128 of all else, or the AES-GCM tag.
 const CHECK: Range<usize> = 72..88;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +32,7 @@ pub enum Kind {
     State = 3,
     Page = 4,
     Ledger = 5,
+    Collection = 6,
 }
 
 /// Why stored bytes cannot be used.
@@ -84,7 +91,8 @@ impl Header {
     pub fn parse(file: &[u8]) -> Result<Self, Flaw> {
         check_preamble(file)?;
         let header = file.get(..HEADER_BYTES).ok_or(Flaw::Damaged("it is cut short"))?;
-        let kinds = [Kind::Piece, Kind::Chunk, Kind::State, Kind::Page, Kind::Ledger];
+        let kinds =
+            [Kind::Piece, Kind::Chunk, Kind::State, Kind::Page, Kind::Ledger, Kind::Collection];
         let kind = kinds.into_iter().find(|&kind| kind as u8 == header[KIND]);
         let key = |at: Range<usize>| Key(std::array::from_fn(|i| header[at.start + i]));
         Ok(Self {
@@ -92,6 +100,10 @@ impl Header {
             tenant: key(TENANT),
             key: key(KEY),
         })
+    }
+
+    pub fn is_encrypted(header: &[u8]) -> bool {
+        header[ENCRYPTED] != 0
     }
 
     /// The length that a file with this header, which has parsed, ought to have.
@@ -114,12 +126,31 @@ impl Sealed<'_> {
 
 /// Names things and seals them.
 pub struct Vault {
-    naming: [u8; 32],
+    naming: Secret,
+    sealing: Option<Secret>,
+}
+
+pub(super) fn cipher(key: &Secret) -> LessSafeKey {
+    LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).expect("the key has 32 bytes"))
 }
 
 impl Vault {
-    pub fn plain() -> Self {
-        Self { naming: [0; 32] }
+    /// Without a secret, files are checked but not encrypted.
+    pub fn new(secret: Option<Secret>) -> Self {
+        let derive = |purpose| secret.map(|secret| blake3::derive_key(purpose, &secret));
+        Self {
+            naming: derive("snapserve 1 file names").unwrap_or_default(),
+            sealing: derive("snapserve 1 file keys"),
+        }
+    }
+
+    pub fn encrypts(&self) -> bool {
+        self.sealing.is_some()
+    }
+
+    /// Each name has a key of its own, so random nonces stay far from their limit.
+    fn cipher(&self, key: Key) -> Option<LessSafeKey> {
+        self.sealing.map(|secret| cipher(blake3::keyed_hash(&secret, &key.0).as_bytes()))
     }
 
     pub fn scope(&self, tenant: &Tenant) -> Scope {
@@ -137,23 +168,44 @@ impl Vault {
         header[TENANT].copy_from_slice(&about.tenant.0);
         header[KEY].copy_from_slice(&about.key.0);
         header[LENGTH].copy_from_slice(&((HEADER_BYTES + payload.len()) as u64).to_le_bytes());
-        let check = checksum(&header, payload);
-        header[CHECK].copy_from_slice(&check);
-        Sealed { header, body: Cow::Borrowed(payload) }
+        let Some(cipher) = self.cipher(about.key) else {
+            let check = checksum(&header, payload);
+            header[CHECK].copy_from_slice(&check);
+            return Sealed { header, body: Cow::Borrowed(payload) };
+        };
+        header[ENCRYPTED] = 1;
+        header[NONCE].copy_from_slice(&random_bytes::<12>());
+        let (mut body, covered) = (payload.to_vec(), Aad::from(&header[..CHECK.start]));
+        let tag = cipher.seal_in_place_separate_tag(nonce(&header), covered, &mut body);
+        header[CHECK].copy_from_slice(tag.expect("a file is within AES-GCM's limit").as_ref());
+        Sealed { header, body: Cow::Owned(body) }
     }
 
-    /// The header and payload of the file that was stored as `key`.
+    /// The header and payload of the file that was stored as `key`. It is decrypted in place.
     pub fn open<'a>(&self, key: Key, file: &'a mut [u8]) -> Result<(Header, &'a [u8]), Flaw> {
         let about = Header::parse(file)?;
         let (header, body) = file.split_at_mut(HEADER_BYTES);
         if about.key != key {
             return Err(Flaw::Damaged("it holds another file's contents"));
         }
-        if checksum(header, body) != header[CHECK] {
+        let sound = match self.cipher(key) {
+            None => checksum(header, body) == header[CHECK],
+            Some(cipher) => {
+                let covered = Aad::from(&header[..CHECK.start]);
+                cipher
+                    .open_in_place_separate_tag(nonce(header), covered, &header[CHECK], body)
+                    .is_ok()
+            }
+        };
+        if !sound {
             return Err(Flaw::Damaged("its checksum does not match"));
         }
         Ok((about, body))
     }
+}
+
+fn nonce(header: &[u8]) -> Nonce {
+    Nonce::assume_unique_for_key(std::array::from_fn(|i| header[NONCE.start + i]))
 }
 
 fn checksum(header: &[u8], body: &[u8]) -> [u8; 16] {

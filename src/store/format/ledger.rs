@@ -2,6 +2,7 @@
 //! rename, or one conditional write, makes any change to a conversation whole. A long list of
 //! names is cut into immutable pages, so that a change rewrites one page.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,7 @@ use crate::domain::{BranchName, ConversationId, Result, Selector, StateId, Times
 const PAGE_RECORDS: usize = if cfg!(test) { 4 } else { 256 };
 /// How many pages a search by state looks through, which keeps a save's cost flat.
 const RECENT_PAGES: usize = 2;
+const REMEMBERED: usize = 32;
 
 /// The stored form of a selector, in the same order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -77,6 +79,41 @@ pub struct Head {
     pub state: StateId,
     pub token_count: u32,
     pub tokens_hash: u64,
+    /// The bucket keeps only its text. What a disk keeps is in that disk's index.
+    pub hollow: bool,
+}
+
+/// What replicas need to know of a ledger's past.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sharing {
+    /// The stamp of its first write to the bucket, which tells it from a deleted namesake.
+    pub birth: Option<u64>,
+    /// A random number for each of its latest writes to the bucket.
+    pub stamps: Vec<u64>,
+    /// This copy has turns that the bucket has not seen.
+    pub ahead: bool,
+    pub deletions: u64,
+    /// The states of the latest deletions.
+    pub deleted: Vec<StateId>,
+}
+
+impl Sharing {
+    pub fn advance(&mut self, stamp: u64) {
+        self.birth.get_or_insert(stamp);
+        self.ahead = false;
+        remember(&mut self.stamps, stamp);
+    }
+
+    pub fn note_deleted(&mut self, state: StateId) {
+        self.deletions += 1;
+        remember(&mut self.deleted, state);
+    }
+}
+
+/// Adds to a list that keeps only its latest items.
+pub fn remember<T>(list: &mut Vec<T>, item: T) {
+    list.push(item);
+    list.drain(..list.len().saturating_sub(REMEMBERED));
 }
 
 /// Why a ledger points at something.
@@ -103,6 +140,7 @@ pub struct Ledger {
     pub updated: Timestamp,
     /// The conversation that it was forked from.
     pub origin: Option<Key>,
+    pub sharing: Sharing,
     pages: Vec<Page>,
 }
 
@@ -153,6 +191,7 @@ impl Ledger {
             last_listed: None,
             updated: Timestamp(0),
             origin: None,
+            sharing: Sharing::default(),
             pages: Vec::new(),
         }
     }
@@ -254,6 +293,21 @@ impl Ledger {
     pub fn expired(&self, now: Timestamp, pages: Pages) -> Result<Vec<Record>> {
         let due = self.pages.iter().filter(|page| page.expires.is_some_and(|end| end <= now));
         gather(due, pages, |record| record.is_expired(now))
+    }
+
+    /// The records of the pages that `other` does not have.
+    pub fn records_beyond(&self, other: &Self, pages: Pages) -> Result<Vec<Record>> {
+        let shared: HashSet<Key> = other.stored_pages().collect();
+        let own =
+            |page: &&Page| !matches!(&page.records, Records::Stored(key) if shared.contains(key));
+        gather(self.pages.iter().filter(own), pages, |_| true)
+    }
+
+    pub fn stored_pages(&self) -> impl Iterator<Item = Key> {
+        self.pages.iter().filter_map(|page| match page.records {
+            Records::Stored(key) => Some(key),
+            Records::Inline(_) => None,
+        })
     }
 
     /// Moves changed records out to pages of their own, unless the ledger is short, and gives

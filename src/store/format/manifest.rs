@@ -124,15 +124,13 @@ impl Manifest {
         streams.into_iter().chain(chat).flat_map(|stream| stream.chunks.iter().copied()).collect()
     }
 
+    /// Reads none of the text.
+    pub fn into_pieces(self, chunk: &dyn Fn(Key) -> Result<Vec<u8>>) -> Result<Vec<PieceRef>> {
+        items(&[self.spans.join(chunk)?, self.checkpoints.join(chunk)?].concat(), unpack)
+    }
+
     pub fn into_state(self, chunk: &dyn Fn(Key) -> Result<Vec<u8>>) -> Result<State> {
-        let join = |stream: Stream| -> Result<Vec<u8>> {
-            let mut bytes = Vec::new();
-            for key in stream.chunks {
-                bytes.extend(chunk(key)?);
-            }
-            bytes.extend_from_slice(&stream.tail);
-            Ok(bytes)
-        };
+        let join = |stream: Stream| stream.join(chunk);
         let chat = match self.chat {
             Some((messages, settings)) => Some(load_chat(&join(messages)?, &join(settings)?)?),
             None => None,
@@ -173,6 +171,17 @@ impl Manifest {
             keys: items(&join(self.keys)?, |&bytes| PrefixKey(bytes))?,
         };
         Ok(State { id: self.id, parent: self.parent, body })
+    }
+}
+
+impl Stream {
+    fn join(self, chunk: &dyn Fn(Key) -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        for key in self.chunks {
+            bytes.extend(chunk(key)?);
+        }
+        bytes.extend_from_slice(&self.tail);
+        Ok(bytes)
     }
 }
 

@@ -2,13 +2,15 @@
 //! ones, and are the same on disk and in a bucket.
 
 mod envelope;
+mod identity;
 mod key;
 mod ledger;
 mod manifest;
 
 pub use envelope::{Flaw, HEADER_BYTES, Header, Kind, Vault, check_preamble, preamble};
+pub use identity::{Identity, read_keys};
 pub use key::{Key, Scope};
-pub use ledger::{Head, Ledger, Pages, Record, Role, Slot};
+pub use ledger::{Head, Ledger, Pages, Record, Role, Slot, remember};
 pub use manifest::Manifest;
 
 use serde::Serialize;

@@ -144,12 +144,17 @@ impl<'a> Change<'a> {
         run(self.db, sql, (key, used.0))
     }
 
-    /// Takes a state's pieces from it. Its text stays for as long as it has a name.
-    pub fn evict(&mut self, old: &StateRow) -> Sql<()> {
-        if let Some(owner) = old.owner.filter(|_| old.names.listed > 0) {
+    /// Takes a state's pieces from it. Its text stays for as long as it has a name, unless the
+    /// bucket has that too.
+    pub fn evict(&mut self, old: &StateRow, in_bucket: bool) -> Sql<()> {
+        let hollow = if in_bucket && old.names.heads == 0 {
+            StateRow { names: old.names, ..StateRow::unknown(old.tenant, old.key) }
+        } else {
+            StateRow { whole: false, ..old.clone() }
+        };
+        if let Some(owner) = hollow.owner.filter(|_| old.names.listed > 0) {
             self.set_due(owner, Some(Timestamp(0)))?;
         }
-        let hollow = StateRow { whole: false, ..old.clone() };
         self.replace_state(Some(old), Some(&hollow).filter(|_| old.names.any()))
     }
 

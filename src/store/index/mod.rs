@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode};
 
 pub use change::Change;
+pub use query::Listed;
 pub use rows::{LedgerRow, StateRow, Totals};
 
 use super::disk::{failed, private};

@@ -8,6 +8,13 @@ use crate::domain::{Result, Timestamp};
 use crate::store::format::Key;
 use crate::store::policy::eviction::Rank;
 
+pub struct Listed {
+    pub key: Key,
+    pub position: Vec<u8>,
+    /// The sealed ledger.
+    pub copy: Vec<u8>,
+}
+
 impl Index {
     pub fn state(&self, key: Key) -> Result<Option<StateRow>> {
         self.read(|db| rows::state(db, key))
@@ -84,7 +91,9 @@ impl Index {
 
     /// States unused since `since`. An automatic turn lasts while its conversation is in use.
     pub fn idle(&self, since: Timestamp, up_to: Rank, skip: u32) -> Result<Vec<Key>> {
-        let sql = "SELECT key FROM states WHERE whole AND rank <= ?2 AND used < ?1 AND (
+        // A score is at most a day ahead of the last use, which spares a scan of the young.
+        let sql = "SELECT key FROM states WHERE whole AND rank IN (0, 1, 2, 3, 4) AND rank <= ?2
+                   AND score < ?1 + 86400000000 AND used < ?1 AND (
                        rank < 2 OR NOT EXISTS (
                            SELECT 1 FROM ledgers WHERE ledgers.key = owner AND updated >= ?1))
                    ORDER BY rank, score LIMIT 64 OFFSET ?3";
@@ -107,17 +116,16 @@ impl Index {
         self.read(|db| all(db, sql, [now.0], |row| row.try_into()))
     }
 
-    /// Key, position and sealed ledger of a tenant's conversations.
-    pub fn listing(
-        &self,
-        tenant: Key,
-        after: &[u8],
-        limit: usize,
-    ) -> Result<Vec<(Key, Vec<u8>, Vec<u8>)>> {
+    /// A tenant's conversations, in order.
+    pub fn listing(&self, tenant: Key, after: &[u8], limit: usize) -> Result<Vec<Listed>> {
         let sql = "SELECT key, position, copy FROM ledgers
                    WHERE tenant = ? AND position > ? ORDER BY position LIMIT ?";
         let limit = i64::try_from(limit).unwrap_or(i64::MAX);
-        self.read(|db| all(db, sql, (tenant, after, limit), |row| row.try_into()))
+        self.read(|db| {
+            all(db, sql, (tenant, after, limit), |row| {
+                Ok(Listed { key: row.get(0)?, position: row.get(1)?, copy: row.get(2)? })
+            })
+        })
     }
 
     /// Key and sealed ledger of the conversations that were forked from one.

@@ -8,6 +8,6 @@ mod weak;
 
 pub use buffers::Buffers;
 pub use filter::Filter;
-pub use ram::{Loose, Ram, User};
+pub use ram::{Bytes, Loose, Ram, User};
 pub use waiting::{Status, Waiting};
 pub use weak::WeakMap;

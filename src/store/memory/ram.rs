@@ -130,13 +130,14 @@ impl Ram {
         Some(bytes)
     }
 
-    pub fn size(&self, key: Key) -> Option<u64> {
-        let copy = self.copies.lock().pieces.get(&key).map(|copy| copy.bytes.len());
-        copy.or_else(|| Some(self.loose(key)?.bytes.len())).map(|bytes| bytes as u64)
+    /// Does not count as a use.
+    pub fn peek(&self, key: Key) -> Option<Bytes> {
+        let copy = self.copies.lock().pieces.get(&key).map(|copy| copy.bytes.clone());
+        copy.or_else(|| Some(self.loose(key)?.bytes.clone()))
     }
 
     pub fn holds(&self, key: Key) -> bool {
-        self.size(key).is_some()
+        self.peek(key).is_some()
     }
 
     /// A tenant's bytes, and the loose ones among them.

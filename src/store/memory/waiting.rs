@@ -88,12 +88,15 @@ impl Waiting {
         self.0.lock().live.get(key).map(Held)
     }
 
-    /// Lets other holders share it.
-    pub fn share(&self, held: &Held) {
+    /// Lets other holders share it, or gives the one that they share already.
+    pub fn share(&self, held: Held) -> Held {
         let mut table = self.0.lock();
-        if held.check_alive().is_ok() && table.live.get(held.0.key).is_none() {
-            table.live.insert(held.0.key, &held.0);
-        }
+        table.live.get(held.0.key).map(Held).unwrap_or_else(|| {
+            if held.check_alive().is_ok() {
+                table.live.insert(held.0.key, &held.0);
+            }
+            held
+        })
     }
 
     pub fn add(&self, held: &Held, status: Status, prefixes: Vec<Key>) {
@@ -112,10 +115,6 @@ impl Waiting {
         }
     }
 
-    pub fn contains(&self, key: Key) -> bool {
-        self.0.lock().entries.contains_key(&key)
-    }
-
     pub fn get(&self, key: Key) -> Option<Held> {
         self.0.lock().entries.get(&key).map(|entry| entry.held.clone())
     }
@@ -123,7 +122,9 @@ impl Waiting {
     /// It is on disk now. A later `put` of the same state may have brought other bytes, and stays.
     pub fn written(&self, held: &Held) {
         let mut table = self.0.lock();
-        if table.entries.get(&held.0.key).is_some_and(|entry| Arc::ptr_eq(&entry.held.0, &held.0)) {
+        let same =
+            table.entries.get(&held.0.key).is_some_and(|it| Arc::ptr_eq(&it.held.0, &held.0));
+        if same && held.0.loose.lock().is_empty() {
             table.remove(held.0.key);
         }
     }

@@ -42,9 +42,9 @@ impl Names {
 }
 
 /// Within a rank, the lowest score goes first. A state counts as a tenth of a second younger for
-/// each token, so what is cheap to recompute goes before what is dear.
+/// each token, up to a day, so what is cheap to recompute goes before what is dear.
 pub fn score(used: Timestamp, tokens: u32) -> i64 {
-    used.after(Duration::from_millis(100) * tokens).0
+    used.after((Duration::from_millis(100) * tokens).min(Duration::from_secs(24 * 3600))).0
 }
 
 /// The part of the disk budget that is set aside for the index's log and for deleting.

@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use twox_hash::XxHash3_64;
 
+use super::eviction::RESPONSE_LIFE;
 use crate::config::{StoreConfig, Trigger};
 use crate::domain::{
     ConversationId, ErrorKind, Result, Selector, State, StateId, Timestamp, Token,
 };
-use crate::store::format::{Head, Ledger, Pages, Record, Slot};
-
-const UNLISTED_REMEMBERED: usize = 16;
+use crate::store::format::{Head, Ledger, Pages, Record, Slot, remember};
 
 /// How a turn ended.
 #[derive(Clone, Debug, Default)]
@@ -67,11 +66,21 @@ fn continues(state: &State, token_count: u32, tokens_hash: u64) -> bool {
 
 pub fn head_of(state: &State) -> Head {
     let tokens = &state.transcript.tokens;
-    Head { state: state.id, token_count: tokens.len() as u32, tokens_hash: hash(tokens) }
+    Head {
+        state: state.id,
+        token_count: tokens.len() as u32,
+        tokens_hash: hash(tokens),
+        hollow: false,
+    }
 }
 
 pub fn head_at(record: &Record) -> Head {
-    Head { state: record.state, token_count: record.token_count, tokens_hash: record.tokens_hash }
+    Head {
+        state: record.state,
+        token_count: record.token_count,
+        tokens_hash: record.tokens_hash,
+        hollow: false,
+    }
 }
 
 pub fn record_of(slot: Slot, state: &State, created: Timestamp) -> Record {
@@ -179,9 +188,7 @@ impl Edit<'_> {
             self.ledger.last_listed = Some(self.now);
             self.retain(policy.retention_count)?;
         } else {
-            let unlisted = &mut self.ledger.unlisted;
-            unlisted.push((state.id, number));
-            unlisted.drain(..unlisted.len().saturating_sub(UNLISTED_REMEMBERED));
+            remember(&mut self.ledger.unlisted, (state.id, number));
         }
         Ok(number)
     }
@@ -278,9 +285,39 @@ impl Edit<'_> {
         Err(ErrorKind::Conflict.because(format!("{clash}; fork to a new name, or delete it first")))
     }
 
+    /// Drops the names whose time to live has ended, and gives their states. The head stays.
+    pub fn expire(&mut self, now: Timestamp) -> Result<Vec<StateId>> {
+        let expired = self.ledger.expired(now, self.pages)?;
+        for record in &expired {
+            self.ledger.remove(&record.slot, self.pages)?;
+            self.ledger.sharing.note_deleted(record.state);
+        }
+        Ok(expired.into_iter().map(|record| record.state).collect())
+    }
+
+    /// What time does to a ledger in a bucket, which has no budget to evict by.
+    pub fn lapse(&mut self, now: Timestamp, cold_retention: Duration) -> Result<()> {
+        let idle_for = |time| self.ledger.updated.after(time) <= now;
+        let (is_cold, is_over) = (idle_for(cold_retention), idle_for(RESPONSE_LIFE));
+        self.expire(now)?;
+        if is_over && self.ledger.conversation.is_response() {
+            self.ledger.head = None;
+        } else if is_cold {
+            for record in self.ledger.automatic(self.pages)? {
+                self.ledger.remove(&record.slot, self.pages)?;
+            }
+            let named = self.ledger.recent(self.pages)?;
+            if let Some(head) = &mut self.ledger.head {
+                head.hollow |= named.iter().all(|record| record.state != head.state);
+            }
+        }
+        Ok(())
+    }
+
     /// Removes a name. A head that only it named falls back to the highest turn that is left.
     pub fn delete(&mut self, record: &Record) -> Result<()> {
         self.ledger.remove(&record.slot, self.pages)?;
+        self.ledger.sharing.note_deleted(record.state);
         self.ledger.unlisted.retain(|(id, _)| *id != record.state);
         if self.head() != Some(record.state) {
             return Ok(());

@@ -7,7 +7,8 @@ use super::{Page, Shelf, bad_cursor};
 use crate::domain::{ConversationId, ErrorKind, Result, Selector, StateId, Timestamp};
 use crate::store::Usage;
 use crate::store::disk::{Commit, Purpose};
-use crate::store::format::{Key, Record};
+use crate::store::format::{Key, Ledger, Record};
+use crate::store::index::Listed;
 
 const BATCH: usize = 256;
 /// How many sound pieces a check remembers, so that shared ones are read once.
@@ -35,6 +36,13 @@ pub struct Damaged {
     pub problem: String,
 }
 
+/// What a check has read so far.
+#[derive(Default)]
+struct Seen {
+    on_disk: HashMap<Key, Result<()>>,
+    sound_in_bucket: HashSet<Key>,
+}
+
 impl Shelf {
     /// Stored responses are left out.
     pub fn conversations(
@@ -45,48 +53,57 @@ impl Shelf {
         let core = &self.core;
         let _open = core.enter()?;
         let after = hex::decode(cursor.unwrap_or_default()).map_err(|_| bad_cursor())?;
-        self.catch_up();
         let limit = limit.max(1);
-        let mut rows = core.index.listing(self.scope.tenant, &after, limit.saturating_add(1))?;
+        let mut rows = match &core.remote {
+            Some(remote) => {
+                core.list_shared(remote, self.scope.tenant, &after, limit.saturating_add(1))?
+            }
+            None => self.list_local(&after, limit.saturating_add(1))?,
+        };
         let more = rows.len() > limit;
         rows.truncate(limit);
-        let next_cursor =
-            rows.last().filter(|_| more).map(|(_, position, _)| hex::encode(position));
-        let mut items = Vec::new();
-        for (key, _, copy) in rows {
-            let ledger = core
-                .open_ledger(key, copy)
-                .map_or_else(|_| core.read_ledger(key), |it| Ok(Some(it)));
-            items.extend(ledger?.map(|(_, ledger)| ConversationSummary {
+        let next_cursor = rows.last().filter(|_| more).map(|(position, _)| hex::encode(position));
+        let items =
+            rows.into_iter().filter_map(|(_, ledger)| ledger).map(|ledger| ConversationSummary {
                 snapshots: ledger.count(),
                 head: ledger.head.as_ref().map(|head| head.state),
                 token_count: ledger.head.map_or(0, |head| head.token_count),
                 updated: ledger.updated,
                 conversation: ledger.conversation,
-            }));
-        }
-        Ok(Page { items, next_cursor })
+            });
+        Ok(Page { items: items.collect(), next_cursor })
+    }
+
+    fn list_local(&self, after: &[u8], limit: usize) -> Result<Vec<(Vec<u8>, Option<Ledger>)>> {
+        self.catch_up();
+        let rows = self.core.index.listing(self.scope.tenant, after, limit)?.into_iter();
+        rows.map(|Listed { key, position, copy }| {
+            let copy = self.core.open_ledger(key, copy);
+            let found = copy.map_or_else(|_| self.core.read_ledger(key), |it| Ok(Some(it)))?;
+            Ok((position, found.map(|(_, ledger)| ledger)))
+        })
+        .collect()
     }
 
     /// Lets the index see the turns that finished a moment ago. A full disk must not stop a look.
-    fn catch_up(&self) {
+    pub(super) fn catch_up(&self) {
         for conversation in self.core.conversations.dirty(Duration::ZERO) {
             if conversation.scope.tenant == self.scope.tenant
-                && let Err(error) = self.core.write_ledger(&conversation, Purpose::Now)
+                && let Err(error) = self.core.write_ledger(&conversation)
             {
                 tracing::debug!(%error, "a conversation's latest turns are not in this listing");
             }
         }
     }
 
-    /// Reads every snapshot's files from the disk and checks them. A file that RAM has a good copy
-    /// of is written again.
+    /// Reads every snapshot's files from the disk and the bucket, and checks them. A damaged file
+    /// is reported, and written again if this replica has a good copy.
     pub fn verify(&self, conversation: Option<&ConversationId>) -> Result<Verified> {
-        let (mut verified, mut seen) = (Verified::default(), HashMap::new());
+        let (mut verified, mut seen) = (Verified::default(), Seen::default());
         let mut check = |conversation: &ConversationId| {
             self.each_record(conversation, |record| {
                 verified.checked += 1;
-                match self.check(&record, &mut seen) {
+                match self.check(conversation, &record, &mut seen) {
                     Err(error)
                         if matches!(error.kind, ErrorKind::Corrupt | ErrorKind::Incompatible) =>
                     {
@@ -134,18 +151,29 @@ impl Shelf {
         }
     }
 
-    fn check(&self, record: &Record, seen: &mut HashMap<Key, Result<()>>) -> Result<()> {
+    fn check(&self, conversation: &ConversationId, record: &Record, seen: &mut Seen) -> Result<()> {
         let (core, key) = (&self.core, self.scope.state(record.state));
-        core.write_state(key, Purpose::Now).ok();
-        let Some(held) = self.load(record.state)? else { return Ok(()) };
-        let Some(row) = core.index.state(key)? else { return Ok(()) };
-        if seen.len() > REMEMBERED {
-            seen.clear();
+        if seen.on_disk.len() + seen.sound_in_bucket.len() > REMEMBERED {
+            *seen = Seen::default();
         }
+        let held = core.view(&self.conversation(conversation), |edit, current| {
+            let still_there = edit.get(&record.slot)?.is_some_and(|it| it.state == record.state);
+            still_there.then(|| core.named(&self.scope, record.state, false, current)).transpose()
+        })?;
+        let Some(held) = held else { return Ok(()) };
         let mut outcome = Ok(());
-        for key in row.objects() {
-            let read = || core.object(key, "a file of the snapshot", |_| ());
-            outcome = outcome.and(seen.entry(key).or_insert_with(read).clone());
+        for key in core.index.state(key)?.iter().flat_map(|row| row.objects()) {
+            let is_expected = match core.remote {
+                Some(_) => core.index.bytes(key)?.is_some(),
+                None => !held.0.loose.lock().contains_key(&key),
+            };
+            if is_expected {
+                let read = || core.object(key, "a file of the snapshot", |_| ());
+                outcome = outcome.and(seen.on_disk.entry(key).or_insert_with(read).clone());
+            }
+        }
+        if let Some(remote) = &core.remote {
+            outcome = core.check_in_bucket(remote, &held, &mut seen.sound_in_bucket).and(outcome);
         }
         if outcome.is_err()
             && let Err(error) = core.commit(&mut Commit::new(self.scope, Purpose::Now, vec![held]))
@@ -190,7 +218,8 @@ impl Shelf {
         }
         (usage.ram_bytes, usage.pending_bytes, usage.disk_bytes) = (0, 0, 0);
         for key in objects {
-            let (ram, disk) = (core.ram.size(key).unwrap_or(0), core.index.bytes(key)?);
+            let (ram, disk) =
+                (core.ram.peek(key).map_or(0, |it| it.len() as u64), core.index.bytes(key)?);
             usage.ram_bytes += ram;
             usage.pending_bytes += if disk.is_none() { ram } else { 0 };
             usage.disk_bytes += disk.unwrap_or(0);

@@ -1,6 +1,8 @@
 //! One tenant's view of the store. Nothing that another tenant stored can be seen through it.
 
 mod archive;
+mod export;
+mod import;
 mod inspect;
 mod snapshots;
 mod states;
@@ -8,7 +10,6 @@ mod turns;
 
 use std::sync::Arc;
 
-pub use archive::Export;
 pub use inspect::{ConversationSummary, Damaged, Verified};
 pub use snapshots::Deleted;
 pub use turns::Turn;
@@ -16,7 +17,7 @@ pub use turns::Turn;
 use super::conversation::Conversation;
 use super::core::Core;
 use super::format::Scope;
-use crate::domain::{ConversationId, Error, ErrorKind, Tenant};
+use crate::domain::{ConversationId, Error, ErrorKind, Result, Tenant};
 
 #[derive(Clone)]
 pub struct Shelf {
@@ -37,6 +38,12 @@ impl Shelf {
 
     fn conversation(&self, id: &ConversationId) -> Arc<Conversation> {
         self.core.conversations.get(self.scope, id)
+    }
+
+    /// The conversation as every replica sees it.
+    fn latest(&self, id: &ConversationId) -> Result<Arc<Conversation>> {
+        let conversation = self.conversation(id);
+        self.core.refresh(&conversation).map(|()| conversation)
     }
 }
 

@@ -6,13 +6,16 @@ use crate::domain::{
     BranchName, ConversationId, Error, ErrorKind, Result, Selector, Snapshot, StateId, Tier,
     Timestamp,
 };
+use crate::store::conversation::Current;
 use crate::store::disk::Purpose;
-use crate::store::format::{Key, Record, Slot, decode, encode};
+use crate::store::format::{Record, Slot, decode, encode};
 use crate::store::held::Held;
 use crate::store::policy::naming::{Edit, SaveAs, snapshot_id};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Deleted {
+    /// It had a head or a snapshot.
+    pub existed: bool,
     pub snapshots: u64,
     /// Conversations that were forked from it, and still hold what they share with it.
     pub forks: Vec<ConversationId>,
@@ -61,9 +64,10 @@ impl Shelf {
         conversation: &ConversationId,
         selector: Option<&Selector>,
     ) -> Result<(Record, Held)> {
-        self.core.view(&self.conversation(conversation), |edit, current| {
+        self.core.view(&*self.latest(conversation)?, |edit, current| {
             let record = self.select(edit, selector)?;
-            let held = Some(self.named(record.state, current)?).filter(|held| !held.is_hollow());
+            let held = Some(self.core.named(&self.scope, record.state, false, current)?)
+                .filter(|held| !held.is_hollow());
             Ok((record, held.ok_or_else(evicted)?))
         })
     }
@@ -141,7 +145,7 @@ impl Shelf {
         limit: usize,
     ) -> Result<Vec<Record>> {
         let mut records = Vec::new();
-        self.core.view(&self.conversation(conversation), |edit, _| {
+        self.core.view(&*self.latest(conversation)?, |edit, _| {
             edit.ledger.scan(after, edit.pages, |record| {
                 if self.is_listed(record, edit.now)? {
                     records.push(record.clone());
@@ -210,7 +214,7 @@ impl Shelf {
                 Ok(())
             })
         })?;
-        self.wipe(state.into_iter().collect(), false)
+        self.core.wipe(state.into_iter().collect(), false)
     }
 
     /// Removes a conversation's names, head and cached states. An unknown one has none.
@@ -218,21 +222,22 @@ impl Shelf {
         let core = &self.core;
         let _open = core.enter()?;
         let target = self.conversation(conversation);
-        let listed = self.records(conversation, None, usize::MAX).map_or(0, |it| it.len() as u64);
+        let count = |edit: &Edit, _: &Current| Ok((!edit.ledger.is_empty(), edit.ledger.count()));
+        let (existed, snapshots) =
+            match core.refresh(&target).and_then(|()| core.view(&target, count)) {
+                Err(error) if error.kind == ErrorKind::Corrupt => (true, 0),
+                other => other?,
+            };
         let mut states = core.with_ballast(|| core.erase(&target))?;
-        // In this order, because a state leaves the first set only once it is in the second.
-        states.extend(core.waiting.owned_by(target.key));
-        states.extend(core.index.owned_by(target.key)?);
-        self.wipe(states, true)?;
+        states.extend(core.owned_by(target.key)?);
+        core.wipe(states, true)?;
+        self.catch_up();
         let forks = core.index.forks(target.key)?.into_iter();
         let forks = forks.filter_map(|(key, copy)| core.open_ledger(key, copy).ok());
-        Ok(Deleted { snapshots: listed, forks: forks.map(|(_, fork)| fork.conversation).collect() })
-    }
-
-    pub(super) fn wipe(&self, states: Vec<Key>, ancestors: bool) -> Result<()> {
-        let core = &self.core;
-        core.with_ballast(|| core.purge(states.clone(), ancestors).and_then(|()| core.scrub()))?;
-        core.lay_ballast();
-        Ok(())
+        Ok(Deleted {
+            existed,
+            snapshots,
+            forks: forks.map(|(_, fork)| fork.conversation).collect(),
+        })
     }
 }

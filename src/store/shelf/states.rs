@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 
 use super::Shelf;
 use crate::domain::{Error, ErrorKind, Piece, PieceRef, PrefixKey, Result, State, StateId, Tier};
-use crate::store::core::Core;
-use crate::store::format::{Flaw, Key};
+
+use crate::store::format::Flaw;
 use crate::store::held::{Held, Worth};
 use crate::store::memory::Status;
 use crate::store::threads::in_parallel;
@@ -43,46 +43,14 @@ impl Shelf {
             }
         });
         *held.0.loose.lock() = loose.collect();
-        let prefixes: Vec<Key> = held.keys.iter().map(|&prefix| scope.prefix(prefix)).collect();
-        let status = if worth == Worth::Probe { Status::Probe } else { Status::Due };
-        core.waiting.add(&held, status, prefixes.clone());
-        core.filter.add(&prefixes);
-        core.relieve();
-        if status == Status::Due {
-            core.chores.wake();
-        }
+        core.admit(&held, if worth == Worth::Probe { Status::Probe } else { Status::Due });
         Ok(held)
     }
 
     /// A state whose pieces are there. None of them is read.
     pub fn hold(&self, id: StateId) -> Result<Held> {
         let _open = self.core.enter()?;
-        self.load(id)?.filter(|held| !held.is_hollow()).ok_or_else(evicted)
-    }
-
-    /// A state, hollow or not.
-    pub(super) fn load(&self, id: StateId) -> Result<Option<Held>> {
-        let (core, key) = (&self.core, self.scope.state(id));
-        core.chores.touch(key);
-        if let Some(held) = core.waiting.live(key) {
-            return Ok(Some(held));
-        }
-        // In this order: a delete or an eviction that the second look at the index misses
-        // finds the flag and the pins in place.
-        let deleted = core.waiting.deletion_flag(key);
-        if core.index.state(key)?.is_none() {
-            return Ok(None);
-        }
-        let read = core
-            .read_state(key)
-            .map(|(state, _)| Held::new(&core.locks, self.scope, Arc::new(state), false, deleted));
-        let Some(row) = core.index.state(key)? else { return Ok(None) };
-        let held = read?;
-        if !row.whole {
-            return Ok(Some(held.text_only(&core.locks)));
-        }
-        core.waiting.share(&held);
-        Ok(Some(held))
+        self.core.hold(&self.scope, id)?.filter(|held| !held.is_hollow()).ok_or_else(evicted)
     }
 
     /// The states that were stored under a prefix, newest first.
@@ -118,45 +86,38 @@ impl Shelf {
         }
         let (loose, user) = (held.0.loose.lock().clone(), held.user());
         let bytes: u64 = pieces.iter().map(|piece| piece.bytes).sum();
-        let from_disk = Mutex::new(Vec::new());
+        let deliver = |at: usize, bytes: &[u8]| {
+            if bytes.len() as u64 != pieces[at].bytes {
+                return Err(Flaw::Damaged("it has another size").about("a piece of the state"));
+            }
+            sink(at, bytes);
+            Ok(())
+        };
+        let (from_disk, absent) = (Mutex::new(Vec::new()), Mutex::new(Vec::new()));
         in_parallel(if bytes < PARALLEL_BYTES { 1 } else { 2 }, pieces.len(), |at| {
             let key = self.scope.piece(pieces[at].id);
-            let deliver = |bytes: &[u8]| {
-                if bytes.len() as u64 != pieces[at].bytes {
-                    return Err(Flaw::Damaged("it has another size").about("a piece of the state"));
-                }
-                sink(at, bytes);
-                Ok(())
-            };
             let own = loose.get(&key).map(|loose| loose.bytes.clone());
             if let Some(bytes) = own.or_else(|| core.ram.get(key, user)) {
-                return deliver(&bytes);
+                return deliver(at, &bytes);
             }
-            from_disk.lock().push(key);
-            core.object(key, "a piece of the state", deliver)?
+            match core.object(key, "a piece of the state", |bytes| deliver(at, bytes)) {
+                Err(_) if core.remote.is_some() => absent.lock().push(at),
+                read => from_disk.lock().push(read?.map(|()| key)?),
+            }
+            Ok(())
         })?;
         core.chores.touch(held.0.key);
-        let from_disk = from_disk.into_inner();
-        if from_disk.is_empty() {
-            return Ok(Tier::Ram);
-        }
-        if bytes <= core.config.max_ram_bytes {
+        let (from_disk, absent) = (from_disk.into_inner(), absent.into_inner());
+        let tier = if from_disk.is_empty() { Tier::Ram } else { Tier::Disk };
+        if tier == Tier::Disk && bytes <= core.config.max_ram_bytes {
             core.chores.promote(from_disk, user);
         }
-        Ok(Tier::Disk)
-    }
-}
-
-impl Core {
-    /// Where a state's slowest piece is, or nothing if it has lost them.
-    pub fn tier(&self, state: Key) -> Result<Option<Tier>> {
-        let pieces = match self.waiting.get(state) {
-            Some(held) => held.pieces().map(|piece| held.0.scope.piece(piece.id)).collect(),
-            None => match self.index.state(state)? {
-                Some(row) if row.whole => row.pieces,
-                _ => return Ok(None),
-            },
+        let Some(remote) = core.remote.as_ref().filter(|_| !absent.is_empty()) else {
+            return Ok(tier);
         };
-        Ok(Some(if pieces.iter().all(|&key| self.ram.holds(key)) { Tier::Ram } else { Tier::Disk }))
+        remote.check_up()?;
+        let wanted: Vec<_> = absent.iter().map(|&at| pieces[at]).collect();
+        core.fetch_pieces(remote, held, &wanted, |at, bytes| deliver(absent[at], bytes))?;
+        Ok(Tier::Remote)
     }
 }

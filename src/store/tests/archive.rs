@@ -84,7 +84,8 @@ fn a_cut_flipped_or_refused_file_leaves_nothing_behind() {
 
 #[test]
 fn a_well_formed_file_with_an_impossible_state_is_refused() {
-    let harms: [(fn(&mut StateBody), &str); 6] = [
+    type Harm = fn(&mut StateBody);
+    let harms: [(Harm, &str); 6] = [
         (|body| body.spans.reverse(), "spans"),
         (|body| body.evaluated -= 1, "spans"),
         (|body| body.transcript.tokens.truncate(3), "evaluated"),

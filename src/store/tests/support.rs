@@ -13,6 +13,7 @@ use crate::config::{StoreConfig, Trigger};
 use crate::domain::*;
 use crate::store::core::Core;
 use crate::store::disk::{Files, RealFiles};
+use crate::store::remote::Remote;
 use crate::store::upkeep::Upkeep;
 use crate::store::{Held, SaveAs, Shelf, Store, TurnEnd, Worth};
 
@@ -44,7 +45,15 @@ pub fn config(dir: &Path) -> StoreConfig {
 
 /// A store without background threads, so that a test decides when upkeep happens.
 pub fn open_with(config: &StoreConfig, files: Arc<dyn Files>) -> Result<Store> {
-    let core = Core::open(config, Vec::new(), files)?;
+    open_on(config, files, None)
+}
+
+pub fn open_on(
+    config: &StoreConfig,
+    files: Arc<dyn Files>,
+    remote: Option<Remote>,
+) -> Result<Store> {
+    let core = Core::open(config, Vec::new(), files, remote)?;
     Ok(Store { upkeep: Arc::new(Upkeep::idle(&core)), core })
 }
 

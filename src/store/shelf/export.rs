@@ -1,0 +1,94 @@
+//! Export. It holds one state, and one piece of it, at a time.
+
+use std::collections::HashSet;
+use std::io::Write;
+
+use parking_lot::Mutex;
+
+use super::Shelf;
+use super::archive::{Frame, Name, unwritable, write_frame};
+use super::snapshots::unknown;
+use super::states::evicted;
+use crate::domain::{ConversationId, Result, Selector, StateId};
+use crate::store::conversation::Current;
+use crate::store::format::{Manifest, Record, preamble};
+use crate::store::held::Held;
+use crate::store::policy::naming::Edit;
+
+pub struct Export {
+    shelf: Shelf,
+    conversation: ConversationId,
+    records: Vec<Record>,
+    head: Option<Held>,
+    /// The one snapshot's state, if there is a selector.
+    _chosen: Option<Held>,
+}
+
+impl Shelf {
+    /// One snapshot, or with no selector all of them and the head.
+    pub fn export(
+        &self,
+        conversation: &ConversationId,
+        selector: Option<&Selector>,
+    ) -> Result<Export> {
+        let _open = self.core.enter()?;
+        let (records, head, _chosen) = if selector.is_some() {
+            let (record, held) = self.select_and_hold(conversation, selector)?;
+            (vec![record], None, Some(held))
+        } else {
+            let target = self.latest(conversation)?;
+            let head = self.core.view(&target, |edit, current| self.head_of(edit, current))?;
+            (self.records(conversation, None, usize::MAX)?, head, None)
+        };
+        if records.is_empty() && head.is_none() {
+            return Err(unknown(conversation, selector));
+        }
+        Ok(Export {
+            shelf: self.clone(),
+            conversation: conversation.clone(),
+            records,
+            head,
+            _chosen,
+        })
+    }
+
+    fn hold_named(&self, conversation: &ConversationId, id: StateId) -> Result<Held> {
+        let _open = self.core.enter()?;
+        let named = |_: &Edit, current: &Current| self.core.named(&self.scope, id, false, current);
+        Some(self.core.view(&self.conversation(conversation), named)?)
+            .filter(|it| !it.is_hollow())
+            .ok_or_else(evicted)
+    }
+}
+
+impl Export {
+    pub fn write_to(self, to: &mut dyn Write) -> Result<()> {
+        to.write_all(&preamble()).map_err(unwritable)?;
+        write_frame(to, &Frame::Begin(self.conversation.clone()))?;
+        let (mut states, mut pieces) = (HashSet::new(), HashSet::new());
+        let head = self.head.as_ref().map(|head| head.id);
+        for id in self.records.iter().map(|record| record.state).chain(head) {
+            if !states.insert(id) {
+                continue;
+            }
+            let held = match &self.head {
+                Some(head) if head.id == id => head.clone(),
+                _ => self.shelf.hold_named(&self.conversation, id)?,
+            };
+            write_frame(to, &Frame::State(Box::new(Manifest::whole(&held)), !held.is_hollow()))?;
+            let buffer = Mutex::new(Vec::new());
+            for piece in held.pieces().filter(|piece| !held.is_hollow() && pieces.insert(piece.id))
+            {
+                self.shelf
+                    .read(&held, &[piece], &|_, bytes| bytes.clone_into(&mut buffer.lock()))?;
+                to.write_all(&buffer.lock()).map_err(unwritable)?;
+            }
+        }
+        let names = self.records.len() as u64;
+        for Record { slot, state, label, parent, created, expires, .. } in self.records {
+            write_frame(to, &Frame::Name(Name { slot, state, label, parent, created, expires }))?;
+        }
+        write_frame(to, &Frame::End { head, names })?;
+        to.flush().map_err(unwritable)
+    }
+}
