@@ -8,4 +8,5 @@ mod models;
 mod observability;
 mod openai_package;
 mod pod;
+mod sglang;
 mod support;
