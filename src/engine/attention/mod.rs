@@ -40,7 +40,7 @@ impl Attention {
         let attention = Self::default();
         // With a GPU present the callback could not tell which device a node is meant for.
         // SAFETY: takes no argument.
-        if cfg!(optimised) && !unsafe { ffi::llama_supports_gpu_offload() } {
+        if !cfg!(unoptimised) && !unsafe { ffi::llama_supports_gpu_offload() } {
             params.cb_eval = Some(inspect);
             params.cb_eval_user_data = attention.team();
         }
