@@ -22,6 +22,7 @@ const LAST_SAVES: Duration = Duration::from_secs(1);
 const LAST_BYTES: Duration = Duration::from_secs(5);
 
 pub fn serve(resolved: Resolved) -> anyhow::Result<()> {
+    crate::sys::map_large_buffers();
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         let stop = signals::listen()?;

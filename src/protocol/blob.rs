@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::layout::{Cache, Layout, Sections, Table};
 use crate::domain::Token;
+use crate::sys::gather;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Extent {
@@ -150,11 +151,11 @@ impl Blob {
 
     /// The attention rows of these tokens, plane after plane.
     pub fn cut_span(&self, bytes: &[u8], tokens: &Range<u32>) -> Vec<u8> {
-        self.span(tokens).map(|rows| &bytes[rows]).collect::<Vec<_>>().concat()
+        gather(self.span(tokens).map(|rows| &bytes[rows]))
     }
 
     pub fn cut_checkpoint(&self, bytes: &[u8]) -> Vec<u8> {
-        self.checkpoint.iter().map(|rows| &bytes[rows.clone()]).collect::<Vec<_>>().concat()
+        gather(self.checkpoint.iter().map(|rows| &bytes[rows.clone()]))
     }
 
     /// Writes the headers into `lane` and returns the places of each span's planes, then of the

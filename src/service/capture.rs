@@ -1,7 +1,9 @@
 //! Cuts what a job left in its lane into pieces. What it inherited is not cut again.
 
+use std::thread;
+
 use crate::domain::{Checkpoint, ErrorKind, Piece, Result, Span, State};
-use crate::protocol::{Extent, Layout, Progress};
+use crate::protocol::{Blob, Extent, Layout, Progress};
 
 /// Spans end on multiples of this, so that a shared beginning is the same pieces in every state.
 const SPAN_TOKENS: u32 = 128;
@@ -15,6 +17,16 @@ pub struct Cut {
     pub fresh: Vec<Piece>,
     /// What the health check found, if it ran.
     pub sickness: Option<&'static str>,
+}
+
+impl Cut {
+    fn add_checkpoint(&mut self, at: u32, (piece, sickness): (Piece, Option<&'static str>)) {
+        if self.checkpoints.last().is_none_or(|last| last.at != at) {
+            self.sickness = self.sickness.or(sickness);
+            self.checkpoints.push(Checkpoint { at, piece: piece.reference() });
+            self.fresh.push(piece);
+        }
+    }
 }
 
 pub struct Capture<'a> {
@@ -41,15 +53,23 @@ impl Capture<'_> {
         let blob = self.map(Extent::Whole, evaluated, whole)?;
 
         if !self.layout.rewinds() {
+            let mut marks = Vec::new();
             for (at, place) in &self.progress.marks {
                 let bytes = &self.lane[place.clone()];
-                self.add_checkpoint(
-                    &mut cut,
-                    *at,
-                    self.map(Extent::Checkpoint, *at, bytes)?.cut_checkpoint(bytes),
-                );
+                marks.push((*at, self.map(Extent::Checkpoint, *at, bytes)?, bytes));
             }
-            self.add_checkpoint(&mut cut, evaluated, blob.cut_checkpoint(whole));
+            // Each is tens of megabytes to copy and hash while the caller waits for its last byte.
+            thread::scope(|scope| {
+                let mut earlier = Vec::new();
+                for (at, blob, bytes) in &marks {
+                    earlier.push((*at, scope.spawn(|| self.checkpoint(blob, bytes))));
+                }
+                let last = self.checkpoint(&blob, whole);
+                for (at, helper) in earlier {
+                    cut.add_checkpoint(at, helper.join().expect("the blob was checked"));
+                }
+                cut.add_checkpoint(evaluated, last);
+            });
             cut.checkpoints
                 .drain(1..cut.checkpoints.len().saturating_sub(RECENT_CHECKPOINTS).max(1));
         }
@@ -72,19 +92,13 @@ impl Capture<'_> {
         Ok(cut)
     }
 
-    fn add_checkpoint(&self, cut: &mut Cut, at: u32, bytes: Vec<u8>) {
-        if cut.checkpoints.last().is_some_and(|last| last.at == at) {
-            return;
-        }
-        cut.sickness = cut
-            .sickness
-            .or_else(|| self.check_health.then(|| self.layout.diagnose_checkpoint(&bytes))?);
-        let piece = Piece::new(bytes);
-        cut.checkpoints.push(Checkpoint { at, piece: piece.reference() });
-        cut.fresh.push(piece);
+    fn checkpoint(&self, blob: &Blob, bytes: &[u8]) -> (Piece, Option<&'static str>) {
+        let bytes = blob.cut_checkpoint(bytes);
+        let sickness = self.check_health.then(|| self.layout.diagnose_checkpoint(&bytes)).flatten();
+        (Piece::new(bytes), sickness)
     }
 
-    fn map(&self, extent: Extent, at: u32, bytes: &[u8]) -> Result<crate::protocol::Blob> {
+    fn map(&self, extent: Extent, at: u32, bytes: &[u8]) -> Result<Blob> {
         let blob = self.layout.blob_captured(
             extent,
             self.slot,

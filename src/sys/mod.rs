@@ -1,10 +1,12 @@
 //! Safe wrappers around the operating system.
 
+mod heap;
 mod process;
 mod random;
 mod shared_memory;
 mod text;
 
+pub use heap::{gather, map_large_buffers};
 pub use process::{exit_now, trim_heap};
 pub use random::random_bytes;
 pub use shared_memory::{SharedMemory, Window};
