@@ -1,0 +1,1 @@
+"""Measures snapserve beside llama-server, and writes the figures of docs/performance.md."""

@@ -1,0 +1,67 @@
+"""Runs the experiments, keeps their samples, and rewrites the manual's figures from them."""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from . import experiments, page
+from .lab import ROOT, Lab, Samples
+from .process import Failure
+
+
+def arguments() -> argparse.Namespace:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("llama_server", type=Path, help="a natively built llama-server")
+    parser.add_argument("--snapserve", type=Path, default=ROOT / "target/release/snapserve")
+    parser.add_argument("--threads", type=int, default=2, help="for both servers (default: 2)")
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        default=cache / "snapserve-dev/bench",
+        help="for models, stores and samples: about 10 GB on the disk to be measured",
+    )
+    parser.add_argument(
+        "--only",
+        nargs="*",
+        choices=experiments.NAMES,
+        default=experiments.NAMES,
+        help="run these, and keep the other figures of the last run",
+    )
+    parsed = parser.parse_args()
+    for binary in parsed.llama_server, parsed.snapserve:
+        if not (binary.is_file() and os.access(binary, os.X_OK)):
+            parser.error(f"{binary} is not a program; docs/performance.md says how to build it")
+    return parsed
+
+
+def main() -> None:
+    given, began = arguments(), time.monotonic()
+    lab = Lab(
+        snapserve=given.snapserve.resolve(),
+        llama_server=given.llama_server.resolve(),
+        threads=given.threads,
+        cache=given.folder / "models",
+        scratch=given.folder / "stores",
+    )
+    record = given.folder / "samples.json"
+    results: dict[str, Samples] = json.loads(record.read_text()) if record.exists() else {}
+    for key, samples in experiments.run(lab, given.only):
+        results[key] = samples
+        record.write_text(json.dumps(results))
+        medians = (f"{label} {statistics.median(it):.4g}" for label, it in samples.items())
+        print(f"[{time.monotonic() - began:4.0f} s] {key}: {', '.join(medians)}", flush=True)
+    if missing := page.missing(results):
+        print(f"The manual is unchanged, because these have never run: {' '.join(missing)}")
+    else:
+        page.write(results, lab)
+
+
+try:
+    main()
+except Failure as failure:
+    sys.exit(f"bench: {failure}")

@@ -1,0 +1,124 @@
+"""Streams, and several conversations at once. They all branch from one saved conversation."""
+
+import itertools
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from threading import Event
+
+from .lab import Samples, Trial, interleave, timed
+from .process import expect
+from .servers import SLOTS, Conversation, Peer, Server
+from .turns import NEW_TOKENS, Arena
+
+STREAM_TOKENS = 64
+REPLY_TOKENS = 16
+GAP_TOKENS = 150
+PAUSE_SECONDS = 0.1
+
+
+def streams(arena: Arena, start: Conversation, count: int, rounds: int) -> Samples:
+    """Tokens a second, from the first token of any stream to the end of the last."""
+
+    def trial(server: Server) -> float:
+        def speak(slot: int) -> list[float]:
+            prompt = start.tokens[:-1] + arena.lab.tokens(2)
+            return server.speak(f"stream-{slot}", prompt, 2, STREAM_TOKENS, slot)
+
+        # snapserve's slots hold the conversation from the round before.
+        if isinstance(server, Peer):
+            server.vacate()
+            for slot in range(count):
+                server.load(start, slot)
+        with ThreadPoolExecutor(count) as pool:
+            times = list(itertools.chain(*pool.map(speak, range(count))))
+        return count * (STREAM_TOKENS - 1) / (max(times) - min(times))
+
+    arena.ours.start("--max-running-requests", str(SLOTS))
+    trial(arena.ours)
+    trials: dict[str, Trial] = {server.name: partial(trial, server) for server in arena.servers}
+    return interleave(trials, rounds, warm_up=0)
+
+
+def take_turn(
+    arena: Arena, server: Server, before: Conversation, slot: int, reply: int
+) -> Conversation:
+    """Brings a conversation back, answers it and saves it. snapserve restores by itself."""
+    if isinstance(server, Peer):
+        server.load(before, slot)
+    prompt = before.tokens + arena.lab.tokens(NEW_TOKENS)
+    answer = server.complete(before.name, prompt, NEW_TOKENS + 1, reply, slot)
+    server.save(before.name, slot)
+    return Conversation(before.name, prompt + answer)
+
+
+def branches(
+    arena: Arena, server: Server, start: Conversation, name: str, count: int
+) -> list[Conversation]:
+    """On snapserve each takes a turn, so that no slot holds what another one needs."""
+    forks = [arena.lab.branch(server, start, f"{name}-{index}") for index in range(count)]
+    if isinstance(server, Peer):
+        return forks
+    return [take_turn(arena, server, fork, 0, 1) for fork in forks]
+
+
+def sixteen(arena: Arena, start: Conversation, rounds: int) -> Samples:
+    """Turns a second. Two clients go round eight conversations each, on two slots."""
+    arena.ours.start("--max-running-requests", "2")
+
+    def trial(server: Server, conversations: list[Conversation]) -> float:
+        def client(slot: int) -> None:
+            for index in range(slot, len(conversations), 2):
+                conversations[index] = take_turn(
+                    arena, server, conversations[index], slot, REPLY_TOKENS
+                )
+
+        server.vacate()
+        with ThreadPoolExecutor(2) as pool:
+            return len(conversations) / timed(lambda: list(pool.map(client, range(2))))
+
+    trials: dict[str, Trial] = {
+        server.name: partial(trial, server, branches(arena, server, start, "crowd", 16))
+        for server in arena.servers
+    }
+    return interleave(trials, rounds, warm_up=0)
+
+
+def gaps(arena: Arena, start: Conversation, rounds: int) -> Samples:
+    """The gaps between a stream's tokens, while another client does something else or nothing."""
+    arena.ours.start("--max-running-requests", "2")
+    samples: Samples = defaultdict(list)
+    visits = itertools.count()
+
+    def disturb(server: Server, activity: str, others: list[Conversation], done: Event) -> None:
+        while activity != "alone" and not done.wait(PAUSE_SECONDS):
+            other = others.pop(0)
+            if activity == "turns":
+                other = take_turn(arena, server, other, 1, reply=1)
+            else:
+                expect("a slot's holding it already", server.load(other, 1) == "resident", False)
+                server.save(other.name, 1, copy=f"copy-{next(visits) % 4}")
+            others.append(other)
+
+    def trial(server: Server, activity: str, others: list[Conversation]) -> float:
+        if isinstance(server, Peer):
+            server.vacate()
+        server.load(start, 0)
+        prompt, done = start.tokens[:-1] + arena.lab.tokens(2), Event()
+        with ThreadPoolExecutor(1) as pool:
+            disturbance = pool.submit(disturb, server, activity, others, done)
+            try:
+                times = server.speak("stream", prompt, 2, GAP_TOKENS, 0)
+            finally:
+                done.set()
+            disturbance.result()
+        samples[f"{server.name}/{activity}"] += [b - a for a, b in itertools.pairwise(times)]
+        return times[-1] - times[0]
+
+    trials: dict[str, Trial] = {}
+    for server in arena.ours, arena.peers[0]:
+        others = branches(arena, server, start, "other", 3)
+        for activity in "alone", "restores", "turns":
+            trials[f"{server.name}/{activity}"] = partial(trial, server, activity, others)
+    interleave(trials, rounds, warm_up=0)
+    return samples

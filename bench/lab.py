@@ -1,0 +1,113 @@
+"""What the experiments share: models, servers, prompts, and the way that samples are taken."""
+
+import itertools
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from random import Random
+
+from . import models
+from .servers import Conversation, Ours, Peer, Server, Tokens
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parent.parent
+
+# Samples by label, such as "default/disk". Seconds, unless the label names another unit.
+Samples = dict[str, list[float]]
+# Prepares what it must, and returns the figure.
+Trial = Callable[[], float]
+
+
+def timed(action: Callable[..., object], *arguments: object) -> float:
+    began = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - began
+
+
+def interleave(trials: dict[str, Trial], rounds: int, warm_up: int = 1) -> Samples:
+    """Every round runs each trial once, starting one further along than the round before."""
+    samples: Samples = defaultdict(list)
+    labels = list(trials)
+    for index in range(warm_up + rounds):
+        first = index % len(labels)
+        for label in labels[first:] + labels[:first]:
+            samples[label].append(trials[label]())
+            rest()
+    return {label: samples[label][warm_up:] for label in labels}
+
+
+def rest() -> None:
+    """What a server does behind its reply must not be charged to the next one."""
+    time.sleep(0.06)
+
+
+@dataclass
+class Lab:
+    snapserve: Path
+    llama_server: Path
+    threads: int
+    # Models stay here between runs.
+    cache: Path
+    # Emptied after each experiment.
+    scratch: Path
+    random: Random = field(default_factory=lambda: Random(0))
+    calls: Iterator[int] = field(default_factory=itertools.count)
+    running: ExitStack = field(default_factory=ExitStack)
+
+    @contextmanager
+    def experiment(self) -> Iterator[None]:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        with self.running:
+            yield
+        shutil.rmtree(self.scratch)
+
+    def ours(self, model: Path | str, folder: str = "snapserve") -> Ours:
+        server = Ours(self.snapserve, str(model), self.threads, self.scratch / folder, self.cache)
+        self.running.callback(server.stop)
+        return server
+
+    def peer(self, model: Path, setting: str) -> Peer:
+        server = Peer(self.llama_server, model, self.threads, self.scratch / setting, setting)
+        self.running.callback(server.stop)
+        server.start()
+        return server
+
+    @cached_property
+    def smollm2(self) -> Path:
+        """The GGUF file that snapserve converts, which both servers then load."""
+        server = self.ours(SMOLLM2, "conversion")
+        server.start()
+        server.stop()
+        return max(self.cache.glob("converted/*.gguf"), key=lambda path: path.stat().st_mtime)
+
+    @property
+    def hybrid(self) -> Path:
+        path = self.cache / "hybrid.gguf"
+        if not path.exists():
+            models.write_hybrid(path, self.smollm2)
+        return path
+
+    def small(self, heads: int) -> Path:
+        path = self.cache / f"small-{heads}.gguf"
+        if not path.exists():
+            models.write_small(path, self.smollm2, heads)
+        return path
+
+    def prose(self, words: int) -> str:
+        return " ".join(self.random.choices((ROOT / "LICENSE").read_text().split(), k=words))
+
+    def tokens(self, count: int, below: int = 20_000) -> Tokens:
+        """Ordinary tokens. The first differs from call to call, so that no cache has it by luck."""
+        ordinary = range(300, below)
+        first = ordinary[next(self.calls) % len(ordinary)]
+        return [first, *self.random.choices(ordinary, k=count - 1)]
+
+    def branch(self, server: Server, start: Conversation, name: str) -> Conversation:
+        """A saved copy. Its last token is new, as other branches have evaluated the old one."""
+        server.fork(start.name, name)
+        return Conversation(name, start.tokens[:-1] + self.tokens(1))

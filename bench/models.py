@@ -1,0 +1,119 @@
+"""Random-weight GGUF files. They borrow the tokenizer and the chat template of a real model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from .servers import CONTEXT
+
+
+class Draft:
+    def __init__(self, path: Path, architecture: str, width: int, layers: int, inner: int) -> None:
+        self.gguf = gguf.GGUFWriter(path, architecture)
+        self.width, self.inner = width, inner
+        self.random = np.random.default_rng(0)
+        self.gguf.add_context_length(CONTEXT)
+        self.gguf.add_embedding_length(width)
+        self.gguf.add_block_count(layers)
+        self.gguf.add_feed_forward_length(inner)
+        self.gguf.add_layer_norm_rms_eps(1e-5)
+        self.constant("output_norm.weight", 1, width)
+        for layer in range(layers):
+            self.constant(f"blk.{layer}.attn_norm.weight", 1, width)
+            self.constant(f"blk.{layer}.ffn_norm.weight", 1, width)
+            self.matrix(f"blk.{layer}.ffn_gate.weight", inner, width)
+            self.matrix(f"blk.{layer}.ffn_up.weight", inner, width)
+            self.matrix(f"blk.{layer}.ffn_down.weight", width, inner)
+
+    def constant(self, name: str, value: float, *shape: int) -> None:
+        self.gguf.add_tensor(name, np.full(shape, value, np.float32))
+
+    def matrix(self, name: str, rows: int, columns: int) -> None:
+        weights = self.random.standard_normal((rows, columns), np.float32) / columns**0.5
+        self.gguf.add_tensor(name, weights.astype(np.float16))
+
+    def attention(self, layer: int, heads: int, key_heads: int, head_width: int) -> None:
+        for part, count in ("q", heads), ("k", key_heads), ("v", key_heads):
+            self.matrix(f"blk.{layer}.attn_{part}.weight", count * head_width, self.width)
+        self.matrix(f"blk.{layer}.attn_output.weight", self.width, heads * head_width)
+
+    def vocabulary(self, donor: Path, size: int) -> None:
+        """The donor's first tokens, padded to `size`. Replies consist of plain words."""
+        fields = gguf.GGUFReader(donor).fields
+
+        def field(name: str) -> list[str]:
+            return list(fields[f"tokenizer.ggml.{name}"].contents())
+
+        tokens = field("tokens")[:size]
+        known, padding = set(tokens), size - len(tokens)
+        merges = [merge for merge in field("merges") if merge.replace(" ", "") in known]
+        self.gguf.add_tokenizer_model("gpt2")
+        self.gguf.add_tokenizer_pre(fields["tokenizer.ggml.pre"].contents())
+        self.gguf.add_token_list(tokens + [f"[PAD{index}]" for index in range(padding)])
+        kinds = [int(kind) for kind in field("token_type")[:size]]
+        self.gguf.add_token_types(kinds + [gguf.TokenType.UNUSED] * padding)
+        self.gguf.add_token_merges(merges)
+        self.gguf.add_bos_token_id(fields["tokenizer.ggml.bos_token_id"].contents())
+        self.gguf.add_eos_token_id(fields["tokenizer.ggml.eos_token_id"].contents())
+        self.gguf.add_chat_template(fields["tokenizer.chat_template"].contents())
+
+        words = [token[1:].isascii() and token[1:].isalpha() for token in tokens]
+        scales = np.where(words + [False] * padding, 0.05, 0.005)[:, None]
+        embedding = self.random.standard_normal((size, self.width), np.float32) * scales
+        self.gguf.add_tensor("token_embd.weight", embedding.astype(np.float16))
+
+
+@contextmanager
+def drafting(path: Path, architecture: str, width: int, layers: int, inner: int) -> Iterator[Draft]:
+    unfinished = path.with_suffix(".partial")
+    draft = Draft(unfinished, architecture, width, layers, inner)
+    yield draft
+    draft.gguf.write_header_to_file()
+    draft.gguf.write_kv_data_to_file()
+    draft.gguf.write_tensors_to_file()
+    draft.gguf.close()
+    unfinished.rename(path)
+
+
+def write_hybrid(path: Path, donor: Path) -> None:
+    """The shape of Granite 4.0 H 350M: 28 Mamba2 layers and 4 attention layers."""
+    width, layers, attending = 768, 32, {10, 13, 17, 27}
+    inner, heads, state, kernel = 2 * width, 48, 128, 4
+    channels = inner + 2 * state
+    with drafting(path, "granitehybrid", width, layers, 2048) as draft:
+        draft.vocabulary(donor, 100_352)
+        draft.gguf.add_head_count(12)
+        draft.gguf.add_head_count_kv([4 if layer in attending else 0 for layer in range(layers)])
+        draft.gguf.add_rope_scaling_finetuned(False)
+        draft.gguf.add_residual_scale(0.25)
+        draft.gguf.add_ssm_conv_kernel(kernel)
+        draft.gguf.add_ssm_inner_size(inner)
+        draft.gguf.add_ssm_state_size(state)
+        draft.gguf.add_ssm_time_step_rank(heads)
+        draft.gguf.add_ssm_group_count(1)
+        for layer in range(layers):
+            if layer in attending:
+                draft.attention(layer, heads=12, key_heads=4, head_width=64)
+                continue
+            mixer = f"blk.{layer}.ssm"
+            draft.matrix(f"{mixer}_in.weight", inner + channels + heads, width)
+            draft.matrix(f"{mixer}_out.weight", width, inner)
+            draft.constant(f"{mixer}_conv1d.weight", 1 / kernel, channels, kernel)
+            draft.constant(f"{mixer}_conv1d.bias", 0, channels)
+            draft.constant(f"{mixer}_dt.bias", -2, heads)
+            draft.constant(f"{mixer}_a", -0.1, heads, 1)
+            draft.constant(f"{mixer}_d", 1, heads, 1)
+            draft.constant(f"{mixer}_norm.weight", 1, 1, inner)
+
+
+def write_small(path: Path, donor: Path, heads: int) -> None:
+    """One narrow layer that costs next to nothing, and keeps 256 bytes a token for each head."""
+    with drafting(path, "llama", width=64, layers=1, inner=64) as draft:
+        draft.vocabulary(donor, 1024)
+        draft.gguf.add_head_count(heads)
+        draft.gguf.add_key_length(64)
+        draft.gguf.add_value_length(64)
+        draft.attention(0, heads, heads, head_width=64)

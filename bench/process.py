@@ -1,0 +1,110 @@
+"""A server process on a free loopback port, and a client that costs both servers the same."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPResponse
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+# Long enough to download a model, or to prefill the longest prompt on a slow machine.
+PATIENCE_SECONDS = 900
+
+
+class Failure(Exception):
+    """The run cannot go on, or a figure would not mean what it says."""
+
+
+def expect(what: str, found: object, wanted: object) -> None:
+    if found != wanted:
+        raise Failure(f"{what} is {found!r}, not {wanted!r}")
+
+
+class Process:
+    def __init__(self, name: str, command: list[str], folder: Path) -> None:
+        self.name, self.command, self.folder = name, command, folder
+        self.log = folder.with_suffix(".log")
+        self.child: subprocess.Popen[bytes] | None = None
+        self.port = 0
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def start(self, *flags: str) -> float:
+        """Starts it anew, and returns the seconds until it was healthy."""
+        self.stop()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        command = [*self.command, *flags, "--host", "127.0.0.1", "--port", str(self.port)]
+        began = time.perf_counter()
+        with self.log.open("ab") as log:
+            self.child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        while self.child.poll() is None and time.perf_counter() < began + PATIENCE_SECONDS:
+            try:
+                self.call("/health")
+                return time.perf_counter() - began
+            except (OSError, Failure):
+                time.sleep(0.01)
+        raise Failure(f"{self.name} did not start:\n{self.log.read_text(errors='replace')[-2000:]}")
+
+    def stop(self) -> None:
+        child, self.child = self.child, None
+        if child:
+            child.terminate()
+            try:
+                child.wait(PATIENCE_SECONDS)
+            finally:
+                child.kill()
+
+    @contextmanager
+    def request(self, path: str, body: Json | None) -> Iterator[HTTPResponse]:
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)) as link:
+            if body is None:
+                link.request("GET", path)
+            else:
+                link.request("POST", path, json.dumps(body).encode())
+            response = link.getresponse()
+            if response.status != 200:
+                raise Failure(f"{self.name} {path}: {response.status} {response.read()[:500]!r}")
+            yield response
+
+    def call(self, path: str, body: Json | None = None) -> Json:
+        with self.request(path, body) as response:
+            reply: Json = json.loads(response.read() or "{}")
+            return reply
+
+    def stream(self, path: str, body: Json) -> tuple[list[float], Json]:
+        """When each event arrived, and the last one."""
+        times, last = [], b""
+        with self.request(path, body | {"stream": True}) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    times.append(time.perf_counter())
+                    last = line.removeprefix(b"data: ")
+        return times, json.loads(last)
+
+    def counter(self, file: str, name: str) -> int:
+        """A number from one of the process's files in /proc."""
+        assert self.child
+        lines = Path(f"/proc/{self.child.pid}/{file}").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
+
+    def drop_page_cache(self) -> None:
+        """For this server's stored files only."""
+        for path in filter(Path.is_file, self.folder.rglob("*")):
+            with opened(path) as descriptor:
+                os.fsync(descriptor)
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,140 @@
+"""The same actions on both servers. Each checks the tokens that its server says it computed."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from .process import Json, Process, expect, opened
+
+CONTEXT = 8192
+SLOTS = 4
+
+_SEPARATE = ["--parallel", str(SLOTS), "--no-kv-unified", "--cache-ram", "0"]
+PEER_SETTINGS = {"default": [], "separate": _SEPARATE, "unfused": [*_SEPARATE, "-fa", "off"]}
+
+Tokens = list[int]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """On both servers, the state holds all its tokens but the last, as after a reply."""
+
+    name: str
+    tokens: Tokens
+
+
+class Ours(Process):
+    def __init__(self, binary: Path, model: str, threads: int, folder: Path, cache: Path) -> None:
+        command = [str(binary), "serve", "--model-path", model, "--threads", str(threads)]
+        command += ["--snapshot-dir", str(folder), "--model-cache-dir", str(cache)]
+        super().__init__("snapserve", [*command, "--context-length", str(CONTEXT)], folder)
+
+    def request_for(self, name: str, prompt: Tokens, reply: int) -> Json:
+        sampling = {"max_new_tokens": reply, "temperature": 0, "ignore_eos": True}
+        return {"conversation_id": name, "input_ids": prompt, "sampling_params": sampling}
+
+    def check(self, reply: Json, computed: int, generated: int) -> None:
+        report = reply["meta_info"]
+        counts = reply["reuse"]["computed_tokens"], report["completion_tokens"]
+        expect("snapserve's count of computed and generated tokens", counts, (computed, generated))
+
+    def complete(self, name: str, prompt: Tokens, computed: int, reply: int, slot: int) -> Tokens:
+        answer = self.call("/generate", self.request_for(name, prompt, reply))
+        self.check(answer, computed, reply)
+        return list(answer["output_ids"])
+
+    def speak(self, name: str, prompt: Tokens, computed: int, reply: int, slot: int) -> list[float]:
+        times, last = self.stream("/generate", self.request_for(name, prompt, reply))
+        self.check(last, computed, reply)
+        return times
+
+    def save(self, name: str, slot: int, copy: str | None = None) -> None:
+        self.call("/save_snapshot", {"conversation_id": name, "branch_name": copy})
+
+    def load(self, conversation: Conversation, slot: int) -> str:
+        """Returns the tier that the state came from."""
+        answer = self.call("/restore_snapshot", {"conversation_id": conversation.name})
+        expect("snapserve's restored length", answer["token_count"], len(conversation.tokens))
+        return str(answer["reuse"]["source"])
+
+    def resume(self, conversation: Conversation, new: Tokens, tier: str) -> None:
+        """Restores, evaluates the new tokens and gives one more, in one call."""
+        body = {"conversation_id": conversation.name, "create_new_request": True}
+        answer = self.call(
+            "/restore_snapshot", body | {"continuation_ids": new, "max_new_tokens": 1}
+        )
+        found = answer["reuse"]["source"], answer["reuse"]["computed_tokens"]
+        expect("snapserve's tier and computed tokens", found, (tier, len(new) + 1))
+
+    def fork(self, source: str, name: str) -> None:
+        self.call("/fork_snapshot", {"conversation_id": source, "to_conversation_id": name})
+
+    def vacate(self) -> None:
+        """Takes the only slot for something else."""
+        self.call(
+            "/generate",
+            {
+                "input_ids": [9],
+                "store": False,
+                "reuse": "off",
+                "sampling_params": {"max_new_tokens": 1},
+            },
+        )
+
+
+class Peer(Process):
+    def __init__(self, binary: Path, model: Path, threads: int, folder: Path, setting: str) -> None:
+        command = [str(binary), "--model", str(model), "--threads", str(threads)]
+        command += ["--slot-save-path", str(folder), "--ctx-size", str(SLOTS * CONTEXT)]
+        # Otherwise a request in one slot empties another that was just restored.
+        command += ["--no-cache-idle-slots"]
+        super().__init__(setting, command + PEER_SETTINGS[setting], folder)
+
+    def request_for(self, prompt: Tokens, reply: int, slot: int) -> Json:
+        sampling = {"n_predict": reply, "temperature": 0, "ignore_eos": True}
+        return {"prompt": prompt, "id_slot": slot, "return_tokens": True} | sampling
+
+    def check(self, reply: Json, computed: int, generated: int) -> None:
+        counts = reply["timings"]["prompt_n"], reply["timings"]["predicted_n"]
+        what = f"llama-server's ({self.name}) count of computed and generated tokens"
+        expect(what, counts, (computed, generated))
+
+    def complete(self, name: str, prompt: Tokens, computed: int, reply: int, slot: int) -> Tokens:
+        answer = self.call("/completion", self.request_for(prompt, reply, slot))
+        self.check(answer, computed, reply)
+        return list(answer["tokens"])
+
+    def speak(self, name: str, prompt: Tokens, computed: int, reply: int, slot: int) -> list[float]:
+        times, last = self.stream("/completion", self.request_for(prompt, reply, slot))
+        self.check(last, computed, reply)
+        return times
+
+    def save(self, name: str, slot: int, copy: str | None = None) -> None:
+        """It does not sync its file, so that is done for it."""
+        self.call(f"/slots/{slot}?action=save", {"filename": copy or name})
+        with opened(self.folder / (copy or name)) as descriptor:
+            os.fsync(descriptor)
+
+    def load(self, conversation: Conversation, slot: int) -> str:
+        answer = self.call(f"/slots/{slot}?action=restore", {"filename": conversation.name})
+        expect("llama-server's restored length", answer["n_restored"], len(conversation.tokens) - 1)
+        return "disk"
+
+    def resume(self, conversation: Conversation, new: Tokens, tier: str) -> None:
+        if tier != "resident":
+            self.load(conversation, 0)
+        self.complete(conversation.name, conversation.tokens + new, len(new) + 1, 1, 0)
+
+    def fork(self, source: str, name: str) -> None:
+        shutil.copyfile(self.folder / source, self.folder / name)
+        with opened(self.folder / name) as descriptor:
+            os.fsync(descriptor)
+
+    def vacate(self) -> None:
+        """By default its slots share one cache, where what others hold would slow it down."""
+        for slot in range(SLOTS):
+            self.call(f"/slots/{slot}?action=erase", {})
+
+
+Server = Ours | Peer
