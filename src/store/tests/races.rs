@@ -14,8 +14,8 @@ use crate::domain::{ErrorKind, Selector, StateId};
 fn with_garbage() -> (Arc<FakeBucket>, Fixture) {
     let bucket = Arc::default();
     let it = replica(&bucket);
-    it.shelf.save_as("c", &it.shelf.cache(None, None, "same bytes"), turn(1));
-    it.shelf.delete_conversation(&name("c")).unwrap();
+    it.shelf.save_as("old", &it.shelf.cache(None, None, "same bytes"), turn(1));
+    it.shelf.delete_conversation(&name("old")).unwrap();
     (bucket, it)
 }
 
