@@ -39,7 +39,6 @@ services:
     environment:
       <<: *bucket-keys
       AWS_ENDPOINT_URL: http://store:8333
-      AWS_ALLOW_HTTP: "true"
       AWS_REGION: us-east-1
       SNAPSERVE_MODEL_PATH: ${SNAPSERVE_MODEL_PATH:-HuggingFaceTB/SmolLM2-135M-Instruct}
       SNAPSERVE_API_KEY: ${SNAPSERVE_API_KEY:?choose the key that clients will send}
