@@ -62,6 +62,7 @@ class Arena:
             server.load(conversation, 0)
         elif tier == "cold":
             server.drop_page_cache()
+        rest()
 
     def warm(self, conversation: Conversation) -> None:
         """Waits until snapserve's RAM tier has taken the conversation in."""
@@ -94,7 +95,7 @@ class Arena:
         source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
 
         def trial(server: Server, tier: str) -> float:
-            server.vacate()
+            self.stage(server, conversation, tier)
             return timed(lambda: expect("the tier", server.load(conversation, 0), tier))
 
         self.warm(conversation)

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 use std::array::from_fn;
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 
 /// Keys are taken this many at a time, counted from the start of the cache.
 pub const BLOCK: usize = 128;
@@ -13,9 +13,9 @@ pub const BAND: usize = 6;
 const HIDDEN: i16 = 0xfc00_u16 as i16;
 /// Weights below two to this power are zero, which keeps slow subnormal numbers out.
 const LEAST_EXPONENT: f32 = -80.0;
-/// Two to a power within a half of zero, highest coefficient first; good to 2 parts in 10 million.
+/// Two to a power within a half of zero, highest coefficient first; good to 3 parts in 10 million.
 const EXP2: [f32; 6] =
-    [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
+    [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, LN_2, 1.0];
 
 pub type Halves = [u16; 8];
 
