@@ -3,6 +3,7 @@
 //! A fault of one job fails that job. A fault of the engine ends the process, and the server starts
 //! another, because no slot can be trusted after it.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
@@ -18,12 +19,21 @@ struct Loop<'a> {
     outbox: &'a Outbox,
     /// In slot order, because the engine batches only slots that follow each other.
     sequences: Vec<Sequence>,
+    /// Restores that wait for their turn between streams' tokens.
+    loads: VecDeque<(CallId, Start)>,
     frozen: bool,
     passes: u64,
 }
 
 pub fn run(runtime: Runtime, commands: &Receiver<Command>, outbox: &Outbox) -> anyhow::Result<()> {
-    let mut this = Loop { runtime, outbox, sequences: Vec::new(), frozen: false, passes: 0 };
+    let mut this = Loop {
+        runtime,
+        outbox,
+        sequences: Vec::new(),
+        loads: VecDeque::new(),
+        frozen: false,
+        passes: 0,
+    };
     loop {
         if this.wants().iter().all(|want| *want == Want::Nothing) {
             this.obey(commands.recv()?)?;
@@ -33,6 +43,7 @@ pub fn run(runtime: Runtime, commands: &Receiver<Command>, outbox: &Outbox) -> a
         }
         this.pass()?;
         this.settle()?;
+        this.load();
     }
 }
 
@@ -48,12 +59,19 @@ impl Loop<'_> {
             .collect()
     }
 
+    fn is_streaming(&self) -> bool {
+        self.wants().contains(&Want::Decode)
+    }
+
     fn obey(&mut self, command: Command) -> anyhow::Result<()> {
         // A job that is not found has finished, and its last reply is on its way.
         fn find(sequences: &mut [Sequence], id: CallId) -> Option<&mut Sequence> {
             sequences.iter_mut().find(|sequence| sequence.id == id)
         }
         match command {
+            Command::Call(id, Call::Load(start)) if self.is_streaming() => {
+                self.loads.push_back((id, start))
+            }
             Command::Call(id, call) => {
                 let reply = self.call(id, call);
                 self.outbox.reply(id, reply);
@@ -87,6 +105,18 @@ impl Loop<'_> {
             }
             Call::Tokenize { .. } | Call::Detokenize { .. } => {
                 unreachable!("these go to the tokenizer's thread")
+            }
+        }
+    }
+
+    /// The server's copy into the lane has just slowed one pass, and a load stops the streams for
+    /// as long again. So beside streams it comes a pass later, and one at a time.
+    fn load(&mut self) {
+        while let Some((id, start)) = self.loads.pop_front() {
+            let reply = self.call(id, Call::Load(start));
+            self.outbox.reply(id, reply);
+            if self.is_streaming() {
+                break;
             }
         }
     }

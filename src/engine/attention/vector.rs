@@ -14,8 +14,7 @@ const HIDDEN: i16 = 0xfc00_u16 as i16;
 /// Weights below two to this power are zero, which keeps slow subnormal numbers out.
 const LEAST_EXPONENT: f32 = -80.0;
 /// Two to a power within a half of zero, highest coefficient first; good to 3 parts in 10 million.
-const EXP2: [f32; 6] =
-    [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, LN_2, 1.0];
+const EXP2: [f32; 6] = [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, LN_2, 1.0];
 
 pub type Halves = [u16; 8];
 
