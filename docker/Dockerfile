@@ -25,7 +25,7 @@ RUN --mount=type=cache,id=snapserve-registry,target=/usr/local/cargo/registry \
 FROM ${RUNTIME_IMAGE}
 RUN apt-get update -q \
  && apt-get install -qy --no-install-recommends ca-certificates libgomp1 libstdc++6 \
- && rm -rf /var/lib/apt/lists/* \
+ && apt-get clean && rm -rf /var/lib/apt/lists/* \
  && groupadd --gid 10001 snapserve \
  && useradd --uid 10001 --gid 10001 --home-dir /data --no-log-init snapserve \
  && install -d -o snapserve -g snapserve /cache /data
