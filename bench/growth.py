@@ -21,7 +21,7 @@ def own_memory(server: Ours) -> int:
 
 def memory(lab: Lab, conversations: int) -> Samples:
     """The server's memory after some conversations of 4 MB each, and after ten times as many."""
-    server = lab.ours(lab.small(heads=64))
+    server = lab.ours_small(heads=64)
     server.start("--max-warm-memory-gb", str(RAM_TIER_BYTES / (1 << 30)))
     made: list[Conversation] = []
     samples: Samples = {"beyond budget": [], "store": []}
@@ -53,7 +53,7 @@ def fill(lab: Lab, server: Ours, snapshots: int) -> None:
 
 def scale(lab: Lab, counts: list[int], rounds: int) -> Samples:
     flags = ["--snapshot-retention-count", str(TURNS), "--no-enable-memory-tiers"]
-    servers = {count: lab.ours(lab.small(heads=1), f"store-{count}") for count in [0, *counts]}
+    servers = {count: lab.ours_small(1, f"store-{count}") for count in [0, *counts]}
     for count, server in servers.items():
         server.start(*flags)
         fill(lab, server, count)

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from random import Random
@@ -76,6 +76,10 @@ class Lab:
         self.running.callback(server.stop)
         server.start()
         return server
+
+    def ours_small(self, heads: int, folder: str = "snapserve") -> Ours:
+        """On one thread: a second would only spin, on a core that the store needs."""
+        return replace(self, threads=1).ours(self.small(heads), folder)
 
     @cached_property
     def smollm2(self) -> Path:
