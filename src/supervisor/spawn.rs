@@ -37,6 +37,10 @@ pub async fn spawn(launch: &Launch, on_pass: PassObserver) -> anyhow::Result<Spa
             command.env_remove(name);
         }
     }
+    // OpenMP's threads otherwise spin for milliseconds, on a core that the awaited thread may need.
+    if ["GOMP_SPINCOUNT", "OMP_WAIT_POLICY"].iter().all(|name| std::env::var_os(name).is_none()) {
+        command.env("GOMP_SPINCOUNT", "10000");
+    }
     let mut child = command.spawn().context("cannot start the worker")?;
     // It holds the worker's end of the socket, which must close when the worker dies.
     drop(command);
