@@ -3,10 +3,12 @@
 mod commands;
 mod config;
 mod fleet;
+mod generation;
 mod http;
 mod models;
 mod observability;
 mod openai_package;
 mod pod;
 mod sglang;
+mod snapshots;
 mod support;

@@ -9,6 +9,7 @@
 //! ```
 
 mod client;
+mod dialogue;
 mod models;
 mod python;
 mod server;
@@ -16,7 +17,9 @@ mod server;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use client::{Client, Events, Reply};
 pub use client::{Client, Reply};
+pub use dialogue::*;
 pub use models::Model;
 pub use python::{python, run_python};
 pub use serde_json::{Value, json};

@@ -1,0 +1,164 @@
+//! Crashes and damaged files cost only what they touch, and never give a wrong answer.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use super::files;
+use crate::support::*;
+
+/// Saves a conversation, and gives the files of its state.
+fn saved(server: &Server, name: &str, topic: usize) -> (Dialogue, Vec<PathBuf>) {
+    let objects = || files(&server.launch.store().join("objects"));
+    let (before, mut chat) = (objects(), Dialogue::named(name));
+    chat.say_with(server, filler(topic, 100), json!({"reuse": "off"}));
+    chat.save(server);
+    (chat, objects().into_iter().filter(|file| !before.contains(file)).collect())
+}
+
+#[test]
+fn a_damaged_snapshot_is_refused_and_the_live_conversation_is_untouched() {
+    let launch = Launch::new(Model::Llama)
+        .set("--max-running-requests", "1")
+        .args(["--no-enable-memory-tiers"]);
+    let mut server = launch.start();
+    let (_, victim) = saved(&server, "victim", 1);
+    let (live, _) = saved(&server, "live", 2);
+    let peek =
+        |server: &Server| live.clone().say_with(server, "Next", json!({"store": false})).reused();
+    let expected = peek(&server).output();
+
+    for file in victim {
+        let good = fs::read(&file).unwrap();
+        let flipped = |at: usize| [&good[..at], &[good[at] ^ 1], &good[at + 1..]].concat();
+        let offsets = [0, 13, good.len() / 2, good.len() - 1];
+        for bad in offsets.into_iter().flat_map(|at| [good[..at].to_vec(), flipped(at)]) {
+            server.terminate();
+            fs::write(&file, bad).unwrap();
+            server.restart();
+            server.post("/restore_snapshot", json!({"conversation_id": "live"})).ok();
+            server
+                .post("/restore_snapshot", json!({"conversation_id": "unknown"}))
+                .error(404, "not_found");
+            server
+                .post("/restore_snapshot", json!({"conversation_id": "victim"}))
+                .error(500, "corrupt");
+            assert_eq!(peek(&server).from("resident").output(), expected);
+        }
+        fs::write(&file, good).unwrap();
+    }
+}
+
+#[test]
+fn a_flipped_bit_is_found_counted_explained_and_can_be_rebuilt() {
+    for model in Model::KINDS {
+        let mut server = Server::start(model);
+        let (chat, pieces) = saved(&server, "victim", 1);
+        saved(&server, "other", 2);
+        server.terminate();
+        for piece in pieces.iter().filter(|file| file.metadata().unwrap().len() > 8000) {
+            let mut bytes = fs::read(piece).unwrap();
+            bytes[5000] ^= 4;
+            fs::write(piece, bytes).unwrap();
+        }
+        server.restart();
+
+        let turn = chat.clone().say_with(&server, "Next", json!({"store": false}));
+        assert_eq!(turn.reply["reuse"]["miss_reason"], "damaged", "{model:?}");
+        let verified = server.post("/verify_snapshots", json!({})).ok();
+        assert_eq!(
+            (&verified["checked"], verified["damaged"].as_array().unwrap().len()),
+            (&json!(2), 1)
+        );
+        assert_eq!(verified["damaged"][0]["conversation_id"], "victim");
+        assert!(
+            server.post("/snapshot_stats", json!({})).ok()["damage_found"].as_u64().unwrap() > 0
+        );
+        restore(&server, json!({"conversation_id": "other"}));
+
+        let rebuilt = server
+            .post("/restore_snapshot", json!({"conversation_id": "victim", "rebuild": true}))
+            .ok();
+        assert_eq!(rebuilt["reuse"]["miss_reason"], "rebuilt");
+        server.post("/flush_cache", json!({})).ok();
+        chat.clone().say(&server, "Next").reused();
+    }
+}
+
+#[test]
+fn a_lost_or_damaged_index_is_rebuilt() {
+    let mut server = Server::start(Model::Hybrid);
+    let (chat, _) = saved(&server, "c", 1);
+    let index = server.launch.store().join("index.sqlite");
+    let harms: [&dyn Fn(); 2] =
+        [&|| fs::remove_file(&index).unwrap(), &|| fs::write(&index, [7; 9000]).unwrap()];
+    for harm in harms {
+        server.terminate();
+        harm();
+        server.restart();
+        assert_eq!(listed(&server, "c"), "1");
+        Dialogue { id: None, ..chat.clone() }
+            .say_with(&server, "Next", json!({"store": false}))
+            .reused();
+    }
+}
+
+#[test]
+fn the_store_is_private_and_has_one_server() {
+    let server = Server::start(Model::Llama);
+    saved(&server, "c", 1);
+    for file in files(&server.launch.store()).into_iter().chain([server.launch.store()]) {
+        assert_eq!(file.metadata().unwrap().permissions().mode() & 0o077, 0, "{file:?}");
+    }
+    assert!(server.launch.fails().contains("another"));
+    assert_eq!(listed(&server, "c"), "1");
+}
+
+#[test]
+fn two_hundred_kills_at_random_moments_lose_no_acknowledged_save() {
+    let mut server = Launch::new(Model::Hybrid).set("--context-length", "1024").start();
+    let mut acknowledged = Vec::new();
+    for round in 0..200_u64 {
+        let client = Client::clone(&server);
+        let post = move |path, body: Value| {
+            let reply: Value =
+                client.request(reqwest::Method::POST, path).json(&body).send().ok()?.json().ok()?;
+            assert!(
+                reply["success"] != false && reply["error"].is_null()
+                    || reply.to_string().contains("unavailable"),
+                "{reply}"
+            );
+            (reply["success"] == true || reply["id"].is_string()).then_some(reply)
+        };
+        let (sender, saves) = std::sync::mpsc::channel();
+        std::thread::spawn(move || {
+            let turn = |n: u64| {
+                let (conversation, history) =
+                    (format!("c{round}-{}", n / 3), if n % 3 == 0 { "full" } else { "append" });
+                let messages = [user(format!("{round} {n}"))];
+                let chat = json!({"conversation_id": conversation, "history": history, "messages": messages, "max_tokens": 2});
+                post("/v1/chat/completions", chat)?;
+                post("/save_snapshot", json!({"conversation_id": conversation}))
+            };
+            (0..).map_while(turn).for_each(|save| sender.send(save).unwrap());
+        });
+        // One turn and save sets the scale, so the kill lands anywhere in the next two on any machine.
+        let began = Instant::now();
+        acknowledged.push(saves.recv().unwrap());
+        std::thread::sleep(began.elapsed().mul_f64((round * 7919 % 200) as f64 / 100.0));
+        server.kill9();
+        acknowledged.extend(saves);
+        server.restart();
+    }
+    for save in acknowledged {
+        let selector =
+            json!({"conversation_id": save["conversation_id"], "turn_number": save["turn_number"]});
+        assert_eq!(
+            server.post("/get_snapshot_info", selector.clone()).ok()["state_id"],
+            save["state_id"]
+        );
+        server.post("/restore_snapshot", selector).ok();
+    }
+    assert_eq!(server.post("/verify_snapshots", json!({})).ok()["damaged"], json!([]));
+}

@@ -1,0 +1,32 @@
+//! Naming states, and keeping them: through crashes, damage, full disks and tight budgets.
+
+mod budgets;
+mod damage;
+mod naming;
+mod restoring;
+mod transfer;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// Every file below `folder`. One that goes while it is listed is left out.
+fn files(folder: &Path) -> Vec<PathBuf> {
+    let entries =
+        std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
+}
+
+/// What `du` says, less the folders.
+fn disk_use(folder: &Path) -> u64 {
+    files(folder)
+        .iter()
+        .filter_map(|file| file.metadata().ok())
+        .map(|file| file.blocks() * 512)
+        .sum()
+}
+
+fn holds(folder: &Path, marker: &str) -> bool {
+    let has =
+        |bytes: Vec<u8>| bytes.windows(marker.len()).any(|window| window == marker.as_bytes());
+    files(folder).iter().any(|file| std::fs::read(file).is_ok_and(has))
+}
