@@ -91,9 +91,9 @@ impl Service {
                 }
             };
             match approach {
-                Ok(run) => run.drive(answer, in_flight, capture_requests, &admitted.abort).await,
+                Ok(run) => run.drive(answer, admitted, in_flight, capture_requests).await,
                 Err(error) => {
-                    drop(in_flight);
+                    drop((admitted, in_flight));
                     answer.send(Err(error)).ok();
                 }
             }

@@ -10,6 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::builtin::Worker;
+use super::control::Admitted;
 use super::generate::Order;
 use super::keep::{Keeper, Said};
 use super::ledger::{CaptureRequest, InFlight};
@@ -71,28 +72,30 @@ impl Run {
     pub async fn drive(
         mut self,
         answer: oneshot::Sender<Result<Generation>>,
+        admitted: Admitted,
         in_flight: InFlight,
         capture_requests: mpsc::Receiver<CaptureRequest>,
-        abort: &CancellationToken,
     ) {
         let job = self.job();
         let prompt_tokens = job.tokens.len() as u32;
         self.resumption.lease.resident = None;
         let mut replies = self.worker.link.call(Call::Run(Box::new(job)));
         if let Err(error) = replies.next().await {
-            drop((self, in_flight));
+            drop((self, admitted, in_flight));
             answer.send(Err(error)).ok();
             return;
         }
+        // Should this request fail, its rid must not go on meaning an earlier one.
+        in_flight.finish(None, None);
         let (events, receiver) = mpsc::unbounded_channel();
         answer
             .send(Ok(Generation { rid: self.order.rid.clone(), prompt_tokens, events: receiver }))
             .ok();
 
-        let relay = Relay { replies, capture_requests, events: &events, abort };
+        let relay = Relay { replies, capture_requests, events: &events, abort: &admitted.abort };
         let (metrics, rid) = (self.service.metrics(), self.order.rid.clone());
         let completion = relay.until_done(self, prompt_tokens, &in_flight).await;
-        drop(in_flight);
+        drop((admitted, in_flight));
         if let Err(error) = &completion {
             // A stream has had its 200 by now, so nothing else would show this.
             metrics.failed("generate", error.kind);

@@ -5,6 +5,7 @@ mod config;
 mod fleet;
 mod generation;
 mod http;
+mod layers;
 mod models;
 mod observability;
 mod openai_package;

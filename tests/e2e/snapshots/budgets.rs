@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use super::{disk_use, files};
+use super::disk_use;
 use crate::support::*;
 
 fn gigabytes(bytes: u64) -> String {

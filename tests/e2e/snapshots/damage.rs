@@ -2,10 +2,9 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use super::files;
 use crate::support::*;
 
 /// Saves a conversation, and gives the files of its state.
@@ -161,4 +160,49 @@ fn two_hundred_kills_at_random_moments_lose_no_acknowledged_save() {
         server.post("/restore_snapshot", selector).ok();
     }
     assert_eq!(server.post("/verify_snapshots", json!({})).ok()["damaged"], json!([]));
+}
+
+/// `Model::Llama`, with every key and value weight set to one byte.
+fn sick_model(folder: &Path, byte: u8) -> Launch {
+    fs::create_dir(folder).unwrap();
+    for file in files(Model::Llama.path().as_ref()) {
+        let mut bytes = fs::read(&file).unwrap();
+        if let Ok((header, tensors)) = safetensors::SafeTensors::read_metadata(&bytes) {
+            let sick = tensors
+                .tensors()
+                .into_iter()
+                .filter(|(name, _)| name.contains("k_proj") || name.contains("v_proj"));
+            sick.for_each(|(_, info)| {
+                bytes[8 + header..][info.data_offsets.0..info.data_offsets.1].fill(byte)
+            });
+        }
+        fs::write(folder.join(file.file_name().unwrap()), bytes).unwrap();
+    }
+    Launch::model_path(folder).set("--model-cache-dir", folder.with_extension("cache"))
+}
+
+#[test]
+fn the_health_check_logs_or_skips_a_sick_state_and_the_conversation_keeps_its_text() {
+    let folder = tempfile::tempdir().unwrap();
+    for (byte, policy, complaint) in
+        [(0, "log_and_continue", "all zeros"), (0x46, "skip_snapshot", "NaN or infinity")]
+    {
+        let launch = sick_model(&folder.path().join(policy), byte)
+            .set("--snapshot-health-check-interval", "1");
+        let server = launch.set("--snapshot-health-failure-policy", policy).start();
+        let mut chat = Dialogue::named("c");
+        chat.say_with(&server, filler(1, 100), json!({"max_tokens": 0}));
+        assert!(server.log().contains(complaint));
+
+        let next = json!({"conversation_id": "c", "history": "append", "messages": [user("More")], "max_tokens": 0});
+        let next = server.chat(next);
+        assert!(next["usage"]["prompt_tokens"].as_u64().unwrap() > chat.tokens);
+        let saved = server.post("/save_snapshot", json!({"conversation_id": "c"})).status;
+        let expected = if policy == "skip_snapshot" {
+            (404, "", json!("evicted"))
+        } else {
+            (200, "1 2", Value::Null)
+        };
+        assert_eq!((saved, &*listed(&server, "c"), next["reuse"]["miss_reason"].clone()), expected);
+    }
 }

@@ -7,14 +7,9 @@ mod restoring;
 mod transfer;
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-/// Every file below `folder`. One that goes while it is listed is left out.
-fn files(folder: &Path) -> Vec<PathBuf> {
-    let entries =
-        std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
-}
+use crate::support::files;
 
 /// What `du` says, less the folders.
 fn disk_use(folder: &Path) -> u64 {

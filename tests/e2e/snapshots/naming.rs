@@ -1,6 +1,6 @@
 //! What is listed after each call, under each policy, and what a delete leaves.
 
-use super::{files, holds};
+use super::holds;
 use crate::support::*;
 
 #[test]

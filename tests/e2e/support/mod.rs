@@ -14,10 +14,9 @@ mod models;
 mod python;
 mod server;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub use client::{Client, Events, Reply};
 pub use client::{Client, Reply};
 pub use dialogue::*;
 pub use models::Model;
@@ -49,4 +48,11 @@ pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
 pub fn dev_cache() -> PathBuf {
     let cache = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map(PathBuf::from);
     cache.unwrap_or_else(|| std::env::home_dir().unwrap().join(".cache")).join("snapserve-dev")
+}
+
+/// Every file below `folder`. One that goes while it is listed is left out.
+pub fn files(folder: &Path) -> Vec<PathBuf> {
+    let entries =
+        std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
 }
