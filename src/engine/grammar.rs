@@ -14,7 +14,7 @@ pub fn grammar(constraint: &Constraint) -> Result<String> {
     let mut forms = Vec::new();
     for (index, form) in constraint.forms.iter().enumerate() {
         let scope = format!("form{index}-");
-        rules += &scoped(&schema_rules(&form.schema)?, &scope);
+        rules += &scoped(&schema_rules(&form.schema)?, &scope)?;
         forms.push(format!("{} {scope}root {}", literal(&form.prefix), literal(&form.suffix)));
     }
     let gap = if constraint.after.is_some() { r"[ \n]{0,4} " } else { "" };
@@ -49,10 +49,13 @@ fn schema_rules(schema: &str) -> Result<String> {
 }
 
 /// Prefixes every rule name, so that the rules of several schemas can stand together.
-fn scoped(rules: &str, scope: &str) -> String {
+fn scoped(rules: &str, scope: &str) -> Result<String> {
     let mut out = String::new();
     let (mut closer, mut escaped, mut in_name) = (None, false, false);
-    for c in rules.chars() {
+    for (at, c) in rules.char_indices() {
+        if closer.is_none() && c == '{' {
+            check_repetition(&rules[at + 1..])?;
+        }
         let is_name = closer.is_none() && (c.is_ascii_alphanumeric() || c == '-');
         if is_name && !in_name {
             out += scope;
@@ -68,7 +71,18 @@ fn scoped(rules: &str, scope: &str) -> String {
         escaped = c == '\\' && !escaped;
         out.push(c);
     }
-    out
+    Ok(out)
+}
+
+/// Given `{5,2}`, the engine's parser allocates for ever.
+fn check_repetition(rest: &str) -> Result<()> {
+    let bounds = rest.split('}').next().unwrap_or_default().split(',');
+    match bounds.map(|bound| bound.trim().parse::<i128>().ok()).collect::<Vec<_>>()[..] {
+        [Some(least), Some(most)] if least > most => Err(ErrorKind::InvalidRequest.because(
+            "the JSON schema cannot be met: a minimum length or count is above its maximum",
+        )),
+        _ => Ok(()),
+    }
 }
 
 fn literal(text: &str) -> String {
@@ -86,7 +100,7 @@ mod tests {
     #[test]
     fn scoping_renames_rules_and_leaves_literals_classes_and_counts() {
         assert_eq!(
-            scoped(r#"root ::= "a\"b" [c\]d]{1,2} my-rule "\\" x"#, "s-"),
+            scoped(r#"root ::= "a\"b" [c\]d]{1,2} my-rule "\\" x"#, "s-").unwrap(),
             r#"s-root ::= "a\"b" [c\]d]{1,2} s-my-rule "\\" s-x"#
         );
     }

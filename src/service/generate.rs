@@ -8,6 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 use tracing::Instrument;
 
 use super::builtin::Worker;
+use super::control::Admitted;
 use super::ledger::Running;
 use super::prepare::{Preparer, Prompt};
 use super::resume::{Resumer, Resumption};
@@ -19,7 +20,7 @@ use super::{
     Caching, GenerateRequest, Generation, MissReason, Output, ReusePolicy, Service, TurnOptions,
     blocking,
 };
-use crate::domain::{Digest, ErrorKind, RequestId, Result, Sampling, Tenant};
+use crate::domain::{Digest, ErrorKind, RequestId, Result, Sampling, Snapshot, Tenant};
 use crate::protocol::{Decoding, Goal};
 use crate::sys::random_bytes;
 
@@ -32,6 +33,8 @@ pub struct Order {
     pub caching: Caching,
     /// Whether policy may list the turn. A restore only moves the head.
     pub listed: bool,
+    /// The snapshot that it was made from, which must still exist when its turn comes.
+    pub restores: Option<Snapshot>,
 }
 
 impl Order {
@@ -43,6 +46,7 @@ impl Order {
             turn,
             caching: Caching::default(),
             listed: false,
+            restores: None,
         }
     }
 
@@ -67,7 +71,7 @@ impl Service {
         turn.conversation =
             turn.conversation.or_else(|| self.0.ledger.staged(&tenant, (&rid).into()));
         self.order(
-            Order { tenant, rid, output, turn, caching, listed: true },
+            Order { tenant, rid, output, turn, caching, listed: true, restores: None },
             Source::Request(input),
         )
         .await
@@ -76,7 +80,7 @@ impl Service {
     /// The request runs in a task of its own: once the worker has it, it is seen to its end
     /// whether or not its caller stays.
     pub(super) async fn order(&self, order: Order, source: Source) -> Result<Generation> {
-        let admitted = self.control().admit(self.0.capacity)?;
+        let admitted = Arc::new(self.control().admit(self.0.capacity)?);
         let (captures, capture_requests) = mpsc::channel(1);
         let running = Running { conversation: order.turn.conversation.clone(), captures };
         let in_flight = self.0.ledger.begin(&order.tenant, &order.rid, running)?;
@@ -84,7 +88,7 @@ impl Service {
         let service = self.clone();
         let task = async move {
             let approach = tokio::select! {
-                run = service.approach(order, source) => run,
+                run = service.approach(order, source, admitted.clone()) => run,
                 () = answer.closed() => return,
                 () = admitted.abort.cancelled() => {
                     Err(ErrorKind::Unavailable.because("the request was aborted while it waited; send it again"))
@@ -105,7 +109,7 @@ impl Service {
     }
 
     /// Safe to cancel: the worker has not heard of the slot yet.
-    async fn approach(&self, order: Order, source: Source) -> Result<Run> {
+    async fn approach(&self, order: Order, source: Source, admitted: Arc<Admitted>) -> Result<Run> {
         let (arrived, model, worker) = (Instant::now(), &self.0.model, self.0.builtin.worker());
         model.vocabulary.check(&order.output.stop_tokens)?;
         model
@@ -115,25 +119,19 @@ impl Service {
             Some(conversation) => Some(self.take_floor(&order.tenant, conversation.clone()).await?),
             None => None,
         };
-        // What is made from a stored state inherits what was chosen for it.
-        let inherited = match &source {
-            Source::Request(_) => None,
-            Source::After(held, _) => Some(held.state()),
-            Source::Again(state) => Some(state.clone()),
-        };
-        let sampling = order
-            .output
-            .sampling
-            .over(inherited.as_ref().map_or_else(Sampling::default, |s| s.sampling));
+        if let Some(snapshot) = &order.restores {
+            self.check_unchanged(&order.tenant, snapshot).await?;
+        }
+        let sampling = order.output.sampling.over(match &source {
+            Source::Request(_) => Sampling::default(),
+            Source::After(held, _) => held.sampling,
+            Source::Again(state) => state.sampling,
+        });
         let preparer = Preparer { model, worker: &worker };
-        let Understood { prompt, base, history, builds_on_head } =
+        let Understood { prompt, base, history, builds_on_head, salt } =
             self.understand(&order.tenant, source, &order.turn, floor.as_ref(), &preparer).await?;
         model.check_prompt_length(prompt.tokens.len(), order.reply_room())?;
-        let named = match &base {
-            Base::Named { held, .. } => Some(held.state()),
-            Base::Search(_) => inherited,
-        };
-        let salt = order.salt().or(named.and_then(|state| state.salt));
+        let salt = order.salt().or(salt);
         let goal = self.goal(&order.output, sampling, &prompt)?;
 
         let waiting = self
@@ -145,6 +143,8 @@ impl Service {
 
         let service = self.clone();
         blocking(move || {
+            // This outlives a cancel, and a drain must wait for the slot that it takes.
+            let _admitted = admitted;
             let search =
                 Search { model: service.model(), prompt: &prompt, room: order.reply_room(), salt };
             let resumption = service.resume(&order, &search, base, &worker, reservation)?;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use super::capture::{Capture, Cut};
 use super::ledger::Finished;
 use super::run::Run;
+use super::search::Candidate;
 use super::slots::Resident;
 use super::{TurnReport, keys};
 use crate::config::HealthFailurePolicy;
@@ -69,7 +70,8 @@ impl Keeper {
                 self.leave_resident(held.state());
                 let conversation = self.run.order.turn.conversation.clone();
                 let turn = self.end_turn(&shelf, &held, self.run.order.listed);
-                let finished = Some(Finished { conversation, state: held.id });
+                let finished =
+                    Some(Finished { conversation, state: held.id, aborted: self.aborted() });
                 Kept { finished, probe: self.is_probe().then(|| held.state()), turn }
             }
             Err(error) => {
@@ -101,6 +103,10 @@ impl Keeper {
 
     fn owner(&self) -> Option<ConversationId> {
         self.run.order.turn.conversation.clone().or_else(|| self.response())
+    }
+
+    fn aborted(&self) -> bool {
+        self.said.finish == Some(FinishReason::Aborted)
     }
 
     fn is_probe(&self) -> bool {
@@ -169,11 +175,7 @@ impl Keeper {
         if !body.confined && body.evaluated > 0 {
             body.keys = keys::keys(&body, &model.vocabulary);
         }
-        // A state that merely shares a beginning is no ancestor.
-        State::new(
-            body,
-            base.filter(|base| base.fit.diverged_at.is_none()).map(|base| base.state.id),
-        )
+        State::new(body, base.and_then(Candidate::ancestor))
     }
 
     fn transcript(&self) -> Transcript {
@@ -185,21 +187,22 @@ impl Keeper {
             .resumption
             .from
             .as_ref()
-            .map_or_else(Vec::new, |(base, _)| base.fit.replies.clone());
+            .map_or(&prompt.replies, |(base, _)| &base.fit.replies)
+            .clone();
         replies.push(
             *prompt_tokens..length - u32::from(matches!(finish, Some(FinishReason::StopToken(_)))),
         );
         replies.retain(|reply| !reply.is_empty() && reply.end <= length);
 
         let mut chat = prompt.chat.clone().filter(|_| length >= *prompt_tokens);
-        if let (Some(chat), Some(_)) = (&mut chat, &prompt.rendered) {
+        if let Some(chat) = chat.as_mut().filter(|_| self.run.order.output.max_tokens != Some(0)) {
             chat.messages.push(message.clone());
         }
         Transcript { tokens, replies, chat }
     }
 
     fn end_turn(&mut self, shelf: &Shelf, held: &Held, listed: bool) -> Result<Option<TurnReport>> {
-        let aborted = self.said.finish == Some(FinishReason::Aborted);
+        let aborted = self.aborted();
         if let (Some(response), false) = (self.response(), aborted) {
             shelf.set_head(&response, held)?;
         }

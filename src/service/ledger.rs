@@ -44,6 +44,7 @@ pub struct Running {
 pub struct Finished {
     pub conversation: Option<ConversationId>,
     pub state: StateId,
+    pub aborted: bool,
 }
 
 fn name(tenant: &Tenant, rid: &RequestId) -> Name {
@@ -155,7 +156,8 @@ impl Drop for InFlight {
 
 /// A map whose entries all live equally long. Each insertion clears away those that are due.
 struct Expiring<K, V> {
-    entries: HashMap<K, (V, Instant)>,
+    /// A removed entry stays, empty, until it is due, so that each key is in `order` once.
+    entries: HashMap<K, (Option<V>, Instant)>,
     order: VecDeque<(K, Instant)>,
 }
 
@@ -171,20 +173,22 @@ impl<K: Clone + Eq + std::hash::Hash, V> Expiring<K, V> {
         while let Some((key, _)) = self.order.pop_front_if(|(_, due)| *due <= now) {
             match self.entries.get(&key) {
                 Some((_, renewed)) if *renewed > now => self.order.push_back((key, *renewed)),
-                _ => self.remove(&key),
+                _ => drop(self.entries.remove(&key)),
             }
         }
-        if self.entries.insert(key.clone(), (value, now + lifetime)).is_none() {
+        if self.entries.insert(key.clone(), (Some(value), now + lifetime)).is_none() {
             self.order.push_back((key, now + lifetime));
         }
     }
 
     fn get(&self, key: &K) -> Option<&V> {
-        self.entries.get(key).filter(|(_, due)| *due > Instant::now()).map(|(value, _)| value)
+        self.entries.get(key).filter(|(_, due)| *due > Instant::now())?.0.as_ref()
     }
 
     fn remove(&mut self, key: &K) {
-        self.entries.remove(key);
+        if let Some((value, _)) = self.entries.get_mut(key) {
+            *value = None;
+        }
     }
 }
 
@@ -199,7 +203,10 @@ mod tests {
             map.insert(key, (), Duration::ZERO);
             assert_eq!(map.get(&key), None);
         }
-        (0..1000).for_each(|_| map.insert(-1, (), SAVEABLE));
+        for _ in 0..1000 {
+            map.remove(&-1);
+            map.insert(-1, (), SAVEABLE);
+        }
         assert_eq!((map.get(&-1), map.entries.len(), map.order.len()), (Some(&()), 1, 1));
     }
 }

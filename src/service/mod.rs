@@ -41,21 +41,21 @@ use tokio::task::JoinHandle;
 use crate::config::{Config, ServiceConfig, StoreConfig};
 use crate::domain::{Chat, ErrorKind, Result, Tenant, Token};
 use crate::model::ModelFile;
-pub use crate::store::{ConversationSummary, Damaged, Deleted, Page, Usage, Verified};
+pub use crate::store::{ConversationSummary, Damaged};
 use crate::store::{Shelf, Store};
 use crate::telemetry::{ForwardPasses, Gauges, Metrics};
 pub use any::AnyWorker;
 use builtin::Builtin;
-pub use catalog::Stats;
-pub use control::{Control, Status, new_instance_id};
+
+pub use control::{Control, new_instance_id};
 use ledger::Ledger;
 pub use lifecycle::{MemoryTag, PauseMode};
 use queue::Queue;
 pub use relay::{Relay, Relayed};
 pub use reply::*;
 pub use request::*;
-pub use restore::{RestoreRequest, Restored};
-pub use save::{SaveRequest, Saved};
+pub use restore::RestoreRequest;
+pub use save::SaveRequest;
 pub use served::ModelInfo;
 
 /// A token this recent shows that generation works.

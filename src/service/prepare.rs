@@ -1,15 +1,18 @@
 //! Turns a request's input, and the stored state that it follows if any, into the whole prompt.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::builtin::Worker;
 use super::matching::shared_length;
 use super::{History, Input, ModelInfo, blocking, history};
-use crate::domain::{Chat, Result, State, Token, TokenKind};
+use crate::domain::{Chat, ErrorKind, Result, State, Token, TokenKind, Transcript};
 use crate::prompt::Landmarks;
 
 pub struct Prompt {
     pub tokens: Vec<Token>,
+    /// Where `tokens` were sampled, if they come from a stored state.
+    pub replies: Vec<Range<u32>>,
     /// The tokens were made from text, so a stored reply may replace those that spell it.
     pub respell: bool,
     /// Present when the reply is a chat message.
@@ -37,7 +40,7 @@ impl Prompt {
     pub fn raw(tokens: Vec<Token>, respell: bool) -> Self {
         // Enough to send the same prompt again.
         let marks = Marks { from_start: None, from_end: vec![1] };
-        Self { tokens, respell, rendered: None, chat: None, marks }
+        Self { tokens, replies: Vec::new(), respell, rendered: None, chat: None, marks }
     }
 }
 
@@ -73,21 +76,30 @@ impl Preparer<'_> {
                 (self.model.vocabulary.check(&tokens).map(|()| tokens)?, None)
             }
         };
-        let mut tokens = self.tokens_of(state).await?;
+        let mut prompt = self.again(state).await?;
         let ends_turn = |token: &Token| self.model.vocabulary.kind(*token) == TokenKind::EndOfTurn;
         if rendered.is_some() && added.first().is_some_and(ends_turn) {
-            tokens.pop_if(|last| ends_turn(last));
+            prompt.tokens.pop_if(|last| ends_turn(last));
         }
-        tokens.extend(added);
-        Ok(Prompt { rendered, ..Prompt::raw(tokens, false) })
+        prompt.tokens.extend(added);
+        Ok(Prompt { rendered, chat: None, ..prompt })
     }
 
-    /// The prompt that computes `state` again.
+    /// The prompt that computes `state` again. Token ids mean nothing under another tokenizer, so
+    /// then its messages are used.
     pub async fn again(&self, state: &State) -> Result<Prompt> {
-        Ok(Prompt {
-            chat: state.transcript.chat.clone(),
-            ..Prompt::raw(self.tokens_of(state).await?, false)
-        })
+        let Transcript { mut tokens, mut replies, chat } = state.transcript.clone();
+        if state.fingerprint.tokenizer != self.model.fingerprint.tokenizer {
+            let messages = chat.as_ref().ok_or_else(|| {
+                ErrorKind::Incompatible.because(
+                    "the state holds token ids of another `tokenizer` and no messages, so it \
+                     cannot be rebuilt",
+                )
+            })?;
+            tokens = self.tokenize(self.model.template()?.render(messages, false)?, false).await?;
+            replies.clear();
+        }
+        Ok(Prompt { replies, chat, ..Prompt::raw(tokens, false) })
     }
 
     /// Whether a request that may be either is the whole history or follows `state`.
@@ -108,17 +120,6 @@ impl Preparer<'_> {
         Ok(if repeats { History::Full } else { History::Append })
     }
 
-    /// Token ids mean nothing under another tokenizer, so then the messages are used.
-    async fn tokens_of(&self, state: &State) -> Result<Vec<Token>> {
-        match &state.transcript.chat {
-            _ if state.fingerprint.tokenizer == self.model.fingerprint.tokenizer => Ok(state.transcript.tokens.clone()),
-            Some(chat) => self.tokenize(self.model.template()?.render(chat, false)?, false).await,
-            None => Err(crate::domain::ErrorKind::Incompatible.because(
-                "the state holds token ids of another `tokenizer` and no messages, so it cannot be rebuilt",
-            )),
-        }
-    }
-
     async fn chat(&self, chat: Chat) -> Result<Prompt> {
         let model = self.model.clone();
         let (chat, text, landmarks) = blocking(move || {
@@ -136,6 +137,7 @@ impl Preparer<'_> {
         };
         Ok(Prompt {
             tokens,
+            replies: Vec::new(),
             respell: true,
             chat: Some(chat.clone()),
             rendered: Some(Rendered { chat, text }),

@@ -13,7 +13,9 @@ use super::{
     Completion, History, Input, MissReason, Output, ReusePolicy, ReuseReport, Service, TurnOptions,
     blocking, joined,
 };
-use crate::domain::{ConversationId, ErrorKind, RequestId, Result, Selector, Snapshot, Tenant};
+use crate::domain::{
+    ConversationId, ErrorKind, RequestId, Result, Selector, Snapshot, StateId, Tenant,
+};
 use crate::protocol::Call;
 use crate::store::Held;
 
@@ -29,6 +31,8 @@ pub struct RestoreRequest {
 pub struct Restored {
     pub rid: RequestId,
     pub snapshot: Snapshot,
+    /// The conversation's head after the call.
+    pub head: StateId,
     pub token_count: u32,
     /// Until the slot held the state.
     pub restore_time: Duration,
@@ -48,15 +52,18 @@ impl Service {
             rebuild,
             ..TurnOptions::default()
         };
+        let order =
+            |output| Order { restores: Some(snapshot.clone()), ..Order::new(tenant, output, turn) };
 
         if let Some((input, output)) = continuation {
-            let generation =
-                self.order(Order::new(tenant, output, turn), Source::After(held, input)).await?;
+            let generation = self.order(order(output), Source::After(held, input)).await?;
             let restore_time = began.elapsed();
             let completion = generation.completion().await?;
             let (rid, reuse) = (completion.rid.clone(), completion.reuse);
+            let head = completion.turn.as_ref().map_or(snapshot.state, |turn| turn.state_id);
             return Ok(Restored {
                 rid,
+                head,
                 snapshot,
                 token_count,
                 restore_time,
@@ -66,27 +73,27 @@ impl Service {
         }
 
         let state = held.state();
-        let load = tokio::spawn(self.clone().load(tenant.clone(), conversation.clone(), held));
-        let reuse = match joined(load).await {
+        let load = tokio::spawn(self.clone().load(tenant.clone(), snapshot.clone(), held));
+        let (head, reuse) = match joined(load).await {
             Err(error)
                 if matches!(error.kind, ErrorKind::Incompatible | ErrorKind::Corrupt)
                     && rebuild.unwrap_or(self.0.config.rebuild_stale_state) =>
             {
-                let mut order =
-                    Order::new(tenant, Output { max_tokens: Some(0), ..Output::default() }, turn);
+                let mut order = order(Output { max_tokens: Some(0), ..Output::default() });
                 order.caching.reuse = ReusePolicy::Off;
                 let rebuilt = self.order(order, Source::Again(state)).await?.completion().await?;
                 let unfinished =
                     || ErrorKind::Unavailable.because("the rebuild was cut short; send it again");
-                rebuilt.turn.ok_or_else(unfinished)?;
-                ReuseReport { miss_reason: Some(MissReason::Rebuilt), ..rebuilt.reuse }
+                let head = rebuilt.turn.ok_or_else(unfinished)?.state_id;
+                (head, ReuseReport { miss_reason: Some(MissReason::Rebuilt), ..rebuilt.reuse })
             }
-            loaded => loaded?,
+            loaded => (snapshot.state, loaded?),
         };
         let rid = rid.unwrap_or_else(|| mint(""));
         self.0.ledger.stage(tenant, &conversation, &rid);
         Ok(Restored {
             rid,
+            head,
             snapshot,
             token_count,
             restore_time: began.elapsed(),
@@ -95,14 +102,21 @@ impl Service {
         })
     }
 
+    /// A restore may have waited, and must not bring back what was deleted meanwhile.
+    pub(super) async fn check_unchanged(&self, tenant: &Tenant, snapshot: &Snapshot) -> Result<()> {
+        let (conversation, selector) = (snapshot.conversation.clone(), snapshot.selector.clone());
+        let (now, _) = self.snapshot_held(tenant, conversation, Some(selector)).await?;
+        if now.state == snapshot.state {
+            return Ok(());
+        }
+        let message = format!("{} was replaced while the restore waited; try again", now.selector);
+        Err(ErrorKind::Conflict.because(message))
+    }
+
     /// Puts a state in a slot and makes it the head. It must run to its end, as it holds a lease.
-    async fn load(
-        self,
-        tenant: Tenant,
-        conversation: ConversationId,
-        held: Held,
-    ) -> Result<ReuseReport> {
+    async fn load(self, tenant: Tenant, snapshot: Snapshot, held: Held) -> Result<ReuseReport> {
         let admitted = self.control().admit(self.0.capacity)?;
+        let conversation = snapshot.conversation.clone();
         let (worker, shelf) = (self.0.builtin.worker(), self.shelf(&tenant)?);
         let wait = async {
             (self.0.ledger.take_turn(&tenant, &conversation).await, worker.slots.reserve().await)
@@ -112,6 +126,7 @@ impl Service {
         };
         let (_alone, reservation) =
             admitted.abort.run_until_cancelled(wait).await.ok_or_else(aborted)?;
+        self.check_unchanged(&tenant, &snapshot).await?;
 
         let (service, owner, from, stored) =
             (self.clone(), tenant.clone(), shelf.clone(), held.clone());

@@ -72,7 +72,7 @@ impl Run {
     pub async fn drive(
         mut self,
         answer: oneshot::Sender<Result<Generation>>,
-        admitted: Admitted,
+        admitted: Arc<Admitted>,
         in_flight: InFlight,
         capture_requests: mpsc::Receiver<CaptureRequest>,
     ) {

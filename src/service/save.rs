@@ -35,6 +35,8 @@ struct Subject {
     conversation: Option<ConversationId>,
     /// The id that the state had, if it was computed again.
     recomputed: Option<StateId>,
+    /// Its request is running, or was aborted.
+    unfinished: bool,
 }
 
 impl Service {
@@ -57,8 +59,8 @@ impl Service {
             return Err(ErrorKind::NotFound
                 .because("the head's state was evicted or not kept; run another turn, which computes it again"));
         }
-        let (state, save) =
-            (held.id, SaveAs { selector, label, ttl: ttl.or(self.0.config.default_ttl), if_state });
+        let (state, ttl) = (held.id, ttl.or(self.0.config.default_ttl));
+        let save = SaveAs { selector, label, ttl, if_state, unfinished: subject.unfinished };
         let (snapshot, written_bytes) =
             blocking(move || shelf.save(&conversation, &held, save)).await?;
         for state in subject.recomputed.into_iter().chain([state]) {
@@ -85,6 +87,7 @@ impl Service {
                     held: held?,
                     conversation: running.conversation,
                     recomputed: None,
+                    unfinished: true,
                 });
             }
         }
@@ -107,7 +110,7 @@ impl Service {
                 rid.as_str()
             )),
         })?;
-        Ok(Subject { held, conversation: Some(named), recomputed: None })
+        Ok(Subject { held, conversation: Some(named), recomputed: None, unfinished: false })
     }
 
     async fn recall(
@@ -116,7 +119,7 @@ impl Service {
         rid: Option<&RequestId>,
         finished: Finished,
     ) -> Result<Subject> {
-        let Finished { conversation, state } = finished;
+        let Finished { conversation, state, aborted: unfinished } = finished;
         let hold = |state| self.on_shelf(tenant, move |shelf| shelf.hold(state));
         match (hold(state).await, self.0.ledger.probe(tenant, state)) {
             (Err(error), Some(probe)) if error.kind == ErrorKind::NotFound => {
@@ -134,11 +137,12 @@ impl Service {
                     held: hold(again.state).await?,
                     conversation,
                     recomputed: Some(state),
+                    unfinished,
                 })
             }
             (Err(error), None) if error.kind == ErrorKind::NotFound => Err(ErrorKind::NotFound
                 .because("that request's state has been deleted or evicted since it finished")),
-            (held, _) => Ok(Subject { held: held?, conversation, recomputed: None }),
+            (held, _) => Ok(Subject { held: held?, conversation, recomputed: None, unfinished }),
         }
     }
 }

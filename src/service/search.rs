@@ -7,7 +7,7 @@ use super::keys::Prefixes;
 use super::matching::{Fit, fit};
 use super::prepare::Prompt;
 use super::{MissReason, ModelInfo};
-use crate::domain::{Digest, Result, State};
+use crate::domain::{Digest, Result, State, StateId};
 use crate::store::{Held, Shelf};
 
 /// Of the states under one key, the newest few are compared with the prompt.
@@ -22,6 +22,16 @@ pub struct Candidate {
 }
 
 impl Candidate {
+    /// The state that a request which starts here continues: this one, or for another try at its
+    /// last turn the one before. A shared beginning alone makes no ancestor.
+    pub fn ancestor(&self) -> Option<StateId> {
+        if self.fit.common >= self.state.evaluated {
+            return Some(self.state.id);
+        }
+        let turn_before = self.state.transcript.replies.iter().nth_back(1)?;
+        self.state.parent.filter(|_| self.fit.common >= turn_before.end)
+    }
+
     fn to_compute(&self) -> usize {
         self.fit.tokens.len() - self.fit.at as usize
     }

@@ -5,7 +5,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::prepare::{Preparer, Prompt};
 use super::{History, Input, Service, TurnOptions, blocking, history};
-use crate::domain::{ConversationId, ErrorKind, Result, Tenant};
+use crate::domain::{ConversationId, Digest, ErrorKind, Result, Tenant};
 use crate::store::{Held, Turn};
 
 /// Where a request's prompt comes from.
@@ -38,6 +38,8 @@ pub struct Understood {
     pub base: Base,
     pub history: History,
     pub builds_on_head: bool,
+    /// That of the state which the prompt continues.
+    pub salt: Option<Digest>,
 }
 
 impl Service {
@@ -88,20 +90,21 @@ impl Service {
             let prompt = preparer.after(&held, input).await?;
             Ok(Understood {
                 prompt,
+                salt: held.salt,
                 base: Base::Named { held, rebuild },
                 history: History::Append,
                 builds_on_head,
             })
         };
-        let unnamed = |prompt, head, history| {
+        let unnamed = |prompt, head, history, salt| {
             let builds_on_head = options.if_state.is_some();
-            Understood { prompt, base: Base::Search(head), history, builds_on_head }
+            Understood { prompt, base: Base::Search(head), history, builds_on_head, salt }
         };
 
         let input = match source {
             Source::After(held, input) => return follow(held, input, false).await,
             Source::Again(state) => {
-                return Ok(unnamed(preparer.again(&state).await?, None, History::Full));
+                return Ok(unnamed(preparer.again(&state).await?, None, History::Full, state.salt));
             }
             Source::Request(input) => input,
         };
@@ -113,10 +116,12 @@ impl Service {
             let earlier = previous.as_ref().and_then(|previous| previous.transcript.chat.as_ref());
             let chat = history::respond(earlier, response.instructions.clone(), new.clone());
             let history = if previous.is_some() { History::Append } else { History::Full };
+            let salt = previous.as_ref().and_then(|previous| previous.salt);
             return Ok(unnamed(
                 preparer.whole(Input::Chat(chat)).await?,
                 previous.or(head),
                 history,
+                salt,
             ));
         }
 
@@ -133,7 +138,7 @@ impl Service {
             (None, _) => History::Full,
         };
         if history == History::Full {
-            return Ok(unnamed(preparer.whole(input).await?, head, history));
+            return Ok(unnamed(preparer.whole(input).await?, head, history, None));
         }
         if !(options.may_read_stored || staged) {
             return Err(ErrorKind::Unauthorized

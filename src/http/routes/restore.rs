@@ -140,8 +140,7 @@ pub async fn restore(
     let restored = service.restore(&caller.tenant, request).await?;
 
     let snapshot = restored.snapshot;
-    let turn = restored.completion.as_ref().and_then(|completion| completion.turn.as_ref());
-    let state_id = turn.map_or(snapshot.state, |turn| turn.state_id).to_string();
+    let state_id = restored.head.to_string();
     let rebuilt = restored.reuse.miss_reason == Some(service::MissReason::Rebuilt);
     let vocabulary = &service.model().vocabulary;
     let generated =

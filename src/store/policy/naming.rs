@@ -30,6 +30,8 @@ pub struct SaveAs {
     pub label: Option<String>,
     pub ttl: Option<Duration>,
     pub if_state: Option<StateId>,
+    /// The state is of a turn that has not finished, so it does not become the head.
+    pub unfinished: bool,
 }
 
 /// Which finished turns are listed, and how many stay so.
@@ -236,7 +238,9 @@ impl Edit<'_> {
         self.ledger.insert(record.clone(), self.pages)?;
 
         let advances = self.ledger.head.as_ref().is_none_or(|head| {
-            state.parent == Some(head.state) || continues(state, head.token_count, head.tokens_hash)
+            let follows = state.parent == Some(head.state)
+                || continues(state, head.token_count, head.tokens_hash);
+            follows && !save.unfinished
         });
         if advances {
             self.ledger.head = Some(head_of(state));

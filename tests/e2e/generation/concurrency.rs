@@ -217,3 +217,40 @@ fn a_hundred_thousand_probes_list_nothing_grow_nothing_and_evict_nothing() {
     assert!(saved["message"].as_str().unwrap().contains("computed"), "{saved}");
     restore(&server, json!({"rid": "p0"}));
 }
+
+#[test]
+fn saving_a_running_turn_neither_fails_it_nor_makes_it_the_head() {
+    let server = Server::start(Model::Llama);
+    Dialogue::named("c").say(&server, "Hello");
+    let append =
+        json!({"conversation_id": "c", "history": "append", "rid": "r", "max_tokens": 1500});
+    let mut stream = server.stream("/v1/chat/completions", endless(append));
+    server.post("/pause_generation", json!({"mode": "in_place"})).ok();
+    server.post("/save_snapshot", json!({"rid": "r", "branch_name": "half"})).ok();
+    server.post("/continue_generation", json!({})).ok();
+    assert!(stream.any(|chunk| chunk["turn_number"] == 2));
+}
+
+#[test]
+fn a_restore_that_waits_does_not_bring_a_deleted_conversation_back() {
+    for generates in [false, true] {
+        let server = Server::start(Model::Llama);
+        Dialogue::named("c").say(&server, "Hello");
+        let worker = server.worker_pid();
+        let running =
+            server.stream("/v1/chat/completions", endless(json!({"conversation_id": "c"})));
+        kill_process(worker, Signal::STOP).unwrap();
+        scope(|threads| {
+            let request = json!({"conversation_id": "c", "create_new_request": generates});
+            let waiting = threads.spawn(|| server.post("/restore_snapshot", request));
+            wait_for("a queue", || {
+                server.get("/metrics").text().contains("queued_requests 1").then_some(())
+            });
+            server.post("/delete_conversation", json!({"conversation_id": "c"})).ok();
+            kill_process(worker, Signal::CONT).unwrap();
+            drop(running);
+            waiting.join().unwrap().error(404, "not_found");
+        });
+        server.post("/save_snapshot", json!({"conversation_id": "c"})).error(404, "not_found");
+    }
+}

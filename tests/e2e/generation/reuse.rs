@@ -110,7 +110,8 @@ fn a_template_that_rewrites_history_costs_at_most_that_turn() {
         "type": "object", "required": ["a", "b"], "additionalProperties": false,
         "properties": {"a": {"enum": ["red"]}, "b": {"enum": ["blue"]}},
     }}}]);
-    let rewrites: [(Value, fn(&mut Value)); 3] = [
+    type Rewrite = fn(&mut Value);
+    let rewrites: [(Value, Rewrite); 3] = [
         (json!({"ignore_eos": true}), |reply| {
             reply["reasoning_content"] = "thoughts that history drops".into()
         }),
@@ -224,7 +225,11 @@ fn a_state_belongs_to_weights_and_cache_type_not_to_a_name() {
 fn rebuild_recomputes_another_models_state_and_says_so() {
     let mut server = Server::start(Model::Llama);
     let mut chat = Dialogue::named("c");
-    chat.say(&server, filler(1, 300));
+    chat.say_with(
+        &server,
+        filler(1, 300),
+        json!({"temperature": 2, "seed": 1, "max_tokens": 80, "ignore_eos": true}),
+    );
     server.launch = server.launch.clone().set("--model-path", Model::Hybrid.path());
     server.restart();
 
@@ -239,7 +244,7 @@ fn rebuild_recomputes_another_models_state_and_says_so() {
         server.post("/restore_snapshot", json!({"conversation_id": "c", "rebuild": true})).ok();
     assert_eq!(rebuilt["reuse"]["miss_reason"], "rebuilt");
     assert_eq!(rebuilt["reuse"]["computed_tokens"], chat.tokens - 1);
-    assert!(chat.say(&server, "More").count("reused_tokens") > 250);
+    chat.say_with(&server, "More", json!({"if_state": rebuilt["state_id"]})).reused();
 }
 
 #[test]
@@ -250,4 +255,15 @@ fn without_persistence_slots_are_still_reused_and_saves_are_refused() {
     chat.say(&server, "More").reused().from("resident");
     server.post("/save_snapshot", json!({"conversation_id": "c"})).error(501, "unsupported");
     assert!(!server.launch.store().exists());
+}
+
+#[test]
+fn a_response_keeps_the_salt_of_the_one_before() {
+    let server = Server::start(Model::Llama);
+    let respond =
+        |extra| server.post("/v1/responses", with(json!({"max_output_tokens": 16}), extra)).ok();
+    let first = respond(json!({"input": filler(1, 300), "cache_salt": "a"}));
+    let second = respond(json!({"input": "More", "previous_response_id": first["id"]}));
+    assert_eq!(second["reuse"]["miss_reason"], Value::Null);
+    Dialogue::default().say(&server, filler(1, 300)).from("none");
 }

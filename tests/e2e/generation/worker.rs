@@ -85,3 +85,20 @@ fn a_request_that_outlasts_the_drain_is_aborted() {
     assert!(stream.any(|chunk| chunk["choices"][0]["finish_reason"] == "abort"));
     assert!(server.wait().success());
 }
+
+#[test]
+fn a_schema_that_nothing_can_meet_does_not_hang_the_worker() {
+    let server = Server::start(Model::Llama);
+    for schema in [
+        json!({"type": "string", "minLength": 5, "maxLength": 2}),
+        json!({"type": "array", "items": {"type": "null"}, "minItems": 5, "maxItems": 2}),
+        json!({"type": "string", "pattern": "^a{3,1}$"}),
+    ] {
+        let format = json!({"type": "json_schema", "json_schema": {"name": "n", "schema": schema}});
+        let refusal = server.post(
+            "/v1/chat/completions",
+            json!({"messages": [user("Go")], "response_format": format}),
+        );
+        assert!(refusal.error(400, "invalid_request").contains("above its maximum"));
+    }
+}

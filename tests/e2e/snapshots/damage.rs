@@ -133,8 +133,10 @@ fn two_hundred_kills_at_random_moments_lose_no_acknowledged_save() {
         let (sender, saves) = std::sync::mpsc::channel();
         std::thread::spawn(move || {
             let turn = |n: u64| {
-                let (conversation, history) =
-                    (format!("c{round}-{}", n / 3), if n % 3 == 0 { "full" } else { "append" });
+                let (conversation, history) = (
+                    format!("c{round}-{}", n / 3),
+                    if n.is_multiple_of(3) { "full" } else { "append" },
+                );
                 let messages = [user(format!("{round} {n}"))];
                 let chat = json!({"conversation_id": conversation, "history": history, "messages": messages, "max_tokens": 2});
                 post("/v1/chat/completions", chat)?;

@@ -325,3 +325,13 @@ fn listings_come_in_pages() {
         assert_eq!((items.len(), json!(items)), (7, page(100, &Value::Null)[field].clone()));
     }
 }
+
+#[test]
+fn a_delete_spares_a_strangers_request_with_the_same_prompt() {
+    let server = Server::start(Model::Llama);
+    let hot = |rid, seed| json!({"rid": rid, "temperature": 2, "seed": seed, "ignore_eos": true});
+    Dialogue::default().say_with(&server, filler(1, 200), hot("stranger", 1));
+    Dialogue::named("c").say_with(&server, filler(1, 200), hot("mine", 2));
+    server.post("/delete_conversation", json!({"conversation_id": "c"})).ok();
+    server.post("/save_snapshot", json!({"rid": "stranger"})).ok();
+}

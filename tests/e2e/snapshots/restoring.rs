@@ -99,3 +99,15 @@ fn only_single_user_mode_guesses_who_is_meant() {
         assert_eq!(next.reply["reuse"]["history"], if single_user { "append" } else { "full" });
     }
 }
+
+#[test]
+fn ingesting_a_chat_adds_no_reply_to_it() {
+    let server = Server::start(Model::Llama);
+    let history = [user("Hello"), json!({"role": "assistant", "content": "Hi"})];
+    server.chat(json!({"conversation_id": "c", "messages": history, "max_tokens": 0}));
+    let next = server.chat(json!({"conversation_id": "c", "history": "append", "messages": [user("Next")], "max_tokens": 1}));
+    let whole = server
+        .post("/tokenize_chat", json!({"messages": [history[0], history[1], user("Next")]}))
+        .ok();
+    assert_eq!(next["usage"]["prompt_tokens"], whole["token_count"]);
+}
