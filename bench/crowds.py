@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from threading import Event
 
-from .lab import Samples, Trial, interleave, timed
+from .lab import Samples, Trial, interleave, rest, timed
 from .process import expect
 from .servers import SLOTS, Conversation, Peer, Server
 from .turns import NEW_TOKENS, Arena
 
-STREAM_TOKENS = 64
+STREAM_TOKENS = 32
 REPLY_TOKENS = 16
 GAP_TOKENS = 150
 PAUSE_SECONDS = 0.1
@@ -86,39 +86,32 @@ def sixteen(arena: Arena, start: Conversation, rounds: int) -> Samples:
 
 def gaps(arena: Arena, start: Conversation, rounds: int) -> Samples:
     """The gaps between a stream's tokens, while another client does something else or nothing."""
-    arena.ours.start("--max-running-requests", "2")
+    server = arena.ours
+    server.start("--max-running-requests", "2")
+    others = branches(arena, server, start, "other", 3)
     samples: Samples = defaultdict(list)
     visits = itertools.count()
 
-    def disturb(server: Server, activity: str, others: list[Conversation], done: Event) -> None:
+    def disturb(activity: str, done: Event) -> None:
         while activity != "alone" and not done.wait(PAUSE_SECONDS):
             other = others.pop(0)
             if activity == "turns":
                 other = take_turn(arena, server, other, 1, reply=1)
             else:
                 expect("a slot's holding it already", server.load(other, 1) == "resident", False)
-                server.save(other.name, 1, copy=f"copy-{next(visits) % 4}")
+                server.save(other.name, 1, copy=f"copy-{next(visits)}")
             others.append(other)
 
-    def trial(server: Server, activity: str, others: list[Conversation]) -> float:
-        if isinstance(server, Peer):
-            server.vacate()
+    for activity in ["alone", "restores", "turns"] * rounds:
         server.load(start, 0)
         prompt, done = start.tokens[:-1] + arena.lab.tokens(2), Event()
         with ThreadPoolExecutor(1) as pool:
-            disturbance = pool.submit(disturb, server, activity, others, done)
+            disturbance = pool.submit(disturb, activity, done)
             try:
                 times = server.speak("stream", prompt, 2, GAP_TOKENS, 0)
             finally:
                 done.set()
             disturbance.result()
-        samples[f"{server.name}/{activity}"] += [b - a for a, b in itertools.pairwise(times)]
-        return times[-1] - times[0]
-
-    trials: dict[str, Trial] = {}
-    for server in arena.ours, arena.peers[0]:
-        others = branches(arena, server, start, "other", 3)
-        for activity in "alone", "restores", "turns":
-            trials[f"{server.name}/{activity}"] = partial(trial, server, activity, others)
-    interleave(trials, rounds, warm_up=0)
+        samples[activity] += [later - earlier for earlier, later in itertools.pairwise(times)]
+        rest()
     return samples

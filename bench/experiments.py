@@ -21,11 +21,11 @@ def shared(lab: Lab, wanted: list[str]) -> Results:
 
     steps: dict[str, Callable[[], Samples]] = {
         "prefill": lambda: prefill,
-        "turn": lambda: arena.turns(start, arena.without_ram_tier(), rounds=11),
-        "restore": lambda: arena.restores(start, rounds=11),
-        "save": lambda: arena.saves(start, rounds=11),
+        "turn": lambda: arena.turns(start, arena.without_ram_tier(), rounds=9),
+        "restore": lambda: arena.restores(start, rounds=9),
+        "save": lambda: arena.saves(start, rounds=9),
         "decode": lambda: crowds.streams(arena, start, count=1, rounds=3),
-        "streams": lambda: crowds.streams(arena, start, count=4, rounds=2),
+        "streams": lambda: crowds.streams(arena, start, count=4, rounds=1),
         "sixteen": lambda: crowds.sixteen(arena, start, rounds=1),
         "gaps": lambda: crowds.gaps(arena, start, rounds=2),
     }

@@ -73,7 +73,7 @@ class Figures:
         best = min(ratio("turn", f"{it}/disk", "snapserve/disk") for it in PEER_SETTINGS)
         resumed = "Restore and first token"
         memory = [bytes / MIB for bytes in self.results["memory"]["beyond budget"]]
-        gap = self.p99("snapserve/restores") / self.p99("snapserve/alone")
+        gap = self.p99("restores") / self.p99("alone")
         start = self.median("scale", f"{many}/start") - self.median("scale", "0/start")
         rows = [
             at_least(f"{resumed}: speed", ratio("turn", "default/disk", "snapserve/disk"), 1.5),
@@ -155,16 +155,11 @@ class Figures:
         return table(["Measure", *sides], rows)
 
     def gaps(self) -> str:
-        def row(activity: str, name: str) -> Row:
-            labels = [f"{side}/{activity}" for side in ("snapserve", "default")]
-            return [
-                name,
-                *(f"{self.ms('gaps', it)}, {figure(1000 * self.p99(it))}" for it in labels),
-            ]
-
-        activities = {"alone": "Nothing", "restores": "Restores and saves", "turns": "Whole turns"}
-        header = ["Beside the stream", "snapserve", "default"]
-        return table(header, (row(*activity) for activity in activities.items()))
+        names = {"alone": "Nothing", "restores": "Restores and saves", "turns": "Whole turns"}
+        rows = (
+            [name, self.ms("gaps", it), figure(1000 * self.p99(it))] for it, name in names.items()
+        )
+        return table(["Beside the stream", "Median", "99th percentile"], rows)
 
     def scale(self) -> str:
         def row(count: int) -> Row:

@@ -11,7 +11,8 @@ Curves = dict[str, dict[str, list[tuple[int, float]]]]
 LINES = {
     "default/disk": ("llama-server, default", "#c2410c", "-"),
     "unfused/disk": ("llama-server, flash attention off", "#c2410c", "--"),
-    "snapserve/disk": ("snapserve, from disk", "#1d4ed8", "-"),
+    "snapserve/disk": ("snapserve, from disk, no RAM tier", "#1d4ed8", "-"),
+    "snapserve/ram": ("snapserve, from RAM", "#1d4ed8", "--"),
     "snapserve/resident": ("snapserve, resident", "#1d4ed8", ":"),
 }
 
@@ -19,7 +20,7 @@ LINES = {
 def draw(curves: Curves, path: Path) -> None:
     # Text stays text, and the same figures give the same file.
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "snapserve"})
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
     figure.suptitle("Restore, 32 new tokens and the first token of the reply")
     for index, (model, lines) in enumerate(curves.items(), start=1):
         axes = figure.add_subplot(1, len(curves), index)
@@ -31,5 +32,6 @@ def draw(curves: Curves, path: Path) -> None:
         axes.set(xlim=(0, None), ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.3)
-    figure.axes[0].legend(frameon=False)
+    handles, names = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, names, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -110,10 +110,10 @@ class Peer(Process):
         self.check(last, computed, reply)
         return times
 
-    def save(self, name: str, slot: int, copy: str | None = None) -> None:
+    def save(self, name: str, slot: int) -> None:
         """It does not sync its file, so that is done for it."""
-        self.call(f"/slots/{slot}?action=save", {"filename": copy or name})
-        with opened(self.folder / (copy or name)) as descriptor:
+        self.call(f"/slots/{slot}?action=save", {"filename": name})
+        with opened(self.folder / name) as descriptor:
             os.fsync(descriptor)
 
     def load(self, conversation: Conversation, slot: int) -> str:
