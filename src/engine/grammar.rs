@@ -37,15 +37,15 @@ fn schema_rules(schema: &str) -> Result<String> {
     if status != ffi::LLAMA_RS_STATUS_OK {
         return Err(refusal());
     }
-    if warned {
-        tracing::warn!("a JSON schema has a part, such as a pattern, that cannot be enforced");
-    }
+
     // SAFETY: on success the engine hands over a terminated string, which is copied and then freed.
-    unsafe {
+    let rules = unsafe {
         let rules = CStr::from_ptr(text).to_string_lossy().into_owned();
         ffi::llama_rs_string_free(text);
-        Ok(rules)
-    }
+        rules
+    };
+    // A warning means that the rules leave part of the schema out.
+    if warned { Err(refusal()) } else { Ok(rules) }
 }
 
 /// Prefixes every rule name, so that the rules of several schemas can stand together.

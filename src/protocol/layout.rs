@@ -150,22 +150,21 @@ impl Layout {
 }
 
 fn diagnose<'a>(
-    payload: &[u8],
-    mut planes: impl Iterator<Item = (&'a Plane, usize)>,
+    mut payload: &[u8],
+    planes: impl Iterator<Item = (&'a Plane, usize)>,
 ) -> Option<&'static str> {
-    if payload.iter().all(|&byte| byte == 0) {
-        return Some("is all zeros");
-    }
-    let mut rest = payload;
-    let finite = planes.all(|(plane, cells)| {
-        let rows = rest.split_off(..plane.row_bytes * cells).unwrap_or_default();
+    let (mut finite, mut zero) = (true, true);
+    // By value, because a rotated zero may be a negative one.
+    let mut see =
+        |number: f32| (finite, zero) = (finite && number.is_finite(), zero && number == 0.0);
+    for (plane, cells) in planes {
+        let rows = payload.split_off(..plane.row_bytes * cells).unwrap_or_default();
+        let half = |bytes| half::f16::from_le_bytes(bytes).to_f32();
         match plane.element {
-            F32 => rows.as_chunks().0.iter().all(|&bytes| f32::from_le_bytes(bytes).is_finite()),
-            F16 => {
-                rows.as_chunks().0.iter().all(|&bytes| half::f16::from_le_bytes(bytes).is_finite())
-            }
-            _ => true,
+            F32 => rows.as_chunks().0.iter().for_each(|&bytes| see(f32::from_le_bytes(bytes))),
+            F16 => rows.as_chunks().0.iter().for_each(|&bytes| see(half(bytes))),
+            _ => rows.iter().for_each(|&byte| see(byte.into())),
         }
-    });
-    (!finite).then_some("holds NaN or infinity")
+    }
+    if finite { zero.then_some("is all zeros") } else { Some("holds NaN or infinity") }
 }

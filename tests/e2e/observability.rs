@@ -239,7 +239,6 @@ fn log_of_secrets(format: &str) -> (String, Value) {
         chat("tools", json!([{"type": "function", "function": {"name": SECRET}}])),
         chat("stop", SECRET.into()),
         schema(json!({"const": SECRET})),
-        schema(json!({"type": "string", "pattern": format!("^(?={SECRET})a$")})),
         ("/v1/completions", json!({"prompt": SECRET, "max_tokens": 2})),
         ("/v1/responses", json!({"input": SECRET, "max_output_tokens": 16})),
         ("/v1/embeddings", json!({"input": SECRET})),
@@ -255,6 +254,7 @@ fn log_of_secrets(format: &str) -> (String, Value) {
         chat("messages", json!([{"role": SECRET, "content": SECRET}])),
         chat("messages", json!([user(SECRET.repeat(9000))])),
         schema(json!({"type": "string", "pattern": format!("^{SECRET}{{99999}}$")})),
+        schema(json!({"type": "string", "pattern": format!("^(?={SECRET})a$")})),
         schema(json!({"$ref": format!("#/{SECRET}")})),
     ];
     for (path, body) in refused {
@@ -264,7 +264,6 @@ fn log_of_secrets(format: &str) -> (String, Value) {
 
     let log = server.log();
     assert_eq!(log.lines().find(|line| line.contains(SECRET)), None);
-    assert!(log.contains("cannot be enforced"), "the pattern with a look-ahead passed in silence");
     (log, reply)
 }
 
