@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from . import crowds, growth, turns
+from . import crowds, fleet, growth, turns
 from .lab import Lab, Samples
 
 LENGTH = 4000
@@ -45,6 +45,7 @@ ALONE: dict[str, Callable[[Lab], Results]] = {
     "smollm2": lambda lab: lengths(lab, "smollm2"),
     "hybrid": lambda lab: lengths(lab, "hybrid"),
     "regenerate": lambda lab: iter([("regenerate", turns.regenerate(lab, LENGTH))]),
+    "fleet": lambda lab: iter([("fleet", fleet.costs(lab, LENGTH, rounds=5))]),
     "memory": lambda lab: iter([("memory", growth.memory(lab, conversations=40))]),
     "scale": lambda lab: iter([("scale", growth.scale(lab, STORE_SIZES, rounds=21))]),
 }

@@ -1,4 +1,4 @@
-"""Turns samples into the tables of docs/performance.md. Its prose is written by hand."""
+"""Turns samples into the tables of docs/performance.md. It leaves the prose alone."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from . import plot
 from .experiments import ALONE, LENGTH, LENGTHS, SHARED, STORE_SIZES
+from .fleet import STORES
 from .growth import MIB, RAM_TIER_BYTES
 from .lab import ROOT, Lab, Samples
 from .servers import PEER_SETTINGS
@@ -170,6 +171,17 @@ class Figures:
 
         header = ["Snapshots", "List 100", "Restore", "Save", "Start", "Server memory (MiB)"]
         return table(header, map(row, [0, *STORE_SIZES]))
+
+    def fleet(self) -> str:
+        def row(store: str) -> Row:
+            cells = [store.capitalize()]
+            for action in "restore", "turn":
+                label, base = f"{store}/{action}", f"{STORES[0]}/{action}"
+                cells += [self.ms("fleet", label), f"{figure(self.ratio('fleet', label, base))}×"]
+            return cells
+
+        header = ["Store", "Restore", "Against disk", "Turn and save", "Against disk"]
+        return table(header, map(row, STORES))
 
     def memory(self) -> str:
         pairs = zip(

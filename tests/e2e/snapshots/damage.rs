@@ -203,7 +203,8 @@ fn the_health_check_logs_or_skips_a_sick_state_and_the_conversation_keeps_its_te
         let expected = if policy == "skip_snapshot" {
             (404, "", json!("evicted"))
         } else {
-            (200, "1 2", Value::Null)
+            // The append does not repeat the generation prompt that the state ends in.
+            (200, "1 2", json!("diverged"))
         };
         assert_eq!((saved, &*listed(&server, "c"), next["reuse"]["miss_reason"].clone()), expected);
     }
