@@ -9,12 +9,11 @@ import time
 from pathlib import Path
 
 from . import experiments, page
-from .lab import ROOT, Lab, Samples
+from .lab import DEV_CACHE, ROOT, Lab, Samples
 from .process import Failure
 
 
 def arguments() -> argparse.Namespace:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("llama_server", type=Path, help="a natively built llama-server")
     parser.add_argument("--snapserve", type=Path, default=ROOT / "target/release/snapserve")
@@ -22,7 +21,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument(
         "--folder",
         type=Path,
-        default=cache / "snapserve-dev/bench",
+        default=DEV_CACHE / "bench",
         help="for models, stores and samples: about 10 GB on the disk to be measured",
     )
     parser.add_argument(

@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 from urllib.request import Request, urlopen
 
-from .lab import Lab, Samples, Trial, interleave, timed
+from .lab import DEV_CACHE, Lab, Samples, Trial, interleave, timed
 from .process import Failure, expect
 from .servers import Conversation, Ours
 from .turns import NEW_TOKENS, ONE_SLOT
@@ -33,8 +33,7 @@ def free_ports() -> Iterator[int]:
 
 def start_bucket(lab: Lab) -> str:
     """Returns the endpoint of a store with one bucket, named bench."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    weed, folder = cache / "snapserve-dev/seaweedfs/bin/weed", lab.scratch / "seaweed"
+    weed, folder = DEV_CACHE / "seaweedfs/bin/weed", lab.scratch / "seaweed"
     if not weed.exists():
         raise Failure(f"{weed} is missing; scripts/setup-tests installs it")
     folder.mkdir(parents=True)

@@ -1,6 +1,7 @@
 """What the experiments share: models, servers, prompts, and the way that samples are taken."""
 
 import itertools
+import os
 import shutil
 import time
 from collections import defaultdict
@@ -16,6 +17,7 @@ from .servers import Conversation, Ours, Peer, Server, Tokens
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parent.parent
+DEV_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snapserve-dev"
 
 # Samples by label, such as "default/disk". Seconds, unless the label names another unit.
 Samples = dict[str, list[float]]
