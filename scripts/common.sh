@@ -33,7 +33,6 @@ system_install() {
 conda_install() {
     local prefix=$dev_cache/$1
     shift
-    have micromamba || fail "install micromamba (https://mamba.readthedocs.io) to get: $*"
     say "installing $* into $prefix"
     micromamba create -qy -p "$prefix" --override-channels -c conda-forge "$@" >&2
 }
@@ -57,4 +56,14 @@ ensure_build_tools() {
     have "${CXX:-c++}" || { apt+=" g++" dnf+=" gcc-c++" pacman+=" gcc"; }
     have_libclang || { apt+=" libclang-dev" dnf+=" clang-devel" pacman+=" clang"; }
     [ -z "$apt" ] || system_install "${apt# }" "${dnf# }" "${pacman# }"
+}
+
+# listening_url LOG PID: the address that a starting server logs. Fails if the process ends first.
+listening_url() {
+    local line
+    until line=$(grep -sm1 -o 'listening on http://[0-9.:]*' "$1"); do
+        kill -0 "$2" 2>/dev/null || fail "the server did not start"
+        sleep 1
+    done
+    echo "${line##* }"
 }

@@ -1,6 +1,11 @@
 # Pod snapshots are tested under real CRIU. Version 3 cannot start on recent kernels, so where the
 # system has no version 4, Debian 13's is unpacked beside it and run with its own libraries.
 
+if [ "$(id -u)" != 0 ]; then
+    leave_out pod::criu:: "CRIU needs root"
+    return
+fi
+
 prefix=$dev_cache/criu
 "$prefix/criu" --version >/dev/null 2>&1 && return
 rm -rf "$prefix"

@@ -6,6 +6,9 @@ prefix=$dev_cache/seaweedfs
 if have weed; then
     mkdir -p "$prefix/bin"
     ln -sf "$(command -v weed)" "$prefix/bin/weed"
-else
+elif have micromamba; then
     conda_install seaweedfs seaweedfs=4.18
+else
+    leave_out "fleet::privacy:: fleet::replicas::" \
+        "they need SeaweedFS's weed, or micromamba (https://mamba.readthedocs.io) to install it"
 fi

@@ -12,7 +12,7 @@ use crate::support::{Client, Launch, Model, Value, dev_cache, json, wait_for};
 const KEY: &str = "sk-4f1c9b7e-never-in-an-image";
 
 fn script(name: &str) -> Command {
-    assert!(geteuid().is_root(), "CRIU needs root; `scripts/test -- --skip criu` leaves it out");
+    assert!(geteuid().is_root(), "CRIU needs root; without it, scripts/test leaves this test out");
     let mut command =
         Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts").join(name));
     command
