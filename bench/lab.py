@@ -51,12 +51,12 @@ def rest() -> None:
 @dataclass
 class Lab:
     snapserve: Path
-    llama_server: Path
     threads: int
     # Models stay here between runs.
     cache: Path
     # Emptied after each experiment.
     scratch: Path
+    llama_server: Path = Path("llama-server")
     random: Random = field(default_factory=lambda: Random(0))
     calls: Iterator[int] = field(default_factory=itertools.count)
     running: ExitStack = field(default_factory=ExitStack)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
@@ -60,7 +61,8 @@ class Draft:
         self.gguf.add_eos_token_id(fields["tokenizer.ggml.eos_token_id"].contents())
         self.gguf.add_chat_template(fields["tokenizer.chat_template"].contents())
 
-        words = [token[1:].isascii() and token[1:].isalpha() for token in tokens]
+        bare = (token.removeprefix("Ġ") for token in tokens)
+        words = [token.isascii() and token.isalpha() for token in bare]
         scales = np.where(words + [False] * padding, 0.05, 0.005)[:, None]
         embedding = self.random.standard_normal((size, self.width), np.float32) * scales
         self.gguf.add_tensor("token_embd.weight", embedding.astype(np.float16))
@@ -78,15 +80,29 @@ def drafting(path: Path, architecture: str, width: int, layers: int, inner: int)
     unfinished.rename(path)
 
 
-def write_hybrid(path: Path, donor: Path) -> None:
-    """The shape of Granite 4.0 H 350M: 28 Mamba2 layers and 4 attention layers."""
-    width, layers, attending = 768, 32, {10, 13, 17, 27}
-    inner, heads, state, kernel = 2 * width, 48, 128, 4
+@dataclass(frozen=True)
+class HybridShape:
+    width: int
+    feed_forward: int
+    layers: int
+    attending: set[int]
+    key_heads: int
+    state: int
+    vocabulary: int
+
+
+# Granite 4.0 H 350M: 28 Mamba2 layers and 4 attention layers.
+GRANITE = HybridShape(768, 2048, 32, {10, 13, 17, 27}, key_heads=4, state=128, vocabulary=100_352)
+
+
+def write_hybrid(path: Path, donor: Path, shape: HybridShape = GRANITE) -> None:
+    width, layers, attending, state = shape.width, shape.layers, shape.attending, shape.state
+    inner, heads, kernel = 2 * width, width // 16, 4
     channels = inner + 2 * state
-    with drafting(path, "granitehybrid", width, layers, 2048) as draft:
-        draft.vocabulary(donor, 100_352)
-        draft.gguf.add_head_count(12)
-        draft.gguf.add_head_count_kv([4 if layer in attending else 0 for layer in range(layers)])
+    with drafting(path, "granitehybrid", width, layers, shape.feed_forward) as draft:
+        draft.vocabulary(donor, shape.vocabulary)
+        draft.gguf.add_head_count(width // 64)
+        draft.gguf.add_head_count_kv([shape.key_heads * (n in attending) for n in range(layers)])
         draft.gguf.add_rope_scaling_finetuned(False)
         draft.gguf.add_residual_scale(0.25)
         draft.gguf.add_ssm_conv_kernel(kernel)
@@ -96,7 +112,7 @@ def write_hybrid(path: Path, donor: Path) -> None:
         draft.gguf.add_ssm_group_count(1)
         for layer in range(layers):
             if layer in attending:
-                draft.attention(layer, heads=12, key_heads=4, head_width=64)
+                draft.attention(layer, width // 64, shape.key_heads, head_width=64)
                 continue
             mixer = f"blk.{layer}.ssm"
             draft.matrix(f"{mixer}_in.weight", inner + channels + heads, width)

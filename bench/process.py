@@ -21,6 +21,14 @@ class Failure(Exception):
     """The run cannot go on, or a figure would not mean what it says."""
 
 
+class Refused(Failure):
+    """A reply whose status is not 200."""
+
+    def __init__(self, what: str, status: int, body: bytes) -> None:
+        super().__init__(f"{what}: {status} {body[:500]!r}")
+        self.status = status
+
+
 def expect(what: str, found: object, wanted: object) -> None:
     if found != wanted:
         raise Failure(f"{what} is {found!r}, not {wanted!r}")
@@ -61,18 +69,20 @@ class Process:
                 child.kill()
 
     @contextmanager
-    def request(self, path: str, body: Json | None) -> Iterator[HTTPResponse]:
+    def request(self, path: str, body: Json | bytes | None) -> Iterator[HTTPResponse]:
         with closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)) as link:
             if body is None:
                 link.request("GET", path)
             else:
-                link.request("POST", path, json.dumps(body).encode())
+                link.request(
+                    "POST", path, body if isinstance(body, bytes) else json.dumps(body).encode()
+                )
             response = link.getresponse()
             if response.status != 200:
-                raise Failure(f"{self.name} {path}: {response.status} {response.read()[:500]!r}")
+                raise Refused(f"{self.name} {path}", response.status, response.read())
             yield response
 
-    def call(self, path: str, body: Json | None = None) -> Json:
+    def call(self, path: str, body: Json | bytes | None = None) -> Json:
         with self.request(path, body) as response:
             reply: Json = json.loads(response.read() or "{}")
             return reply
@@ -90,8 +100,7 @@ class Process:
     def counter(self, file: str, name: str) -> int:
         """A number from one of the process's files in /proc."""
         assert self.child
-        lines = Path(f"/proc/{self.child.pid}/{file}").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
+        return counter(self.child.pid, file, name)
 
     def drop_page_cache(self) -> None:
         """For this server's stored files only."""
@@ -99,6 +108,11 @@ class Process:
             with opened(path) as descriptor:
                 os.fsync(descriptor)
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def counter(pid: int, file: str, name: str) -> int:
+    lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
 
 
 @contextmanager

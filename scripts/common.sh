@@ -67,3 +67,25 @@ listening_url() {
     done
     echo "${line##* }"
 }
+
+# prepare_bench ARGUMENT...: sets up $bench_python for the code in bench/, and builds snapserve
+# unless the arguments name a binary.
+prepare_bench() {
+    local prefix=$dev_cache/bench-python requirements=$root/bench/requirements.txt
+    bench_python=$prefix/bin/python
+    export PYTHONPATH=$root
+    if ! cmp -s "$requirements" "$prefix/requirements.txt"; then
+        python3 -c 'import ensurepip' 2>/dev/null || system_install python3-venv python3 python
+        say "installing Python packages into $prefix"
+        python3 -m venv "$prefix"
+        "$bench_python" -m pip install -q -r "$requirements"
+        cp "$requirements" "$prefix/requirements.txt"
+    fi
+    case " $* " in
+    *" --snapserve"* | *" --help "*) ;;
+    *)
+        ensure_build_tools
+        (cd "$root" && cargo build --release --locked)
+        ;;
+    esac
+}
