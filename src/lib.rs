@@ -2,11 +2,18 @@
 //!
 //! The product is the `snapserve` binary and its HTTP API; `docs/architecture.md` maps the modules.
 
+// A fuzzer needs only the parsers, and builds several times sooner without the rest.
+#![cfg_attr(fuzzing, allow(dead_code, unused_imports))]
+
 mod app;
 mod cli;
 mod config;
 mod domain;
 mod engine;
+#[cfg(fuzzing)]
+pub mod fuzz;
+#[cfg(all(test, not(fuzzing)))]
+mod fuzz;
 mod http;
 mod model;
 mod pod;
@@ -19,4 +26,5 @@ mod sys;
 mod telemetry;
 mod worker;
 
+#[cfg(not(fuzzing))]
 pub use cli::run;

@@ -23,6 +23,8 @@ use serde_json::{Map, Value};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
+#[cfg(any(test, fuzzing))]
+pub use self::body::fuzz;
 use crate::config::{HttpConfig, Keys};
 use crate::service::AnyWorker;
 

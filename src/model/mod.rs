@@ -6,6 +6,11 @@
 mod cache;
 mod convert;
 mod fingerprint;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz {
+    pub use super::convert::fuzz as safetensors;
+    pub use super::gguf::fuzz as gguf;
+}
 mod gguf;
 mod hub;
 mod progress;

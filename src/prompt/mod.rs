@@ -6,6 +6,8 @@
 mod constraint;
 mod dialect;
 mod fold;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod jinja;
 mod landmarks;
 mod probe;
@@ -13,6 +15,11 @@ mod reply;
 mod template;
 #[cfg(test)]
 mod tests;
+#[cfg(fuzzing)]
+mod tests {
+    pub mod support;
+    pub mod templates;
+}
 mod tojson;
 mod tools;
 

@@ -61,7 +61,7 @@ impl Sections {
         self.window.as_ref().map_or(0, |cache| cache.table.row_bytes())
     }
 
-    fn recurrent_bytes(&self) -> usize {
+    pub fn recurrent_bytes(&self) -> usize {
         self.recurrent.as_ref().map_or(0, Table::row_bytes)
     }
 

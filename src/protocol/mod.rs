@@ -6,6 +6,8 @@
 mod blob;
 mod discover;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod layout;
 mod message;
 

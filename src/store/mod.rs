@@ -8,6 +8,8 @@ mod conversation;
 mod core;
 mod disk;
 mod format;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod held;
 mod holding;
 mod index;
@@ -18,6 +20,10 @@ mod remote;
 mod shelf;
 #[cfg(test)]
 mod tests;
+#[cfg(fuzzing)]
+mod tests {
+    pub mod support;
+}
 mod threads;
 mod upkeep;
 

@@ -1,5 +1,7 @@
 //! From a request's bytes and query to typed fields, by the same forgiving rules on every route.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod lenient;
 mod parse;
 mod text_or;

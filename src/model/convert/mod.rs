@@ -4,6 +4,8 @@
 mod architecture;
 mod attention;
 mod checkpoint;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod mamba;
 mod plan;
 mod settings;
@@ -75,16 +77,20 @@ pub fn cached(folder: &Path, cache: &Cache) -> Result<Converted> {
     let config = Settings::required(folder, CONFIG)?;
     let path = cache.converted(key.finalize());
     if Gguf::open(&path).is_err() {
-        let mut plan = Plan::new(&checkpoint);
-        Family::of(&config)?.describe(&config, &mut plan)?;
-        tokenizer::describe(folder, &config, &mut plan.metadata)?;
-        publish(&plan, &inputs, &path)?;
+        publish(&plan(folder, &config, &checkpoint)?, &inputs, &path)?;
     }
     Ok(Converted {
         path,
         model_type: config.need("model_type")?,
         architectures: config.get("architectures")?.unwrap_or_default(),
     })
+}
+
+fn plan<'a>(folder: &Path, config: &Settings, checkpoint: &'a Checkpoint) -> Result<Plan<'a>> {
+    let mut plan = Plan::new(checkpoint);
+    Family::of(config)?.describe(config, &mut plan)?;
+    tokenizer::describe(folder, config, &mut plan.metadata)?;
+    Ok(plan)
 }
 
 fn publish(plan: &Plan, inputs: &[(PathBuf, Stat)], path: &Path) -> Result<()> {

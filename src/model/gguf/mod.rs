@@ -1,6 +1,8 @@
 //! GGUF, the engine's file format. A file that opens here is whole, so the engine never maps
 //! tensors that are not there.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod read;
 mod value;
 mod write;

@@ -25,6 +25,7 @@ pub fn fixed_size(kind: u32) -> Option<u64> {
 }
 
 /// A type tag, then the payload.
+#[derive(PartialEq)]
 pub struct Value(pub(super) Vec<u8>);
 
 impl Value {

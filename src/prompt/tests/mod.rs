@@ -5,100 +5,11 @@ mod echo;
 mod landmarks;
 mod rendering;
 mod replies;
-mod templates;
+pub mod support;
+pub mod templates;
 
 use serde_json::{Value, json};
 
-use super::{Fragment, ReplyParser, Template, ToolChoice};
-use crate::domain::{Chat, Error, ErrorKind, Message, Result, Role, ToolCall};
-
-const SEED: [u8; 16] = [7; 16];
-
-fn template(source: &str) -> Template {
-    Template::new(source, "<s>", "</s>").unwrap()
-}
-
-fn system(content: &str) -> Message {
-    Message::new(Role::System, content)
-}
-
-fn user(content: &str) -> Message {
-    Message::new(Role::User, content)
-}
-
-fn assistant(content: &str) -> Message {
-    Message::new(Role::Assistant, content)
-}
-
-fn calling(id: &str, name: &str, arguments: &str) -> Message {
-    let call = ToolCall { id: id.into(), name: name.into(), arguments: arguments.into() };
-    Message { tool_calls: vec![call], ..assistant("") }
-}
-
-fn result(id: &str, content: &str) -> Message {
-    Message { tool_call_id: Some(id.into()), ..Message::new(Role::Tool, content) }
-}
-
-fn chat(messages: impl Into<Vec<Message>>) -> Chat {
-    Chat { messages: messages.into(), ..Chat::default() }
-}
-
-fn tools() -> Vec<Value> {
-    let properties = json!({
-        "city": {"type": "string"},
-        "days": {"type": "integer"},
-        "metric": {"type": "boolean"},
-        "hours": {"type": "array"},
-        "zip": {"type": ["string", "null"]},
-    });
-    let parameters = json!({"type": "object", "properties": properties});
-    vec![
-        json!({"type": "function", "function": {"name": "weather", "parameters": parameters}}),
-        json!({"type": "function", "function": {"name": "clock"}}),
-    ]
-}
-
-fn chat_with_tools(messages: impl Into<Vec<Message>>) -> Chat {
-    Chat { tools: tools(), ..chat(messages) }
-}
-
-/// A parser for the reply to a question with tools on offer.
-fn parser(template: &Template, choice: &ToolChoice) -> ReplyParser {
-    let chat = chat_with_tools([user("Rain?")]);
-    template.reply_parser(&chat, &template.render(&chat, true).unwrap(), choice, SEED)
-}
-
-/// The parsed reply, checked against what a client adds up from the fragments.
-fn read<'a>(mut parser: ReplyParser, pieces: impl IntoIterator<Item = &'a str>) -> Message {
-    let streamed: Vec<Fragment> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();
-    let (last, message) = parser.finish();
-    let mut sum = assistant("");
-    for fragment in streamed.into_iter().chain(last) {
-        match fragment {
-            Fragment::Content(text) => sum.content += &text,
-            Fragment::Reasoning(text) => *sum.reasoning.get_or_insert_default() += &text,
-            Fragment::ToolCall { index, id, name } => {
-                assert_eq!(index, sum.tool_calls.len());
-                sum.tool_calls.push(ToolCall { id, name, arguments: String::new() });
-            }
-            Fragment::ToolArguments { index, text } => sum.tool_calls[index].arguments += &text,
-        }
-    }
-    assert_eq!(sum, message);
-    message
-}
-
-fn parse(source: &str, reply: &str) -> Message {
-    read(parser(&template(source), &ToolChoice::Auto), [reply])
-}
-
-fn calls(message: &Message) -> Vec<(&str, &str)> {
-    message.tool_calls.iter().map(|call| (&*call.name, &*call.arguments)).collect()
-}
-
-#[track_caller]
-fn assert_refused<T: std::fmt::Debug>(outcome: Result<T>, words: &str) {
-    let Error { kind, message } = outcome.unwrap_err();
-    assert_eq!(kind, ErrorKind::InvalidRequest);
-    assert!(message.contains(words), "{message}");
-}
+use self::support::*;
+use super::{Fragment, Template, ToolChoice};
+use crate::domain::{Chat, Message, Result};

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Key, Scope, encode};
 use crate::domain::{BranchName, ConversationId, Result, Selector, StateId, Timestamp};
 
-const PAGE_RECORDS: usize = if cfg!(test) { 4 } else { 256 };
+const PAGE_RECORDS: usize = if cfg!(any(test, fuzzing)) { 4 } else { 256 };
 /// How many pages a search by state looks through, which keeps a save's cost flat.
 const RECENT_PAGES: usize = 2;
 const REMEMBERED: usize = 32;

@@ -1,6 +1,6 @@
 //! One tenant's view of the store. Nothing that another tenant stored can be seen through it.
 
-mod archive;
+pub(super) mod archive;
 mod export;
 mod import;
 mod inspect;

@@ -12,4 +12,4 @@ mod model;
 mod naming;
 mod privacy;
 mod races;
-mod support;
+pub mod support;

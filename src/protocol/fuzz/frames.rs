@@ -1,0 +1,123 @@
+//! Frames, as every kind of message. The parts are the bytes that arrive first, and then bodies,
+//! which get their lengths.
+
+use std::io;
+use std::time::Duration;
+
+use futures_util::{FutureExt, stream};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio_util::io::StreamReader;
+
+use super::blobs::layouts;
+use crate::config::{CacheType, EngineConfig};
+use crate::domain::{
+    Constraint, ErrorKind, FinishReason, Form, TokenKind, TokenLogprob, Vocabulary,
+};
+use crate::protocol::*;
+
+pub fn seeds() -> Vec<Vec<Vec<u8>>> {
+    fn seed<T: Serialize>(messages: impl IntoIterator<Item = T>) -> Vec<Vec<u8>> {
+        let mut frames = messages.into_iter().map(|message| encode(&message));
+        frames.next().into_iter().chain(frames.map(|frame| frame[4..].to_vec())).collect()
+    }
+    let engine = EngineConfig {
+        context_length: Some(64),
+        slots: 2,
+        threads: 2,
+        gpu_layers: -1,
+        cache_type: CacheType::F16,
+        memory_saver: false,
+        forward_pass_metrics: true,
+    };
+    let launch = Launch { model: "model.gguf".into(), engine: engine.clone() };
+    let mut vocabulary = Vocabulary::default();
+    vocabulary.push(b"a", TokenKind::Text);
+    let ready = Ready {
+        engine,
+        context_length: 64,
+        lane_bytes: 1 << 20,
+        layout: layouts().pop().unwrap(),
+        vocabulary,
+        chat_template: Some("{{ messages }}".into()),
+        bos: "<s>".into(),
+        eos: "</s>".into(),
+        cpu_features: vec!["AVX2".into()],
+    };
+    let launches = [launch.clone(), launch];
+    vec![seed(launches), seed([Err("no".to_owned()), Ok(ready)]), seed(commands()), seed(events())]
+}
+
+fn commands() -> impl Iterator<Item = Command> {
+    let start = Start { slot: 1, at: 2, from: Origin::Lane(300) };
+    let form = Form { prefix: "<".into(), schema: "{}".into(), suffix: ">".into() };
+    let goal = Goal::Generate(Decoding {
+        logit_bias: vec![(1, -2.0)],
+        stop: vec!["\n".into()],
+        constraint: Some(Constraint { forms: vec![form], after: Some("</think>".into()) }),
+        ..Decoding::default()
+    });
+    let calls = [
+        Call::Tokenize { text: "Hi".into(), add_special: true },
+        Call::Detokenize { tokens: vec![1, 70_000], skip_special: false },
+        Call::Load(start),
+        Call::Run(Box::new(Job { start, tokens: vec![1; 4], marks: vec![3], goal, capture: true })),
+        Call::Keep(Memory::Weights),
+    ];
+    let others = [Command::Abort, Command::Capture, Command::Proceed].map(|make| make(CallId(1)));
+    let calls = calls.map(|call| Command::Call(CallId(1), call));
+    [Command::Freeze(true)].into_iter().chain(others).chain(calls)
+}
+
+fn events() -> impl Iterator<Item = Event> {
+    let progress =
+        || Progress { tokens: vec![1, 2], evaluated: 1, blob: Some(9), marks: vec![(1, 9..20)] };
+    let logprob = Some(TokenLogprob { token: 1, logprob: -0.5, top: vec![(1, -0.5)] });
+    let finish = Finish {
+        reason: FinishReason::StopString("\n".into()),
+        text: "a".into(),
+        embedding: Some(vec![0.5]),
+        reused: 1,
+        computed: 1,
+        progress: progress(),
+    };
+    let replies = [
+        Err(ErrorKind::Unavailable.because("away")),
+        Ok(Reply::Tokens(vec![1, 2])),
+        Ok(Reply::Started),
+        Ok(Reply::Step(Step { token: 1, logprob, text: "a".into() })),
+        Ok(Reply::Captured(progress())),
+        Ok(Reply::Finished(Box::new(finish))),
+    ];
+    let jobs = vec![Share { prompt_tokens: 3, cached: 1, computed: 2 }];
+    let pass = Event::Pass(Pass { wall_time: Duration::from_millis(1500), jobs });
+    replies.map(|reply| Event::Reply(CallId(1), reply)).into_iter().chain([pass])
+}
+
+pub fn run(parts: &[&[u8]]) -> bool {
+    let mut wire = parts[0].to_vec();
+    for body in &parts[1..] {
+        wire.extend([&(body.len() as u32).to_le_bytes(), *body].concat());
+    }
+    read::<Launch>(&wire)
+        | read::<Result<Ready, String>>(&wire)
+        | read::<Command>(&wire)
+        | read::<Event>(&wire)
+}
+
+/// Whether it is all messages of this kind. Both readers must agree, however the bytes arrive.
+fn read<T: Serialize + DeserializeOwned>(mut wire: &[u8]) -> bool {
+    let arrivals = wire.chunks(1 + wire.len() % 61).map(io::Result::Ok);
+    let mut trickle = StreamReader::new(stream::iter(arrivals));
+    let outcome = |read: io::Result<T>| read.map(|it| encode(&it)).map_err(|error| error.kind());
+    let mut sound = true;
+    while !wire.is_empty() {
+        let message = outcome(read_frame(&mut wire));
+        assert_eq!(outcome(read_frame_async(&mut trickle).now_or_never().unwrap()), message);
+        match message {
+            Ok(frame) => assert_eq!(outcome(read_frame(&mut &frame[..])), Ok(frame)),
+            Err(_) => sound = false,
+        }
+    }
+    sound
+}
