@@ -10,6 +10,7 @@ mod models;
 mod observability;
 mod openai_package;
 mod pod;
+mod readme;
 mod sglang;
 mod snapshots;
 mod support;
