@@ -172,11 +172,15 @@ def shape_replies(model: PreTrainedModel, recipe: Recipe) -> None:
         head[END_OF_TURN, 0] += 0.05
 
 
-def write_sliding_window(path: Path, split_max_tensors: int = 0) -> None:
-    """A Gemma 3 whose first layer sees only the last 64 tokens. It exists only as GGUF."""
+def write_gguf(path: Path, architecture: str, split_max_tensors: int = 0) -> None:
+    """A model that exists only as GGUF, and names a window of 64 tokens.
+
+    A `gemma3` uses it in its first layer. A small `exaone4` keeps no cache for it, so its state is
+    not what its settings promise, and is stored whole.
+    """
     recipe = Recipe("qwen3", ATTENTION | {"head_dim": 64})
     model = build("sliding-window", recipe)
-    writer = gguf.GGUFWriter(path, "gemma3", split_max_tensors=split_max_tensors)
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split_max_tensors)
     writer.add_context_length(CONTEXT)
     writer.add_embedding_length(WIDTH)
     writer.add_block_count(2)
@@ -201,12 +205,15 @@ def write_sliding_window(path: Path, split_max_tensors: int = 0) -> None:
     writer.add_eos_token_id(END_OF_TURN)
     writer.add_chat_template(tokenizer.chat_template)
 
-    # Qwen 3 has Gemma 3's tensors, but for two norms and the embedding's scale.
+    # Qwen 3 has their tensors, but for where the norms stand and the embedding's scale.
+    scale = WIDTH**0.5 if architecture == "gemma3" else 1
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
     for source, weight in model.state_dict().items():
         name = names.get_name(source, try_suffixes=[".weight"])
+        if architecture == "exaone4" and name.endswith(("attn_norm.weight", "ffn_norm.weight")):
+            continue
         if name in ("token_embd.weight", "output.weight"):
-            weight = weight[: len(ids)] / (WIDTH**0.5 if name == "token_embd.weight" else 1)
+            weight = weight[: len(ids)] / (scale if name == "token_embd.weight" else 1)
         writer.add_tensor(name, (weight.half() if weight.dim() == 2 else weight).numpy())
     for layer in range(2):
         for norm in ("post_attention_norm", "post_ffw_norm"):
@@ -224,9 +231,10 @@ def main(folder: Path) -> None:
     for name, recipe in recipes().items():
         build(name, recipe).save_pretrained(folder / name, max_shard_size=recipe.shard_size)
         recipe.tokenizer.save_pretrained(folder / name)
-    write_sliding_window(folder / "sliding-window.gguf")
+    write_gguf(folder / "sliding-window.gguf", "gemma3")
+    write_gguf(folder / "opaque.gguf", "exaone4")
     (folder / "split").mkdir()
-    write_sliding_window(folder / "split" / "model.gguf", split_max_tensors=15)
+    write_gguf(folder / "split" / "model.gguf", "gemma3", split_max_tensors=15)
 
 
 if __name__ == "__main__":
