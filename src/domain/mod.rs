@@ -8,6 +8,7 @@ mod sampling;
 mod snapshot;
 mod state;
 mod time;
+mod usage;
 mod vocabulary;
 
 pub use chat::{Chat, Message, Role, ToolCall};
@@ -18,4 +19,5 @@ pub use sampling::{Constraint, FinishReason, Form, Sampling, TokenLogprob};
 pub use snapshot::{Selector, Snapshot, Tier};
 pub use state::{Checkpoint, Fingerprint, Piece, PieceRef, Span, State, StateBody, Transcript};
 pub use time::Timestamp;
+pub use usage::Usage;
 pub use vocabulary::{Token, TokenKind, Vocabulary};

@@ -11,9 +11,9 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 use super::{Service, blocking};
 use crate::domain::{
     BranchName, ConversationId, ErrorKind, RequestId, Result, Selector, Snapshot, StateId, Tenant,
-    Tier, Token,
+    Tier, Token, Usage,
 };
-use crate::store::{ConversationSummary, Deleted, Held, Page, Shelf, Usage, Verified};
+use crate::store::{ConversationSummary, Deleted, Held, Page, Shelf, Verified};
 
 const EXPORT_BUFFER: usize = 1 << 20;
 

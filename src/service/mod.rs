@@ -159,14 +159,7 @@ impl Service {
             ready: self.control().ready().is_ok(),
             running,
             queued: (self.control().in_flight() as u64).saturating_sub(running),
-            ram_bytes: usage.ram_bytes,
-            ram_budget: usage.ram_budget,
-            disk_bytes: usage.disk_bytes,
-            disk_budget: usage.disk_budget,
-            pending_bytes: usage.pending_bytes,
-            snapshots: usage.snapshots,
-            conversations: usage.conversations,
-            damage_found: usage.damage_found,
+            usage,
         })
     }
 

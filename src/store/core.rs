@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-use super::Usage;
 use super::conversation::Conversations;
 use super::disk::{Files, Folder, Marks};
 use super::format::{Key, Vault};
@@ -17,7 +16,7 @@ use super::policy::eviction::headroom;
 use super::remote::Remote;
 use super::upkeep::Chores;
 use crate::config::StoreConfig;
-use crate::domain::{ErrorKind, Result, Tenant};
+use crate::domain::{ErrorKind, Result, Tenant, Usage};
 
 pub struct Core {
     pub config: StoreConfig,

@@ -38,20 +38,7 @@ use self::disk::RealFiles;
 use self::remote::{Remote, S3, Timing};
 use self::upkeep::Upkeep;
 use crate::config::StoreConfig;
-use crate::domain::{Result, Tenant};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    pub ram_bytes: u64,
-    pub ram_budget: u64,
-    pub disk_bytes: u64,
-    pub disk_budget: u64,
-    /// The part of `ram_bytes` that is not on disk.
-    pub pending_bytes: u64,
-    pub snapshots: u64,
-    pub conversations: u64,
-    pub damage_found: u64,
-}
+use crate::domain::{Result, Tenant, Usage};
 
 #[derive(Clone)]
 pub struct Store {

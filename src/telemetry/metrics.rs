@@ -10,7 +10,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
-use crate::domain::{ErrorKind, FinishReason, Tier};
+use crate::domain::{ErrorKind, FinishReason, Tier, Usage};
 
 const PREFIX: &str = "snapserve";
 
@@ -45,14 +45,7 @@ pub struct Gauges {
     pub ready: bool,
     pub running: u64,
     pub queued: u64,
-    pub ram_bytes: u64,
-    pub ram_budget: u64,
-    pub disk_bytes: u64,
-    pub disk_budget: u64,
-    pub pending_bytes: u64,
-    pub snapshots: u64,
-    pub conversations: u64,
-    pub damage_found: u64,
+    pub usage: Usage,
 }
 
 /// From half a millisecond to four minutes.
@@ -153,23 +146,23 @@ impl Metrics {
         self.worker_restarts.inc();
     }
 
-    pub fn encode(&self, gauges: Gauges) -> String {
+    pub fn encode(&self, Gauges { ready, running, queued, usage }: Gauges) -> String {
         let mut levels = Registry::with_prefix(PREFIX);
         for (name, help, level) in [
-            ("ready", "1 while requests are admitted", gauges.ready.into()),
-            ("running_requests", "Requests that hold a slot", gauges.running),
-            ("queued_requests", "Requests that wait for a slot", gauges.queued),
-            ("ram_bytes", "State in the RAM tier", gauges.ram_bytes),
-            ("ram_budget_bytes", "The RAM tier's budget", gauges.ram_budget),
-            ("disk_bytes", "State on disk", gauges.disk_bytes),
-            ("disk_budget_bytes", "The disk budget", gauges.disk_budget),
-            ("pending_bytes", "State that is not yet written", gauges.pending_bytes),
-            ("snapshots", "Listed snapshots", gauges.snapshots),
-            ("conversations", "Stored conversations", gauges.conversations),
+            ("ready", "1 while requests are admitted", ready.into()),
+            ("running_requests", "Requests that hold a slot", running),
+            ("queued_requests", "Requests that wait for a slot", queued),
+            ("ram_bytes", "State in the RAM tier", usage.ram_bytes),
+            ("ram_budget_bytes", "The RAM tier's budget", usage.ram_budget),
+            ("disk_bytes", "State on disk", usage.disk_bytes),
+            ("disk_budget_bytes", "The disk budget", usage.disk_budget),
+            ("pending_bytes", "State that is not yet written", usage.pending_bytes),
+            ("snapshots", "Listed snapshots", usage.snapshots),
+            ("conversations", "Stored conversations", usage.conversations),
         ] {
             levels.register(name, help, ConstGauge::new(i64::try_from(level).unwrap_or(i64::MAX)));
         }
-        let damage = ConstCounter::new(gauges.damage_found);
+        let damage = ConstCounter::new(usage.damage_found);
         levels.register("damage_found", "Stored bytes that failed their check", damage);
         let mut page = String::new();
         text::encode_registry(&mut page, &self.registry)
@@ -192,7 +185,8 @@ mod tests {
         metrics.finished(&FinishReason::Length, 5, Duration::from_secs(1));
         metrics.responded("/save_snapshot", 507);
         metrics.worker_restarted();
-        let page = metrics.encode(Gauges { queued: 3, damage_found: 2, ..Gauges::default() });
+        let usage = Usage { damage_found: 2, ..Usage::default() };
+        let page = metrics.encode(Gauges { queued: 3, usage, ..Gauges::default() });
         for line in [
             "snapserve_computed_tokens_total 107",
             r#"snapserve_reused_tokens_total{tier="disk"} 100"#,

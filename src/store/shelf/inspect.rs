@@ -4,8 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::{Page, Shelf, bad_cursor};
-use crate::domain::{ConversationId, ErrorKind, Result, Selector, StateId, Timestamp};
-use crate::store::Usage;
+use crate::domain::{ConversationId, ErrorKind, Result, Selector, StateId, Timestamp, Usage};
 use crate::store::disk::{Commit, Purpose};
 use crate::store::format::{Key, Ledger, Record};
 use crate::store::index::Listed;
