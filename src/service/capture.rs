@@ -1,9 +1,10 @@
 //! Cuts what a job left in its lane into pieces. What it inherited is not cut again.
 
-use std::thread;
+use std::sync::OnceLock;
 
 use crate::domain::{Checkpoint, ErrorKind, Piece, Result, Span, State};
 use crate::protocol::{Blob, Extent, Layout, Progress};
+use crate::sys::in_parallel;
 
 /// Spans end on multiples of this, so that a shared beginning is the same pieces in every state.
 const SPAN_TOKENS: u32 = 128;
@@ -53,23 +54,24 @@ impl Capture<'_> {
         let blob = self.map(Extent::Whole, evaluated, whole)?;
 
         if !self.layout.rewinds() {
-            let mut marks = Vec::new();
-            for (at, place) in &self.progress.marks {
-                let bytes = &self.lane[place.clone()];
-                marks.push((*at, self.map(Extent::Checkpoint, *at, bytes)?, bytes));
-            }
+            let marks = &self.progress.marks;
+            let places = marks.iter().map(|(at, _)| *at).chain([evaluated]);
+            let pieces: Vec<_> = places.map(|at| (at, OnceLock::new())).collect();
             // Each is tens of megabytes to copy and hash while the caller waits for its last byte.
-            thread::scope(|scope| {
-                let mut earlier = Vec::new();
-                for (at, blob, bytes) in &marks {
-                    earlier.push((*at, scope.spawn(|| self.checkpoint(blob, bytes))));
-                }
-                let last = self.checkpoint(&blob, whole);
-                for (at, helper) in earlier {
-                    cut.add_checkpoint(at, helper.join().expect("the blob was checked"));
-                }
-                cut.add_checkpoint(evaluated, last);
-            });
+            in_parallel(pieces.len(), pieces.len(), |index| -> Result<()> {
+                let piece = match marks.get(index) {
+                    Some((at, place)) => {
+                        let bytes = &self.lane[place.clone()];
+                        self.checkpoint(&self.map(Extent::Checkpoint, *at, bytes)?, bytes)
+                    }
+                    None => self.checkpoint(&blob, whole),
+                };
+                pieces[index].1.get_or_init(|| piece);
+                Ok(())
+            })?;
+            for (at, piece) in pieces {
+                cut.add_checkpoint(at, piece.into_inner().expect("every index was worked on"));
+            }
             cut.checkpoints
                 .drain(1..cut.checkpoints.len().saturating_sub(RECENT_CHECKPOINTS).max(1));
         }

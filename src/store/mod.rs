@@ -24,7 +24,6 @@ mod tests;
 mod tests {
     pub mod support;
 }
-mod threads;
 mod upkeep;
 
 use std::sync::Arc;

@@ -17,7 +17,7 @@ use crate::store::index::{LedgerRow, StateRow};
 use crate::store::locks::Claim;
 use crate::store::memory::Bytes;
 use crate::store::policy::eviction::RESPONSE_LIFE;
-use crate::store::threads::gently;
+use crate::sys::gently;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::files::{Files, private};
 use crate::domain::{Error, ErrorKind, Result};
 use crate::store::format::{HEADER_BYTES, Key};
-use crate::store::threads::in_parallel;
+use crate::sys::in_parallel;
 
 /// Flushes that wait together share one commit of the file system's journal.
 const SYNC_THREADS: usize = 8;

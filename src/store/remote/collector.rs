@@ -17,7 +17,7 @@ use crate::store::core::Core;
 use crate::store::disk::Purpose;
 use crate::store::format::{Flaw, Key, Manifest, Scope, decode};
 use crate::store::policy::naming::Edit;
-use crate::store::threads::in_parallel;
+use crate::sys::in_parallel;
 
 /// What is left over goes in the next round.
 const MAX_DOOMED: usize = 16 << 10;

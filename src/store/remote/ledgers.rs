@@ -18,8 +18,7 @@ use crate::store::disk::Purpose;
 use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, Ledger, Scope, decode, encode};
 use crate::store::held::Held;
 use crate::store::policy::naming::Edit;
-use crate::store::threads::in_parallel;
-use crate::sys::random_bytes;
+use crate::sys::{in_parallel, random_bytes};
 
 const TRIES: u32 = 24;
 /// A deleted ledger is overwritten with just its stamp, since a removal cannot be conditional.
@@ -348,7 +347,7 @@ impl Core {
         paths.truncate(limit);
         let found =
             Mutex::new(paths.iter().map(|(key, _)| (key.0.to_vec(), None)).collect::<Vec<_>>());
-        in_parallel(CONNECTIONS, paths.len(), |at| {
+        in_parallel(CONNECTIONS, paths.len(), |at| -> Result<()> {
             if let Some((Stored::Ledger(_, ledger), _)) = self.fetch_stored(remote, &paths[at].1)? {
                 found.lock()[at].1 = Some(*ledger);
             }

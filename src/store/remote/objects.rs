@@ -10,7 +10,7 @@ use crate::store::core::Core;
 use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, Manifest};
 use crate::store::held::Held;
 use crate::store::memory::{Bytes, Status};
-use crate::store::threads::in_parallel;
+use crate::sys::in_parallel;
 
 /// An object, and its bytes if they were made just now.
 pub type Object = (Header, Option<Bytes>);
@@ -90,7 +90,7 @@ impl Core {
         let paths: Vec<_> = objects.iter().map(|(header, _)| object_path(header.key)).collect();
         remote.pardon(&self.vault, &paths)?;
         let uploaded = AtomicU64::new(0);
-        in_parallel(CONNECTIONS, objects.len(), |at| {
+        in_parallel(CONNECTIONS, objects.len(), |at| -> Result<()> {
             let (header, bytes) = &objects[at];
             let is_new = bytes.is_some() && !sent.contains(&header.key);
             if is_new || remote.call(|bucket| bucket.head(&paths[at]))?.is_none() {
@@ -123,7 +123,7 @@ impl Core {
         let mut objects = objects_of(held);
         objects.retain(|(header, _)| !sound.contains(&header.key));
         let flaws = parking_lot::Mutex::new(Vec::new());
-        in_parallel(CONNECTIONS, objects.len(), |at| {
+        in_parallel(CONNECTIONS, objects.len(), |at| -> Result<()> {
             if let Err(flaw) = self.try_fetch(remote, objects[at].0.key)? {
                 flaws.lock().push(flaw);
                 if !matches!(flaw, Flaw::Version(_))

@@ -12,7 +12,7 @@ use crate::domain::{Error, ErrorKind, Piece, PieceRef, PrefixKey, Result, State,
 use crate::store::format::Flaw;
 use crate::store::held::{Held, Worth};
 use crate::store::memory::Status;
-use crate::store::threads::in_parallel;
+use crate::sys::in_parallel;
 
 /// A read of this much is worth a second thread.
 const PARALLEL_BYTES: u64 = 4 << 20;

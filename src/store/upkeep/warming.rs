@@ -8,7 +8,7 @@ use crate::domain::Result;
 use crate::store::core::Core;
 use crate::store::disk::Area;
 use crate::store::memory::User;
-use crate::store::threads::gently;
+use crate::sys::gently;
 
 impl Core {
     pub(super) fn warm_latest(&self) -> Result<()> {

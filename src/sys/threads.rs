@@ -3,14 +3,12 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-use crate::domain::Result;
-
 /// Runs `work` on `0..count`, on up to `threads` threads of which the caller's is one.
-pub fn in_parallel(
+pub fn in_parallel<E: Send>(
     threads: usize,
     count: usize,
-    work: impl Fn(usize) -> Result<()> + Sync,
-) -> Result<()> {
+    work: impl Fn(usize) -> Result<(), E> + Sync,
+) -> Result<(), E> {
     let next = AtomicUsize::new(0);
     let drain = || loop {
         let at = next.fetch_add(1, Relaxed);
