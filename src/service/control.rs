@@ -96,6 +96,16 @@ pub struct Admitted {
     pub abort: CancellationToken,
 }
 
+impl Admitted {
+    /// For the waits before the worker has the request.
+    pub async fn unless_aborted<T>(&self, wait: impl Future<Output = Result<T>>) -> Result<T> {
+        self.abort.run_until_cancelled(wait).await.unwrap_or_else(|| {
+            Err(ErrorKind::Unavailable
+                .because("the request was aborted while it waited; send it again"))
+        })
+    }
+}
+
 impl Drop for Admitted {
     fn drop(&mut self) {
         self.control.0.state.send_modify(|shared| shared.in_flight -= 1);

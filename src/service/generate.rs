@@ -15,12 +15,12 @@ use super::resume::{Resumer, Resumption};
 use super::run::Run;
 use super::search::{Found, Search};
 use super::slots::Reservation;
-use super::turn::{Base, Source, Understood};
+use super::turn::{Base, Floor, Source, Understood};
 use super::{
     Caching, GenerateRequest, Generation, MissReason, Output, ReusePolicy, Service, TurnOptions,
     blocking,
 };
-use crate::domain::{Digest, ErrorKind, RequestId, Result, Sampling, Snapshot, Tenant};
+use crate::domain::{Digest, ErrorKind, RequestId, Result, Sampling, Tenant};
 use crate::protocol::{Decoding, Goal};
 use crate::sys::random_bytes;
 
@@ -33,8 +33,8 @@ pub struct Order {
     pub caching: Caching,
     /// Whether policy may list the turn. A restore only moves the head.
     pub listed: bool,
-    /// The snapshot that it was made from, which must still exist when its turn comes.
-    pub restores: Option<Snapshot>,
+    /// Its conversation's, if it has been taken already.
+    pub floor: Option<Floor>,
 }
 
 impl Order {
@@ -46,7 +46,7 @@ impl Order {
             turn,
             caching: Caching::default(),
             listed: false,
-            restores: None,
+            floor: None,
         }
     }
 
@@ -70,34 +70,38 @@ impl Service {
             if turn.response.is_some() { mint("resp_") } else { rid.unwrap_or_else(|| mint("")) };
         turn.conversation =
             turn.conversation.or_else(|| self.0.ledger.staged(&tenant, (&rid).into()));
-        self.order(
-            Order { tenant, rid, output, turn, caching, listed: true, restores: None },
-            Source::Request(input),
-        )
-        .await
+        let order = Order { tenant, rid, output, turn, caching, listed: true, floor: None };
+        self.order(self.admit()?, order, Source::Request(input)).await
+    }
+
+    pub(super) fn admit(&self) -> Result<Arc<Admitted>> {
+        self.control().admit(self.0.capacity).map(Arc::new)
     }
 
     /// The request runs in a task of its own: once the worker has it, it is seen to its end
     /// whether or not its caller stays.
-    pub(super) async fn order(&self, order: Order, source: Source) -> Result<Generation> {
-        let admitted = Arc::new(self.control().admit(self.0.capacity)?);
+    pub(super) async fn order(
+        &self,
+        admitted: Arc<Admitted>,
+        order: Order,
+        source: Source,
+    ) -> Result<Generation> {
         let (captures, capture_requests) = mpsc::channel(1);
         let running = Running { conversation: order.turn.conversation.clone(), captures };
         let in_flight = self.0.ledger.begin(&order.tenant, &order.rid, running)?;
         let (mut answer, answered) = oneshot::channel();
         let service = self.clone();
         let task = async move {
+            let approach = service.approach(order, source, admitted.clone());
             let approach = tokio::select! {
-                run = service.approach(order, source, admitted.clone()) => run,
+                run = admitted.unless_aborted(approach) => run,
                 () = answer.closed() => return,
-                () = admitted.abort.cancelled() => {
-                    Err(ErrorKind::Unavailable.because("the request was aborted while it waited; send it again"))
-                }
             };
+            drop(admitted);
             match approach {
-                Ok(run) => run.drive(answer, admitted, in_flight, capture_requests).await,
+                Ok(run) => run.drive(answer, in_flight, capture_requests).await,
                 Err(error) => {
-                    drop((admitted, in_flight));
+                    drop(in_flight);
                     answer.send(Err(error)).ok();
                 }
             }
@@ -109,27 +113,30 @@ impl Service {
     }
 
     /// Safe to cancel: the worker has not heard of the slot yet.
-    async fn approach(&self, order: Order, source: Source, admitted: Arc<Admitted>) -> Result<Run> {
-        let (arrived, model, worker) = (Instant::now(), &self.0.model, self.0.builtin.worker());
+    async fn approach(
+        &self,
+        mut order: Order,
+        source: Source,
+        admitted: Arc<Admitted>,
+    ) -> Result<Run> {
+        let (arrived, model) = (Instant::now(), &self.0.model);
         model.vocabulary.check(&order.output.stop_tokens)?;
         model
             .vocabulary
             .check(&order.output.logit_bias.iter().map(|&(token, _)| token).collect::<Vec<_>>())?;
-        let floor = match &order.turn.conversation {
-            Some(conversation) => Some(self.take_floor(&order.tenant, conversation.clone()).await?),
-            None => None,
-        };
-        if let Some(snapshot) = &order.restores {
-            self.check_unchanged(&order.tenant, snapshot).await?;
+        if let (None, Some(conversation)) = (&order.floor, &order.turn.conversation) {
+            order.floor = Some(self.take_floor(&order.tenant, conversation.clone()).await?);
         }
+        let worker = self.0.builtin.worker();
         let sampling = order.output.sampling.over(match &source {
             Source::Request(_) => Sampling::default(),
             Source::After(held, _) => held.sampling,
             Source::Again(state) => state.sampling,
         });
         let preparer = Preparer { model, worker: &worker };
-        let Understood { prompt, base, history, builds_on_head, salt } =
-            self.understand(&order.tenant, source, &order.turn, floor.as_ref(), &preparer).await?;
+        let Understood { prompt, base, history, builds_on_head, salt } = self
+            .understand(&order.tenant, source, &order.turn, order.floor.as_ref(), &preparer)
+            .await?;
         model.check_prompt_length(prompt.tokens.len(), order.reply_room())?;
         let salt = order.salt().or(salt);
         let goal = self.goal(&order.output, sampling, &prompt)?;
@@ -143,8 +150,6 @@ impl Service {
 
         let service = self.clone();
         blocking(move || {
-            // This outlives a cancel, and a drain must wait for the slot that it takes.
-            let _admitted = admitted;
             let search =
                 Search { model: service.model(), prompt: &prompt, room: order.reply_room(), salt };
             let resumption = service.resume(&order, &search, base, &worker, reservation)?;
@@ -152,7 +157,6 @@ impl Service {
                 service,
                 worker,
                 order,
-                floor,
                 prompt,
                 history,
                 builds_on_head,
@@ -161,6 +165,7 @@ impl Service {
                 goal,
                 resumption,
                 arrived,
+                admitted,
             })
         })
         .await

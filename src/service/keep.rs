@@ -207,7 +207,7 @@ impl Keeper {
             shelf.set_head(&response, held)?;
         }
         let Some((turn, floor)) =
-            self.run.floor.as_mut().and_then(|floor| Some((floor.turn.take()?, floor)))
+            self.run.order.floor.as_mut().and_then(|floor| Some((floor.turn.take()?, floor)))
         else {
             return Ok(None);
         };

@@ -16,7 +16,6 @@ use super::keep::{Keeper, Said};
 use super::ledger::{CaptureRequest, InFlight};
 use super::prepare::Prompt;
 use super::resume::Resumption;
-use super::turn::Floor;
 use super::{Completion, Delta, Event, Generation, History, ReuseReport, Service, blocking};
 use crate::domain::{Digest, Message, Result, Role, Sampling, Tier, Token, TokenLogprob};
 use crate::prompt::{Fragment, ReplyParser};
@@ -29,7 +28,6 @@ pub struct Run {
     pub service: Service,
     pub worker: Arc<Worker>,
     pub order: Order,
-    pub floor: Option<Floor>,
     pub prompt: Prompt,
     pub history: History,
     pub builds_on_head: bool,
@@ -38,6 +36,8 @@ pub struct Run {
     pub goal: Goal,
     pub resumption: Resumption,
     pub arrived: Instant,
+    /// Last, so that a drain waits until the slot is back even if the run is dropped unstarted.
+    pub admitted: Arc<Admitted>,
 }
 
 type Events = mpsc::UnboundedSender<Result<Event>>;
@@ -72,11 +72,10 @@ impl Run {
     pub async fn drive(
         mut self,
         answer: oneshot::Sender<Result<Generation>>,
-        admitted: Arc<Admitted>,
         in_flight: InFlight,
         capture_requests: mpsc::Receiver<CaptureRequest>,
     ) {
-        let job = self.job();
+        let (job, admitted) = (self.job(), self.admitted.clone());
         let prompt_tokens = job.tokens.len() as u32;
         self.resumption.lease.resident = None;
         let mut replies = self.worker.link.call(Call::Run(Box::new(job)));
@@ -92,9 +91,10 @@ impl Run {
             .send(Ok(Generation { rid: self.order.rid.clone(), prompt_tokens, events: receiver }))
             .ok();
 
-        let relay = Relay { replies, capture_requests, events: &events, abort: &admitted.abort };
+        let courier =
+            Courier { replies, capture_requests, events: &events, abort: &admitted.abort };
         let (metrics, rid) = (self.service.metrics(), self.order.rid.clone());
-        let completion = relay.until_done(self, prompt_tokens, &in_flight).await;
+        let completion = courier.until_done(self, prompt_tokens, &in_flight).await;
         drop((admitted, in_flight));
         if let Err(error) = &completion {
             // A stream has had its 200 by now, so nothing else would show this.
@@ -140,14 +140,15 @@ impl Run {
     }
 }
 
-struct Relay<'a> {
+/// Carries one job's replies to its caller, and aborts and captures to the worker.
+struct Courier<'a> {
     replies: Replies,
     capture_requests: mpsc::Receiver<CaptureRequest>,
     events: &'a Events,
     abort: &'a CancellationToken,
 }
 
-impl Relay<'_> {
+impl Courier<'_> {
     async fn until_done(
         mut self,
         mut run: Run,

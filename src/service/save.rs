@@ -131,7 +131,8 @@ impl Service {
                 order.caching.reuse = ReusePolicy::Off;
                 // Under the same rid, so that a repeated save means the same state.
                 order.rid = rid.cloned().unwrap_or(order.rid);
-                let done = self.order(order, Source::Again(probe)).await?.completion().await?;
+                let generation = self.order(self.admit()?, order, Source::Again(probe)).await?;
+                let done = generation.completion().await?;
                 let again = self.0.ledger.finished(tenant, &done.rid).ok_or(error)?;
                 Ok(Subject {
                     held: hold(again.state).await?,

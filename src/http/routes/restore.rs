@@ -151,7 +151,7 @@ pub async fn restore(
         place: Place::new(&snapshot.conversation, &snapshot.selector),
         snapshot_id: snapshot.snapshot_id,
         state_id,
-        token_count: restored.token_count,
+        token_count: snapshot.token_count,
         generated: restored.completion.map(generated).unwrap_or_default(),
         reuse: restored.reuse.into(),
         restore_time_ms: restored.restore_time.as_secs_f64() * 1e3,
