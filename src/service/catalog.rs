@@ -117,7 +117,7 @@ impl Service {
         tenant: &Tenant,
         conversation: ConversationId,
     ) -> Result<Deleted> {
-        self.0.ledger.unstage(tenant, &conversation);
+        self.0.ledger.deleting(tenant, &conversation);
         self.delete(tenant, move |shelf| shelf.delete_conversation(&conversation)).await
     }
 

@@ -1,6 +1,7 @@
 //! What this replica remembers of requests: which run, which finished lately, and what is staged.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -31,7 +32,27 @@ struct Book {
     staged: Expiring<Name, ConversationId>,
     /// The last request to finish, if it was anonymous.
     latest: Option<Finished>,
-    turns: HashMap<Name, Weak<tokio::sync::Mutex<()>>>,
+    turns: HashMap<Name, Weak<Line>>,
+}
+
+/// The turns of one conversation that run or wait.
+#[derive(Default)]
+struct Line {
+    alone: Arc<tokio::sync::Mutex<()>>,
+    deletes: AtomicU64,
+}
+
+/// The first place in a conversation's line.
+pub struct Place {
+    line: Arc<Line>,
+    deletes_on_arrival: u64,
+    _alone: OwnedMutexGuard<()>,
+}
+
+impl Place {
+    pub fn outlived_a_delete(&self) -> bool {
+        self.line.deletes.load(SeqCst) != self.deletes_on_arrival
+    }
 }
 
 #[derive(Clone)]
@@ -101,8 +122,13 @@ impl Ledger {
         book.staged.insert((tenant.clone(), conversation.clone()), conversation.clone(), STAGED);
     }
 
-    pub fn unstage(&self, tenant: &Tenant, conversation: &ConversationId) {
-        self.0.lock().staged.remove(&(tenant.clone(), conversation.clone()));
+    /// Called before the store deletes, so a turn is either seen waiting here or running there.
+    pub fn deleting(&self, tenant: &Tenant, conversation: &ConversationId) {
+        let (mut book, name) = (self.0.lock(), (tenant.clone(), conversation.clone()));
+        book.staged.remove(&name);
+        if let Some(line) = book.turns.get(&name).and_then(Weak::upgrade) {
+            line.deletes.fetch_add(1, SeqCst);
+        }
     }
 
     /// The conversation whose restore is staged under this rid or conversation name.
@@ -113,19 +139,15 @@ impl Ledger {
     }
 
     /// A conversation's turns run one at a time, in the order of their arrival.
-    pub async fn take_turn(
-        &self,
-        tenant: &Tenant,
-        conversation: &ConversationId,
-    ) -> OwnedMutexGuard<()> {
-        let lock = {
+    pub async fn take_turn(&self, tenant: &Tenant, conversation: &ConversationId) -> Place {
+        let (deletes_on_arrival, line) = {
             let (mut book, name) = (self.0.lock(), (tenant.clone(), conversation.clone()));
-            book.turns.retain(|_, lock| lock.strong_count() > 0);
-            let lock = book.turns.get(&name).and_then(Weak::upgrade).unwrap_or_default();
-            book.turns.insert(name, Arc::downgrade(&lock));
-            lock
+            book.turns.retain(|_, line| line.strong_count() > 0);
+            let line = book.turns.get(&name).and_then(Weak::upgrade).unwrap_or_default();
+            book.turns.insert(name, Arc::downgrade(&line));
+            (line.deletes.load(SeqCst), line)
         };
-        lock.lock_owned().await
+        Place { _alone: line.alone.clone().lock_owned().await, line, deletes_on_arrival }
     }
 }
 

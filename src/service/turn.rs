@@ -1,8 +1,7 @@
 //! Works out what a request means within its conversation: which state it follows, and whether it
 //! carries the whole history.
 
-use tokio::sync::OwnedMutexGuard;
-
+use super::ledger::Place;
 use super::prepare::{Preparer, Prompt};
 use super::{History, Input, Service, TurnOptions, blocking, history};
 use crate::domain::{ConversationId, Digest, ErrorKind, Result, Tenant};
@@ -30,7 +29,7 @@ pub struct Floor {
     pub conversation: ConversationId,
     /// Absent when there is no store to remember it.
     pub turn: Option<Turn>,
-    _alone: OwnedMutexGuard<()>,
+    _place: Place,
 }
 
 pub struct Understood {
@@ -48,7 +47,7 @@ impl Service {
         tenant: &Tenant,
         conversation: ConversationId,
     ) -> Result<Floor> {
-        let alone = self.0.ledger.take_turn(tenant, &conversation).await;
+        let place = self.0.ledger.take_turn(tenant, &conversation).await;
         let turn = match self.shelf(tenant) {
             Ok(shelf) => {
                 let conversation = conversation.clone();
@@ -56,7 +55,15 @@ impl Service {
             }
             Err(_) => None,
         };
-        Ok(Floor { conversation, turn, _alone: alone })
+        // It was sent before the delete, and may hold the whole of what was deleted.
+        if place.outlived_a_delete() {
+            return Err(ErrorKind::NotFound.because(format!(
+                "conversation {:?} was deleted while this request waited for its turn; \
+                 send the whole history to start it anew",
+                conversation.as_str()
+            )));
+        }
+        Ok(Floor { conversation, turn, _place: place })
     }
 
     pub(super) async fn understand(
