@@ -279,17 +279,18 @@ impl Control {
         if paused.is_some() {
             self.0.backend.set_paused(None).await?;
         }
+        let mut outcome = Ok(());
         if !self.idle_within(self.0.drain).await {
             tracing::warn!(
                 requests = self.in_flight(),
                 "aborting the requests that outlasted --drain-seconds"
             );
-            self.abort_all().await?;
+            outcome = self.abort_all().await;
         }
         if paused.is_some() {
             self.0.backend.set_paused(paused).await?;
         }
-        Ok(())
+        outcome
     }
 
     async fn supervise(self, metrics: Arc<Metrics>) {
