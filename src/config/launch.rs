@@ -1,5 +1,7 @@
 //! From a raw record to what validation lets through. Nothing else can build a `Resolved`.
 
+use std::time::Duration;
+
 use anyhow::bail;
 use serde_json::{Map, Value, json};
 
@@ -94,6 +96,7 @@ fn config(view: &View) -> Config {
             trace_path: view.is_on(FPM_TRACE).then(|| view.must(DYN_FPM_OUTPUT_PATH)),
         }),
         drain: view.must(DRAIN_SECONDS),
+        watchdog: Duration::from_secs(view.must(WATCHDOG_TIMEOUT)),
     }
 }
 

@@ -19,6 +19,7 @@ pub struct Config {
     pub control_dir: Option<PathBuf>,
     pub forward_pass_metrics: Option<ForwardPassConfig>,
     pub drain: Duration,
+    pub watchdog: Duration,
 }
 
 /// What may differ between clones of a pod, and so is bound after a restore.

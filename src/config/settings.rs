@@ -119,6 +119,8 @@ settings! {
         MAX_QUEUED_REQUESTS: Integer(0, 1_000_000), or("64");
         /// How long running requests may take to finish after SIGTERM
         DRAIN_SECONDS: Seconds, or("30");
+        /// Seconds without progress after which a worker that has work is restarted
+        WATCHDOG_TIMEOUT: Integer(1, UNBOUNDED), or("300");
         /// Let a save without a known request take the latest anonymous one, and a lone new
         /// message continue its conversation
         SINGLE_USER: Switch, or("false");

@@ -1,5 +1,6 @@
 //! The slots: their caches, forward passes over them, and their state as bytes.
 
+use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -45,10 +46,12 @@ pub enum Part {
 }
 
 impl Context {
+    /// `on_progress` is called after each operation that runs on the CPU.
     pub fn new(
         model: Arc<Model>,
         config: &EngineConfig,
         context_length: u32,
+        on_progress: &'static fn(),
     ) -> anyhow::Result<Self> {
         let cache_type = match config.cache_type {
             CacheType::F16 => ffi::GGML_TYPE_F16,
@@ -73,6 +76,8 @@ impl Context {
         // Both keep a slot's rows in token order, which cutting state into spans relies on.
         params.flash_attn_type = ffi::LLAMA_FLASH_ATTN_TYPE_ENABLED;
         params.swa_full = true;
+        params.abort_callback = Some(report_progress);
+        params.abort_callback_data = ptr::from_ref(on_progress).cast_mut().cast();
         #[cfg(target_arch = "x86_64")]
         let _attention = super::attention::Attention::install(&mut params);
         // SAFETY: the model is live, and this context keeps it so.
@@ -204,6 +209,13 @@ impl Context {
         ensure!(read == from.len(), "the engine refused the state: {}", log::complaints());
         Ok(())
     }
+}
+
+/// The engine asks whether to abort, which it never should.
+unsafe extern "C" fn report_progress(on_progress: *mut c_void) -> bool {
+    // SAFETY: `Context::new` made the pointer from a `&'static fn()`.
+    unsafe { (*on_progress.cast::<fn()>())() };
+    false
 }
 
 impl Drop for Context {

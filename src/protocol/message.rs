@@ -1,4 +1,4 @@
-//! The server sends a `Launch` and gets `Result<Ready, String>`; `Command`s and `Event`s follow.
+//! The server sends `Command`s, of which the first is a `Launch` call, and the worker `Event`s.
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -46,10 +46,14 @@ pub enum Command {
     Proceed(CallId),
     /// Stop or restart all evaluation. Jobs keep their place.
     Freeze(bool),
+    /// Gives `Alive`, unless the worker is stuck.
+    Ping,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Call {
+    /// Gives `Ready`.
+    Launch(Box<Launch>),
     /// Gives `Tokens`.
     Tokenize { text: String, add_special: bool },
     /// Gives `Text`.
@@ -125,10 +129,12 @@ pub enum Event {
     Reply(CallId, Result<Reply>),
     /// Sent only with forward-pass metrics on.
     Pass(Pass),
+    Alive,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
+    Ready(Box<Ready>),
     Tokens(Vec<Token>),
     Text(String),
     Done,

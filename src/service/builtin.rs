@@ -1,15 +1,17 @@
 //! The built-in worker, as the lifecycle and the requests see it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use parking_lot::RwLock;
+use tokio::sync::Mutex;
 
 use super::control::{Backend, SAMPLE_PROMPT, SAMPLE_TOKENS, WorkerFacts};
 use super::lifecycle::{MemoryTag, PauseMode, Tags};
 use super::slots::{Lease, Slots};
-use super::{SharedStore, blocking};
-use crate::config::EngineConfig;
+use super::{SharedStore, blocking, joined};
+use crate::config::Config;
 use crate::domain::{Error, ErrorKind, Result, Sampling, Token};
 use crate::model::ModelFile;
 use crate::protocol::{
@@ -18,45 +20,72 @@ use crate::protocol::{
 use crate::supervisor::{Link, PassObserver, Spawned, spawn};
 use crate::sys::{random_bytes, trim_heap};
 
+/// Bytes or tokens that keep a tokenizer's thread for longer than a forward pass or so.
+const LONG_TEXT: usize = 64 << 10;
+
 /// One worker process. Its slots die with it.
 pub struct Worker {
     pub link: Link,
     pub slots: Arc<Slots>,
     facts: WorkerFacts,
+    long_text: Arc<Mutex<()>>,
 }
 
 pub struct Builtin {
     file: ModelFile,
     launch: Launch,
+    watchdog: Duration,
     on_pass: PassObserver,
     store: SharedStore,
     worker: RwLock<Arc<Worker>>,
 }
 
 impl Worker {
-    async fn spawn(launch: &Launch, on_pass: &PassObserver) -> anyhow::Result<(Arc<Self>, Ready)> {
-        let Spawned { link, ready, lanes } = spawn(launch, on_pass.clone()).await?;
+    async fn spawn(
+        launch: &Launch,
+        watchdog: Duration,
+        on_pass: &PassObserver,
+    ) -> anyhow::Result<(Arc<Self>, Ready)> {
+        let Spawned { link, ready, lanes } = spawn(launch, watchdog, on_pass.clone()).await?;
         let facts = WorkerFacts {
             pid: link.pid,
             cpu_features: ready.cpu_features.clone(),
             memory_saver: ready.engine.memory_saver,
             forward_pass_metrics: ready.engine.forward_pass_metrics,
         };
-        Ok((Arc::new(Self { link, slots: Slots::new(lanes), facts }), ready))
+        Ok((
+            Arc::new(Self { link, slots: Slots::new(lanes), facts, long_text: Arc::default() }),
+            ready,
+        ))
     }
 
     pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {
-        match self.link.call(Call::Tokenize { text, add_special }).next().await? {
+        match self.translate(text.len(), Call::Tokenize { text, add_special }).await? {
             Reply::Tokens(tokens) => Ok(tokens),
             other => unreachable!("{other:?} does not answer Tokenize"),
         }
     }
 
     pub async fn detokenize(&self, tokens: Vec<Token>, skip_special: bool) -> Result<String> {
-        match self.link.call(Call::Detokenize { tokens, skip_special }).next().await? {
+        match self.translate(tokens.len(), Call::Detokenize { tokens, skip_special }).await? {
             Reply::Text(text) => Ok(text),
             other => unreachable!("{other:?} does not answer Detokenize"),
         }
+    }
+
+    /// Long texts go one at a time, so the worker has a thread free for short ones, and those whose
+    /// callers leave while they wait never reach it.
+    async fn translate(&self, length: usize, call: Call) -> Result<Reply> {
+        if length < LONG_TEXT {
+            return self.link.call(call).next().await;
+        }
+        let alone = self.long_text.clone().lock_owned().await;
+        let mut replies = self.link.call(call);
+        joined(tokio::spawn(async move {
+            let _alone = alone;
+            replies.next().await
+        }))
+        .await
     }
 
     /// Generates from a fixed prompt, past the store. The caller must see it to its end.
@@ -96,13 +125,14 @@ impl Worker {
 impl Builtin {
     pub async fn start(
         file: ModelFile,
-        engine: EngineConfig,
+        config: &Config,
         store: SharedStore,
         on_pass: PassObserver,
     ) -> anyhow::Result<(Self, Ready)> {
-        let launch = Launch { model: file.path.clone(), engine };
-        let (worker, ready) = Worker::spawn(&launch, &on_pass).await?;
-        Ok((Self { file, launch, on_pass, store, worker: RwLock::new(worker) }, ready))
+        let launch = Launch { model: file.path.clone(), engine: config.engine.clone() };
+        let watchdog = config.watchdog;
+        let (worker, ready) = Worker::spawn(&launch, watchdog, &on_pass).await?;
+        Ok((Self { file, launch, watchdog, on_pass, store, worker: RwLock::new(worker) }, ready))
     }
 
     pub fn worker(&self) -> Arc<Worker> {
@@ -144,7 +174,7 @@ impl Backend for Builtin {
         Box::pin(async {
             self.stop().await;
             self.check_model().await?;
-            let (worker, _) = Worker::spawn(&self.launch, &self.on_pass).await?;
+            let (worker, _) = Worker::spawn(&self.launch, self.watchdog, &self.on_pass).await?;
             *self.worker.write() = worker;
             Ok(())
         })

@@ -102,8 +102,7 @@ impl Service {
                 passes.record(waiting.describe(pass));
             }
         });
-        let (builtin, ready) =
-            Builtin::start(file.clone(), config.engine.clone(), store.clone(), on_pass).await?;
+        let (builtin, ready) = Builtin::start(file.clone(), config, store.clone(), on_pass).await?;
         let (builtin, model) = (Arc::new(builtin), Arc::new(ModelInfo::new(config, file, ready)?));
         Ok(Self(Arc::new(Inner {
             config: config.service.clone(),

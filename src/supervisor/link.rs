@@ -1,17 +1,25 @@
-//! Calls to one worker process. Every call ends: with its last reply, or with the worker's death.
+//! Calls to one worker process. Every call ends: with its last reply, or with the worker's death,
+//! which the watchdog brings about if it hangs.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::process::Child;
 use tokio::sync::mpsc;
-use tokio_util::sync::CancellationToken;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::domain::{Error, ErrorKind, Result};
 use crate::protocol::{self, Call, CallId, Command, Event, Pass, Reply};
+
+/// The watchdog's timeout is this many waits for an answer.
+const PINGS: u32 = 10;
+/// A process that is stuck inside a driver outlasts even SIGKILL.
+const EXIT_DEADLINE: Duration = Duration::from_secs(10);
 
 pub type PassObserver = Arc<dyn Fn(Pass) + Send + Sync>;
 
@@ -30,15 +38,22 @@ pub struct Link {
 struct Calls {
     next: u64,
     open: HashMap<CallId, mpsc::UnboundedSender<Result<Reply>>>,
-    death: Option<Error>,
+    unanswered_pings: u32,
+    /// How the process ended.
+    fate: Option<String>,
 }
 
 impl Link {
-    pub(super) fn open(child: Child, socket: UnixStream, on_pass: PassObserver) -> Self {
+    pub(super) fn open(
+        child: Child,
+        socket: UnixStream,
+        watchdog: Duration,
+        on_pass: PassObserver,
+    ) -> Self {
         let (commands, outgoing) = mpsc::unbounded_channel();
         let (kill, gone) = (CancellationToken::new(), CancellationToken::new());
         let link = Self { pid: child.id(), commands, calls: Arc::default(), kill, gone };
-        tokio::spawn(link.clone().pump(child, socket, outgoing, on_pass));
+        tokio::spawn(link.clone().pump(child, socket, outgoing, watchdog, on_pass));
         link
     }
 
@@ -47,6 +62,7 @@ impl Link {
         mut child: Child,
         mut socket: UnixStream,
         mut outgoing: mpsc::UnboundedReceiver<Command>,
+        watchdog: Duration,
         on_pass: PassObserver,
     ) {
         let (reader, mut writer) = socket.split();
@@ -61,26 +77,48 @@ impl Link {
                 match event {
                     Event::Reply(id, reply) => self.deliver(id, reply),
                     Event::Pass(pass) => on_pass(pass),
+                    Event::Alive => self.calls.lock().unanswered_pings = 0,
                 }
             }
         };
-        tokio::select! {
-            () = write => {}
-            () = read => {}
-            () = self.kill.cancelled() => {}
-        }
+        let hung = tokio::select! {
+            () = write => false,
+            () = read => false,
+            () = self.kill.cancelled() => false,
+            () = self.until_hung(watchdog) => true,
+        };
         child.start_kill().ok();
-        let status =
-            child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
-        let death = ErrorKind::Unavailable.because(format!(
-            "the worker process died ({status}); nothing saved is lost, so send the request again"
-        ));
+        let fate = match timeout(EXIT_DEADLINE, child.wait()).await {
+            _ if hung => {
+                format!("made no progress for {watchdog:?} (--watchdog-timeout) and was killed")
+            }
+            Ok(Ok(status)) => format!("died ({status})"),
+            Ok(Err(_)) | Err(_) => "stopped answering".to_owned(),
+        };
         let mut calls = self.calls.lock();
         for (_, caller) in calls.open.drain() {
-            caller.send(Err(death.clone())).ok();
+            caller.send(Err(death(&fate))).ok();
         }
-        calls.death = Some(death);
+        calls.fate = Some(fate);
         self.gone.cancel();
+    }
+
+    /// Counts pings and reads no clock, so however long a whole pod is frozen, that costs one ping.
+    async fn until_hung(&self, watchdog: Duration) {
+        loop {
+            {
+                let mut calls = self.calls.lock();
+                if calls.open.is_empty() {
+                    calls.unanswered_pings = 0;
+                } else if calls.unanswered_pings == PINGS {
+                    return;
+                } else {
+                    calls.unanswered_pings += 1;
+                    self.send(Command::Ping);
+                }
+            }
+            sleep(watchdog / PINGS).await;
+        }
     }
 
     fn deliver(&self, id: CallId, reply: Result<Reply>) {
@@ -104,8 +142,8 @@ impl Link {
         let mut calls = self.calls.lock();
         let id = CallId(calls.next);
         calls.next += 1;
-        match calls.death.clone() {
-            Some(death) => drop(caller.send(Err(death))),
+        match &calls.fate {
+            Some(fate) => drop(caller.send(Err(death(fate)))),
             None => {
                 calls.open.insert(id, caller);
                 self.send(Command::Call(id, call));
@@ -117,13 +155,27 @@ impl Link {
     /// Waits until the process is gone, and says how it ended.
     pub async fn died(&self) -> Error {
         self.gone.cancelled().await;
-        self.calls.lock().death.clone().expect("set before `gone` is")
+        death(&self.fate().expect("set before `gone` is"))
+    }
+
+    pub(super) fn fate(&self) -> Option<String> {
+        self.calls.lock().fate.clone()
+    }
+
+    pub(super) fn kill_on_drop(&self) -> DropGuard {
+        self.kill.clone().drop_guard()
     }
 
     pub async fn stop(&self) {
         self.kill.cancel();
         self.gone.cancelled().await;
     }
+}
+
+fn death(fate: &str) -> Error {
+    ErrorKind::Unavailable.because(format!(
+        "the worker process {fate}; nothing saved is lost, so send the request again"
+    ))
 }
 
 pub struct Replies {

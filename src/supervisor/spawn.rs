@@ -3,13 +3,13 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use super::{Link, PassObserver};
-use crate::protocol::{self, Launch, Ready};
+use crate::protocol::{Call, Launch, Ready, Reply};
 use crate::sys::{SharedMemory, Window};
 
 /// The worker needs no key, and reads no setting from its environment.
@@ -23,7 +23,11 @@ pub struct Spawned {
     pub lanes: Vec<Window>,
 }
 
-pub async fn spawn(launch: &Launch, on_pass: PassObserver) -> anyhow::Result<Spawned> {
+pub async fn spawn(
+    launch: &Launch,
+    watchdog: Duration,
+    on_pass: PassObserver,
+) -> anyhow::Result<Spawned> {
     let (ours, theirs) = UnixStream::pair()?;
     let memory = SharedMemory::offer(&ours).context("cannot make shared memory")?;
     // By this name the worker is the same build even after the file has been replaced.
@@ -41,21 +45,20 @@ pub async fn spawn(launch: &Launch, on_pass: PassObserver) -> anyhow::Result<Spa
     if ["GOMP_SPINCOUNT", "OMP_WAIT_POLICY"].iter().all(|name| std::env::var_os(name).is_none()) {
         command.env("GOMP_SPINCOUNT", "10000");
     }
-    let mut child = command.spawn().context("cannot start the worker")?;
+    let child = command.spawn().context("cannot start the worker")?;
     // It holds the worker's end of the socket, which must close when the worker dies.
     drop(command);
 
     ours.set_nonblocking(true)?;
-    let mut socket = tokio::net::UnixStream::from_std(ours)?;
-    let answer = async {
-        socket.write_all(&protocol::encode(launch)).await?;
-        protocol::read_frame_async::<Result<Ready, String>>(&mut socket).await
+    let link = Link::open(child, tokio::net::UnixStream::from_std(ours)?, watchdog, on_pass);
+    let unless_ready = link.kill_on_drop();
+    let ready = match (link.call(Call::Launch(Box::new(launch.clone()))).next().await, link.fate())
+    {
+        (Ok(Reply::Ready(ready)), _) => *ready,
+        (Ok(other), _) => unreachable!("{other:?} does not answer Launch"),
+        (Err(_), Some(fate)) => bail!("the worker {fate} while loading {}", launch.model.display()),
+        (Err(refusal), None) => bail!(refusal),
     };
-    let Ok(answer) = answer.await else {
-        child.start_kill().ok();
-        bail!("the worker died while loading {} ({})", launch.model.display(), child.wait().await?);
-    };
-    let ready = answer.map_err(anyhow::Error::msg)?;
     ensure!(
         ready.engine == launch.engine,
         "the worker runs with {:?}, not {:?}",
@@ -65,5 +68,6 @@ pub async fn spawn(launch: &Launch, on_pass: PassObserver) -> anyhow::Result<Spa
     let lanes = memory
         .windows(launch.engine.slots as usize, ready.lane_bytes)
         .context("cannot map shared memory")?;
-    Ok(Spawned { link: Link::open(child, socket, on_pass), ready, lanes })
+    unless_ready.disarm();
+    Ok(Spawned { link, ready, lanes })
 }

@@ -10,7 +10,7 @@ use std::time::Instant;
 use super::plan::{Want, plan};
 use super::sequence::Sequence;
 use super::setup::Runtime;
-use super::{Outbox, released};
+use super::{ENGINE, Outbox, released};
 use crate::domain::{Error, ErrorKind, Result};
 use crate::protocol::{Call, CallId, Command, Event, Job, Pass, Reply, Start};
 
@@ -35,8 +35,9 @@ pub fn run(runtime: Runtime, commands: &Receiver<Command>, outbox: &Outbox) -> a
         passes: 0,
     };
     loop {
+        ENGINE.beat();
         if this.wants().iter().all(|want| *want == Want::Nothing) {
-            this.obey(commands.recv()?)?;
+            this.obey(ENGINE.wait(|| commands.recv())?)?;
         }
         for command in commands.try_iter() {
             this.obey(command)?;
@@ -91,6 +92,7 @@ impl Loop<'_> {
                 find(&mut self.sequences, id).into_iter().for_each(|sequence| sequence.held = false)
             }
             Command::Freeze(frozen) => self.frozen = frozen,
+            Command::Ping => unreachable!("the reading thread answers it"),
         }
         Ok(())
     }
@@ -101,10 +103,11 @@ impl Loop<'_> {
             Call::Run(job) => self.admit(id, *job).map(|()| Reply::Started),
             Call::Keep(memory) => {
                 assert!(self.sequences.is_empty(), "the server drains before it releases");
-                self.runtime.keep(memory).map(|()| Reply::Done).map_err(fault)
+                // Reading weights takes as long as their disk does, and shows no progress.
+                ENGINE.wait(|| self.runtime.keep(memory)).map(|()| Reply::Done).map_err(fault)
             }
-            Call::Tokenize { .. } | Call::Detokenize { .. } => {
-                unreachable!("these go to the tokenizer's thread")
+            Call::Launch(_) | Call::Tokenize { .. } | Call::Detokenize { .. } => {
+                unreachable!("these never reach the loop")
             }
         }
     }

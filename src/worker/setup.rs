@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::SharedModel;
 use super::slots::Slots;
+use super::{ENGINE, SharedModel};
 use crate::domain::{Token, Vocabulary};
 use crate::engine::{self, Chunk, Context, Model, Part};
 use crate::protocol::{Launch, Layout, MAX_MARKS, Memory, Ready, Sample};
@@ -11,6 +11,9 @@ use crate::sys::{SharedMemory, Window, trim_heap};
 
 /// A model trained for more would take gigabytes a slot that few conversations use.
 const DEFAULT_CONTEXT_LIMIT: u32 = 8192;
+
+/// A pass of a large model can outlast the watchdog's patience, but no single operation of it.
+static BEAT: fn() = || ENGINE.beat();
 
 pub struct Runtime {
     pub launch: Launch,
@@ -55,7 +58,7 @@ pub fn start(
         );
     }
 
-    let mut context = Context::new(model.clone(), &launch.engine, context_length)?;
+    let mut context = Context::new(model.clone(), &launch.engine, context_length, &BEAT)?;
     let (layout, room) = measure(&mut context, &model, launch.engine.slots, context_length)?;
     let lane_bytes = room.whole + MAX_MARKS * room.checkpoint;
     let lanes = memory.windows(launch.engine.slots as usize, lane_bytes)?;
@@ -153,7 +156,8 @@ impl Runtime {
         };
         self.model.lock().clone_from(&model);
         if let (Memory::Everything, None, Some(model)) = (memory, &self.context, model) {
-            self.context = Some(Context::new(model, &self.launch.engine, self.context_length)?);
+            self.context =
+                Some(Context::new(model, &self.launch.engine, self.context_length, &BEAT)?);
         }
         trim_heap();
         Ok(())

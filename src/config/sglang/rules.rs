@@ -8,8 +8,8 @@ use crate::config::value::Value;
 use crate::config::view::{Entry, View};
 
 /// With the Engram flags, these are SGLang's too, under the same names.
-const PASSED_ON: [&Setting; 4] =
-    [SERVED_MODEL_NAME, CHAT_TEMPLATE, CONTEXT_LENGTH, MAX_RUNNING_REQUESTS];
+const PASSED_ON: [&Setting; 5] =
+    [SERVED_MODEL_NAME, CHAT_TEMPLATE, CONTEXT_LENGTH, MAX_RUNNING_REQUESTS, WATCHDOG_TIMEOUT];
 
 /// Promises that only the built-in worker can keep.
 const REFUSED: [(&Setting, &str); 3] = [

@@ -1,12 +1,21 @@
-//! The worker may die and the server may be told to stop. Neither loses a conversation.
+//! The worker may die or hang, and the server may be told to stop. Neither loses a conversation.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;
 
+/// The letter that `ps` shows.
+fn state(pid: Pid) -> Option<char> {
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
+    stat.rsplit_once(") ")?.1.chars().next()
+}
+
 fn is_running(pid: Pid) -> bool {
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero()));
-    stat.is_ok_and(|stat| !stat.contains(") Z "))
+    state(pid).is_some_and(|state| state != 'Z')
 }
 
 fn long_reply(extra: Value) -> Value {
@@ -39,16 +48,62 @@ fn requests_in_flight_get_503_when_the_worker_dies_and_conversations_go_on() {
     assert_eq!(chat.say(&server, "More").reused().from("ram").output(), expected);
 }
 
+fn with_watchdog() -> Server {
+    Launch::new(Model::Llama).set("--watchdog-timeout", "2").args(["--enable-memory-saver"]).start()
+}
+
+#[test]
+fn a_worker_that_hangs_is_replaced_and_whatever_waited_for_it_is_told() {
+    let server = with_watchdog();
+    let mut chat = Dialogue::named("c");
+    chat.say(&server, filler(1, 300));
+    for (route, request) in
+        [("/v1/completions", json!({"prompt": [5, 6]})), ("/release_memory_occupation", json!({}))]
+    {
+        let worker = server.worker_pid();
+        kill_process(worker, Signal::STOP).unwrap();
+        let message = server.post(route, request).error(503, "unavailable");
+        assert!(message.contains("--watchdog-timeout"), "{message}");
+        assert!(!is_running(worker));
+        wait_for("a new worker", || (server.get("/health_generate").status == 200).then_some(()));
+        chat.say(&server, "More").reused();
+    }
+}
+
+#[test]
+fn neither_a_pause_nor_a_frozen_pod_is_taken_for_a_hang() {
+    let mut server = with_watchdog();
+    let (worker, twice_the_timeout) = (server.worker_pid(), Duration::from_secs(4));
+    let stream = server.stream("/v1/chat/completions", long_reply(json!({})));
+    server.post("/pause_generation", json!({"mode": "in_place"})).ok();
+    std::thread::sleep(twice_the_timeout);
+    server.post("/continue_generation", json!({})).ok();
+
+    kill_process(worker, Signal::STOP).unwrap();
+    server.signal(Signal::STOP);
+    std::thread::sleep(twice_the_timeout);
+    server.signal(Signal::CONT);
+    server.get("/health").ok();
+    kill_process(worker, Signal::CONT).unwrap();
+    assert!(stream.into_iter().any(|chunk| chunk["choices"][0]["finish_reason"] == "length"));
+    assert_eq!(server.worker_pid(), worker);
+}
+
 #[test]
 fn no_worker_outlives_its_server_even_a_stopped_one() {
     for signal in [Signal::KILL, Signal::TERM, Signal::INT] {
         let mut server = Server::start(Model::Llama);
         let worker = server.worker_pid();
-        assert!(is_running(worker));
+        // The kernel itself ends a stopped group that is orphaned, which under an init it may not be.
+        let mut companion = Command::new("cat");
+        companion.stdin(Stdio::piped()).process_group(worker.as_raw_pid());
+        let mut companion = companion.spawn().unwrap();
         kill_process(worker, Signal::STOP).unwrap();
+        wait_for("the worker to stop", || (state(worker) == Some('T')).then_some(()));
         server.signal(signal);
         assert_eq!(server.wait().success(), signal != Signal::KILL);
         wait_for("the worker to go", || (!is_running(worker)).then_some(()));
+        companion.wait().unwrap();
     }
 }
 
