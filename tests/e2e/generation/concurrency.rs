@@ -232,25 +232,89 @@ fn saving_a_running_turn_neither_fails_it_nor_makes_it_the_head() {
 }
 
 #[test]
-fn a_restore_that_waits_does_not_bring_a_deleted_conversation_back() {
-    for generates in [false, true] {
-        let server = Server::start(Model::Llama);
+fn a_request_that_waits_does_not_bring_a_deleted_conversation_back() {
+    let whole_history = json!({"messages": [user("Hello")], "max_tokens": 1});
+    // Each waits for its conversation, but the last for the only slot.
+    for (ahead, route, request) in [
+        ("c", "/v1/chat/completions", whole_history),
+        ("c", "/restore_snapshot", json!({"create_new_request": true})),
+        ("c", "/restore_snapshot", json!({})),
+        ("other", "/restore_snapshot", json!({})),
+    ] {
+        let server = Launch::new(Model::Llama).set("--max-running-requests", "1").start();
+        let named = json!({"conversation_id": "c"});
         Dialogue::named("c").say(&server, "Hello");
+        // So the state outlives the conversation.
+        server
+            .post("/fork_snapshot", with(named.clone(), json!({"to_conversation_id": "fork"})))
+            .ok();
         let worker = server.worker_pid();
         let running =
-            server.stream("/v1/chat/completions", endless(json!({"conversation_id": "c"})));
+            server.stream("/v1/chat/completions", endless(json!({"conversation_id": ahead})));
         kill_process(worker, Signal::STOP).unwrap();
         scope(|threads| {
-            let request = json!({"conversation_id": "c", "create_new_request": generates});
-            let waiting = threads.spawn(|| server.post("/restore_snapshot", request));
+            let waiting = threads.spawn(|| server.post(route, with(request, named.clone())));
             wait_for("a queue", || {
                 server.get("/metrics").text().contains("queued_requests 1").then_some(())
             });
-            server.post("/delete_conversation", json!({"conversation_id": "c"})).ok();
+            server.post("/delete_conversation", named.clone()).ok();
             kill_process(worker, Signal::CONT).unwrap();
             drop(running);
             waiting.join().unwrap().error(404, "not_found");
         });
-        server.post("/save_snapshot", json!({"conversation_id": "c"})).error(404, "not_found");
+        server.post("/save_snapshot", named).error(404, "not_found");
+        Dialogue::named("c").say(&server, "Anew");
+        assert_eq!(listed(&server, "c"), "1");
     }
+}
+
+#[test]
+fn restores_beside_a_stream_all_load_and_change_no_number() {
+    for model in Model::KINDS {
+        let server = Server::start(model);
+        let next = |chat: &Dialogue| {
+            chat.clone().say_with(&server, "And?", json!({"store": false})).reused()
+        };
+        let chats = [0, 1, 2].map(|number| {
+            let mut chat = Dialogue::named(format!("c{number}"));
+            chat.say(&server, filler(number, 300));
+            (next(&chat).output(), chat)
+        });
+        server.post("/flush_cache", json!({})).ok();
+
+        let mut stream = server.stream("/v1/chat/completions", endless(json!({})));
+        stream.nth(2).unwrap();
+        scope(|threads| {
+            for (_, chat) in &chats {
+                let request = json!({"conversation_id": chat.id});
+                threads.spawn(|| server.post("/restore_snapshot", request).ok());
+            }
+        });
+        server.post("/pause_generation", json!({"mode": "abort"})).ok();
+        let outlasted = stream.any(|chunk| chunk["choices"][0]["finish_reason"] == "abort");
+        assert!(outlasted, "the restores waited for the stream to end");
+        server.post("/continue_generation", json!({})).ok();
+        for (expected, chat) in &chats {
+            assert_eq!(next(chat).from("resident").output(), *expected, "{model:?}");
+        }
+    }
+}
+
+#[test]
+fn huge_texts_do_not_hold_up_a_short_prompt() {
+    let server = Server::start(Model::Llama);
+    let huge = json!({"prompt": filler(1, 4 << 20)});
+    let memory = format!("/proc/{}/statm", server.worker_pid().as_raw_nonzero());
+    let pages = || {
+        std::fs::read_to_string(&memory).unwrap().split(' ').nth(1).unwrap().parse::<u64>().unwrap()
+    };
+    let at_rest = pages();
+    scope(|threads| {
+        let long =
+            [(); 2].map(|()| threads.spawn(|| server.post("/tokenize", huge.clone()).status));
+        wait_for("the tokenizer to be at work", || (pages() > at_rest + 8000).then_some(()));
+        server.post("/v1/completions", json!({"prompt": "Hi", "max_tokens": 1})).ok();
+        assert!(long.iter().all(|thread| !thread.is_finished()));
+        assert_eq!(long.map(|thread| thread.join().unwrap()), [200; 2]);
+    });
 }

@@ -1,6 +1,6 @@
 //! A state that comes back gives what it would have given had it never left.
 
-use super::EVERY_KIND;
+use super::{EVERY_KIND, OPAQUE};
 use crate::support::*;
 
 fn on_every_kind(story: impl Fn(&mut Stage) -> Vec<Value>) {
@@ -213,7 +213,8 @@ fn the_tier_the_slot_and_the_neighbours_change_nothing() {
                 .from(source)
                 .output()
         };
-        let warm = next(if model == Model::SlidingWindow { "ram" } else { "resident" });
+        let warm =
+            next(if [Model::SlidingWindow, OPAQUE].contains(&model) { "ram" } else { "resident" });
         for other in 0..4 {
             Dialogue::named(format!("other{other}"))
                 .say(&server, filler(10 + other, 300 * other + 100));
@@ -222,4 +223,23 @@ fn the_tier_the_slot_and_the_neighbours_change_nothing() {
         server.post("/flush_cache", json!({})).ok();
         assert_eq!(next("disk"), warm, "{model:?}");
     }
+}
+
+#[test]
+fn a_state_that_is_stored_whole_keeps_to_its_slot_count_and_is_not_imported() {
+    let mut server = Server::start(OPAQUE);
+    assert!(server.log().contains("every turn stores all of it"));
+    let (mut chat, named) = (Dialogue::named("c"), json!({"conversation_id": "c"}));
+    chat.say(&server, filler(1, 300));
+    chat.save(&server);
+    let file = server.post("/export_snapshot", named.clone()).bytes;
+    let import = server.request(reqwest::Method::POST, "/import_snapshot?conversation_id=copy");
+    assert!(Reply::of(import.body(file)).error(501, "unsupported").contains("cannot be validated"));
+
+    server.launch = server.launch.clone().set("--max-running-requests", "2");
+    server.restart();
+    let refusal = server.post("/restore_snapshot", named.clone()).error(409, "incompatible");
+    assert!(refusal.contains("slots=4") && refusal.contains("slots=2"), "{refusal}");
+    server.post("/restore_snapshot", with(named, json!({"rebuild": true}))).ok();
+    chat.say(&server, "More").reused();
 }

@@ -7,5 +7,8 @@ mod worker;
 
 use crate::support::Model;
 
-/// Attention, recurrent, both, and attention that forgets.
-const EVERY_KIND: [Model; 4] = [Model::Llama, Model::Mamba2, Model::Hybrid, Model::SlidingWindow];
+/// Its state is not understood, and so is stored whole.
+const OPAQUE: Model = Model::Generated("opaque.gguf");
+/// Attention, recurrent, both, attention that forgets, and the unknown.
+const EVERY_KIND: [Model; 5] =
+    [Model::Llama, Model::Mamba2, Model::Hybrid, Model::SlidingWindow, OPAQUE];
