@@ -16,6 +16,9 @@ use crate::sys::{decode_text, random_bytes};
 
 pub type Secret = [u8; 32];
 
+/// Not the preamble, which changes with the version while the secret stays.
+const WRAP_LABEL: &str = "snapserve 1 wrapped secret";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     /// It is a bucket, or a folder that caches one.
@@ -72,7 +75,7 @@ impl Identity {
             let (nonce, mut sealed) = (random_bytes(), secret?.to_vec());
             let unique = Nonce::assume_unique_for_key(nonce);
             cipher(key)
-                .seal_in_place_append_tag(unique, Aad::from(preamble()), &mut sealed)
+                .seal_in_place_append_tag(unique, Aad::from(WRAP_LABEL), &mut sealed)
                 .ok()?;
             Some(Wrap { key_id: id_of(key), nonce, secret: sealed.into() })
         };
@@ -86,7 +89,7 @@ impl Identity {
             let (nonce, mut bytes) =
                 (Nonce::assume_unique_for_key(wrap.nonce), wrap.secret.to_vec());
             let secret =
-                cipher(key).open_in_place(nonce, Aad::from(preamble()), &mut bytes).ok()?;
+                cipher(key).open_in_place(nonce, Aad::from(WRAP_LABEL), &mut bytes).ok()?;
             Secret::try_from(&*secret).ok()
         };
         match (self.secret_id, keys) {

@@ -6,9 +6,10 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use twox_hash::XxHash3_64;
 
 use super::{Key, Scope, encode};
-use crate::domain::{BranchName, ConversationId, Result, Selector, StateId, Timestamp};
+use crate::domain::{BranchName, ConversationId, Result, Selector, StateId, Timestamp, Token};
 
 const PAGE_RECORDS: usize = if cfg!(any(test, fuzzing)) { 4 } else { 256 };
 /// How many pages a search by state looks through, which keeps a save's cost flat.
@@ -39,6 +40,11 @@ impl From<&Slot> for Selector {
             Slot::Branch(name) => Self::Branch(name.clone()),
         }
     }
+}
+
+pub fn hash_tokens(tokens: &[Token]) -> u64 {
+    let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
+    XxHash3_64::oneshot(&bytes)
 }
 
 /// One name, with all that a listing shows, so that listing opens no state.

@@ -1,11 +1,15 @@
 //! A state's manifest. Whatever grows with a conversation is a stream that only gains a tail from
 //! turn to turn, cut into chunks that later turns share. So a turn writes a bounded amount of old
 //! text, and no manifest depends on another.
+//!
+//! A state that was read must encode to the chunks that it came from, in any build: naming it
+//! again takes their keys from the encoding, and leaves its manifest as it is.
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::{Flaw, Key, Scope, encode};
+use super::codec::{UNPARSED, check_foreign};
+use super::{Flaw, Key, Scope, decode, encode};
 use crate::domain::{
     Chat, Checkpoint, ConversationId, Digest, Error, Fingerprint, Message, PieceId, PieceRef,
     PrefixKey, Result, Role, Sampling, Span, State, StateBody, StateId, ToolCall, Transcript,
@@ -26,6 +30,7 @@ pub struct Manifest {
     layout: String,
     model_name: String,
     evaluated: u32,
+    /// Temperature, top-p, top-k, min-p, and the frequency, presence and repetition penalties.
     sampling: (f32, f32, u32, f32, f32, f32, f32),
     owner: Option<ConversationId>,
     salt: Option<Digest>,
@@ -35,7 +40,8 @@ pub struct Manifest {
     spans: Stream,
     checkpoints: Stream,
     keys: Stream,
-    /// The messages, then the tools and template arguments as JSON.
+    /// The messages, then the tools and template arguments. Those are not JSON text, because how a
+    /// number is spelt there is up to the library.
     chat: Option<(Stream, Stream)>,
 }
 
@@ -112,8 +118,8 @@ impl Manifest {
             keys: stream(state.keys.iter().flat_map(|key| key.0).collect()),
             chat: chat.as_ref().map(|chat| {
                 let messages = chat.messages.iter().flat_map(|message| encode(&store(message)));
-                let settings = serde_json::json!([chat.tools, chat.template_arguments]);
-                (stream(messages.collect()), stream(settings.to_string().into_bytes()))
+                let settings = encode(&(&chat.tools, &chat.template_arguments));
+                (stream(messages.collect()), stream(settings))
             }),
         }
     }
@@ -127,6 +133,14 @@ impl Manifest {
     /// Reads none of the text.
     pub fn into_pieces(self, chunk: &dyn Fn(Key) -> Result<Vec<u8>>) -> Result<Vec<PieceRef>> {
         items(&[self.spans.join(chunk)?, self.checkpoints.join(chunk)?].concat(), unpack)
+    }
+
+    /// The state of a whole manifest that a caller sent.
+    pub fn into_foreign_state(self) -> Result<State, Flaw> {
+        if let Some((messages, settings)) = &self.chat {
+            check_foreign(&[&messages.tail, &settings.tail])?;
+        }
+        self.into_state(&|_| Err(malformed())).map_err(|_| UNPARSED)
     }
 
     pub fn into_state(self, chunk: &dyn Fn(Key) -> Result<Vec<u8>>) -> Result<State> {
@@ -186,7 +200,7 @@ impl Stream {
 }
 
 fn malformed() -> Error {
-    Flaw::Damaged("its contents do not parse").about("a state's manifest")
+    UNPARSED.about("a state's manifest")
 }
 
 fn items<const N: usize, T>(bytes: &[u8], parse: impl Fn(&[u8; N]) -> T) -> Result<Vec<T>> {
@@ -245,6 +259,6 @@ fn load_chat(mut stream: &[u8], settings: &[u8]) -> Result<Chat> {
             tool_call_id: stored.tool_call_id,
         });
     }
-    let (tools, template_arguments) = serde_json::from_slice(settings).map_err(|_| malformed())?;
+    let (tools, template_arguments) = decode(settings).map_err(|_| malformed())?;
     Ok(Chat { messages, tools, template_arguments })
 }

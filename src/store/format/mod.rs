@@ -1,25 +1,25 @@
 //! The bytes at rest. These types are a promise to users, so they are kept apart from the live
 //! ones, and are the same on disk and in a bucket.
+//!
+//! A struct is stored as an array and a variant under its name. So the order of fields, and every
+//! name and number given here, is frozen: `tests` spells them out. A change takes a new version,
+//! with types of its own beside these.
 
+pub mod archive;
+mod codec;
+mod collection;
 mod envelope;
 mod identity;
 mod key;
 mod ledger;
 mod manifest;
+#[cfg(test)]
+mod tests;
 
+pub use codec::{decode, decode_foreign, encode};
+pub use collection::{Collection, Phase};
 pub use envelope::{Flaw, HEADER_BYTES, Header, Kind, Vault, check_preamble, preamble};
 pub use identity::{Identity, read_keys};
 pub use key::{Key, Scope};
-pub use ledger::{Head, Ledger, Pages, Record, Role, Slot, remember};
+pub use ledger::{Head, Ledger, Pages, Record, Role, Slot, hash_tokens, remember};
 pub use manifest::Manifest;
-
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
-pub fn encode(value: &impl Serialize) -> Vec<u8> {
-    rmp_serde::to_vec(value).expect("stored types are plain data")
-}
-
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Flaw> {
-    rmp_serde::from_slice(bytes).map_err(|_| Flaw::Damaged("its contents do not parse"))
-}

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 
 use super::manifests::rich_state;
 use crate::domain::{ErrorKind, Piece, Snapshot, State, Timestamp};
+use crate::store::format::archive::{Frame, Name};
 use crate::store::format::{Manifest, Slot, decode, encode, preamble};
-use crate::store::shelf::archive::{Frame, Name};
 use crate::store::tests::support::{Drive, Fixture, branch, extend, listed_turn, name};
 
 const MAX_PIECE_BYTES: u64 = 4096;

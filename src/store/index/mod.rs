@@ -22,6 +22,7 @@ use super::format::Key;
 use super::locks::{PATIENCE, stalled};
 use crate::domain::{Error, ErrorKind, Result};
 
+/// To be raised with any change to the tables or to what they mean. Any other version is rebuilt.
 const SCHEMA_VERSION: i64 = 1;
 /// Small, because a commit changes a few bytes in each of many scattered pages.
 const PAGE_BYTES: u64 = 1024;

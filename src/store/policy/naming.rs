@@ -3,14 +3,10 @@
 
 use std::time::Duration;
 
-use twox_hash::XxHash3_64;
-
 use super::eviction::RESPONSE_LIFE;
 use crate::config::{StoreConfig, Trigger};
-use crate::domain::{
-    ConversationId, ErrorKind, Result, Selector, State, StateId, Timestamp, Token,
-};
-use crate::store::format::{Head, Ledger, Pages, Record, Slot, remember};
+use crate::domain::{ConversationId, ErrorKind, Result, Selector, State, StateId, Timestamp};
+use crate::store::format::{Head, Ledger, Pages, Record, Slot, hash_tokens, remember};
 
 /// How a turn ended.
 #[derive(Clone, Debug, Default)]
@@ -56,14 +52,9 @@ pub fn snapshot_id(conversation: &ConversationId, record: &Record) -> String {
     })
 }
 
-fn hash(tokens: &[Token]) -> u64 {
-    let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
-    XxHash3_64::oneshot(&bytes)
-}
-
 fn continues(state: &State, token_count: u32, tokens_hash: u64) -> bool {
     let start = state.transcript.tokens.get(..token_count as usize);
-    start.is_some_and(|start| hash(start) == tokens_hash)
+    start.is_some_and(|start| hash_tokens(start) == tokens_hash)
 }
 
 pub fn head_of(state: &State) -> Head {
@@ -71,7 +62,7 @@ pub fn head_of(state: &State) -> Head {
     Head {
         state: state.id,
         token_count: tokens.len() as u32,
-        tokens_hash: hash(tokens),
+        tokens_hash: hash_tokens(tokens),
         hollow: false,
     }
 }

@@ -7,37 +7,18 @@
 //! A writer that looked before the announcement has finished before the second survey. One that
 //! looked after it takes what it needs off the list, or waits until the removal is over.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
 use super::{Condition, Remote, Tag};
 use crate::domain::{ErrorKind, Result, Timestamp};
-use crate::store::format::{Flaw, Header, Key, Kind, Vault, decode, encode};
+use crate::store::format::{Collection, Flaw, Header, Key, Kind, Phase, Vault, decode, encode};
 
 const PATH: &str = "collection";
 const HEADER: Header = Header { kind: Kind::Collection, tenant: Key([0; 16]), key: Key([0; 16]) };
 /// Stands for a list that cannot be read.
 const ANYTHING: &str = "*";
 const REMOVAL_WAIT: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Phase {
-    Idle,
-    Announced,
-    Removing,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Collection {
-    /// Random, so that no two rounds look alike.
-    pub round: u64,
-    pub phase: Phase,
-    pub began: Timestamp,
-    pub doomed: BTreeSet<String>,
-}
 
 pub struct Sighting {
     /// It was current at this instant or later.

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::collection::{Collection, Phase};
 use super::ledgers::{is_tombstone, stamp};
 use super::{
     CONNECTIONS, CONVERSATIONS, LISTING_PAGE, OBJECTS, RESPONSES, Remote, Tag, contended, key_in,
@@ -15,7 +14,7 @@ use super::{
 use crate::domain::{ErrorKind, Result, Timestamp};
 use crate::store::core::Core;
 use crate::store::disk::Purpose;
-use crate::store::format::{Flaw, Key, Manifest, Scope, decode};
+use crate::store::format::{Collection, Flaw, Key, Manifest, Phase, Scope, decode};
 use crate::store::policy::naming::Edit;
 use crate::sys::in_parallel;
 

@@ -13,7 +13,7 @@ use crate::domain::{ErrorKind, Result, Timestamp};
 use crate::store::conversation::Conversation;
 use crate::store::core::Core;
 use crate::store::disk::Area;
-use crate::store::format::{Key, Ledger};
+use crate::store::format::{Key, Ledger, preamble};
 
 const NOTICES: &str = "notices";
 /// How far apart the replicas' clocks may be before a notice is missed.
@@ -52,7 +52,7 @@ impl Remote {
         self.wants_collection.store(true, Relaxed);
         let path = format!("{}-{conversation}", notices_from(Timestamp::now()));
         self.watch.heard.lock().1.insert(path.clone());
-        self.call(|bucket| bucket.put(&path, b"deleted".to_vec(), Condition::Always)).map(drop)
+        self.call(|bucket| bucket.put(&path, preamble().to_vec(), Condition::Always)).map(drop)
     }
 
     pub(super) fn drop_old_notices(&self, now: Timestamp) -> Result<()> {

@@ -6,11 +6,11 @@ use std::io::Write;
 use parking_lot::Mutex;
 
 use super::Shelf;
-use super::archive::{Frame, Name, unwritable, write_frame};
 use super::snapshots::unknown;
 use super::states::evicted;
 use crate::domain::{ConversationId, Result, Selector, StateId};
 use crate::store::conversation::Current;
+use crate::store::format::archive::{Frame, Name, unwritable, write_frame};
 use crate::store::format::{Manifest, Record, preamble};
 use crate::store::held::Held;
 use crate::store::policy::naming::Edit;

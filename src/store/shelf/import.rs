@@ -5,12 +5,12 @@ use std::io::Read;
 use std::sync::Arc;
 
 use super::Shelf;
-use super::archive::{Frame, Name, invalid, read_bytes, read_frame, unreadable};
 use crate::domain::{
     BranchName, ConversationId, Error, ErrorKind, PieceId, Result, Selector, Snapshot, State,
     StateBody, StateId, Timestamp,
 };
 use crate::store::disk::{Commit, Purpose};
+use crate::store::format::archive::{Frame, Name, invalid, read_bytes, read_frame, unreadable};
 use crate::store::format::{Flaw, Key, Record, Slot, check_preamble, preamble};
 use crate::store::held::Held;
 use crate::store::locks::Pin;
@@ -88,8 +88,10 @@ impl Import<'_> {
                     if !whole && std::mem::replace(&mut hollow, true) {
                         return Err(invalid("more than one state lacks its pieces"));
                     }
-                    let state = manifest.into_state(&|_| Err(invalid("a state is not whole")));
-                    let state = state.map_err(|_| invalid("a state does not parse"))?;
+                    let state = manifest.into_foreign_state().map_err(|flaw| match flaw {
+                        Flaw::Damaged(how) => invalid(&format!("a state is refused ({how})")),
+                        _ => invalid("a state is not whole"),
+                    })?;
                     check_structure(&state).map_err(invalid)?;
                     accept(&state)?;
                     self.add_state(state, whole, from)?;

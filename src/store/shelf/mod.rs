@@ -1,6 +1,5 @@
 //! One tenant's view of the store. Nothing that another tenant stored can be seen through it.
 
-pub(super) mod archive;
 mod export;
 mod import;
 mod inspect;

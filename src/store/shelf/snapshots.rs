@@ -8,7 +8,7 @@ use crate::domain::{
 };
 use crate::store::conversation::Current;
 use crate::store::disk::Purpose;
-use crate::store::format::{Record, Slot, decode, encode};
+use crate::store::format::{Record, Slot, decode_foreign, encode};
 use crate::store::held::Held;
 use crate::store::policy::naming::{Edit, SaveAs, snapshot_id};
 
@@ -126,7 +126,7 @@ impl Shelf {
         cursor: Option<&str>,
     ) -> Result<Page<Snapshot>> {
         let _open = self.core.enter()?;
-        let parse = |cursor| decode::<Slot>(&hex::decode(cursor).ok()?).ok();
+        let parse = |cursor| decode_foreign::<Slot>(&hex::decode(cursor).ok()?).ok();
         let after = cursor.map(|cursor| parse(cursor).ok_or_else(bad_cursor)).transpose()?;
         let limit = limit.max(1);
         let mut records = self.records(conversation, after.as_ref(), limit.saturating_add(1))?;

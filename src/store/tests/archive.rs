@@ -1,5 +1,7 @@
 //! Export and import.
 
+use serde_json::Value;
+
 use super::support::*;
 use crate::domain::{Checkpoint, ErrorKind, State, StateBody, Timestamp};
 use crate::store::{TurnEnd, Worth};
@@ -101,6 +103,22 @@ fn a_well_formed_file_with_an_impossible_state_is_refused() {
     for (harm, problem) in harms {
         let (mut state, fresh) = extend(Some(&first), None, "two");
         harm(&mut state.body);
+        let held = from.shelf.put(State::new(state.body, None), fresh, Worth::Cached).unwrap();
+        from.shelf.save_as("c", &held, turn(1));
+        let refusal = to.shelf.imported("c", &from.shelf.exported("c", Some(turn(1)))).unwrap_err();
+        assert!(refusal.message.contains(problem), "{refusal}");
+    }
+}
+
+#[test]
+fn a_small_file_that_would_take_much_memory_or_stack_is_refused() {
+    let deep = (0..200).fold(Value::Null, |inner, _| Value::Array(vec![inner]));
+    let wide = Value::Array(vec![Value::Null; 2_000_000]);
+    let hidden = serde_json::json!({"$serde_json::private::RawValue": "[0]"});
+    let (from, to) = (Fixture::new(), Fixture::new());
+    for (tool, problem) in [(deep, "parse"), (wide, "2,000,000 values"), (hidden, "parse")] {
+        let (mut state, fresh) = extend(None, None, "one");
+        state.body.transcript.chat.as_mut().unwrap().tools.push(tool);
         let held = from.shelf.put(State::new(state.body, None), fresh, Worth::Cached).unwrap();
         from.shelf.save_as("c", &held, turn(1));
         let refusal = to.shelf.imported("c", &from.shelf.exported("c", Some(turn(1)))).unwrap_err();

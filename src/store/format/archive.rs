@@ -5,8 +5,8 @@ use std::io::{self, Read, Write};
 
 use serde::{Deserialize, Serialize};
 
+use super::{Manifest, Slot, decode_foreign, encode};
 use crate::domain::{ConversationId, Error, ErrorKind, Result, StateId, Timestamp};
-use crate::store::format::{Manifest, Slot, encode};
 
 const MAX_FRAME_BYTES: u32 = 64 << 20;
 /// How much is allocated on the file's word alone.
@@ -14,14 +14,15 @@ const TRUSTED_BYTES: u64 = 8 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub enum Frame {
+    #[serde(rename = "begin")]
     Begin(ConversationId),
     /// With whether its pieces follow: a head may have only its text.
+    #[serde(rename = "state")]
     State(Box<Manifest>, bool),
+    #[serde(rename = "name")]
     Name(Name),
-    End {
-        head: Option<StateId>,
-        names: u64,
-    },
+    #[serde(rename = "end")]
+    End { head: Option<StateId>, names: u64 },
 }
 
 /// The part of a record that its state does not imply.
@@ -57,7 +58,7 @@ pub fn read_frame(from: &mut dyn Read) -> Result<Frame> {
     if blake3::hash(&bytes) != read_bytes(from, 32)?[..] {
         return Err(invalid("a frame does not match its hash"));
     }
-    rmp_serde::from_slice(&bytes).map_err(|_| invalid("a frame does not parse"))
+    decode_foreign(&bytes).map_err(|_| invalid("a frame does not parse"))
 }
 
 /// Memory grows with the bytes that arrive, not with the length that the file claims.
