@@ -17,7 +17,9 @@ use super::memory::{Status, WeakMap};
 use super::policy::naming::Edit;
 use crate::domain::{ConversationId, ErrorKind, Result, Timestamp};
 
-/// Conversations whose turns wait for the disk. Beyond this the oldest are given up.
+/// Conversations whose turns wait for the disk. Beyond this a turn writes its ledger itself.
+const CROWDED: usize = 256;
+/// Reached only while writes fail. Beyond this the oldest are given up.
 const MAX_DIRTY: usize = 1024;
 /// Unwritten states of one conversation, beyond which those that lost their name are let go.
 const MAX_PENDING: usize = 32;
@@ -131,7 +133,14 @@ impl Current {
 impl Core {
     pub fn load(&self, conversation: &Conversation, current: &mut Current) -> Result<Ledger> {
         if current.ledger.is_none() {
-            current.ledger = self.read_ledger(conversation.key)?.map(|(_, ledger)| ledger);
+            match self.read_ledger_or_copy(conversation.key)? {
+                // Written again, so that the index is not the only place that has it.
+                Some(((_, copy), true)) => {
+                    let shared = self.conversations.get(conversation.scope, &conversation.id);
+                    self.stage(&shared, current, copy, None)?;
+                }
+                found => current.ledger = found.map(|((_, ledger), _)| ledger),
+            }
         }
         Ok(current.ledger.get_or_insert_with(|| Ledger::new(conversation.id.clone())).clone())
     }
@@ -161,7 +170,7 @@ impl Core {
         self.edit(&mut self.load(conversation, &mut current)?, |edit| look(edit, &current))
     }
 
-    /// Changes the ledger in memory to name `state`, and has it written behind.
+    /// Changes the ledger in memory to name `state`, and has it written behind if the disk keeps up.
     pub fn change_behind<T>(
         &self,
         conversation: &Arc<Conversation>,
@@ -179,6 +188,11 @@ impl Core {
         ledger.sharing.ahead = self.remote.is_some();
         self.stage(conversation, &mut current, ledger, Some(state))?;
         self.remote.iter().for_each(|remote| remote.send_later(conversation));
+        drop(current);
+        let is_crowded = self.conversations.dirty.lock().len() > CROWDED;
+        if is_crowded && let Err(error) = self.write_ledger(conversation) {
+            tracing::debug!(%error, "a turn waits in memory for the disk");
+        }
         Ok(outcome)
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
@@ -38,6 +38,8 @@ pub struct Core {
     /// Bytes promised to writes in progress, by tenant.
     pub reserved: Mutex<HashMap<Key, u64>>,
     pub collecting: Mutex<()>,
+    /// Calls that are using the ballast's room.
+    pub ballast_borrowers: AtomicUsize,
     pub damage_found: AtomicU64,
     /// Files that the index does not know may be about, as after a crash.
     pub unswept: AtomicBool,
@@ -53,6 +55,7 @@ impl Core {
         remote: Option<Remote>,
     ) -> Result<Arc<Self>> {
         let folder = Folder::open(&config.dir, files)?;
+        folder.make_room_to_start()?;
         let vault = super::disk::open_vault(config, &folder, remote.as_ref())?;
         let core = Self {
             config: config.clone(),
@@ -72,6 +75,7 @@ impl Core {
             chores: Chores::default(),
             reserved: Mutex::default(),
             collecting: Mutex::default(),
+            ballast_borrowers: AtomicUsize::new(0),
             damage_found: AtomicU64::new(0),
             unswept: AtomicBool::new(true),
             gate: RwLock::new(true),

@@ -66,7 +66,7 @@ impl Core {
         Ok(if hollow { held } else { self.waiting.share(held) })
     }
 
-    fn text_anywhere(&self, key: Key) -> Result<Vec<u8>> {
+    pub fn text_anywhere(&self, key: Key) -> Result<Vec<u8>> {
         match (self.text(key), &self.remote) {
             (Err(error), Some(remote)) if error.kind == ErrorKind::Corrupt => {
                 remote.check_up()?;

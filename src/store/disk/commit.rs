@@ -144,7 +144,7 @@ impl Core {
             let mut pages = Vec::new();
             for key in ledger.stored_pages().filter(|_| self.remote.is_some()) {
                 if !self.index.has_page(key)? {
-                    pages.push((key, encode(&self.page(key)?)));
+                    pages.push((key, self.text_anywhere(key)?));
                 }
             }
             for (key, bytes) in pages.into_iter().chain(ledger.page_out(&scope)) {
@@ -185,7 +185,15 @@ impl Core {
             let mut claim =
                 self.locks.claim(plan.objects.keys().copied().chain(ledger).collect())?;
             if self.marks.any_doubt().is_none() {
-                let missing = self.index.missing(plan.objects.keys().copied())?;
+                let mut missing = self.index.missing(plan.objects.keys().copied())?;
+                // A save must not answer for a file that was removed behind the index's back.
+                for &key in plan.objects.keys() {
+                    if !missing.contains(&key) && self.folder.length(Area::Objects, key)?.is_none()
+                    {
+                        self.note_flaw(key, Flaw::Missing);
+                        missing.insert(key);
+                    }
+                }
                 let shared =
                     |key: &Key| plan.objects.get(key).is_some_and(|it| it.0 != Kind::State);
                 claim.release(|key| shared(key) && !missing.contains(key));

@@ -35,6 +35,12 @@ pub struct Folder {
     lock: Mutex<Option<File>>,
 }
 
+/// The file system's bytes.
+pub struct Space {
+    pub size: u64,
+    pub free: u64,
+}
+
 pub fn failed(error: io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => ErrorKind::StorageFull
@@ -109,6 +115,13 @@ impl Folder {
     pub fn overhead(&self) -> u64 {
         let size = |&area| fs::metadata(self.area(area)).map_or(0, |about| about.blocks() * 512);
         AREAS.iter().map(size).sum::<u64>() + 2 * self.block
+    }
+
+    /// Nothing, where the file system does not say.
+    pub fn space(&self) -> Option<Space> {
+        let about = rustix::fs::statvfs(&self.root).ok().filter(|about| about.f_blocks > 0)?;
+        let bytes = |blocks: u64| blocks.saturating_mul(about.f_frsize).min(i64::MAX as u64);
+        Some(Space { size: bytes(about.f_blocks), free: bytes(about.f_bavail) })
     }
 
     /// The keys in an area, read as they are asked for.

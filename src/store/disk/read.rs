@@ -44,6 +44,23 @@ impl Core {
         }
     }
 
+    /// Trusts a file again that has passed its check, as after it was put back from a backup.
+    pub fn note_sound(&self, tenant: Key, key: Key) -> Result<()> {
+        if self.index.missing([key])?.is_empty() {
+            return Ok(());
+        }
+        let _claim = self.locks.claim(vec![key])?;
+        let Ok(bytes) = self.try_object(key, |payload| self.folder.cost(payload.len()))? else {
+            return Ok(());
+        };
+        self.folder
+            .sync(&[self.folder.path(Area::Objects, key), self.folder.area(Area::Objects)])?;
+        self.index.write(|change| {
+            change.set_bytes(tenant, key, bytes);
+            change.set_damaged(key, false)
+        })
+    }
+
     pub fn count_damage(&self, key: Key, flaw: Flaw) {
         self.damage_found.fetch_add(1, Relaxed);
         tracing::error!(file = %key, ?flaw, "a stored file failed its check");
@@ -74,12 +91,17 @@ impl Core {
 
     /// A ledger and its tenant. The index's copy stands in for a damaged file.
     pub fn read_ledger(&self, key: Key) -> Result<Option<(Key, Ledger)>> {
+        Ok(self.read_ledger_or_copy(key)?.map(|(found, _)| found))
+    }
+
+    /// With whether it is the copy.
+    pub fn read_ledger_or_copy(&self, key: Key) -> Result<Option<((Key, Ledger), bool)>> {
         let mut file = Vec::new();
         if self.folder.read(&self.folder.path(Area::Ledgers, key), &mut file)?.is_none() {
             return Ok(None);
         }
         match self.open_ledger(key, file) {
-            Ok(found) => Ok(Some(found)),
+            Ok(found) => Ok(Some((found, false))),
             Err(flaw @ Flaw::Version(_)) => {
                 self.note_flaw(key, flaw);
                 Err(flaw.about("the conversation's ledger"))
@@ -87,7 +109,7 @@ impl Core {
             Err(flaw) => {
                 self.count_damage(key, flaw);
                 let copy = self.index.ledger(key)?.map(|(_, copy)| self.open_ledger(key, copy));
-                copy.and_then(Result::ok).map(Some).ok_or_else(|| {
+                copy.and_then(Result::ok).map(|found| Some((found, true))).ok_or_else(|| {
                     ErrorKind::Corrupt.because(
                         "the conversation's ledger is damaged; restore it from a backup, \
                          or delete the conversation",

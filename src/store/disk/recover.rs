@@ -12,12 +12,9 @@ use crate::domain::{ErrorKind, Result, Timestamp};
 use crate::store::core::Core;
 use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, Role, Scope};
 use crate::store::index::StateRow;
-use crate::store::policy::eviction::headroom;
 
 /// Present only while no server runs and no stray file is about.
 const TIDY: &str = "tidy";
-/// Disk space that is given up when a delete finds the disk full.
-const BALLAST: &str = "ballast";
 const BATCH: usize = 512;
 
 /// Files and states that the index is about to learn.
@@ -67,31 +64,6 @@ impl Core {
         self.folder.write(&self.folder.root().join(TIDY), &[])
     }
 
-    pub fn lay_ballast(&self) {
-        let path = self.folder.root().join(BALLAST);
-        let bytes = (headroom(self.config.max_disk_bytes) / 4).min(1 << 20);
-        if path.metadata().is_ok_and(|about| about.len() == bytes) {
-            return;
-        }
-        // Not zeros, which a compressing file system would not store.
-        let mut noise = vec![0; bytes as usize];
-        blake3::Hasher::new().finalize_xof().fill(&mut noise);
-        if let Err(error) = self.folder.write(&path, &[&noise]) {
-            tracing::warn!(%error, "cannot set disk space aside for deleting");
-        }
-    }
-
-    /// Runs `work`, and once more with some space freed if the disk is full.
-    pub fn with_ballast<T>(&self, mut work: impl FnMut() -> Result<T>) -> Result<T> {
-        match work() {
-            Err(error) if error.kind == ErrorKind::StorageFull => {
-                self.folder.remove(&self.folder.root().join(BALLAST))?;
-                work()
-            }
-            outcome => outcome,
-        }
-    }
-
     /// Makes the index agree with one ledger's file. Files that the index did not know are checked
     /// and synced first, since a crash may have cut them short.
     pub(super) fn reconcile(&self, key: Key) -> Result<()> {
@@ -102,6 +74,8 @@ impl Core {
             (Ok(None) | Err(_), _) => return Ok(()),
         };
         let scope = self.vault.scope_of(tenant);
+        let response = ledger.as_ref().filter(|ledger| ledger.conversation.is_response());
+        let response = response.and_then(|it| Some(scope.state(it.head.as_ref()?.state)));
         let row = ledger.map(|ledger| self.ledger_row(&scope, &ledger));
         let (mut found, mut pages) = (Found::default(), HashMap::new());
         let mut links = row.as_ref().map(|row| row.links.clone()).unwrap_or_default();
@@ -130,6 +104,8 @@ impl Core {
                 .iter()
                 .for_each(|&(tenant, key, bytes)| change.set_bytes(tenant, key, bytes));
             found.states.iter().try_for_each(|row| change.add_state(row.clone()))?;
+            // Only the index knew when a response was last used, and a guess must not end it early.
+            response.into_iter().try_for_each(|head| change.touch(head, Timestamp::now()))?;
             change.set_ledger((tenant, key), row.as_ref(), &pages).map(drop)
         })?;
         found.states.iter().for_each(|row| self.filter.add(&row.prefixes));

@@ -67,14 +67,13 @@ impl Export {
         write_frame(to, &Frame::Begin(self.conversation.clone()))?;
         let (mut states, mut pieces) = (HashSet::new(), HashSet::new());
         let head = self.head.as_ref().map(|head| head.id);
-        for id in self.records.iter().map(|record| record.state).chain(head) {
+        // Names first: a head can have lost its pieces while a name for the same state keeps them.
+        let named = self.records.iter().map(|record| (record.state, None));
+        for (id, held) in named.chain(self.head.iter().map(|head| (head.id, Some(head.clone())))) {
             if !states.insert(id) {
                 continue;
             }
-            let held = match &self.head {
-                Some(head) if head.id == id => head.clone(),
-                _ => self.shelf.hold_named(&self.conversation, id)?,
-            };
+            let held = held.map_or_else(|| self.shelf.hold_named(&self.conversation, id), Ok)?;
             write_frame(to, &Frame::State(Box::new(Manifest::whole(&held)), !held.is_hollow()))?;
             let buffer = Mutex::new(Vec::new());
             for piece in held.pieces().filter(|piece| !held.is_hollow() && pieces.insert(piece.id))

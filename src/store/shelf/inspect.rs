@@ -1,17 +1,14 @@
-//! Looking over a tenant's conversations: what there is, what it takes, and whether it is sound.
+//! Looking over a tenant's conversations: what there is, and what it takes.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::time::Duration;
 
 use super::{Page, Shelf, bad_cursor};
-use crate::domain::{ConversationId, ErrorKind, Result, Selector, StateId, Timestamp, Usage};
-use crate::store::disk::{Commit, Purpose};
-use crate::store::format::{Key, Ledger, Record};
+use crate::domain::{ConversationId, Result, StateId, Timestamp, Usage};
+use crate::store::format::{Ledger, Record};
 use crate::store::index::Listed;
 
-const BATCH: usize = 256;
-/// How many sound pieces a check remembers, so that shared ones are read once.
-const REMEMBERED: usize = 1 << 16;
+pub(super) const BATCH: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConversationSummary {
@@ -20,26 +17,6 @@ pub struct ConversationSummary {
     pub head: Option<StateId>,
     pub token_count: u32,
     pub updated: Timestamp,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Verified {
-    pub checked: u64,
-    pub damaged: Vec<Damaged>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Damaged {
-    pub conversation: ConversationId,
-    pub selector: Selector,
-    pub problem: String,
-}
-
-/// What a check has read so far.
-#[derive(Default)]
-struct Seen {
-    on_disk: HashMap<Key, Result<()>>,
-    sound_in_bucket: HashSet<Key>,
 }
 
 impl Shelf {
@@ -95,91 +72,22 @@ impl Shelf {
         }
     }
 
-    /// Reads every snapshot's files from the disk and the bucket, and checks them. A damaged file
-    /// is reported, and written again if this replica has a good copy.
-    pub fn verify(&self, conversation: Option<&ConversationId>) -> Result<Verified> {
-        let (mut verified, mut seen) = (Verified::default(), Seen::default());
-        let mut check = |conversation: &ConversationId| {
-            self.each_record(conversation, |record| {
-                verified.checked += 1;
-                match self.check(conversation, &record, &mut seen) {
-                    Err(error)
-                        if matches!(error.kind, ErrorKind::Corrupt | ErrorKind::Incompatible) =>
-                    {
-                        let (conversation, selector) =
-                            (conversation.clone(), (&record.slot).into());
-                        verified.damaged.push(Damaged {
-                            conversation,
-                            selector,
-                            problem: error.message,
-                        });
-                        Ok(())
-                    }
-                    other => other,
-                }
-            })
-        };
-        if let Some(conversation) = conversation {
-            check(conversation)?;
-            return Ok(verified);
-        }
-        let mut cursor = None;
-        loop {
-            let page = self.conversations(BATCH, cursor.as_deref())?;
-            page.items.iter().try_for_each(|summary| check(&summary.conversation))?;
-            cursor = page.next_cursor;
-            if cursor.is_none() {
-                return Ok(verified);
-            }
-        }
-    }
-
-    /// Visits the listed records without keeping the conversation from its turns.
-    fn each_record(
+    /// Visits the listed records without keeping the conversation from its turns, or the store
+    /// from closing.
+    pub(super) fn each_record(
         &self,
         conversation: &ConversationId,
         mut visit: impl FnMut(Record) -> Result<()>,
     ) -> Result<()> {
         let mut after = None;
         loop {
-            let _open = self.core.enter()?;
+            let open = self.core.enter()?;
             let records = self.records(conversation, after.as_ref(), BATCH)?;
+            drop(open);
             let Some(last) = records.last() else { return Ok(()) };
             after = Some(last.slot.clone());
             records.into_iter().try_for_each(&mut visit)?;
         }
-    }
-
-    fn check(&self, conversation: &ConversationId, record: &Record, seen: &mut Seen) -> Result<()> {
-        let (core, key) = (&self.core, self.scope.state(record.state));
-        if seen.on_disk.len() + seen.sound_in_bucket.len() > REMEMBERED {
-            *seen = Seen::default();
-        }
-        let held = core.view(&self.conversation(conversation), |edit, current| {
-            let still_there = edit.get(&record.slot)?.is_some_and(|it| it.state == record.state);
-            still_there.then(|| core.named(&self.scope, record.state, false, current)).transpose()
-        })?;
-        let Some(held) = held else { return Ok(()) };
-        let mut outcome = Ok(());
-        for key in core.index.state(key)?.iter().flat_map(|row| row.objects()) {
-            let is_expected = match core.remote {
-                Some(_) => core.index.bytes(key)?.is_some(),
-                None => !held.0.loose.lock().contains_key(&key),
-            };
-            if is_expected {
-                let read = || core.object(key, "a file of the snapshot", |_| ());
-                outcome = outcome.and(seen.on_disk.entry(key).or_insert_with(read).clone());
-            }
-        }
-        if let Some(remote) = &core.remote {
-            outcome = core.check_in_bucket(remote, &held, &mut seen.sound_in_bucket).and(outcome);
-        }
-        if outcome.is_err()
-            && let Err(error) = core.commit(&mut Commit::new(self.scope, Purpose::Now, vec![held]))
-        {
-            tracing::debug!(%error, "a damaged snapshot has no good copy");
-        }
-        outcome
     }
 
     /// What this tenant uses, or one of its conversations with all that it shares.

@@ -6,12 +6,14 @@ mod inspect;
 mod snapshots;
 mod states;
 mod turns;
+mod verify;
 
 use std::sync::Arc;
 
-pub use inspect::{ConversationSummary, Damaged, Verified};
+pub use inspect::ConversationSummary;
 pub use snapshots::Deleted;
 pub use turns::Turn;
+pub use verify::{Damaged, Verified};
 
 use super::conversation::Conversation;
 use super::core::Core;

@@ -1,11 +1,14 @@
 //! What is written, what is kept where, and what goes when room runs out.
 
+use std::fs::File;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::faulty::{Fault, Faulty};
 use super::support::*;
 use crate::domain::{ConversationId, ErrorKind, Tenant, Tier, Timestamp};
+use crate::store::disk::{Purpose, RealFiles};
+use crate::store::policy::naming::Edit;
 use crate::store::{SaveAs, Store, Worth};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -216,4 +219,55 @@ fn turns_are_written_behind_unasked_and_warmed_at_the_next_start() {
     eventually(&|| shelf.snapshot(&name("c"), None).unwrap().0.tier == Tier::Ram);
     assert_eq!(shelf.find(state.keys[0], 5), Ok(vec![state.id]));
     assert_eq!(shelf.find(prefix(&[1]), 5), Ok(Vec::new()));
+}
+
+#[test]
+fn turns_that_outrun_the_writer_wait_for_the_disk_and_none_is_forgotten() {
+    let mut it = Fixture::new();
+    for number in 0..1100 {
+        it.shelf.chat(&number.to_string(), "x");
+    }
+    it.restart();
+    assert_eq!(it.store.gauges().conversations, 1100);
+}
+
+#[test]
+fn an_expiry_that_is_cut_short_anywhere_is_finished_after_a_restart() {
+    for operations in 0.. {
+        let files = Arc::<Faulty>::default();
+        let it = Fixture::on(scratch(), files.clone(), |_| {});
+        let brief = SaveAs { ttl: Some(DAY), ..at(turn(1)) };
+        it.shelf.save(&name("c"), &it.shelf.cache(None, None, "brief"), brief).unwrap();
+        it.store.core.settle().unwrap();
+        let later = Timestamp::now().after(2 * DAY);
+        files.arm(Fault::Image(operations));
+        it.store.core.tick(later).unwrap();
+        let Some(image) = files.take_image() else { return assert!(operations > 3) };
+        let after = Fixture::on(image, Arc::new(RealFiles), |_| {});
+        after.store.core.tick(later).unwrap();
+        assert_eq!(after.store.gauges().snapshots, 0, "killed at operation {operations}");
+    }
+}
+
+#[test]
+fn a_response_in_use_outlives_the_index_that_knew_of_its_use() {
+    let mut it = Fixture::new();
+    let response = ConversationId::of_response(&"resp_1".parse().unwrap());
+    it.shelf.set_head(&response, &it.shelf.cache(None, None, "stored")).unwrap();
+    let core = &it.store.core;
+    let written = |edit: &mut Edit| {
+        edit.ledger.updated = edit.now.before(40 * DAY);
+        Ok(())
+    };
+    it.flush();
+    let conversation = core.conversations.get(core.vault.scope(&Tenant::default()), &response);
+    core.change(&conversation, None, Purpose::Delete, written).unwrap();
+    it.store.close().unwrap();
+    for file in it.files("objects") {
+        File::open(file).unwrap().set_modified(SystemTime::now() - 40 * DAY).unwrap();
+    }
+    std::fs::remove_file(it.config.dir.join("index.sqlite")).unwrap();
+    it.reopen();
+    it.store.core.tick(Timestamp::now()).unwrap();
+    assert!(it.shelf.head(&response).unwrap().is_some());
 }

@@ -99,11 +99,24 @@ fn the_index_stands_in_for_a_damaged_ledger_and_without_it_the_conversation_can_
     assert_eq!(it.shelf.restore("c", turn(1)), Ok(saved.state));
 
     it.store.close().unwrap();
+    flip(&it.files("conversations")[0], 101);
     fs::remove_file(it.config.dir.join("index.sqlite")).unwrap();
     it.reopen();
     assert_eq!(kind(it.shelf.restore("c", turn(1))), ErrorKind::Corrupt);
     it.shelf.delete_conversation(&name("c")).unwrap();
     it.assert_empties();
+}
+
+#[test]
+fn a_page_that_cannot_be_read_fails_the_check_under_its_conversations_name() {
+    let it = Fixture::new();
+    let state = it.shelf.cache(None, None, "one");
+    for number in 1..=5 {
+        it.shelf.save_as("long", &state, turn(number));
+    }
+    it.files("objects").iter().for_each(|file| flip(file, 100));
+    let refusal = it.shelf.verify(None).unwrap_err();
+    assert!(refusal.message.starts_with(r#"in "long", "#), "{refusal}");
 }
 
 #[test]

@@ -16,6 +16,9 @@ pub enum Fault {
     Once(usize),
     /// The Nth and all later ones fail, as when the process dies there.
     From(usize),
+    /// Nothing fails, but the Nth takes a copy of what `kill -9` would leave just before it. Unlike
+    /// a failure, that gives the caller no chance to put the index right.
+    Image(usize),
 }
 
 /// What survives the end of the process.
@@ -40,6 +43,7 @@ struct Disk {
     fault: Option<Fault>,
     operations: usize,
     struck: bool,
+    image: Option<TempDir>,
     /// Each file's synced contents.
     inodes: Vec<Vec<u8>>,
     entries: BTreeMap<PathBuf, usize>,
@@ -47,15 +51,50 @@ struct Disk {
 }
 
 impl Disk {
-    fn step(&mut self) -> io::Result<()> {
+    fn step(&mut self, path: &Path) -> io::Result<()> {
         self.operations += 1;
         let (fails, kind) = match self.fault {
             Some(Fault::Once(n)) => (self.operations == n + 1, io::ErrorKind::StorageFull),
             Some(Fault::From(n)) => (self.operations > n, io::ErrorKind::Other),
-            None => return Ok(()),
+            Some(Fault::Image(n)) if self.operations == n + 1 => {
+                let root = path.ancestors().find(|it| it.ends_with("store")).unwrap();
+                self.image = Some(self.image(root.parent().unwrap(), Cut::Kill));
+                return Ok(());
+            }
+            Some(Fault::Image(_)) | None => return Ok(()),
         };
         self.struck |= fails;
         if fails { Err(kind.into()) } else { Ok(()) }
+    }
+
+    fn image(&self, root: &Path, cut: Cut) -> TempDir {
+        let image = scratch();
+        let mut files: BTreeMap<PathBuf, Vec<u8>> = BTreeMap::new();
+        for path in files_under(root) {
+            let survives = match (cut, path.file_name().unwrap().to_str().unwrap()) {
+                (_, "index.sqlite-shm") => false,
+                (Cut::Kill, _) | (_, "index.sqlite") => true,
+                (Cut::PowerSparing(_), "index.sqlite-wal") => true,
+                _ => false,
+            };
+            files.extend(survives.then(|| (path.clone(), fs::read(path).unwrap())));
+        }
+        let paths: BTreeSet<_> = self.entries.keys().chain(self.synced_entries.keys()).collect();
+        for path in paths {
+            let entries = match cut {
+                Cut::Kill => continue,
+                Cut::PowerSparing(area) if path.parent().unwrap().ends_with(area) => &self.entries,
+                _ => &self.synced_entries,
+            };
+            files
+                .extend(entries.get(path).map(|&inode| (path.clone(), self.inodes[inode].clone())));
+        }
+        for (path, bytes) in files {
+            let copy = image.path().join(path.strip_prefix(root).unwrap());
+            fs::create_dir_all(copy.parent().unwrap()).unwrap();
+            fs::write(copy, bytes).unwrap();
+        }
+        image
     }
 }
 
@@ -74,40 +113,18 @@ impl Faulty {
 
     /// A copy of `root` as the next start would find it.
     pub fn image(&self, root: &Path, cut: Cut) -> TempDir {
-        let (disk, image) = (self.0.lock(), scratch());
-        let mut files: BTreeMap<PathBuf, Vec<u8>> = BTreeMap::new();
-        for path in files_under(root) {
-            let survives = match (cut, path.file_name().unwrap().to_str().unwrap()) {
-                (_, "index.sqlite-shm") => false,
-                (Cut::Kill, _) | (_, "index.sqlite") => true,
-                (Cut::PowerSparing(_), "index.sqlite-wal") => true,
-                _ => false,
-            };
-            files.extend(survives.then(|| (path.clone(), fs::read(path).unwrap())));
-        }
-        let paths: BTreeSet<_> = disk.entries.keys().chain(disk.synced_entries.keys()).collect();
-        for path in paths {
-            let entries = match cut {
-                Cut::Kill => continue,
-                Cut::PowerSparing(area) if path.parent().unwrap().ends_with(area) => &disk.entries,
-                _ => &disk.synced_entries,
-            };
-            files
-                .extend(entries.get(path).map(|&inode| (path.clone(), disk.inodes[inode].clone())));
-        }
-        for (path, bytes) in files {
-            let copy = image.path().join(path.strip_prefix(root).unwrap());
-            fs::create_dir_all(copy.parent().unwrap()).unwrap();
-            fs::write(copy, bytes).unwrap();
-        }
-        image
+        self.0.lock().image(root, cut)
+    }
+
+    pub fn take_image(&self) -> Option<TempDir> {
+        self.0.lock().image.take()
     }
 }
 
 impl Files for Faulty {
     fn write(&self, path: &Path, parts: &[&[u8]]) -> io::Result<()> {
         let mut disk = self.0.lock();
-        let outcome = disk.step();
+        let outcome = disk.step(path);
         let bytes = parts.concat();
         RealFiles.write(path, &[&bytes[..bytes.len() / if outcome.is_ok() { 1 } else { 2 }]])?;
         let fresh = disk.inodes.len();
@@ -119,7 +136,7 @@ impl Files for Faulty {
 
     fn sync(&self, path: &Path) -> io::Result<()> {
         let disk = &mut *self.0.lock();
-        disk.step()?;
+        disk.step(path)?;
         if let Some(&inode) = disk.entries.get(path) {
             disk.inodes[inode] = fs::read(path)?;
             return Ok(());
@@ -132,7 +149,7 @@ impl Files for Faulty {
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let mut disk = self.0.lock();
-        disk.step()?;
+        disk.step(from)?;
         let inode = disk.entries.remove(from).unwrap();
         disk.entries.insert(to.to_owned(), inode);
         RealFiles.rename(from, to)
@@ -140,13 +157,13 @@ impl Files for Faulty {
 
     fn remove(&self, path: &Path) -> io::Result<()> {
         let mut disk = self.0.lock();
-        disk.step()?;
+        disk.step(path)?;
         disk.entries.remove(path);
         RealFiles.remove(path)
     }
 
     fn read(&self, path: &Path, buffer: &mut Vec<u8>) -> io::Result<usize> {
-        self.0.lock().step()?;
+        self.0.lock().step(path)?;
         RealFiles.read(path, buffer)
     }
 }

@@ -223,3 +223,20 @@ fn a_folder_of_its_own_never_becomes_a_cache_nor_the_reverse() {
     let refusal = open_with(&cache.config, Arc::new(RealFiles)).err().unwrap();
     assert!(refusal.message.contains("cache of a bucket"), "{refusal}");
 }
+
+#[test]
+fn an_export_has_the_pieces_of_a_save_whose_state_is_also_a_cold_head() {
+    let (bucket, [a]) = fleet();
+    let (other, head) = (a.shelf.cache(None, None, "other"), a.shelf.cache(None, None, "head"));
+    a.shelf.save_as("c", &head, branch("z"));
+    for number in 0..12 {
+        a.shelf.save_as("c", &other, branch(&number.to_string()));
+    }
+    let mut sweeper = Sweeper::on(&a);
+    sweeper.now = sweeper.now.after(a.config.cold_retention);
+    sweeper.round();
+    let (fresh, to) = (replica(&bucket), Fixture::new());
+    assert!(fresh.shelf.head(&name("c")).unwrap().unwrap().is_hollow());
+    to.shelf.imported("c", &fresh.shelf.exported("c", None)).unwrap();
+    to.shelf.restore("c", branch("z")).unwrap();
+}

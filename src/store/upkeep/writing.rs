@@ -49,7 +49,10 @@ impl Core {
         {
             failures.extend(self.write_state(key, Purpose::Now).err().map(|error| (key, error)));
         }
-        let mut outcome = self.record_touches();
+        if let Err(error) = self.record_touches() {
+            tracing::debug!(%error, "the latest uses of states are not recorded");
+        }
+        let mut outcome = Ok(());
         for conversation in self.conversations.dirty(Duration::ZERO) {
             outcome = outcome.and(self.write_ledger(&conversation));
         }
@@ -92,23 +95,25 @@ impl Core {
         if touches.is_empty() {
             return Ok(());
         }
-        self.index
-            .write(|change| touches.into_iter().try_for_each(|(key, at)| change.touch(key, at)))
+        let recorded = self
+            .index
+            .write(|change| touches.iter().try_for_each(|(&key, &at)| change.touch(key, at)));
+        // Kept for the next try, or a full disk would make what is in use look idle.
+        recorded.inspect_err(|_| touches.into_keys().for_each(|key| self.chores.touch(key)))
     }
 
     /// The frequent chores.
     pub fn tick(&self, now: Timestamp) -> Result<()> {
-        self.record_touches()?;
-        let mut outcome = Ok(());
+        let mut outcome = self.record_touches();
         // A bucket's ledgers expire when it is collected.
         let due = if self.remote.is_none() { self.index.due(now)? } else { Vec::new() };
         for (tenant, key) in due {
-            if let Err(error) = self.expire(tenant, key, now) {
+            if let Err(error) = self.with_ballast(|| self.expire(tenant, key, now)) {
                 self.index.write(|change| change.set_due(key, Some(now.after(PATIENCE))))?;
                 outcome = Err(error);
             }
         }
-        self.collect()?;
+        self.with_ballast(|| self.collect())?;
         if self.marks.count() > 0 {
             self.settle()?;
         }
@@ -121,8 +126,11 @@ impl Core {
         for key in self.waiting.keys(Status::Stranded) {
             self.waiting.set_status(key, Status::Due);
         }
-        self.record_touches()?;
-        self.evict_idle(now.before(self.config.cold_retention))
+        self.lay_ballast();
+        self.with_ballast(|| {
+            self.record_touches()?;
+            self.evict_idle(now.before(self.config.cold_retention))
+        })
     }
 
     /// Drops a ledger's expired names, and its automatic turns whose state was evicted.
@@ -134,26 +142,32 @@ impl Core {
         let conversation = self.conversations.get(scope, &ledger.conversation);
         let mut due = None;
         if let Some(head) = ledger.head.filter(|_| ledger.conversation.is_response()) {
+            self.record_touches()?;
             let used = self.index.state(scope.state(head.state))?.map(|row| row.used);
             let lapses = used.unwrap_or(now).max(ledger.updated).after(RESPONSE_LIFE);
             if lapses <= now {
                 let mut states = self.erase(&conversation)?;
                 states.extend(self.owned_by(key)?);
-                return self.purge(states, false);
+                return self.with_ballast(|| self.purge(states.clone(), false));
             }
             due = Some(lapses);
         }
         let written = self.change(&conversation, None, Purpose::Delete, |edit| {
+            let listed = edit.ledger.count();
             let expired = edit.expire(now)?;
             for record in edit.ledger.automatic(edit.pages)? {
                 if self.tier(scope.state(record.state))?.is_none() {
                     edit.ledger.remove(&record.slot, edit.pages)?;
                 }
             }
-            let due = edit.ledger.next_expiry().or(due);
-            self.index.write(|change| change.set_due(key, due))?;
+            // A changed ledger must stay due until its commit, which gives it its next date.
+            if edit.ledger.count() == listed {
+                let due = edit.ledger.next_expiry().or(due);
+                self.index.write(|change| change.set_due(key, due))?;
+            }
             Ok(expired)
         })?;
-        self.purge(written.outcome.into_iter().map(|id| scope.state(id)).collect(), false)
+        let states: Vec<_> = written.outcome.into_iter().map(|id| scope.state(id)).collect();
+        self.with_ballast(|| self.purge(states.clone(), false))
     }
 }

@@ -180,6 +180,65 @@ fn a_full_disk_refuses_saves_keeps_the_old_version_and_stops_nothing_else() {
 }
 
 #[test]
+fn cached_states_make_way_on_a_disk_that_is_smaller_than_the_budget() {
+    let launch = Launch::new(Model::Llama);
+    let mount = launch.path("disk");
+    let _disk = SmallDisk::mount(&mount);
+    let mut server = launch.set("--snapshot-dir", mount.join("store")).start();
+    let mut first = Dialogue::named("first");
+    first.say(&server, filler(0, 300));
+    let size = server.post("/get_snapshot_info", json!({"conversation_id": "first"})).ok();
+    let token_bytes = size["size_bytes"].as_u64().unwrap() / first.tokens;
+
+    let mut traffic = 0;
+    for topic in 1.. {
+        let turn =
+            Dialogue::default().say_with(&server, filler(topic, 900), json!({"max_tokens": 2}));
+        traffic += turn.count("computed_tokens") * token_bytes;
+        if traffic > 24 << 20 {
+            break;
+        }
+    }
+    let mut last = Dialogue::named("last");
+    last.say(&server, filler(1000, 3000));
+    last.save(&server);
+    server.restart();
+    first.say(&server, "Next").reused();
+    last.say(&server, "Next").reused();
+}
+
+#[test]
+fn a_server_starts_on_a_full_disk_and_expiry_frees_it() {
+    let launch = Launch::new(Model::Llama);
+    let mount = launch.path("disk");
+    let (disk, store) = (SmallDisk::mount(&mount), mount.join("store"));
+    let mut server = launch.set("--snapshot-dir", &store).start();
+    let mut chat = Dialogue::named("c");
+    chat.say(&server, "Hello");
+    chat.save(&server);
+    assert!(server.terminate().success());
+    let before = files(&store.join("objects")).len();
+
+    disk.fill();
+    server.restart();
+    assert!(!server.log().contains("rebuilding"));
+    assert_eq!(listed(&server, "c"), "1");
+    std::fs::remove_file(mount.join("filler")).unwrap();
+    server.restart();
+
+    // Under a conversation that has a head, so that this name is all that keeps the state.
+    Dialogue::default().say_with(&server, filler(1, 900), json!({"rid": "r", "reuse": "off"}));
+    let brief = json!({"rid": "r", "conversation_id": "c", "branch_name": "b", "ttl_seconds": 3});
+    server.post("/save_snapshot", brief).ok();
+    assert!(server.terminate().success());
+    disk.fill();
+    server.restart();
+    wait_for("the expired state to go", || {
+        (files(&store.join("objects")).len() == before).then_some(())
+    });
+}
+
+#[test]
 fn the_latest_conversations_are_warmed_at_start_if_asked() {
     for (flag, source) in
         [("--snapshot-auto-restore", "ram"), ("--no-snapshot-auto-restore", "disk")]

@@ -209,3 +209,38 @@ fn the_health_check_logs_or_skips_a_sick_state_and_the_conversation_keeps_its_te
         assert_eq!((saved, &*listed(&server, "c"), next["reuse"]["miss_reason"].clone()), expected);
     }
 }
+
+#[test]
+fn a_save_does_not_count_on_files_that_were_removed_by_hand() {
+    let mut server = Server::start(Model::Llama);
+    let (_, objects) = saved(&server, "first", 1);
+    server.restart();
+    objects.iter().for_each(|file| fs::remove_file(file).unwrap());
+    // The same text, and so the same pieces.
+    saved(&server, "second", 1);
+    server.restart();
+    restore(&server, json!({"conversation_id": "second"}));
+}
+
+#[test]
+fn verifying_takes_back_a_file_from_a_backup_and_rewrites_a_damaged_ledger() {
+    let mut server = Launch::new(Model::Llama).args(["--no-enable-memory-tiers"]).start();
+    let (chat, objects) = saved(&server, "c", 1);
+    let store = server.launch.store();
+    let damaged =
+        |server: &Server| server.post("/verify_snapshots", json!({})).ok()["damaged"].clone();
+    server.restart();
+    let piece = objects.iter().max_by_key(|file| file.metadata().unwrap().len()).unwrap();
+    let backup = fs::read(piece).unwrap();
+    fs::write(piece, "damaged").unwrap();
+    assert_ne!(damaged(&server), json!([]));
+    fs::write(piece, backup).unwrap();
+    fs::write(&files(&store.join("conversations"))[0], "damaged").unwrap();
+    assert_eq!(damaged(&server), json!([]));
+    Dialogue { id: None, ..chat }.say(&server, "Next").reused();
+
+    server.kill9();
+    fs::remove_file(store.join("index.sqlite")).unwrap();
+    server.restart();
+    restore(&server, json!({"conversation_id": "c"}));
+}
