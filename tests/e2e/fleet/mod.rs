@@ -4,6 +4,8 @@ mod privacy;
 mod replicas;
 mod seaweed;
 
+pub use seaweed::Seaweed;
+
 use crate::support::{Client, Value, json, user};
 
 const CHAT: &str = "/v1/chat/completions";

@@ -85,7 +85,11 @@ impl Seaweed {
 
     /// A replica with a folder of its own, whose keys come from a credentials file.
     pub fn replica(&self, model: Model, prefix: &str) -> Launch {
-        let launch = Launch::new(model).set("--snapshot-remote", format!("s3://fleet/{prefix}"));
+        self.join(Launch::new(model), prefix)
+    }
+
+    pub fn join(&self, launch: Launch, prefix: &str) -> Launch {
+        let launch = launch.set("--snapshot-remote", format!("s3://fleet/{prefix}"));
         let file = launch.path("credentials");
         let keys =
             format!("[default]\naws_access_key_id = {KEY_ID}\naws_secret_access_key = {SECRET}\n");
@@ -104,6 +108,10 @@ impl Seaweed {
             }
             contents
         })
+    }
+
+    pub fn put(&self, path: &str, bytes: Vec<u8>) {
+        self.runtime.block_on(self.s3.put(&path.into(), bytes.into())).unwrap();
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod damage;
+mod format;
 mod naming;
 mod restoring;
 mod transfer;

@@ -1,0 +1,173 @@
+//! What version 1 stored stays readable. `tests/fixtures/format-1` is never made again, so a failure
+//! here means that this build breaks users' stores.
+//!
+//! Beside each store is a file of calls, with the replies that the build which made it gave.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use reqwest::Method;
+
+use crate::fleet::Seaweed;
+use crate::support::*;
+
+const ADMIN: &str = "admin-key";
+/// Another CPU rounds differently. Each expected token leads the next by six times this.
+const ROUNDING: f64 = 0.05;
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1").join(name)
+}
+
+/// Each file's path within a stored folder, and its bytes.
+fn contents(name: &str) -> impl Iterator<Item = (String, Vec<u8>)> {
+    files(&fixture(name)).into_iter().map(move |file| {
+        let path = file.strip_prefix(fixture(name)).unwrap().to_str().unwrap().to_owned();
+        (path, fs::read(file).unwrap())
+    })
+}
+
+fn launch() -> Launch {
+    Launch::model_path(fixture("model.gguf"))
+        .set("--admin-api-key", ADMIN)
+        .set("--tenant-keys", fixture("tenants.toml"))
+}
+
+/// Starts a server on a copy of a stored folder.
+fn open(launch: Launch, name: &str, with_index: bool) -> Server {
+    for (path, bytes) in contents(name).filter(|(path, _)| with_index || path != "index.sqlite") {
+        let copy = launch.store().join(path);
+        fs::create_dir_all(copy.parent().unwrap()).unwrap();
+        fs::write(copy, bytes).unwrap();
+    }
+    let server = launch.start();
+    assert_eq!(server.log().contains("rebuilding"), !with_index);
+    server
+}
+
+/// A later build may add fields to a reply.
+fn fits(expected: &Value, actual: &Value) -> bool {
+    match (expected, actual) {
+        (Value::Object(fields), _) => fields.iter().all(|(name, value)| match name.as_str() {
+            "logprob" => (value.as_f64().zip(actual[name].as_f64()))
+                .is_some_and(|(then, now)| (then - now).abs() < ROUNDING),
+            _ => fits(value, &actual[name]),
+        }),
+        (Value::Array(then), Value::Array(now)) => {
+            then.len() == now.len() && then.iter().zip(now).all(|(then, now)| fits(then, now))
+        }
+        _ => expected == actual,
+    }
+}
+
+fn recording(name: &str) -> Vec<Value> {
+    let lines = fs::read_to_string(fixture(&format!("{name}.jsonl"))).unwrap();
+    lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn send(server: &Server, call: &Value) -> Value {
+    let client = server.with_key(call["key"].as_str().unwrap());
+    client.post(call["path"].as_str().unwrap(), call["body"].clone()).ok()
+}
+
+/// Lists, reads, verifies, restores and continues, with the tokens and the reuse of the recording.
+fn replay(server: &Server, name: &str) {
+    let mut reused = 0;
+    for call in recording(name) {
+        let reply = send(server, &call);
+        assert!(reply["damaged"].as_array().is_none_or(Vec::is_empty), "{reply}");
+        assert!(fits(&call["reply"], &reply), "{name}: the call\n{call}\nnow gets\n{reply}");
+        reused += reply["reuse"]["reused_tokens"].as_u64().unwrap_or(0);
+    }
+    assert!(reused > 500, "the recording reuses only {reused} tokens");
+}
+
+/// What was stored can be named again, built on and deleted, and the rest stays sound.
+fn build_on(server: &mut Server) {
+    let admin = server.with_key(ADMIN);
+    let side = json!({"conversation_id": "trip", "branch_name": "side"});
+    admin.post("/fork_snapshot", with(side, json!({"to_conversation_id": "new"}))).ok();
+    let next = json!({"history": "append", "messages": [user("Next")], "max_tokens": 2});
+    admin.chat(with(next, json!({"conversation_id": "new"})));
+    let saved = admin.post("/save_snapshot", json!({"conversation_id": "new"})).ok();
+    assert_eq!(saved["parent_snapshot"], "new-b-side");
+    admin.post("/delete_snapshot", json!({"conversation_id": "long", "branch_name": "b200"})).ok();
+    let deleted = admin.post("/delete_conversation", json!({"conversation_id": "trip"})).ok();
+    assert_eq!(deleted["deleted_snapshots"], 3);
+
+    server.restart();
+    let admin = server.with_key(ADMIN);
+    assert_eq!(admin.post("/verify_snapshots", json!({})).ok()["damaged"], json!([]));
+    restore(&admin, json!({"conversation_id": "new", "branch_name": "side"}));
+    restore(&admin, json!({"conversation_id": "fork"}));
+    assert_eq!(admin.post("/snapshot_stats", json!({})).ok()["damage_found"], 0);
+}
+
+fn export(server: &Server) -> Vec<u8> {
+    server.with_key(ADMIN).post("/export_snapshot", json!({"conversation_id": "trip"})).bytes
+}
+
+#[test]
+fn a_folder_opens_whole_with_its_index_and_without() {
+    for with_index in [true, false] {
+        let mut server = open(launch(), "plain", with_index);
+        assert!(export(&server) == fs::read(fixture("trip.export")).unwrap(), "the export differs");
+        replay(&server, "plain");
+        build_on(&mut server);
+    }
+}
+
+#[test]
+fn an_encrypted_folder_that_lost_power_opens_whole_with_either_of_its_keys() {
+    let keys = fs::read_to_string(fixture("keys")).unwrap();
+    for (key, with_index) in keys.lines().zip([true, false]) {
+        let launch = launch();
+        let file = launch.path("key");
+        fs::write(&file, key).unwrap();
+        let mut server = open(launch.set("--encryption-key-file", file), "encrypted", with_index);
+        replay(&server, "encrypted");
+        build_on(&mut server);
+    }
+}
+
+#[test]
+fn a_bucket_opens_whole() {
+    let bucket = Seaweed::start();
+    contents("bucket").for_each(|(path, bytes)| bucket.put(&format!("old/{path}"), bytes));
+    let mut server = bucket.join(launch(), "old").start();
+    replay(&server, "bucket");
+    build_on(&mut server);
+}
+
+#[test]
+fn an_exported_file_imports_whole() {
+    let server = launch().start();
+    let import = server.with_key(ADMIN).request(Method::POST, "/import_snapshot");
+    Reply::of(import.body(fs::read(fixture("trip.export")).unwrap())).ok();
+    replay(&server, "export");
+
+    // The control: the same question after another state is beyond rounding.
+    let mut call = recording("export").pop().unwrap();
+    call["body"]["branch_name"] = Value::Null;
+    assert!(!fits(&call["reply"]["logprobs"], &send(&server, &call)["logprobs"]));
+}
+
+/// The recordings would pass in silence if the fixture lacked what they cannot see.
+#[test]
+fn the_fixture_holds_every_kind_of_file_and_each_names_its_version() {
+    for (name, expected) in [("plain", 1..=5), ("encrypted", 1..=5), ("bucket", 1..=6)] {
+        let mut kinds = std::collections::BTreeSet::new();
+        for (path, bytes) in contents(name).filter(|(_, bytes)| !bytes.is_empty()) {
+            if path == "index.sqlite" {
+                assert_eq!(bytes[60..64], [0, 0, 0, 1], "SQLite's `user_version`");
+                continue;
+            }
+            assert!(bytes.starts_with(b"SNAPSERV\x01\x00\xfe\xff"), "{name}/{path}");
+            kinds.extend(bytes.get(12).filter(|_| !path.starts_with("format")).copied());
+        }
+        assert_eq!(kinds, expected.collect(), "{name}");
+    }
+    for folder in ["encrypted/pending", "bucket/notices", "bucket/responses"] {
+        assert!(!files(&fixture(folder)).is_empty(), "{folder}");
+    }
+}
