@@ -57,10 +57,7 @@ impl ApiError {
         let status = self.status;
         let mut response = match dialect {
             Dialect::OpenAi => (status, Json(OpenAiFailure::from(self))).into_response(),
-            Dialect::Engram => {
-                (status, Json(Failure { success: false, code: self.code, message: self.message }))
-                    .into_response()
-            }
+            Dialect::Engram => (status, Json(Failure::from(self))).into_response(),
         };
         let headers = response.headers_mut();
         if is_retryable(status) {
@@ -115,6 +112,12 @@ pub struct Failure {
     code: &'static str,
     /// The cause and the way out.
     message: String,
+}
+
+impl From<ApiError> for Failure {
+    fn from(ApiError { code, message, .. }: ApiError) -> Self {
+        Self { success: false, code, message }
+    }
 }
 
 /// How generation and tokenizer routes fail, before or during a stream.

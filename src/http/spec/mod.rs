@@ -1,37 +1,21 @@
 //! The OpenAPI document. Handlers describe their own request and reply; what follows from the
 //! table (keys, failures, other names, queries) is added here, once.
 
-use axum::http::StatusCode;
+mod failures;
+
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use utoipa::PartialSchema;
 
 use super::auth::Level;
-use super::error::{Dialect, Failure, OpenAiFailure, is_retryable};
+use super::error::{Failure, OpenAiFailure};
 use super::table::Route;
 
 const DESCRIPTION: &str = "A language-model server that saves, restores and branches conversation state. \
     A body is JSON whatever its content type; unknown fields are ignored, `null` means absent, \"2\" is as good as 2, \
     and any field may also be given in the query. Which key opens a route depends on the keys that the server was \
-    launched with, and with none every route is open.";
-
-const FAILURES: &[(u16, &str)] = &[
-    (400, "`invalid_request` or `context_length_exceeded`: change the request."),
-    (401, "`unauthorized`: the key is missing, or does not open this route."),
-    (403, "`forbidden`: a browser request from an origin that `--cors-origin` does not list."),
-    (404, "`not_found`: no such thing, or it is another tenant's."),
-    (408, "`invalid_request`: the body did not arrive in time."),
-    (409, "`incompatible`, `conflict`, `reuse_unavailable` or `memory_saver_disabled`."),
-    (413, "`too_large`: send less."),
-    (429, "`overloaded`: the queue or the connections are full."),
-    (500, "`corrupt`: stored bytes failed their check. `internal`: a fault in the server."),
-    (501, "`unsupported`: this worker, model or launch cannot do that."),
-    (
-        503,
-        "`unavailable`: the server is draining, paused or released, or its worker or bucket is away.",
-    ),
-    (507, "`storage_full`: delete something, or raise the budget."),
-];
+    launched with, and with none every route is open. Each reply has an `X-Request-Id` header, yours if you sent one. \
+    A wrong method gets 405 (`invalid_request`), and headers past their limit a 431 without a body.";
 
 pub fn document(routes: &[Route]) -> String {
     let mut schemas = Map::from_iter([
@@ -48,7 +32,7 @@ pub fn document(routes: &[Route]) -> String {
     schemas.sort_keys();
 
     let mut paths = Map::new();
-    let mut failures = Map::new();
+    let mut responses = Map::new();
     for route in routes {
         for path in &route.paths {
             let path = path.replace("{*", "{");
@@ -62,12 +46,12 @@ pub fn document(routes: &[Route]) -> String {
                     move_body_to_query(operation, &schemas);
                 }
                 add_level(operation, route.level);
-                add_failures(operation, route, &mut failures);
+                failures::add(operation, route, &mut responses);
             }
             paths.insert(path, item);
         }
     }
-    failures.sort_keys();
+    responses.sort_keys();
 
     let document = json!({
         "openapi": "3.1.0",
@@ -80,7 +64,7 @@ pub fn document(routes: &[Route]) -> String {
         "paths": paths,
         "components": {
             "schemas": schemas,
-            "responses": failures,
+            "responses": responses,
             "securitySchemes": {
                 "api_key": {"type": "http", "scheme": "bearer", "description": "`--api-key`"},
                 "admin_key": {"type": "http", "scheme": "bearer", "description": "`--admin-api-key`, else `--api-key`"},
@@ -139,46 +123,26 @@ fn move_body_to_query(operation: &mut Value, schemas: &Map<String, Value>) {
 }
 
 fn add_level(operation: &mut Value, level: Level) {
-    let keys: &[&str] = match level {
-        Level::Open => &[],
-        Level::Ordinary => &["api_key", "tenant_key"],
-        Level::Generation => &["api_key", "tenant_key", "admin_key"],
-        Level::Settings => &["api_key"],
-        Level::Snapshot => &["admin_key", "tenant_key"],
-        Level::Operator => &["admin_key"],
+    let (keys, who): (&[&str], _) = match level {
+        Level::Open => (&[], "Needs no key."),
+        Level::Ordinary => (&["api_key", "tenant_key"], "Takes the API key or a tenant's."),
+        Level::Generation => (
+            &["api_key", "tenant_key", "admin_key"],
+            "Takes the API key or a tenant's. `history: \"append\"` takes the admin key or a \
+             tenant's instead, unless a restore is staged.",
+        ),
+        Level::Settings => (&["api_key"], "Takes the API key, and no tenant's."),
+        Level::Snapshot => (&["admin_key", "tenant_key"], "Takes the admin key or a tenant's."),
+        Level::Operator => (&["admin_key"], "Takes the admin key, and no tenant's."),
     };
+    let own = operation["description"].as_str().unwrap_or_default();
+    operation["description"] = format!("{own}\n\n{who}").trim_start().into();
     operation["security"] = keys.iter().map(|&key| json!({key: []})).collect();
     operation["x-auth-level"] = level.name().into();
     if matches!(level, Level::Generation | Level::Snapshot) {
         let description = "With the admin key: the tenant to act for. Also a field of the body.";
         let parameter = json!({"name": "tenant", "in": "query", "description": description, "schema": {"type": "string"}});
         add_parameter(operation, parameter);
-    }
-}
-
-fn add_failures(operation: &mut Value, route: &Route, shared: &mut Map<String, Value>) {
-    let schema = match route.dialect {
-        Dialect::OpenAi => "OpenAiFailure",
-        Dialect::Engram => "Failure",
-    };
-    let possible = |status: u16| match route.level {
-        Level::Open => matches!(status, 403 | 404 | 429 | 500 | 503),
-        Level::Settings => matches!(status, 401 | 403 | 429 | 500),
-        _ => true,
-    };
-    for &(status, description) in FAILURES.iter().filter(|(status, _)| possible(*status)) {
-        let name = format!("{schema}{status}");
-        operation["responses"][status.to_string()] =
-            json!({"$ref": format!("#/components/responses/{name}")});
-        let mut response = json!({
-            "description": description,
-            "content": {"application/json": {"schema": {"$ref": format!("#/components/schemas/{schema}")}}},
-        });
-        if StatusCode::from_u16(status).is_ok_and(is_retryable) {
-            response["headers"] =
-                json!({"Retry-After": {"description": "Seconds.", "schema": {"type": "integer"}}});
-        }
-        shared.insert(name, response);
     }
 }
 
@@ -201,6 +165,21 @@ mod tests {
             committed == current,
             "openapi/openapi.json is stale; run this test with UPDATE_OPENAPI=1"
         );
+    }
+
+    #[test]
+    fn every_operation_has_a_summary_its_keys_and_an_example_of_its_body() {
+        let spec: Value = serde_json::from_str(&document(&routes())).unwrap();
+        for (path, item) in spec["paths"].as_object().unwrap() {
+            for operation in item.as_object().unwrap().values() {
+                assert!(operation["summary"].is_string(), "{path}");
+                let keyed = operation["security"][0].is_object();
+                assert_eq!(keyed, operation["x-auth-level"] != "open", "{path}");
+                assert_eq!(keyed, operation["responses"]["401"].is_object(), "{path}");
+                let body = &operation["requestBody"]["content"]["application/json"];
+                assert!(body.is_null() || body["example"].is_object(), "{path}");
+            }
+        }
     }
 
     #[test]
