@@ -1,20 +1,21 @@
 //! A client of a running server. Each route gets its own key, and no other.
 
 use std::env;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use clap::Args;
 use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::{StatusCode, Url, redirect};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
-use super::terminal::safe;
-use crate::config::KeySource;
-use crate::config::settings::{ADMIN_API_KEY, ADMIN_API_KEY_FILE, API_KEY, API_KEY_FILE, Setting};
+use crate::config::settings::{
+    ADMIN_API_KEY, ADMIN_API_KEY_FILE, API_KEY, API_KEY_FILE, Setting, URL_VARIABLE,
+};
+use crate::config::{KeySource, is_loopback, parse_secret};
+use crate::sys::printable;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:30000";
 
@@ -64,15 +65,14 @@ pub struct Refusal {
 
 impl Connection {
     pub fn open(self) -> anyhow::Result<Client> {
-        let given = self.url.or_else(|| variable("SNAPSERVE_URL")).unwrap_or(DEFAULT_URL.into());
+        let given = self.url.or_else(|| variable(URL_VARIABLE)).unwrap_or(DEFAULT_URL.into());
         let full = if given.contains("://") { given } else { format!("http://{given}") };
         let url = Url::parse(&full).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let url = url.with_context(|| format!("--url must look like {DEFAULT_URL}"))?;
         let mut http = reqwest::blocking::Client::builder()
             .timeout(Duration::from_secs(self.timeout.into()))
             .redirect(redirect::Policy::none());
-        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+        if is_loopback(url.host_str().unwrap_or_default().trim_matches(['[', ']'])) {
             http = http.no_proxy();
         }
         if url.scheme() == "http" {
@@ -101,12 +101,14 @@ fn key(
     settings: (&Setting, &Setting),
 ) -> anyhow::Result<Option<SecretString>> {
     let set = |setting: &Setting| setting.variables().iter().find_map(|name| variable(name));
-    let source = |inline: Option<String>, file: Option<PathBuf>| {
-        inline.map(|key| KeySource::Inline(key.trim().into())).or(file.map(KeySource::File))
+    let read = |inline: Option<String>, file: Option<PathBuf>| {
+        let unusable = |problem| anyhow!("cannot use --{}: {problem}", settings.0.long());
+        let inline = inline.map(|key| parse_secret(&key).map_err(unusable));
+        inline.or_else(|| Some(KeySource::File(file?).read()))
     };
-    let found =
-        source(inline, file).or_else(|| source(set(settings.0), set(settings.1).map(Into::into)));
-    found.map(|source| source.read()).transpose()
+    read(inline, file)
+        .or_else(|| read(set(settings.0), set(settings.1).map(Into::into)))
+        .transpose()
 }
 
 impl Client {
@@ -162,7 +164,7 @@ impl Client {
     fn unanswered(&self, error: reqwest::Error) -> anyhow::Error {
         let hint = if error.is_timeout() { "--timeout waits longer" } else { "check --url" };
         let cause = anyhow::Error::from(error).root_cause().to_string();
-        anyhow::anyhow!("no answer from {}: {cause}; {hint}", self.base)
+        anyhow!("no answer from {}: {cause}; {hint}", self.base)
     }
 }
 
@@ -179,5 +181,5 @@ pub fn json(response: Response) -> anyhow::Result<Value> {
 }
 
 fn complaint(reply: &Value) -> Option<String> {
-    reply["message"].as_str().or(reply["error"]["message"].as_str()).map(safe)
+    reply["message"].as_str().or(reply["error"]["message"].as_str()).map(printable)
 }

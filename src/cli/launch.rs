@@ -1,15 +1,15 @@
 //! The flags of `serve` and `config`, built from the table of settings. clap only splits the
 //! line: values stay text, so that resolution can report all their problems together.
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::host;
-use super::terminal::say;
-use crate::config::settings::{self, Setting};
+use super::terminal::{complain, say};
+use crate::config::settings::{self, Setting, with_flags};
 use crate::config::{Kind, Raw, Resolved};
+use crate::store;
 
 const FORMS: &str = "Each flag can also be a SNAPSERVE_<FLAG> variable or a key in the --config \
     file. The flag wins, then the variable. Each switch has a --no- form.";
@@ -27,7 +27,10 @@ impl Launch {
         let resolved = raw.resolve(host::facts())?;
         // A bad key file should fail before the model loads, but a pod must not hold its keys yet.
         if resolved.config().control_dir.is_none() {
-            resolved.site().keys.read()?;
+            let site = resolved.site();
+            site.keys.read()?;
+            let encryption = site.store.as_ref().and_then(|it| it.encryption_key_file.as_deref());
+            encryption.map(store::read_keys).transpose()?;
         }
         Ok(resolved)
     }
@@ -36,7 +39,7 @@ impl Launch {
     pub fn print(self) -> anyhow::Result<()> {
         let resolved = self.resolve()?;
         for warning in resolved.warnings() {
-            writeln!(io::stderr(), "warning: {warning}")?;
+            complain(format_args!("warning: {warning}"));
         }
         let report = resolved.report();
         let lines = report.iter().map(|(key, entry)| {
@@ -44,10 +47,6 @@ impl Launch {
         });
         say(format_args!("{{\n{}\n}}", lines.collect::<Vec<_>>().join(",\n")))
     }
-}
-
-fn with_flags() -> impl Iterator<Item = &'static Setting> {
-    settings::ALL.iter().copied().filter(|setting| setting.has_flag())
 }
 
 fn negation(setting: &Setting) -> String {

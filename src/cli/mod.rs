@@ -7,7 +7,6 @@ mod probe;
 mod snapshots;
 mod terminal;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -57,8 +56,7 @@ pub fn run() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // Not eprintln!, which panics on the broken pipe that a restored pod may have.
-            let _ = writeln!(io::stderr(), "error: {error:#}");
+            terminal::complain(format_args!("error: {error:#}"));
             ExitCode::FAILURE
         }
     }

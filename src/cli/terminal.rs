@@ -1,44 +1,36 @@
-//! What the client commands print. Names come from other people, so none may steer the terminal.
+//! What the commands print. Names come from other people, so none may steer the terminal.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 
 use serde_json::Value;
 
-/// Writes a line to stdout. A reader that has seen enough, as `head` does, is no failure.
+use crate::sys::printable;
+
+/// Writes lines to stdout. A reader that has seen enough, as `head` does, is no failure.
 pub fn say(text: impl Display) -> anyhow::Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    match write_lines(io::stdout(), text) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
 }
 
-/// Spells out control characters and those that reorder text, as JSON would.
-pub fn safe(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        let reorders = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() || reorders {
-            shown += &format!("\\u{:04x}", u32::from(c));
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
+/// Writes lines to stderr, if it can: a restored pod's pipe may be broken.
+pub fn complain(text: impl Display) {
+    write_lines(io::stderr(), text).ok();
 }
 
-/// A field of a reply, as a table shows it.
+fn write_lines(mut out: impl Write, text: impl Display) -> io::Result<()> {
+    text.to_string().split('\n').try_for_each(|line| writeln!(out, "{}", printable(line)))
+}
+
+/// A field of a reply, on one line.
 pub fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".to_owned(),
-        Value::String(text) => safe(text),
-        other => safe(&other.to_string()),
+        Value::String(text) => printable(text),
+        other => printable(&other.to_string()),
     }
-}
-
-/// Parses back to the same value.
-pub fn json(value: &Value) -> String {
-    format!("{value:#}").split('\n').map(safe).collect::<Vec<_>>().join("\n")
 }
 
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
@@ -51,18 +43,4 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Str
         cells.collect::<String>().trim_end().to_owned()
     });
     lines.collect::<Vec<_>>().join("\n")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn names_cannot_steer_the_terminal_and_json_keeps_their_meaning() {
-        let name = "é\u{1b}[2J\u{9b}\u{202e}\n";
-        assert_eq!(safe(name), r"é\u001b[2J\u009b\u202e\u000a");
-        let shown = json(&serde_json::json!([name]));
-        assert!(!shown.contains(['\u{1b}', '\u{9b}', '\u{202e}']), "{shown:?}");
-        assert_eq!(serde_json::from_str::<Value>(&shown).unwrap()[0], name);
-    }
 }

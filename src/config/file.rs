@@ -4,15 +4,14 @@ use std::path::Path;
 
 use toml::{Table, Value};
 
-use super::settings::{self, Setting};
+use super::settings::{Setting, with_flags};
 use super::value::{Kind, closest};
 use crate::sys;
 
 pub fn read_table(path: &Path) -> Result<Table, String> {
     let text = sys::read_text(path).map_err(|error| format!("cannot read it: {error}"))?;
     toml::from_str(&text).map_err(|error| {
-        let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
-        let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
+        let line = sys::line_at(text.as_bytes(), error.span().map_or(0, |span| span.start));
         format!("line {line} is not valid TOML: {}", error.message().trim())
     })
 }
@@ -28,6 +27,11 @@ pub fn scalar(value: &Value) -> Option<String> {
     }
 }
 
+/// Only text, because TOML would read `0x1f` as 31, and that would become the key.
+pub fn secret(value: &Value) -> Result<&str, String> {
+    value.as_str().ok_or_else(|| "write the key in quotes".to_owned())
+}
+
 pub fn unknown_key(key: &str, known: impl IntoIterator<Item = String>) -> String {
     match closest(key, known) {
         Some(meant) => format!("unknown key {key:?}; did you mean {meant:?}?"),
@@ -37,7 +41,6 @@ pub fn unknown_key(key: &str, known: impl IntoIterator<Item = String>) -> String
 
 /// One entry of a `--config` file. Keys are flag names, with dashes or underscores.
 pub fn setting(key: &str, value: &Value) -> Result<(&'static Setting, String), String> {
-    let with_flags = || settings::ALL.iter().copied().filter(|setting| setting.has_flag());
     let long = key.replace('_', "-");
     let found = with_flags().find(|setting| setting.long() == long || setting.alias == Some(&long));
     if value.is_table() {
@@ -47,6 +50,9 @@ pub fn setting(key: &str, value: &Value) -> Result<(&'static Setting, String), S
     let text = match (setting.kind, value) {
         (Kind::List(_), Value::Array(items)) => {
             items.iter().map(scalar).collect::<Option<Vec<_>>>().map(|items| items.join(","))
+        }
+        (Kind::Secret, _) => {
+            Some(secret(value).map_err(|problem| format!("{key}: {problem}"))?.into())
         }
         _ => scalar(value),
     };

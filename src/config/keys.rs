@@ -85,7 +85,7 @@ fn add_tenants(keys: &mut Keys, path: &Path) -> anyhow::Result<()> {
 fn tenant(name: &str, entry: &toml::Value) -> anyhow::Result<TenantKey> {
     let entry = entry.as_table().context("expected a table with a key")?;
     only_keys(entry, &["key", "max_disk_gb"])?;
-    let key = entry.get("key").and_then(file::scalar).context("it has no key")?;
+    let key = entry.get("key").context("it has no key")?;
     let quota = entry.get("max_disk_gb").map(|quota| {
         let gigabytes = file::scalar(quota).and_then(|text| text.parse::<f64>().ok());
         let gigabytes = gigabytes.filter(|number| number.is_finite() && *number > 0.0);
@@ -93,7 +93,7 @@ fn tenant(name: &str, entry: &toml::Value) -> anyhow::Result<TenantKey> {
     });
     Ok(TenantKey {
         tenant: name.parse()?,
-        key: parse_secret(&key).map_err(anyhow::Error::msg)?,
+        key: file::secret(key).and_then(parse_secret).map_err(anyhow::Error::msg)?,
         max_disk_bytes: quota.transpose()?.map(|gigabytes| (gigabytes * GIB) as u64),
     })
 }

@@ -26,4 +26,5 @@ pub use passes::Host;
 pub use raw::Raw;
 pub use resolved::*;
 pub use restored::RestoredEnv;
-pub use value::{Kind, parse_switch};
+pub use validate::is_loopback;
+pub use value::{Kind, closest, parse_secret, parse_switch};

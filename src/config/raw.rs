@@ -34,7 +34,7 @@ impl Raw {
         let (restored, sglang) = Default::default();
         let mut raw =
             Self { flags, variables, file: Vec::new(), restored, sglang, problems: Vec::new() };
-        let named = raw.variables.get("SNAPSERVE_CONFIG").filter(|path| !path.is_empty());
+        let named = raw.variables.get(settings::CONFIG_VARIABLE).filter(|path| !path.is_empty());
         if let Some(path) = config_file.or_else(|| named.map(PathBuf::from)) {
             raw.read_file(&path);
         }
@@ -104,7 +104,7 @@ impl Raw {
 
 /// What a variable's text asks for, if anything.
 fn meaning(setting: &Setting, name: &str, text: OsString) -> Option<OsString> {
-    let ours = name.starts_with("SNAPSERVE_");
+    let ours = name.starts_with(settings::PREFIX);
     match setting.kind {
         // A key that a template left blank must not open the server: the parser refuses it.
         Kind::Secret if ours => Some(text),

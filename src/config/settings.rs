@@ -23,6 +23,11 @@ pub const IGNORED: &str = "For Engram launch lines: passed to SGLang, else witho
 /// These have neither a flag nor a file key.
 pub const ENVIRONMENT: &str = "Environment only";
 
+pub const PREFIX: &str = "SNAPSERVE_";
+/// Two variables that are no settings: the file of settings, and the client commands' server.
+pub const CONFIG_VARIABLE: &str = "SNAPSERVE_CONFIG";
+pub const URL_VARIABLE: &str = "SNAPSERVE_URL";
+
 const UNBOUNDED: i64 = u32::MAX as i64;
 
 impl Setting {
@@ -43,7 +48,7 @@ impl Setting {
     /// The variables that set it, the strongest first.
     pub fn variables(&self) -> Vec<String> {
         let own = match self.foreign {
-            _ if self.has_flag() => Some(format!("SNAPSERVE_{}", self.name)),
+            _ if self.has_flag() => Some(format!("{PREFIX}{}", self.name)),
             [] => Some(self.name.to_owned()),
             _ => None,
         };
@@ -69,6 +74,10 @@ impl Setting {
     const fn or(self, default: &'static str) -> Self {
         Self { default: Some(default), ..self }
     }
+}
+
+pub fn with_flags() -> impl Iterator<Item = &'static Setting> {
+    ALL.iter().copied().filter(|setting| setting.has_flag())
 }
 
 impl PartialEq for Setting {

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use reqwest::Url;
 
 use super::settings::*;
-use super::value::Source;
+use super::value::{Source, closest};
 use super::view::View;
 use super::{Host, Raw, sglang};
 
@@ -190,22 +190,36 @@ fn without_effect(view: &View, host: &Host, found: &mut Findings) {
     }
 }
 
-/// Only near misses: Kubernetes injects other names with this prefix.
+/// A variable that is ignored in silence could be the one that was to set the key.
 fn mistyped_variables(raw: &Raw, found: &mut Findings) {
-    let known: Vec<_> = ALL.iter().flat_map(|setting| setting.variables()).collect();
-    for name in raw.variable_names().filter(|name| name.starts_with("SNAPSERVE_")) {
-        let distances = known.iter().map(|known| (strsim::damerau_levenshtein(name, known), known));
-        if let Some((1..=2, meant)) = distances.min() {
-            found.warnings.push(format!("{name} is not a setting; did you mean {meant}?"));
-        }
+    let settings = ALL.iter().flat_map(|setting| setting.variables());
+    let known: Vec<_> =
+        settings.chain([CONFIG_VARIABLE, URL_VARIABLE].map(str::to_owned)).collect();
+    for name in raw.variable_names().filter(|name| !known.iter().any(|known| known == name)) {
+        let upper = name.to_uppercase();
+        let Some(word) = upper.strip_prefix(PREFIX).filter(|_| !is_service_link(name)) else {
+            continue;
+        };
+        // Without the prefix, which would make any two names look alike.
+        let words = known.iter().filter_map(|known| Some(known.strip_prefix(PREFIX)?.to_owned()));
+        let hint = closest(word, words).map(|meant| format!("; did you mean {PREFIX}{meant}?"));
+        found.warnings.push(format!("{name} is not a setting{}", hint.unwrap_or_default()));
     }
+}
+
+/// Kubernetes injects these for each Service whose name starts as ours does.
+fn is_service_link(name: &str) -> bool {
+    name.contains("_SERVICE_") || name.contains("_PORT_") || name.ends_with("_PORT")
+}
+
+pub fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 fn open_to_the_network(view: &View, found: &mut Findings) {
     let host: String = view.must(HOST);
-    let loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     let any = |keys: &[&Setting]| keys.iter().any(|key| view.is_set(key));
-    if loopback || any(&[API_KEY, API_KEY_FILE, TENANT_KEYS]) {
+    if is_loopback(&host) || any(&[API_KEY, API_KEY_FILE, TENANT_KEYS]) {
         return;
     }
     let open = match any(&[ADMIN_API_KEY, ADMIN_API_KEY_FILE]) {

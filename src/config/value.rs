@@ -14,6 +14,8 @@ pub const GIB: f64 = (1u64 << 30) as f64;
 /// A century, or three exbibytes: sums of deadlines and of sizes cannot overflow.
 const MAX_AMOUNT: f64 = 3.2e9;
 
+const QUOTED: &str = "has quotes around it, which would be taken as part of it; remove them";
+
 /// What a setting accepts. The texts name the value in the help.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -79,10 +81,16 @@ fn parse_integer(text: &str) -> Option<i64> {
     digits.parse::<i64>().ok()?.checked_mul(unit)
 }
 
+/// cmd.exe's `echo` and Docker's `--env-file` keep the quotes that a shell would remove.
+fn is_quoted(text: &str) -> bool {
+    matches!(text.as_bytes(), [b'"', .., b'"'] | [b'\'', .., b'\''])
+}
+
 /// A key must survive the trip through an HTTP header. The error never quotes it.
 pub fn parse_secret(text: &str) -> Result<SecretString, String> {
     match text.trim() {
         "" => Err("the key is empty".to_owned()),
+        key if is_quoted(key) => Err(format!("the key {QUOTED}")),
         key if key.bytes().all(|byte| matches!(byte, b' '..=b'~')) => Ok(key.into()),
         _ => Err("a key must be one line of printable ASCII".to_owned()),
     }
@@ -126,6 +134,7 @@ impl Kind {
                 }
             }
             Self::Text(_) | Self::Path(_) if text.is_empty() => Err(expected("a value")),
+            Self::Path(_) if is_quoted(text) => Err(format!("the path {QUOTED}")),
             Self::Text(_) | Self::Path(_) => Ok(Value::Text(text.to_owned())),
             Self::List(_) => {
                 let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());

@@ -108,6 +108,11 @@ impl View {
         self.must::<String>(settings::WORKER) == "sglang"
     }
 
+    /// Dynamo compares the text exactly.
+    pub fn uses_gms(&self) -> bool {
+        self.get::<String>(settings::DYN_GMS_USE_V1).as_deref() == Some("true")
+    }
+
     pub fn has_store(&self) -> bool {
         self.is_on(settings::ENABLE_SNAPSHOT_PERSISTENCE) && !self.runs_sglang()
     }

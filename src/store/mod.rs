@@ -28,6 +28,7 @@ mod upkeep;
 
 use std::sync::Arc;
 
+pub use format::read_keys;
 pub use held::{Held, Worth};
 pub use policy::naming::{SaveAs, TurnEnd};
 pub use shelf::{ConversationSummary, Damaged, Deleted, Page, Shelf, Turn, Verified};

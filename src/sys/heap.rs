@@ -14,6 +14,15 @@ pub fn map_large_buffers() {
     }
 }
 
+/// glibc keeps freed pages for reuse, and a process image would hold them all.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer and may be called from any thread.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Like `concat`, in huge pages where it can: faulting in small ones takes longer than the copy.
 pub fn gather<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
     let parts: Vec<_> = parts.collect();

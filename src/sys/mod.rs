@@ -1,15 +1,17 @@
 //! Safe wrappers around the operating system.
 
 mod heap;
+mod printable;
 mod process;
 mod random;
 mod shared_memory;
 mod text;
 mod threads;
 
-pub use heap::{gather, map_large_buffers};
-pub use process::{exit_now, trim_heap};
+pub use heap::{gather, map_large_buffers, trim_heap};
+pub use printable::printable;
+pub use process::exit_now;
 pub use random::random_bytes;
 pub use shared_memory::{SharedMemory, Window};
-pub use text::{decode_text, read_text};
+pub use text::{decode_text, line_at, read_text};
 pub use threads::{gently, in_parallel};

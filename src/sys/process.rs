@@ -1,15 +1,6 @@
-//! Two things that a process needs from the C library.
+//! Ending a process whose threads are still at work.
 
 #![allow(unsafe_code)]
-
-/// glibc keeps freed pages for reuse, and a process image would hold them all.
-pub fn trim_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes no pointer and may be called from any thread.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
 
 /// Exits without C++ destructors, which would free tables that other threads still compute with.
 pub fn exit_now(code: i32) -> ! {

@@ -30,9 +30,15 @@ pub fn decode_text(bytes: &[u8]) -> io::Result<Cow<'_, str>> {
     }
 }
 
+/// The line, counted from 1, that holds the byte at `offset`.
+pub fn line_at(text: &[u8], offset: usize) -> usize {
+    1 + text.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+}
+
 fn utf8(bytes: &[u8]) -> io::Result<Cow<'_, str>> {
     str::from_utf8(bytes).map(Cow::Borrowed).map_err(|error| {
-        invalid(format!("not UTF-8 text at byte {}; save it as UTF-8", error.valid_up_to()))
+        let line = line_at(bytes, error.valid_up_to());
+        invalid(format!("line {line} is not UTF-8, but perhaps Windows-1252; save it as UTF-8"))
     })
 }
 
@@ -68,7 +74,7 @@ mod tests {
     #[test]
     fn other_bytes_are_refused_not_guessed_at() {
         let problem = |bytes| decode_text(bytes).unwrap_err().to_string();
-        assert_eq!(problem(b"caf\xe9"), "not UTF-8 text at byte 3; save it as UTF-8");
+        assert!(problem(b"a\ncaf\xe9").starts_with("line 2 is not UTF-8"));
         assert!(problem(b"\xff\xfea\0b").starts_with("broken UTF-16"));
         assert!(problem(b"\xff\xfe\x00\xd8").starts_with("broken UTF-16"));
     }

@@ -172,6 +172,7 @@ fn an_operator_inspects_forks_and_deletes_snapshots() {
     assert!(fails(&mut command("show trip --turn 2")).contains("HTTP 404"));
     assert_eq!(command("delete trip").output().unwrap().status.code(), Some(2));
     assert_eq!(run("delete trip --all"), "deleted trip; its forks remain: \\u202ecopy\n");
+    assert!(fails(&mut command("delete trip --all")).contains("no conversation \"trip\""));
     assert_eq!(run("list trip"), "no snapshots\n");
     assert_eq!(run("verify"), "1 checked, 0 damaged\n");
 
@@ -182,6 +183,30 @@ fn an_operator_inspects_forks_and_deletes_snapshots() {
     assert!(
         fails(&mut snapserve(&url, &["snapshots", "verify"])).starts_with("turn 4 of c: rot\n")
     );
+}
+
+#[test]
+fn names_and_labels_cannot_steer_the_terminal_and_json_keeps_their_meaning() {
+    let server = Server::start(Model::Llama);
+    let (name, label) = ("\u{202e}<b>\"", "é\u{1b}[2J\u{9b}\u{202e}\nturn 9");
+    chat(&server, name, "full", "Hello.");
+    server.post("/save_snapshot", json!({"conversation_id": name, "snapshot_id": label})).ok();
+    let command = |words: &[&str]| snapserve(&server.url, &[&["snapshots"], words].concat());
+    succeeds(&mut command(&["fork", name, "--to", "copy", "--to-branch", name]));
+
+    let listed = succeeds(&mut command(&["list", name]));
+    assert!(listed.ends_with("é\\u001b[2J\\u009b\\u202e\\u000aturn 9\n"), "{listed}");
+    let json = succeeds(&mut command(&["show", name, "--json"]));
+    assert_eq!(serde_json::from_str::<Value>(&json).unwrap()["snapshot_id"], label);
+    for printed in [
+        json,
+        succeeds(&mut command(&["show", name])),
+        succeeds(&mut command(&["tree", "copy"])),
+        fails(&mut command(&["import", label])),
+    ] {
+        assert!(printed.contains("\\u202e"), "{printed}");
+        assert!(!printed.contains(['\u{1b}', '\u{9b}', '\u{202e}']), "{printed:?}");
+    }
 }
 
 #[test]

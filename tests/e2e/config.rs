@@ -90,7 +90,9 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
         "SNAPSERVE_PORT=2 SNAPSERVE_HOST= --config a.toml --port 3 --no-single-user",
         "SNAPSERVE_PORT=tcp://10.0.0.1:30000 SNAPSERVE_SERVICE_HOST=10.0.0.1",
         "--port 1 --port=2 --no-single-user --single-user --rebuild-stale-state --no-rebuild-stale-state",
+        "SNAPSERVE_PORT_30000_TCP_ADDR=10.0.0.1 SNAPSERVE_ROUTER_PORT=tcp://10.0.0.2:80 SNAPSERVE_URL=u",
         "SNAPSERVE_PROT=1",
+        "SNAPSERVE_API_KEY_PATH=k SNAPSERVE_CONFG=a.toml SNAPSERVE_MODEL=m SNAPSERVE_ZEBRA=1 snapserve_host=h",
     ]);
     assert_snapshot!("precedence", transcript);
 }
@@ -98,7 +100,7 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
 #[test]
 fn settings_follow_from_each_other() {
     let tenants = b"[tenants.acme]\nkey = 'k1'\nmax_disk_gb = 0.5\n";
-    let transcript = Shell::with(&[("key", b"k0\n"), ("tenants.toml", tenants)]).accepted(&[
+    let transcript = Shell::with(&[("key", &[b'0'; 64]), ("tenants.toml", tenants)]).accepted(&[
         "--model=~/m.gguf --served-model-name small --chat-template t.jinja",
         "--context-length 8K --max-running-requests 1 --threads 3 --kv-cache-dtype Q8_0",
         "XDG_DATA_HOME=/data XDG_CACHE_HOME=/cache",
@@ -165,6 +167,8 @@ fn an_invalid_launch_names_every_problem() {
         ("latin1.toml", b"host = 'caf\xe9'"),
         ("inline.toml", b"admin_api_key = 'hunter2'"),
         ("empty", b"\n"),
+        ("echoed", b"\"hunter2\" \r\n"),
+        ("number.toml", b"api_key = 0x1f"),
     ])
     .refused(&[
         "SNAPSERVE_MODEL_PATH=",
@@ -178,6 +182,9 @@ fn an_invalid_launch_names_every_problem() {
         "SNAPSERVE_API_KEY= --admin-api-key hünter2",
         "--api-key-file missing",
         "--admin-api-key-file empty",
+        "--api-key-file echoed",
+        "--encryption-key-file echoed",
+        "SNAPSERVE_SNAPSHOT_DIR=\"/data\" --config number.toml",
         "--cors-origin https://a.example/ --cors-origin a.example",
         "DYN_FORWARDPASS_METRIC_PORT=30000 HF_ENDPOINT=hub.example",
         "SNAPSHOT_CONTROL_DIR=/c HF_TOKEN=hunter2 AWS_SECRET_ACCESS_KEY=hunter2 --api-key hunter2 --config inline.toml",
@@ -196,6 +203,7 @@ fn a_faulty_tenant_file_is_refused_without_showing_a_key() {
         ("none", b""),
         ("singular", b"[tenant.a]\nkey = 'k'"),
         ("keyless", b"[tenants.a]\nmax_disk_gb = 1"),
+        ("number", b"[tenants.a]\nkey = 1e5"),
         ("quota", b"[tenants.a]\nkey = 'k'\nmax_disk_gb = -1"),
         ("shared", b"[tenants.a]\nkey = 'k'\n[tenants.b]\nkey = 'k'"),
     ])
@@ -203,6 +211,7 @@ fn a_faulty_tenant_file_is_refused_without_showing_a_key() {
         "--tenant-keys none",
         "--tenant-keys singular",
         "--tenant-keys keyless",
+        "--tenant-keys number",
         "--tenant-keys quota",
         "--tenant-keys shared",
         "--tenant-keys shared --admin-api-key k",

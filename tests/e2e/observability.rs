@@ -300,3 +300,42 @@ fn the_json_log_is_json_throughout_with_ids_that_can_be_searched_for() {
         );
     }
 }
+
+#[test]
+fn callers_text_stays_text_in_logs_headers_and_metrics() {
+    const NAME: &str = "<b>\"x\"} 1\u{202e}\u{2028}";
+    let id = format!("{NAME}\t\u{9b}2J");
+    let forgery = format!("{id}\u{1b}[2J\r\nERROR forged");
+    for format in ["text", "json"] {
+        let mut server = Launch::new(Model::Llama)
+            .env("SNAPSERVE_LOG_FORMAT", format)
+            // Its name is logged in a warning, as it is.
+            .env(&format!("SNAPSERVE_{forgery}"), "1")
+            .start();
+        let send = |path: &str, body: Value| {
+            let request = server.request(Method::POST, path).header("x-request-id", id.as_bytes());
+            Reply::of(request.json(&body))
+        };
+        let mut turn = story(NAME);
+        turn["rid"] = NAME.into();
+        assert_eq!(send(CHAT, turn).ok()["id"], NAME);
+        let saved = send("/save_snapshot", json!({"rid": NAME, "snapshot_id": forgery})).ok();
+        assert_eq!(saved["snapshot_id"], forgery);
+        let export = send("/export_snapshot", json!({"conversation_id": NAME}));
+        let unknown = send("/%3Cb%3E", json!({}));
+
+        assert_eq!((export.status, unknown.status), (200, 404));
+        assert_eq!(unknown.headers["content-type"], "application/json");
+        let echoes = export.headers.iter().filter(|(_, value)| value.as_bytes().contains(&b'<'));
+        assert_eq!(echoes.map(|(name, _)| name).collect::<Vec<_>>(), ["x-request-id"]);
+        assert!(!server.get("/metrics").text().contains(['<', '%']));
+        assert!(server.terminate().success());
+        let log = server.log();
+        assert!(log.is_ascii() && !log.contains(['\u{1b}', '\r', '\t']), "{log:?}");
+        assert!(log.contains("forged") && !log.contains("\nERROR forged"), "{log}");
+        if format == "json" {
+            let mut lines = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+            assert!(lines.any(|line| line["rid"] == NAME && line["span"]["id"] == id));
+        }
+    }
+}

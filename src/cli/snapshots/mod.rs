@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::client::Route::Admin;
 use super::client::{Client, Connection};
-use super::terminal::{self, say};
+use super::terminal::say;
 
 #[derive(Args)]
 pub struct Snapshots {
@@ -136,6 +136,8 @@ impl Session {
                 let route = Admin(if all { "/delete_conversation" } else { "/delete_snapshot" });
                 let request = self.naming(&target);
                 let reply = self.client.call(route, &request)?;
+                let name = &target.conversation;
+                ensure!(reply["deleted"] != false, "there is no conversation {name:?} to delete");
                 self.print(&reply, show::deleted(&request, &reply))
             }
             Action::Export { target, output, force } => self.export(&target, output, force),
@@ -168,6 +170,6 @@ impl Session {
     }
 
     fn print(&self, data: &Value, text: String) -> anyhow::Result<()> {
-        say(if self.json { terminal::json(data) } else { text })
+        say(if self.json { format!("{data:#}") } else { text })
     }
 }

@@ -23,9 +23,9 @@ pub fn ram_budget(view: &mut View, host: &Host) {
     view.fill(MAX_WARM_MEMORY_GB, Value::Number(rounded), Source::Host);
 }
 
-/// Dynamo's memory service needs the saver, and Dynamo compares the text exactly.
+/// Dynamo's memory service needs the saver.
 pub fn saver_for_gms(view: &mut View) {
-    if view.get::<String>(DYN_GMS_USE_V1).as_deref() == Some("true") {
+    if view.uses_gms() {
         view.declare(
             ENABLE_MEMORY_SAVER,
             Some(Value::Switch(true)),

@@ -34,10 +34,6 @@ fn asked(view: &View) -> impl Iterator<Item = &Entry> {
     view.entries().iter().filter(|entry| entry.source.is_asked())
 }
 
-fn gms_by_variable(view: &View) -> bool {
-    view.get::<String>(DYN_GMS_USE_V1).as_deref() == Some("true")
-}
-
 fn command(view: &View) -> Option<Vec<String>> {
     shlex::split(&view.get::<String>(WORKER_COMMAND)?).filter(|words| !words.is_empty())
 }
@@ -66,7 +62,7 @@ pub fn validate(view: &View, found: &mut Findings) {
     for (setting, reason) in REFUSED.into_iter().filter(|(setting, _)| view.is_set(setting)) {
         problems.push(format!("{} cannot be used with SGLang: {reason}", spelling(setting)));
     }
-    if let Some(format) = view.sglang.gms_load_format().filter(|_| gms_by_variable(view)) {
+    if let Some(format) = view.sglang.gms_load_format().filter(|_| view.uses_gms()) {
         problems.push(format!("DYN_GMS_USE_V1=true cannot be used with {format}: choose one"));
     }
 
@@ -98,6 +94,6 @@ pub fn config(view: &View) -> SglangConfig {
         command: command(view).expect("validation requires a command"),
         arguments: shared.chain(view.sglang.arguments()).collect(),
         file: view.sglang.file.clone(),
-        gms: gms_by_variable(view) || view.sglang.gms_load_format().is_some(),
+        gms: view.uses_gms() || view.sglang.gms_load_format().is_some(),
     }
 }
