@@ -130,7 +130,7 @@ async fn serve_site(
 
     tokio::select! {
         () = stop.cancelled() => {}
-        ended = &mut server => return ended?,
+        ended = &mut server => return Ok(ended?),
     }
     let busy = worker.control().in_flight() > 0;
     tracing::info!("shutting down");
@@ -141,7 +141,7 @@ async fn serve_site(
         tokio::time::sleep(LAST_SAVES).await;
     }
     close.cancel();
-    tokio::time::timeout(LAST_BYTES, server).await.unwrap_or(Ok(Ok(())))?
+    Ok(tokio::time::timeout(LAST_BYTES, server).await.unwrap_or(Ok(()))?)
 }
 
 async fn bind(site: &Site) -> anyhow::Result<TcpListener> {

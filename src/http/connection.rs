@@ -3,7 +3,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use axum::Router;
+use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -15,22 +15,26 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
-use super::{limits, router};
+use super::limits;
+
+/// Marks the one request of a connection that came when this many were open.
+#[derive(Clone, Copy)]
+pub struct Crowded(pub usize);
 
 pub async fn accept(listener: TcpListener, router: Router, shutdown: CancellationToken) {
     let capacity = capacity();
-    let refusal = router::crowded(capacity);
+    let crowded = router.clone().layer(Extension(Crowded(capacity)));
     let (mut served, mut refused) = (JoinSet::new(), JoinSet::new());
     while let Some(accepted) = shutdown.run_until_cancelled(listener.accept()).await {
         while served.try_join_next().is_some() || refused.try_join_next().is_some() {}
         match accepted {
             Ok((stream, _)) if served.len() < capacity => {
-                served.spawn(converse(stream, router.clone(), shutdown.clone()));
+                served.spawn(converse(stream, router.clone(), true, shutdown.clone()));
             }
             Ok((stream, _)) if refused.len() < capacity / 4 => {
                 refused.spawn(timeout(
                     limits::LINGER_TIME,
-                    converse(stream, refusal.clone(), shutdown.clone()),
+                    converse(stream, crowded.clone(), false, shutdown.clone()),
                 ));
             }
             Ok(_) => debug!("dropped a connection: too many are open even to refuse it"),
@@ -59,13 +63,19 @@ fn capacity() -> usize {
         .map_or(limits::CONNECTIONS, |files| limits::CONNECTIONS.min(files as usize / 2))
 }
 
-async fn converse(mut stream: TcpStream, router: Router, shutdown: CancellationToken) {
+async fn converse(
+    mut stream: TcpStream,
+    router: Router,
+    keep_alive: bool,
+    shutdown: CancellationToken,
+) {
     if let Err(error) = tune(&stream) {
         debug!(%error, "cannot set socket options");
     }
     let served = {
         let mut builder = http1::Builder::new();
         builder
+            .keep_alive(keep_alive)
             .timer(TokioTimer::new())
             .header_read_timeout(limits::HEADER_TIME)
             .max_buf_size(limits::HEADER_BYTES);

@@ -1,4 +1,4 @@
-//! What stands before and after every handler: origin, key, log span and the shape of a failure.
+//! What stands before and after every handler: room, origin, key, log span and the shape of a failure.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -12,8 +12,11 @@ use futures_util::FutureExt;
 use tracing::{Instrument, debug, info, info_span, warn};
 
 use super::auth::{Keyring, Level};
+use super::body::Budget;
+use super::connection::Crowded;
 use super::error::{ApiError, ApiResult, Dialect};
 use super::origin::Origins;
+use crate::domain::ErrorKind;
 use crate::sys::random_bytes;
 use crate::telemetry::Metrics;
 
@@ -24,6 +27,7 @@ const REQUEST_ID_BYTES: usize = 128;
 pub struct Gate {
     pub keyring: Arc<Keyring>,
     pub origins: Arc<Origins>,
+    pub bodies: Budget,
     pub metrics: Arc<Metrics>,
     /// The pattern, since a raw path or query holds callers' names.
     pub route: &'static str,
@@ -49,9 +53,20 @@ pub async fn guard(State(gate): State<Gate>, request: Request, next: Next) -> Re
 
 impl Gate {
     async fn pass(&self, mut request: Request, next: Next) -> ApiResult<Response> {
-        self.origins.check(request.headers(), self.level == Level::Open)?;
+        let open = self.level == Level::Open;
+        // A probe is still answered: a busy server must not be restarted as a dead one.
+        if let Some(Crowded(capacity)) = request.extensions().get().filter(|_| !open) {
+            let message = format!(
+                "the server has its limit of {capacity} connections open; close some, or retry shortly"
+            );
+            return Err(ErrorKind::Overloaded.because(message).into());
+        }
+        self.origins.check(request.headers(), open)?;
         let pass = self.keyring.admit(self.level, bearer(request.headers()))?;
         request.extensions_mut().insert(pass);
+        // Held until the reply begins, because a request that waits still holds its fields.
+        let share = self.bodies.share();
+        request.extensions_mut().insert(share.clone());
         let mut response = AssertUnwindSafe(next.run(request))
             .catch_unwind()
             .await
@@ -110,6 +125,7 @@ mod tests {
             let gate = Gate {
                 keyring,
                 origins: Origins(Vec::new()).into(),
+                bodies: Budget::default(),
                 metrics: Metrics::new().into(),
                 route: "/",
                 level: Level::Ordinary,

@@ -4,6 +4,10 @@ use std::time::Duration;
 
 /// A JSON body. An import is streamed, and bounded by the store instead.
 pub const BODY_BYTES: usize = 32 << 20;
+/// The bodies of all open requests, with what their values take once parsed.
+pub const BODIES_BYTES: usize = 512 << 20;
+/// This much of a body is not counted, so that large ones cannot keep a save or a pause out.
+pub const SMALL_BODY_BYTES: usize = 64 << 10;
 pub const JSON_DEPTH: usize = 100;
 /// Bounds the parsed form, which takes some thirty times the bytes of a list of small numbers.
 pub const JSON_VALUES: usize = 2_000_000;
@@ -19,7 +23,7 @@ pub const TOKEN_RULES: usize = 4096;
 pub const TOP_LOGPROBS: u32 = 100;
 /// Prompts, or texts to embed or tokenise, in one request.
 pub const BATCH: usize = 2048;
-/// Text for the tokenize routes, which no context bounds. Other prompts wait while it is cut.
+/// All the text of one request to a tokenize route, which no context bounds. Other prompts wait while it is cut.
 pub const TOKENIZE_BYTES: usize = 4 << 20;
 /// `snapshot_id` and `cache_salt`.
 pub const LABEL_BYTES: usize = 1024;

@@ -37,11 +37,6 @@ pub struct Api {
 }
 
 /// Serves until `shutdown`, and returns once the requests that were open then have ended.
-pub async fn serve(
-    listener: TcpListener,
-    api: Api,
-    shutdown: CancellationToken,
-) -> anyhow::Result<()> {
+pub async fn serve(listener: TcpListener, api: Api, shutdown: CancellationToken) {
     connection::accept(listener, router::build(api), shutdown).await;
-    Ok(())
 }

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
+use axum::http::{Method, StatusCode, Uri};
 use axum::routing::any;
 use axum::{Router, middleware};
 
 use super::auth::{Keyring, Level};
+use super::body::Budget;
 use super::error::{ApiError, Dialect};
 use super::gate::{Gate, guard};
 use super::origin::Origins;
 use super::routes::App;
 use super::{Api, spec, table};
+use crate::config::closest;
 use crate::domain::{ErrorKind, Timestamp};
 
 const OPENAI_PREFIX: &str = "/v1/";
@@ -19,10 +21,12 @@ const OPENAI_PREFIX: &str = "/v1/";
 pub fn build(api: Api) -> Router {
     let keyring = Keyring::new(&api.keys);
     let origins = Arc::new(Origins(api.config.cors_origins));
+    let bodies = Budget::default();
     let gate = |route, level, dialect| {
         let gate = Gate {
             keyring: keyring.clone(),
             origins: origins.clone(),
+            bodies: bodies.clone(),
             metrics: api.worker.metrics(),
             route,
             level,
@@ -32,12 +36,14 @@ pub fn build(api: Api) -> Router {
     };
 
     let routes = table::routes();
+    let paths: Arc<[_]> = routes.iter().flat_map(|route| route.paths.clone()).collect();
+    let unknown = any(move |uri: Uri| async move { unknown_route(uri.path(), &paths) });
     let mut router = Router::new()
         .route(
             &format!("{OPENAI_PREFIX}{{*unknown}}"),
-            any(unknown_route).layer(gate("unknown", Level::Open, Dialect::OpenAi)),
+            unknown.clone().layer(gate("unknown", Level::Open, Dialect::OpenAi)),
         )
-        .fallback_service(any(unknown_route).layer(gate("unknown", Level::Open, Dialect::Engram)));
+        .fallback(unknown.layer(gate("unknown", Level::Open, Dialect::Engram)));
     for route in &routes {
         for &path in &route.paths {
             let handler = route.handler(&api.worker).fallback(wrong_method);
@@ -55,24 +61,15 @@ pub fn build(api: Api) -> Router {
     })
 }
 
-/// Answers a connection past the limit.
-pub fn crowded(capacity: usize) -> Router {
-    Router::new().fallback(move |uri: Uri| async move {
-        let message = format!(
-            "the server has its limit of {capacity} connections open; close some, or retry shortly"
-        );
-        let dialect =
-            if uri.path().starts_with(OPENAI_PREFIX) { Dialect::OpenAi } else { Dialect::Engram };
-        let mut response = ApiError::from(ErrorKind::Overloaded.because(message)).render(dialect);
-        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-        response
-    })
-}
-
-async fn unknown_route(uri: Uri) -> ApiError {
-    ErrorKind::NotFound
-        .because(format!("there is no route {:?}; /docs lists the routes", uri.path()))
-        .into()
+/// Suggests the route with the most alike name, with or without the `/v1` that base URLs get wrong.
+fn unknown_route(path: &str, routes: &[&'static str]) -> ApiError {
+    let name = |path: &str| format!("{:.64}", path.replace(OPENAI_PREFIX, "/").trim_matches('/'));
+    let alike = closest(&name(path), routes.iter().map(|route| name(route)));
+    let way_out = match routes.iter().find(|route| Some(name(route)) == alike) {
+        Some(route) => format!("did you mean {route}? /docs lists the routes"),
+        None => "/docs lists the routes".to_owned(),
+    };
+    ErrorKind::NotFound.because(format!("there is no route {path:?}; {way_out}")).into()
 }
 
 async fn wrong_method(method: Method, uri: Uri) -> ApiError {

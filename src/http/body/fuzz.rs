@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use serde_json::{Value, json};
 
-use super::{FromFields, parse};
+use super::{Budget, FromFields, parse};
 use crate::domain::Chat;
 use crate::http::error::ApiResult;
 use crate::http::limits;
@@ -34,14 +34,16 @@ pub fn seeds() -> Vec<Vec<Vec<u8>>> {
 
 pub fn run(parts: &[&[u8]]) -> bool {
     let [body] = parts else { return false };
-    let Ok(mut object) = outcome(parse::object(body)) else { return false };
+    let Ok(mut object) = outcome(parse::object(body, &Budget::default().share())) else {
+        return false;
+    };
     let fields = Value::from(object.clone());
     assert!(depth(&fields) <= limits::JSON_DEPTH);
 
     let marked = format!("\u{feff}{}\r\n", decode_text(body).unwrap());
     let wide: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for saved in [marked.as_bytes(), &wide, fields.to_string().as_bytes()] {
-        assert_eq!(parse::object(saved).unwrap(), object);
+        assert_eq!(parse::object(saved, &Budget::default().share()).unwrap(), object);
     }
 
     let meant = meaning(&fields);

@@ -13,13 +13,13 @@ const CAMEL_CASE: [(&str, &str); 3] = [
     ("turn_number", "turnNumber"),
     ("branch_name", "branchName"),
 ];
-/// An error can quote the value at fault, which may be megabytes long.
+/// An error can quote the key or the value at fault, which may be megabytes long.
 const PROBLEM_CHARS: usize = 300;
 
 pub fn read<T: DeserializeOwned>(fields: &Value) -> ApiResult<T> {
     serde_path_to_error::deserialize(Lenient(fields)).map_err(|error| {
-        let path = error.path().to_string();
-        let problem: String = error.inner().to_string().chars().take(PROBLEM_CHARS).collect();
+        let path = format!("{:.PROBLEM_CHARS$}", error.path().to_string());
+        let problem = format!("{:.PROBLEM_CHARS$}", error.inner().to_string());
         match problem.strip_prefix("missing field `").map(|name| name.trim_end_matches('`')) {
             Some(name) => ApiError::invalid(
                 format!("{path}.{name}").trim_start_matches('.'),

@@ -1,10 +1,13 @@
 //! From a request's bytes and query to typed fields, by the same forgiving rules on every route.
 
+mod budget;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod lenient;
 mod parse;
 mod text_or;
+
+use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{FromRequest, Query, Request};
@@ -16,6 +19,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use utoipa::openapi::{Object, RefOr, Schema};
 
+pub use self::budget::Budget;
+use self::budget::Share;
 pub use self::text_or::{TextOrList, TextOrObject};
 use super::auth::{Caller, Pass};
 use super::error::{ApiError, ApiResult};
@@ -32,8 +37,12 @@ impl<T: FromFields, S: Sync> FromRequest<S> for Call<T> {
 
     async fn from_request(request: Request, _: &S) -> ApiResult<Self> {
         let (parts, body) = request.into_parts();
-        let object = read(&parts, body).await.and_then(|bytes| parse::object(&bytes));
-        Self::authorise(&parts, object)
+        let share = parts.extensions.get::<Arc<Share>>().ok_or_else(ApiError::internal)?;
+        let bytes = read(&parts, body, share).await;
+        let large = bytes.as_ref().is_ok_and(|bytes| bytes.len() > limits::SMALL_BODY_BYTES);
+        let parse = || Self::authorise(&parts, bytes.and_then(|it| parse::object(&it, share)));
+        // Other requests' streams share this thread, and must not wait for megabytes to be parsed.
+        if large { tokio::task::block_in_place(parse) } else { parse() }
     }
 }
 
@@ -58,7 +67,11 @@ impl<T: FromFields> Call<T> {
     }
 }
 
-async fn read(parts: &Parts, body: Body) -> ApiResult<Vec<u8>> {
+async fn read(parts: &Parts, body: Body, share: &Share) -> ApiResult<Vec<u8>> {
+    if parts.headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
+        let message = "the body has a `Content-Encoding`; send it uncompressed";
+        return Err(ErrorKind::InvalidRequest.because(message).into());
+    }
     let too_large = || {
         let message =
             format!("the body is over the limit of {} MiB; send less", limits::BODY_BYTES >> 20);
@@ -80,6 +93,7 @@ async fn read(parts: &Parts, body: Body) -> ApiResult<Vec<u8>> {
             if bytes.len() + chunk.len() > limits::BODY_BYTES {
                 return Err(too_large());
             }
+            share.grow(chunk.len())?;
             bytes.extend_from_slice(&chunk);
         }
         Ok(bytes)

@@ -2,45 +2,75 @@
 
 use serde_json::{Map, Value};
 
+use super::Share;
 use crate::domain::ErrorKind;
 use crate::http::error::ApiResult;
 use crate::http::limits;
 use crate::sys::decode_text;
 
+/// Roughly what parsing adds to a body's bytes, for each value and for each list or object.
+const VALUE_BYTES: usize = 32;
+const CONTAINER_BYTES: usize = 192;
+
 /// No body at all is an object with no fields.
-pub fn object(bytes: &[u8]) -> ApiResult<Map<String, Value>> {
+pub fn object(bytes: &[u8], share: &Share) -> ApiResult<Map<String, Value>> {
     let invalid = |message| Err(ErrorKind::InvalidRequest.because(message).into());
     let text = match decode_text(bytes) {
         Ok(text) => text,
-        Err(error) => {
-            return invalid(format!(
-                "the body is not text ({error}); send JSON in UTF-8 or UTF-16"
-            ));
-        }
+        Err(error) => return invalid(format!("cannot read the body: {error}")),
     };
     if text.trim_ascii().is_empty() {
         return Ok(Map::new());
     }
-    check_size(text.as_bytes())?;
+    share.grow(parsed_size(text.as_bytes())?)?;
     match serde_json::from_str(&text) {
         Ok(Value::Object(object)) => Ok(object),
         Ok(Value::Null) => Ok(Map::new()),
         Ok(_) => invalid("the body must be a JSON object, as in {\"name\": \"value\"}".to_owned()),
-        Err(error) => invalid(format!("the body is not valid JSON: {error}")),
+        Err(error) => {
+            let advice = advice(&text, &error).map(|advice| format!("; {advice}"));
+            invalid(format!("the body is not valid JSON: {error}{}", advice.unwrap_or_default()))
+        }
+    }
+}
+
+/// The usual ways in which a body goes wrong between a person and the server.
+fn advice(text: &str, error: &serde_json::Error) -> Option<&'static str> {
+    const SHELL: &str = "JSON takes double quotes, which cmd.exe and PowerShell remove from a \
+        command; there, put the body in a file and send it with `curl -d \"@FILE\"`";
+    match text.trim_ascii_start().chars().next()? {
+        '\'' => return Some(SHELL),
+        '{' | '[' | '"' | '/' | '#' => {}
+        _ => {
+            return Some(
+                "send an object, not a form or a file's name; curl reads a file as `@FILE`",
+            );
+        }
+    }
+    let line = text.split('\n').nth(error.line().checked_sub(1)?)?;
+    let rest = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
+    match rest.chars().next().filter(|_| error.is_syntax())? {
+        '\'' | '\u{2018}'..='\u{201e}' => Some("write straight double quotes"),
+        '/' | '#' => Some("JSON has no comments"),
+        '\u{a0}' => Some("that is a non-breaking space; write a plain one"),
+        _ if ["True", "False", "None"].iter().any(|word| rest.starts_with(word)) => {
+            Some("write true, false or null")
+        }
+        _ => error.to_string().starts_with("key must be").then_some(SHELL),
     }
 }
 
 /// Measures nesting and the number of values before anything is allocated for them.
-fn check_size(text: &[u8]) -> ApiResult<()> {
-    let (mut depth, mut values, mut in_string) = (0usize, 0usize, false);
+fn parsed_size(text: &[u8]) -> ApiResult<usize> {
+    let (mut depth, mut containers, mut commas, mut in_string) = (0usize, 0, 0, false);
     let mut bytes = text.iter();
     while let Some(byte) = bytes.next() {
         match (in_string, byte) {
             (_, b'"') => in_string = !in_string,
             (true, b'\\') => _ = bytes.next(),
-            (false, b'[' | b'{') => (depth, values) = (depth + 1, values + 1),
+            (false, b'[' | b'{') => (depth, containers) = (depth + 1, containers + 1),
             (false, b']' | b'}') => depth = depth.saturating_sub(1),
-            (false, b',') => values += 1,
+            (false, b',') => commas += 1,
             _ => {}
         }
         if depth > limits::JSON_DEPTH {
@@ -49,17 +79,22 @@ fn check_size(text: &[u8]) -> ApiResult<()> {
             return Err(ErrorKind::InvalidRequest.because(message).into());
         }
     }
-    if values > limits::JSON_VALUES {
+    if containers + commas > limits::JSON_VALUES {
         let message =
             format!("the body is over the limit of {} JSON values; send less", limits::JSON_VALUES);
         return Err(ErrorKind::TooLarge.because(message).into());
     }
-    Ok(())
+    Ok(containers * CONTAINER_BYTES + commas * VALUE_BYTES)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::http::body::Budget;
+
+    fn object(bytes: &[u8]) -> ApiResult<Map<String, Value>> {
+        super::object(bytes, &Budget::default().share())
+    }
 
     #[test]
     fn brackets_and_escaped_quotes_inside_text_are_not_nesting() {

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use crate::http::body::{Call, TextOrList, request};
 use crate::http::error::ApiResult;
 use crate::http::limits;
-use crate::http::wire::check::at_most;
+use crate::http::wire::check::{at_most, json_at_most};
 use crate::http::wire::messages::ChatFields;
 use crate::http::wire::prompts::{Batch, PromptItem};
 use crate::service::Service;
@@ -42,11 +42,10 @@ pub async fn tokenize(
     Call(_caller, body): Call<TokenizeRequest>,
 ) -> ApiResult<Json<Tokenized>> {
     let special = body.add_special_tokens.unwrap_or(true);
-    let tokenize = |text: String| async {
-        at_most("prompt", text.len(), limits::TOKENIZE_BYTES, "bytes")?;
-        ApiResult::Ok(service.tokenize(text, special).await?)
-    };
-    let tokens = Batch::of_texts("prompt", body.prompt)?.run(tokenize).await?;
+    let texts = Batch::of_texts("prompt", body.prompt)?;
+    let bytes = texts.as_slice().iter().map(String::len).sum();
+    at_most("prompt", bytes, limits::TOKENIZE_BYTES, "bytes")?;
+    let tokens = texts.run(|text| service.tokenize(text, special)).await?;
     let count = tokens.clone().map(|ids| ids.len());
     Ok(Json(Tokenized { tokens, count, max_model_len: service.model().context_length }))
 }
@@ -111,8 +110,7 @@ pub async fn tokenize_chat(
     Call(_caller, body): Call<TokenizeChatRequest>,
 ) -> ApiResult<Json<TokenizedChat>> {
     let chat = body.chat.chat()?;
-    let bytes = chat.messages.iter().map(|message| message.content.len()).sum();
-    at_most("messages", bytes, limits::TOKENIZE_BYTES, "bytes")?;
+    json_at_most("messages", &chat, limits::TOKENIZE_BYTES)?;
     let (token_ids, chat_template_name) =
         service.tokenize_chat(chat, body.own.add_generation_prompt.unwrap_or(true)).await?;
     Ok(Json(TokenizedChat {

@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use serde::Serialize;
+
 use crate::domain::Error;
 use crate::http::error::{ApiError, ApiResult};
 
@@ -37,4 +39,10 @@ pub fn at_most(field: &str, count: usize, limit: usize, unit: &str) -> ApiResult
         ));
     }
     Ok(())
+}
+
+/// Bounds a value by its size as compact JSON.
+pub fn json_at_most(field: &str, value: &impl Serialize, limit: usize) -> ApiResult<()> {
+    let json = serde_json::to_vec(value).expect("it was JSON already");
+    at_most(field, json.len(), limit, "bytes")
 }

@@ -78,6 +78,13 @@ pub enum Batch<T> {
 }
 
 impl<T> Batch<T> {
+    pub fn as_slice(&self) -> &[T] {
+        match self {
+            Self::One(item) => std::slice::from_ref(item),
+            Self::Many(items) => items,
+        }
+    }
+
     pub fn into_list(self) -> Vec<T> {
         match self {
             Self::One(item) => vec![item],

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::check::{at_most, required, within};
+use super::check::{at_most, json_at_most, required, within};
 use crate::domain::Token;
 use crate::http::body::{TextOrList, TextOrObject};
 use crate::http::error::{ApiError, ApiResult};
@@ -88,7 +88,7 @@ impl FormatKind {
         if !schema.is_object() {
             return Err(ApiError::invalid(field, "a JSON Schema must be an object"));
         }
-        at_most(field, schema.to_string().len(), limits::SCHEMA_BYTES, "bytes")?;
+        json_at_most(field, &schema, limits::SCHEMA_BYTES)?;
         Ok(OutputFormat::JsonSchema(schema))
     }
 }

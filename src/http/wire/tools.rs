@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::check::{at_most, required};
+use super::check::{at_most, json_at_most, required};
 use crate::http::body::TextOrObject;
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
@@ -40,7 +40,7 @@ fn definition(field: &str, mut tool: Map<String, Value>) -> ApiResult<Value> {
         return Err(ApiError::invalid(field, "`parameters` must be a JSON Schema, as an object"));
     }
     let tool = json!({"type": "function", "function": function});
-    at_most(field, tool.to_string().len(), limits::SCHEMA_BYTES, "bytes")?;
+    json_at_most(field, &tool, limits::SCHEMA_BYTES)?;
     Ok(tool)
 }
 

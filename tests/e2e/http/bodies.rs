@@ -41,7 +41,29 @@ fn a_body_means_the_same_however_it_was_saved() {
         assert_eq!(post_bytes(&server, "/tokenize", bytes).ok(), expected);
     }
     let latin1 = post_bytes(&server, "/tokenize", *b"{\"prompt\": \"caf\xe9\"}");
-    assert!(latin1.error(400, "invalid_request").contains("UTF-8"));
+    assert!(latin1.error(400, "invalid_request").contains("line 1 is not UTF-8"));
+}
+
+#[test]
+fn a_body_that_a_shell_or_an_editor_changed_is_told_how() {
+    let server = Server::start(Model::Llama);
+    for (body, advice) in [
+        ("'{prompt:", "cmd.exe"),
+        ("{prompt: Hello}", "PowerShell"),
+        ("body.json", "@FILE"),
+        ("prompt=Hello", "not a form"),
+        ("{\n“prompt”: “Hello”}", "straight double quotes"),
+        ("{\"prompt\": 'Hello'}", "straight double quotes"),
+        ("{\"prompt\":\u{a0}\"Hello\"}", "non-breaking space"),
+        ("{\"prompt\": \"é\", // why\r\n}", "no comments"),
+        ("{\"add_special_tokens\": False}", "true, false or null"),
+        ("{\"prompt\": \"Hello\",}", "trailing comma"),
+    ] {
+        let message = post_bytes(&server, "/tokenize", body).error(400, "invalid_request");
+        assert!(message.contains(advice), "{body}: {message}");
+    }
+    let zipped = server.request(Method::POST, "/tokenize").header("content-encoding", "gzip");
+    assert!(Reply::of(zipped.body("{}")).error(400, "invalid_request").contains("uncompressed"));
 }
 
 #[test]

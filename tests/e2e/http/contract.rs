@@ -78,6 +78,15 @@ fn unknown_routes_and_wrong_methods_fail_in_the_right_shape() {
     assert_eq!(server.get("/v1/assistants").json["error"]["code"], "not_found");
     assert_eq!(server.get("/save").json["success"], false);
     assert!(server.get("/save").error(404, "not_found").contains("/docs"));
+    for (path, meant) in [
+        ("/chat/completions", CHAT),
+        ("/v1/v1/chat/completions", CHAT),
+        ("/v1/generate", "/generate"),
+        ("/list_snapshot/", "/list_snapshots"),
+    ] {
+        let message = server.get(path).error(404, "not_found");
+        assert!(message.contains(&format!("did you mean {meant}?")), "{message}");
+    }
 
     for (path, shape) in [(CHAT, "error"), ("/save_snapshot", "success")] {
         let reply = server.get(path);

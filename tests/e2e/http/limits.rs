@@ -52,6 +52,34 @@ fn an_oversized_body_is_refused_whether_or_not_it_declares_its_length() {
 }
 
 #[test]
+fn large_bodies_share_a_budget_that_small_ones_are_outside_of() {
+    let server = Server::start(Model::Llama);
+    let body = vec![b' '; 31 << 20];
+    let unfinished = |_| {
+        let mut stream = connect(&server);
+        write!(stream, "POST /generate HTTP/1.1\r\nhost: x\r\ncontent-length: 33554432\r\n\r\n")
+            .unwrap();
+        // The one that is refused may be cut off.
+        stream.write_all(&body).ok();
+        stream.set_nonblocking(true).unwrap();
+        stream
+    };
+    let streams: Vec<_> = (0..17).map(unfinished).collect();
+
+    let refusal = wait_for("a refusal", || {
+        let mut reply = [0; 1000];
+        let length = streams.iter().find_map(|mut stream| stream.read(&mut reply).ok())?;
+        Some(String::from_utf8_lossy(&reply[..length]).into_owned())
+    });
+    assert!(refusal.starts_with("HTTP/1.1 429") && refusal.contains("512 MiB"), "{refusal}");
+    server.chat(hello(json!({})));
+
+    drop(streams);
+    let large = || server.request(Method::POST, "/list_conversations").body(body.clone()).send();
+    wait_for("room for a body", || large().ok().filter(|reply| reply.status() == 200));
+}
+
+#[test]
 fn deep_or_crowded_json_is_refused_before_it_is_parsed() {
     let server = Server::start(Model::Llama);
     let post = |body: String| Reply::of(server.request(Method::POST, "/generate").body(body));
@@ -106,7 +134,9 @@ fn lists_pass_at_their_limit_and_are_refused_past_it() {
     let book = "a".repeat((4 << 20) + 1);
     for (path, body) in [
         ("/tokenize", json!({"prompt": book})),
+        ("/tokenize", json!({"prompt": [book[1..], "a"]})),
         ("/tokenize_chat", json!({"messages": [user(&book)]})),
+        ("/tokenize_chat", json!({"messages": [{"role": "assistant", "reasoning": book}]})),
     ] {
         assert!(server.post(path, body).error(400, "invalid_request").contains("4194304"));
     }
@@ -128,6 +158,8 @@ fn past_the_connection_limit_a_client_is_told_to_retry() {
     let refused = server.get("/v1/models");
     assert_eq!(refused.headers["retry-after"], "1");
     assert!(refused.error(429, "overloaded").contains("100 connections"));
+    assert_eq!(server.post("/generate", json!({})).json["error"]["code"], "overloaded");
+    server.get("/live").ok();
 
     drop(idle);
     wait_for("room for a connection", || (server.get("/v1/models").status == 200).then_some(()));
