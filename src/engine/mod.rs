@@ -9,6 +9,7 @@ mod cpu;
 mod grammar;
 mod log;
 mod model;
+mod pieces;
 mod sampler;
 
 pub use context::{Chunk, Context, MAX_CHUNK, Part, STATE_VERSION, slot_cells};

@@ -9,6 +9,7 @@ use std::sync::Once;
 use anyhow::{Context, bail, ensure};
 use llama_cpp_sys_2 as ffi;
 
+use super::pieces::{Special, tokenize_in_pieces};
 use super::{cpu, log};
 use crate::config::EngineConfig;
 use crate::domain::{Token, TokenKind, Vocabulary};
@@ -16,6 +17,7 @@ use crate::domain::{Token, TokenKind, Vocabulary};
 pub struct Model {
     pub(super) raw: NonNull<ffi::llama_model>,
     pub(super) vocab: *const ffi::llama_vocab,
+    specials: Vec<Special>,
 }
 
 // SAFETY: the engine only reads a model after loading it, and documents tokenizing as thread-safe.
@@ -57,7 +59,7 @@ impl Model {
             let other = ffi::llama_model_has_encoder(model) || ffi::llama_model_is_diffusion(model);
             (ffi::llama_model_get_vocab(model), ffi::llama_model_has_decoder(model) && !other)
         };
-        let model = Self { raw, vocab };
+        let mut model = Self { raw, vocab, specials: Vec::new() };
         ensure!(
             causal,
             "{} does not generate token by token; use a decoder-only language model",
@@ -66,6 +68,8 @@ impl Model {
         // SAFETY: the vocabulary is live.
         let tokenizes = unsafe { ffi::llama_vocab_type(vocab) } != ffi::LLAMA_VOCAB_TYPE_NONE;
         ensure!(tokenizes, "{} holds no tokenizer; use a GGUF file that has one", path.display());
+        model.specials =
+            (0..model.vocabulary_size() as i32).flat_map(|t| model.special(t)).collect();
         Ok(model)
     }
 
@@ -134,8 +138,32 @@ impl Model {
         })
     }
 
+    fn special(&self, token: i32) -> Option<Special> {
+        let kinds = ffi::LLAMA_TOKEN_ATTR_CONTROL
+            | ffi::LLAMA_TOKEN_ATTR_USER_DEFINED
+            | ffi::LLAMA_TOKEN_ATTR_UNKNOWN;
+        // SAFETY: the token is in the vocabulary, which owns its terminated text.
+        let text = unsafe {
+            (ffi::llama_vocab_get_attr(self.vocab, token) & kinds != 0)
+                .then(|| CStr::from_ptr(ffi::llama_vocab_get_text(self.vocab, token)))?
+        };
+        Some(Special { token: token as Token, text: text.to_str().ok()?.to_owned() })
+    }
+
     /// Special tokens in the text are recognised, as templates need.
     pub fn tokenize(&self, text: &str, add_special: bool) -> Vec<Token> {
+        let plain = |piece: &str| self.tokenize_whole(piece, false);
+        let Some(tokens) = tokenize_in_pieces(text, &self.specials, plain) else {
+            return self.tokenize_whole(text, add_special);
+        };
+        let around = self.tokenize_whole("", add_special);
+        // SAFETY: the vocabulary is live.
+        let opens = unsafe { ffi::llama_vocab_get_add_bos(self.vocab) };
+        let (before, after) = around.split_at(around.len().min(opens.into()));
+        [before, &tokens, after].concat()
+    }
+
+    fn tokenize_whole(&self, text: &str, add_special: bool) -> Vec<Token> {
         let (bytes, length) = (text.as_ptr().cast::<c_char>(), text.len() as i32);
         // SAFETY: the text has that length, and `fill` passes a buffer of the stated room.
         fill(text.len() + 4, |to: *mut Token, room| unsafe {
