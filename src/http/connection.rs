@@ -78,6 +78,7 @@ async fn converse(
             .keep_alive(keep_alive)
             .timer(TokioTimer::new())
             .header_read_timeout(limits::HEADER_TIME)
+            .max_header_size(limits::HEADER_BYTES)
             .max_buf_size(limits::HEADER_BYTES);
         // When the client hangs up this ends, and drops the handler or stream with its generation.
         let mut connection = pin!(

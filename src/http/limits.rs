@@ -1,4 +1,5 @@
-//! Every bound on what a client may send or hold. `docs/api.md` lists them.
+//! The bounds on what a client may send or hold. `docs/api.md` lists them, with those of the queue
+//! and of a schema that is enforced.
 
 use std::time::Duration;
 
@@ -16,6 +17,10 @@ pub const MESSAGES: usize = 20_000;
 pub const TOOLS: usize = 1024;
 /// One JSON Schema, or one tool with its schema.
 pub const SCHEMA_BYTES: usize = 256 << 10;
+/// All tools together, and `chat_template_kwargs` or `metadata`. They stay plain JSON, which takes
+/// up to fifty times its bytes, and are copied on their way to the template.
+pub const ALL_TOOLS_BYTES: usize = 2 << 20;
+pub const FREE_FORM_BYTES: usize = 1 << 20;
 pub const STOP_STRINGS: usize = 64;
 pub const STOP_STRING_BYTES: usize = 1024;
 /// `stop_token_ids`, and `logit_bias`.

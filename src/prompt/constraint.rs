@@ -4,6 +4,7 @@
 use serde_json::{Value, json};
 
 use super::dialect::{END_THINK, opened_reasoning};
+use super::schema_size;
 use super::template::{Template, forced_call_id};
 use super::tools::Tool;
 use crate::domain::{Chat, Constraint, ErrorKind, Form, Result};
@@ -40,6 +41,7 @@ impl Template {
             (_, None) => return Ok(None),
             (_, schema) => schema,
         };
+        schema_size::check(answer.iter().chain(tools.iter().map(|tool| &tool.parameters)))?;
         let reasoning = self.reasoning.as_ref().filter(|_| opened_reasoning(rendered).is_some());
         let lead = reasoning.map_or("", |reasoning| &reasoning.padding.after_close);
         let form = |prefix: &str, schema: &Value, suffix| Form {
@@ -69,7 +71,9 @@ impl OutputFormat {
             schema: schema.to_string(),
             suffix: String::new(),
         };
-        Ok(answer_schema(self)?.map(|schema| Constraint { forms: vec![form(schema)], after: None }))
+        let schema = answer_schema(self)?;
+        schema_size::check(&schema)?;
+        Ok(schema.map(|schema| Constraint { forms: vec![form(schema)], after: None }))
     }
 }
 

@@ -12,6 +12,7 @@ mod jinja;
 mod landmarks;
 mod probe;
 mod reply;
+mod schema_size;
 mod template;
 #[cfg(test)]
 mod tests;

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::check::{at_most, required};
+use super::check::{at_most, json_at_most, required};
 use super::tools;
 use crate::domain::{Chat, Message, Role, ToolCall};
 use crate::http::body::TextOrList;
@@ -44,7 +44,7 @@ impl ChatFields {
             template_arguments: template_arguments(
                 self.chat_template_kwargs,
                 self.reasoning_effort,
-            ),
+            )?,
         })
     }
 }
@@ -52,8 +52,9 @@ impl ChatFields {
 pub fn template_arguments(
     given: Option<Map<String, Value>>,
     reasoning_effort: Option<String>,
-) -> Map<String, Value> {
+) -> ApiResult<Map<String, Value>> {
     let mut arguments = given.unwrap_or_default();
+    json_at_most("chat_template_kwargs", &arguments, limits::FREE_FORM_BYTES)?;
     arguments.retain(|_, value| !value.is_null());
     if let Some(effort) = reasoning_effort {
         if effort == "none" {
@@ -61,7 +62,7 @@ pub fn template_arguments(
         }
         arguments.entry("reasoning_effort").or_insert(effort.into());
     }
-    arguments
+    Ok(arguments)
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -13,6 +13,7 @@ use crate::prompt::ToolChoice;
 /// Gives the chat API's shape. Keys keep their order, because templates print a tool as it is.
 pub fn definitions(tools: Vec<Map<String, Value>>) -> ApiResult<Vec<Value>> {
     at_most("tools", tools.len(), limits::TOOLS, "tools")?;
+    json_at_most("tools", &tools, limits::ALL_TOOLS_BYTES)?;
     tools
         .into_iter()
         .enumerate()

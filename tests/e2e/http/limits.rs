@@ -1,14 +1,15 @@
 //! The limits that `docs/api.md` states: a request at one passes, and one past it is told so.
 
 use std::io::{Cursor, Read, Write};
+use std::iter::{repeat, repeat_n};
 use std::net::TcpStream;
 
 use reqwest::Method;
 use reqwest::blocking::Body;
 use rustix::process::{Resource, Rlimit, prlimit};
 
-use super::{CHAT, hello};
-use crate::support::{DEADLINE, Launch, Model, Reply, Server, json, user, wait_for};
+use super::{CHAT, hello, list, with};
+use crate::support::{DEADLINE, Launch, Model, Reply, Server, Value, json, user, wait_for};
 
 fn connect(server: &Server) -> TcpStream {
     let stream = TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
@@ -44,10 +45,13 @@ fn an_oversized_body_is_refused_whether_or_not_it_declares_its_length() {
             .contains("32 MiB")
     );
 
-    let padding = "x".repeat(200 << 10);
+    let padding = "x".repeat(128 << 10);
     assert!(
-        exchange(&server, &format!("GET /live HTTP/1.1\r\nx-padding: {padding}\r\n\r\n"))
-            .starts_with("HTTP/1.1 431")
+        exchange(
+            &server,
+            &format!("GET /live HTTP/1.1\r\nconnection: close\r\nx-padding: {padding}\r\n\r\n")
+        )
+        .starts_with("HTTP/1.1 431")
     );
 }
 
@@ -109,16 +113,17 @@ fn lists_pass_at_their_limit_and_are_refused_past_it() {
     let larger = [
         ("messages", json!(vec![user(""); 20_001])),
         ("tools", json!(vec![json!({"function": {"name": "f"}}); 1025])),
+        ("tools", json!(vec![json!({"name": "f", "description": "d".repeat(250_000)}); 9])),
+        ("chat_template_kwargs", json!({"notes": "n".repeat(1 << 20)})),
         ("response_format", schema),
     ];
     for (field, value) in fields(1).into_iter().chain(larger) {
-        assert!(
-            server
-                .post(CHAT, hello(json!({field: value})))
-                .error(400, "invalid_request")
-                .contains(field)
-        );
+        let message = server.post(CHAT, hello(json!({field: value}))).error(400, "invalid_request");
+        let past = message.contains("over the limit") || message.contains("out of range");
+        assert!(message.contains(field) && past, "{message}");
     }
+    let noted = json!({"input": "Hi", "metadata": {"notes": "n".repeat(1 << 20)}});
+    assert!(server.post("/v1/responses", noted).error(400, "invalid_request").contains("metadata"));
     assert!(
         server
             .post("/v1/embeddings", json!({"input": vec!["a"; 2049]}))
@@ -139,6 +144,49 @@ fn lists_pass_at_their_limit_and_are_refused_past_it() {
         ("/tokenize_chat", json!({"messages": [{"role": "assistant", "reasoning": book}]})),
     ] {
         assert!(server.post(path, body).error(400, "invalid_request").contains("4194304"));
+    }
+}
+
+#[test]
+fn a_schema_that_would_hold_the_engine_up_is_refused_only_where_it_is_enforced() {
+    let server = Launch::new(Model::Qwen3).set("--context-length", "16384").start();
+    let names = |count: usize| (0..count).map(|at| at.to_string());
+    let record =
+        |count| json!({"properties": names(count).zip(repeat(json!({}))).collect::<Value>()});
+    let generate = |schema: Value| {
+        let sampling = json!({"json_schema": schema, "max_new_tokens": 1});
+        server.post("/generate", json!({"text": "Hi", "sampling_params": sampling}))
+    };
+    for (schema, limit) in [
+        (json!({"allOf": [record(500), record(501)]}), "limit of 1000"),
+        (json!({"items": {"enum": names(10_001).collect::<Value>()}}), "limit of 10000"),
+        (json!({"type": "string", "pattern": format!("^{}$", "a".repeat(2047))}), "limit of 2048"),
+        (json!({"anyOf": vec![json!({"type": "string", "maxLength": 1999}); 251]}), "of 500000"),
+    ] {
+        assert!(generate(schema).error(400, "invalid_request").ends_with(limit));
+    }
+    generate(with(&record(1001), json!({"required": names(1001).collect::<Value>()}))).ok();
+
+    let tools = json!([{"function": {"name": "f", "parameters": record(1001)}}]);
+    let forced = server.post(CHAT, hello(json!({"tools": tools, "tool_choice": "required"})));
+    assert!(forced.error(400, "invalid_request").contains("not `required`"));
+    server.chat(hello(json!({"tools": tools})));
+}
+
+#[test]
+fn a_long_text_that_is_tokenised_in_pieces_gives_the_tokens_of_its_parts() {
+    for model in ["qwen3", "llama2", "llama3"] {
+        let server = Server::start(Model::Generated(model));
+        let tokens = |prompt: &str, special: bool| {
+            let body = json!({"prompt": prompt, "add_special_tokens": special});
+            list(&server.post("/tokenize", body).ok()["tokens"]).to_vec()
+        };
+        let part = "<|im_start|>user\n café  <|im_end|>\n";
+
+        let mut expected = tokens(part, true);
+        expected.extend(repeat_n(tokens(part, false), 2999).flatten());
+
+        assert!(tokens(&part.repeat(3000), true) == expected, "{model}");
     }
 }
 

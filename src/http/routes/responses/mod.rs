@@ -20,8 +20,9 @@ use crate::domain::Chat;
 use crate::http::auth::Caller;
 use crate::http::body::{Call, TextOrList, request};
 use crate::http::error::{ApiError, ApiResult};
+use crate::http::limits;
 use crate::http::sse::{self, Frame};
-use crate::http::wire::check::{name, required};
+use crate::http::wire::check::{json_at_most, name, required};
 use crate::http::wire::messages::template_arguments;
 use crate::http::wire::sampling::{FormatKind, SamplingParams};
 use crate::http::wire::tools::{self, ToolChoiceFields};
@@ -100,7 +101,7 @@ impl ResponseRequest {
             template_arguments: template_arguments(
                 own.chat_template_kwargs,
                 own.reasoning.and_then(|r| r.effort),
-            ),
+            )?,
         };
 
         let mut output = self.sampling.output()?;
@@ -115,6 +116,7 @@ impl ResponseRequest {
         }
 
         let options = ResponseOptions { previous, instructions: own.instructions };
+        json_at_most("metadata", &own.metadata, limits::FREE_FORM_BYTES)?;
         let echo = Echo::new(&options, &chat, &output, own.metadata.unwrap_or_default());
         let mut request = self.turn.request(caller, Input::Chat(chat), output)?;
         if request.rid.is_some() {
