@@ -17,6 +17,10 @@ const DESCRIPTION: &str = "A language-model server that saves, restores and bran
     launched with, and with none every route is open. Each reply has an `X-Request-Id` header, yours if you sent one. \
     A wrong method gets 405 (`invalid_request`), and headers past their limit a 431 without a body.";
 
+/// What a server replied to each route's example, with long lists cut short. A test compares their
+/// fields with today's.
+const REPLIES: &str = include_str!("replies.json");
+
 pub fn document(routes: &[Route]) -> String {
     let mut schemas = Map::from_iter([
         ("Failure".to_owned(), plain(&Failure::schema())),
@@ -31,9 +35,11 @@ pub fn document(routes: &[Route]) -> String {
     schemas.values_mut().for_each(mend_optional_groups);
     schemas.sort_keys();
 
+    let replies: Value = serde_json::from_str(REPLIES).expect("the examples are JSON");
     let mut paths = Map::new();
     let mut responses = Map::new();
     for route in routes {
+        let reply = replies.get(route.paths[0].replace("{*", "{"));
         for path in &route.paths {
             let path = path.replace("{*", "{");
             let mut item = plain(&route.operations);
@@ -44,6 +50,10 @@ pub fn document(routes: &[Route]) -> String {
                     words.fold(method.clone(), |id, word| format!("{id}_{word}")).into();
                 if method == "get" {
                     move_body_to_query(operation, &schemas);
+                }
+                if let Some(reply) = reply {
+                    operation["responses"]["200"]["content"]["application/json"]["example"] =
+                        reply.clone();
                 }
                 add_level(operation, route.level);
                 failures::add(operation, route, &mut responses);

@@ -5,7 +5,22 @@ use std::process::Command;
 use reqwest::Method;
 
 use super::{CHAT, Operation, hello, list};
-use crate::support::{Launch, Model, Reply, Server, dev_cache, json, run_python};
+use crate::support::{Launch, Model, Reply, Server, Value, dev_cache, json, run_python};
+
+/// Their replies are the configuration and the spec themselves.
+const UNILLUSTRATED: [&str; 3] = ["/get_server_info", "/server_info", "/openapi.json"];
+
+/// What depends on sampling may differ: a null, an empty list, or an object's `type`.
+fn assert_same_fields(example: &Value, reply: &Value, path: &str) {
+    match (example, reply) {
+        (Value::Object(ours), Value::Object(theirs)) if example["type"] == reply["type"] => {
+            assert_eq!(Vec::from_iter(ours.keys()), Vec::from_iter(theirs.keys()), "{path}");
+            ours.iter().for_each(|(name, it)| assert_same_fields(it, &theirs[name], path));
+        }
+        (Value::Array(_), Value::Array(_)) => assert_same_fields(&example[0], &reply[0], path),
+        _ => {}
+    }
+}
 
 #[test]
 fn the_served_spec_is_the_committed_one_and_its_examples_work() {
@@ -33,6 +48,14 @@ fn the_served_spec_is_the_committed_one_and_its_examples_work() {
             operation.path,
             reply.text()
         );
+        if reply.json.is_object() && !UNILLUSTRATED.contains(&&*operation.path) {
+            let example =
+                &operation.spec["responses"]["200"]["content"]["application/json"]["example"];
+            assert!(example.is_object(), "{} has no example of its reply", operation.path);
+            if expected == 200 {
+                assert_same_fields(example, &reply.json, &operation.path);
+            }
+        }
     }
 }
 
