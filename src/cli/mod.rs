@@ -9,6 +9,7 @@ mod terminal;
 
 use std::process::ExitCode;
 
+use clap::error::ContextKind;
 use clap::{Parser, Subcommand};
 
 use crate::{app, pod, supervisor, telemetry, worker};
@@ -41,7 +42,13 @@ enum Command {
 
 /// Runs the `snapserve` command with this process's arguments and environment.
 pub fn run() -> ExitCode {
-    let command = Cli::parse().command;
+    let Cli { command } = Cli::try_parse().unwrap_or_else(|mut error| {
+        // Beside the flag that was meant, clap would advise passing the mistyped one after `--`.
+        if error.get(ContextKind::SuggestedArg).is_some() {
+            error.remove(ContextKind::Suggested);
+        }
+        error.exit()
+    });
     telemetry::init_logs();
     let outcome = match command {
         Command::Serve(launch) => {

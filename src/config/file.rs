@@ -12,7 +12,10 @@ pub fn read_table(path: &Path) -> Result<Table, String> {
     let text = sys::read_text(path).map_err(|error| format!("cannot read it: {error}"))?;
     toml::from_str(&text).map_err(|error| {
         let line = sys::line_at(text.as_bytes(), error.span().map_or(0, |span| span.start));
-        format!("line {line} is not valid TOML: {}", error.message().trim())
+        let pasted =
+            text.lines().nth(line - 1).and_then(|it| it.chars().find_map(sys::pasted_character));
+        let advice = pasted.map(|advice| format!("; {advice}")).unwrap_or_default();
+        format!("line {line} is not valid TOML: {}{advice}", error.message().trim())
     })
 }
 

@@ -33,7 +33,8 @@ pub fn validate(view: &View, raw: &Raw, host: &Host) -> Findings {
 }
 
 fn required(view: &View, raw: &Raw, found: &mut Findings) {
-    if raw.asked(MODEL_PATH).is_none() {
+    // A file that could not be read may well name the model.
+    if raw.asked(MODEL_PATH).is_none() && raw.problems.is_empty() {
         found.problems.push(
             "--model-path is required: give a hub id, a folder of safetensors or a GGUF file"
                 .into(),

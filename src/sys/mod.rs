@@ -13,5 +13,5 @@ pub use printable::printable;
 pub use process::exit_now;
 pub use random::random_bytes;
 pub use shared_memory::{SharedMemory, Window};
-pub use text::{decode_text, line_at, read_text};
+pub use text::{decode_text, line_at, pasted_character, read_text};
 pub use threads::{gently, in_parallel};

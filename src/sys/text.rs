@@ -35,6 +35,15 @@ pub fn line_at(text: &[u8], offset: usize) -> usize {
     1 + text.iter().take(offset).filter(|&&byte| byte == b'\n').count()
 }
 
+/// What to do about a character that web pages and word processors put in place of a plain one.
+pub fn pasted_character(c: char) -> Option<&'static str> {
+    match c {
+        '\u{2018}'..='\u{201e}' => Some("write straight quotes for the curly ones"),
+        '\u{a0}' | '\u{202f}' => Some("write a plain space for the non-breaking one"),
+        _ => None,
+    }
+}
+
 fn utf8(bytes: &[u8]) -> io::Result<Cow<'_, str>> {
     str::from_utf8(bytes).map(Cow::Borrowed).map_err(|error| {
         let line = line_at(bytes, error.valid_up_to());

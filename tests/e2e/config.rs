@@ -164,6 +164,7 @@ fn an_invalid_launch_names_every_problem() {
     let transcript = Shell::with(&[
         ("keys.toml", b"prot = 1\nzebra = 2\nthreads = [1]\nsingle_user = 1\nsingle-user = 0\n[server]\n"),
         ("broken.toml", b"port = 1\napi_key = hunter2\n"),
+        ("pasted.toml", "model_path =\u{a0}'m'".as_bytes()),
         ("latin1.toml", b"host = 'caf\xe9'"),
         ("inline.toml", b"admin_api_key = 'hunter2'"),
         ("empty", b"\n"),
@@ -190,6 +191,7 @@ fn an_invalid_launch_names_every_problem() {
         "SNAPSHOT_CONTROL_DIR=/c HF_TOKEN=hunter2 AWS_SECRET_ACCESS_KEY=hunter2 --api-key hunter2 --config inline.toml",
         "--config keys.toml",
         "--config broken.toml",
+        "SNAPSERVE_MODEL_PATH= --config pasted.toml",
         "--config latin1.toml",
         "--config missing.toml",
     ]);

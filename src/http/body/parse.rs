@@ -6,9 +6,10 @@ use super::Share;
 use crate::domain::ErrorKind;
 use crate::http::error::ApiResult;
 use crate::http::limits;
-use crate::sys::decode_text;
+use crate::sys::{decode_text, pasted_character};
 
-/// Roughly what parsing adds to a body's bytes, for each value and for each list or object.
+/// What each value, and each list or object, is charged. The parsed form takes up to twice that,
+/// but most of it does not outlast the parsing.
 const VALUE_BYTES: usize = 32;
 const CONTAINER_BYTES: usize = 192;
 
@@ -40,6 +41,7 @@ fn advice(text: &str, error: &serde_json::Error) -> Option<&'static str> {
         command; there, put the body in a file and send it with `curl -d \"@FILE\"`";
     match text.trim_ascii_start().chars().next()? {
         '\'' => return Some(SHELL),
+        '`' => return Some("leave out the Markdown fence"),
         '{' | '[' | '"' | '/' | '#' => {}
         _ => {
             return Some(
@@ -50,13 +52,16 @@ fn advice(text: &str, error: &serde_json::Error) -> Option<&'static str> {
     let line = text.split('\n').nth(error.line().checked_sub(1)?)?;
     let rest = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
     match rest.chars().next().filter(|_| error.is_syntax())? {
-        '\'' | '\u{2018}'..='\u{201e}' => Some("write straight double quotes"),
+        '\'' => Some("write double quotes"),
         '/' | '#' => Some("JSON has no comments"),
-        '\u{a0}' => Some("that is a non-breaking space; write a plain one"),
+        'N' | 'I' if rest.starts_with("NaN") || rest.starts_with("Inf") => {
+            Some("send a finite number")
+        }
         _ if ["True", "False", "None"].iter().any(|word| rest.starts_with(word)) => {
             Some("write true, false or null")
         }
-        _ => error.to_string().starts_with("key must be").then_some(SHELL),
+        other => pasted_character(other)
+            .or(error.to_string().starts_with("key must be").then_some(SHELL)),
     }
 }
 
