@@ -52,9 +52,14 @@ impl Core {
         current: &Current,
     ) -> Result<Held> {
         let key = scope.state(id);
+        // The index may not know yet of a save that has answered.
+        let caught_up = self.resolve_doubts();
         let here = self.hold(scope, id).map(|held| held.or_else(|| current.pending(key)));
         if self.remote.is_none() {
-            return here?.ok_or_else(|| Flaw::Missing.about("a state's manifest"));
+            return here?.ok_or_else(|| match caught_up {
+                Ok(()) => Flaw::Missing.about("a state's manifest"),
+                Err(error) => ErrorKind::Unavailable.because(error.message),
+            });
         }
         let state = match here {
             Ok(Some(held)) if hollow || !held.is_hollow() => return Ok(held),

@@ -85,24 +85,12 @@ impl Core {
             + draft.map_or(0, |row| row.bytes);
         let _room = self.reserve(commit.scope.tenant, bytes, commit.purpose)?;
 
-        let outcome = self.write_files(&plan, &writes, commit).and_then(|()| {
-            self.index.write(|change| {
-                for (header, bytes) in &writes {
-                    change.set_bytes(header.tenant, header.key, self.folder.cost(bytes.len()));
-                    change.set_damaged(header.key, false)?;
-                }
-                plan.rows.iter().try_for_each(|row| change.add_state(row.clone()))?;
-                let Some((key, row)) = &plan.ledger else { return Ok(Vec::new()) };
-                let owner = (commit.scope.tenant, *key);
-                let unnamed = change.set_ledger(owner, row.as_ref(), &plan.pages)?;
-                // Text alone is kept only for a name, and policy may have dropped that already.
-                for row in plan.rows.iter().filter(|row| !row.whole) {
-                    let idle = change.state(row.key)?.filter(|row| !row.whole && !row.names.any());
-                    change.replace_state(idle.as_ref(), None)?;
-                }
-                Ok(unnamed)
-            })
-        });
+        let written = self.write_files(&plan, &writes, commit);
+        let is_durable = written.is_ok() && commit.published;
+        let record = || self.record(&plan, &writes, commit.scope.tenant);
+        // A change that has taken effect cannot be refused for want of room any more.
+        let outcome =
+            written.and_then(|()| if is_durable { self.with_ballast(record) } else { record() });
         match (&outcome, plan.ledger.as_ref().filter(|_| commit.published)) {
             (Ok(_), _) => self.after_commit(&plan, commit),
             (Err(_), Some((key, _))) => self.marks.doubt(*key),
@@ -115,7 +103,33 @@ impl Core {
                 }
             }
         }
-        outcome.map(|unnamed| (bytes, unnamed))
+        match outcome {
+            // The index will catch up. Only a delete needs it at once, to find what must go.
+            Err(error) if is_durable && commit.purpose != Purpose::Delete => {
+                tracing::warn!(%error, "the index has not recorded a change that is on disk");
+                Ok((bytes, Vec::new()))
+            }
+            outcome => outcome.map(|unnamed| (bytes, unnamed)),
+        }
+    }
+
+    /// Tells the index what was written, and gives the states that lost their last name.
+    fn record(&self, plan: &Plan, writes: &[(Header, &Bytes)], tenant: Key) -> Result<Vec<Key>> {
+        self.index.write(|change| {
+            for (header, bytes) in writes {
+                change.set_bytes(tenant, header.key, self.folder.cost(bytes.len()));
+                change.set_damaged(header.key, false)?;
+            }
+            plan.rows.iter().try_for_each(|row| change.add_state(row.clone()))?;
+            let Some((key, row)) = &plan.ledger else { return Ok(Vec::new()) };
+            let unnamed = change.set_ledger((tenant, *key), row.as_ref(), &plan.pages)?;
+            // Text alone is kept only for a name, and policy may have dropped that already.
+            for row in plan.rows.iter().filter(|row| !row.whole) {
+                let idle = change.state(row.key)?.filter(|row| !row.whole && !row.names.any());
+                change.replace_state(idle.as_ref(), None)?;
+            }
+            Ok(unnamed)
+        })
     }
 
     fn plan(&self, commit: &mut Commit) -> Result<Plan> {

@@ -1,10 +1,16 @@
 //! Making room, within the budgets and on the disk itself.
 
-use super::Purpose;
+use std::io;
+
+use super::folder::Space;
+use super::{Purpose, failed};
 use crate::domain::{Error, ErrorKind, Result, Timestamp};
 use crate::store::core::Core;
 use crate::store::format::Key;
 use crate::store::policy::eviction::{Rank, headroom, slack};
+
+/// What a write leaves free on the file system, for the index to record it.
+const INDEX_MARGIN: u64 = 256 << 10;
 
 /// Room that is promised to one write.
 pub struct Reservation<'a> {
@@ -49,8 +55,8 @@ impl Core {
     /// Evicts until `bytes` more fit the budgets. If they never could, nothing is evicted.
     pub fn reserve(&self, tenant: Key, bytes: u64, purpose: Purpose) -> Result<Reservation<'_>> {
         let needs_room = bytes > 0 && purpose != Purpose::Delete;
-        if needs_room && let Err(error) = self.yield_cache(bytes) {
-            tracing::debug!(%error, "cached states could not make way on a full disk");
+        if needs_room {
+            self.find_space(bytes)?;
         }
         let mut exhausted = false;
         loop {
@@ -84,13 +90,24 @@ impl Core {
         }
     }
 
+    /// Refuses a write that the file system could take only with no room left for the index.
+    fn find_space(&self, bytes: u64) -> Result<()> {
+        let is_short = |margin| self.folder.space().filter(|space| space.free < bytes + margin);
+        let promised: u64 = self.reserved.lock().values().sum();
+        let Some(space) = is_short(promised + headroom(self.config.max_disk_bytes)) else {
+            return Ok(());
+        };
+        if let Err(error) = self.yield_cache(bytes + promised, space) {
+            tracing::debug!(%error, "cached states could not make way on a full disk");
+        }
+        is_short(INDEX_MARGIN).map_or(Ok(()), |_| Err(failed(io::ErrorKind::StorageFull.into())))
+    }
+
     /// A budget can be larger than what its disk has left. Cached states then make way, but
     /// nothing that is listed, since the shortage may be another program's and soon over.
-    fn yield_cache(&self, bytes: u64) -> Result<()> {
-        let Some(space) = self.folder.space() else { return Ok(()) };
+    fn yield_cache(&self, bytes: u64, space: Space) -> Result<()> {
         let (budget, totals) =
             (space.size.min(self.config.max_disk_bytes), self.index.totals(None));
-        let wanted = bytes + self.reserved.lock().values().sum::<u64>() + headroom(budget);
         let (up_to, most) = match self.remote {
             Some(_) => (Rank::Kept, totals.bytes),
             None => (Rank::Owned, totals.bytes - totals.kept),
@@ -98,7 +115,7 @@ impl Core {
         let excess = Excess {
             tenant: None,
             budget,
-            bytes: wanted.saturating_sub(space.free),
+            bytes: (bytes + headroom(budget)).saturating_sub(space.free),
             hopeless: bytes > space.free + most as u64,
         };
         if excess.bytes > 0 && !excess.hopeless {

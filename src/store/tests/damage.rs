@@ -194,3 +194,18 @@ fn the_folder_is_private_and_a_second_server_is_refused() {
     let refusal = open_with(&it.config, Arc::new(RealFiles)).err().unwrap();
     assert!(refusal.message.contains("another snapserve is using"), "{refusal}");
 }
+
+#[test]
+fn a_save_that_is_on_disk_succeeds_although_the_index_cannot_record_it() {
+    let mut it = Fixture::new();
+    it.shelf.save_as("c", &it.shelf.cache(None, None, "old"), turn(1));
+    let new = it.shelf.cache(None, None, "new");
+    // A table that only the last step of a commit touches.
+    let index = rusqlite::Connection::open(it.config.dir.join("index.sqlite")).unwrap();
+    index.execute_batch("DROP TABLE totals").unwrap();
+    drop(index);
+    it.shelf.save_as("c", &new, turn(1));
+    assert_eq!(it.shelf.restore("c", turn(1)), Ok(new.id));
+    it.restart();
+    assert_eq!(it.shelf.restore("c", turn(1)), Ok(new.id));
+}

@@ -1,5 +1,7 @@
 //! A turn costs its own state, and the store stays within what it was given.
 
+use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -133,7 +135,14 @@ impl<'a> SmallDisk<'a> {
     }
 
     fn fill(&self) {
-        assert!(std::fs::write(self.0.join("filler"), vec![1; 16 << 20]).is_err());
+        self.leave(0);
+    }
+
+    fn leave(&self, bytes: u64) {
+        let mut filler =
+            File::options().create(true).append(true).open(self.0.join("filler")).unwrap();
+        while filler.write_all(&[1; 64 << 10]).is_ok() {}
+        filler.set_len(filler.metadata().unwrap().len() - bytes).unwrap();
     }
 }
 
@@ -177,6 +186,50 @@ fn a_full_disk_refuses_saves_keeps_the_old_version_and_stops_nothing_else() {
     disk.fill();
     chat.say(&server, filler(3, 2000));
     assert!(!server.terminate().success());
+}
+
+#[test]
+fn however_little_room_is_left_a_refusal_changes_nothing_and_a_success_lasts() {
+    let launch = Launch::new(Model::Llama);
+    let mount = launch.path("disk");
+    let disk = SmallDisk::mount(&mount);
+    let mut server = launch.set("--snapshot-dir", mount.join("store")).start();
+    let mut chat = Dialogue::named("c");
+    let states = ["a", "b"].map(|rid| {
+        chat.say_with(&server, rid, json!({"rid": rid}));
+        (rid, chat.save(&server)["state_id"].clone())
+    });
+    let branch = json!({"conversation_id": "c", "branch_name": "x"});
+    let succeeds = |reply: Reply| {
+        assert!([200, 507].contains(&reply.status), "{}", reply.text());
+        reply.status == 200
+    };
+    let (mut held, mut saves) = (Value::Null, 0);
+    for blocks in 0..90 {
+        disk.leave(blocks * 4096);
+        let (rid, state) = states.iter().find(|(_, state)| *state != held).unwrap();
+        if succeeds(server.post("/save_snapshot", with(branch.clone(), json!({"rid": rid})))) {
+            (held, saves) = (state.clone(), saves + 1);
+        }
+        let found = server.post("/get_snapshot_info", branch.clone()).json;
+        assert_eq!(found["state_id"], held, "with {blocks} blocks free");
+
+        disk.leave(blocks * 4096);
+        let fork = json!({"conversation_id": "c", "to_conversation_id": "f"});
+        let forked = succeeds(server.post("/fork_snapshot", fork));
+        assert_eq!(listed(&server, "f").is_empty(), !forked, "with {blocks} blocks free");
+        disk.leave(blocks % 8 * 4096);
+        server.post("/delete_conversation", json!({"conversation_id": "f"})).ok();
+        std::fs::remove_file(mount.join("filler")).unwrap();
+        // With room again, a delete lays the whole ballast.
+        server.post("/delete_conversation", json!({"conversation_id": "f"})).ok();
+    }
+    assert!((1..90).contains(&saves), "{saves} saves succeeded");
+    disk.fill();
+    server.kill9();
+    server.restart();
+    assert_eq!(server.post("/get_snapshot_info", branch.clone()).ok()["state_id"], held);
+    restore(&server, branch);
 }
 
 #[test]
