@@ -8,6 +8,9 @@ use super::architecture::{Family, Layer};
 use super::plan::{Plan, Rows};
 use super::settings::Settings;
 
+/// Far above any real head. Its frequencies are computed before the weights can vouch for its size.
+const MAX_HEAD: usize = 1 << 14;
+
 pub struct Attention {
     family: Family,
     heads: usize,
@@ -20,7 +23,7 @@ impl Attention {
         let heads = config.size("num_attention_heads")?;
         let key_heads = config.size_or("num_key_value_heads", heads)?;
         let head = config.size_or("head_dim", config.size("hidden_size")? / heads)?;
-        if head % 2 == 1 {
+        if head % 2 == 1 || head > MAX_HEAD {
             return Err(config.unsupported("head_dim"));
         }
         plan.set_size("attention.head_count", heads);

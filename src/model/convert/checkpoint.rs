@@ -65,12 +65,13 @@ impl Checkpoint {
         ensure!(&prefix != b"version ", "it is a Git LFS pointer; run `git lfs pull`");
         let header_bytes = u64::from_le_bytes(prefix);
         ensure!(header_bytes <= MAX_HEADER_BYTES, "its header is damaged");
+        let data_start = 8 + header_bytes;
+        ensure!(data_start <= size, "it is truncated: it ends inside its header");
         let mut header = vec![0; header_bytes as usize];
-        file.read_exact_at(&mut header, 8).context("it is truncated")?;
+        file.read_exact_at(&mut header, 8)?;
         let header: safetensors::tensor::Metadata =
             serde_json::from_slice(&header).context("its header is damaged")?;
 
-        let data_start = 8 + header_bytes;
         let needed = data_start.saturating_add(header.data_len() as u64);
         ensure!(needed <= size, "it is truncated: it has {size} of {needed} bytes");
         for (name, info) in header.tensors() {

@@ -1,4 +1,4 @@
-//! Frames, as every kind of message. The parts are the bytes that arrive first, and then bodies,
+//! Frames, in both directions. The parts are the bytes that arrive first, and then bodies,
 //! which get their lengths.
 
 use std::io;
@@ -21,7 +21,11 @@ pub fn seeds() -> Vec<Vec<Vec<u8>>> {
         let mut frames = messages.into_iter().map(|message| encode(&message));
         frames.next().into_iter().chain(frames.map(|frame| frame[4..].to_vec())).collect()
     }
-    let engine = EngineConfig {
+    vec![seed(commands()), seed(events())]
+}
+
+fn engine() -> EngineConfig {
+    EngineConfig {
         context_length: Some(64),
         slots: 2,
         threads: 2,
@@ -29,12 +33,14 @@ pub fn seeds() -> Vec<Vec<Vec<u8>>> {
         cache_type: CacheType::F16,
         memory_saver: false,
         forward_pass_metrics: true,
-    };
-    let launch = Launch { model: "model.gguf".into(), engine: engine.clone() };
+    }
+}
+
+fn ready() -> Ready {
     let mut vocabulary = Vocabulary::default();
     vocabulary.push(b"a", TokenKind::Text);
-    let ready = Ready {
-        engine,
+    Ready {
+        engine: engine(),
         context_length: 64,
         lane_bytes: 1 << 20,
         layout: layouts().pop().unwrap(),
@@ -43,9 +49,7 @@ pub fn seeds() -> Vec<Vec<Vec<u8>>> {
         bos: "<s>".into(),
         eos: "</s>".into(),
         cpu_features: vec!["AVX2".into()],
-    };
-    let launches = [launch.clone(), launch];
-    vec![seed(launches), seed([Err("no".to_owned()), Ok(ready)]), seed(commands()), seed(events())]
+    }
 }
 
 fn commands() -> impl Iterator<Item = Command> {
@@ -58,6 +62,7 @@ fn commands() -> impl Iterator<Item = Command> {
         ..Decoding::default()
     });
     let calls = [
+        Call::Launch(Box::new(Launch { model: "model.gguf".into(), engine: engine() })),
         Call::Tokenize { text: "Hi".into(), add_special: true },
         Call::Detokenize { tokens: vec![1, 70_000], skip_special: false },
         Call::Load(start),
@@ -66,7 +71,7 @@ fn commands() -> impl Iterator<Item = Command> {
     ];
     let others = [Command::Abort, Command::Capture, Command::Proceed].map(|make| make(CallId(1)));
     let calls = calls.map(|call| Command::Call(CallId(1), call));
-    [Command::Freeze(true)].into_iter().chain(others).chain(calls)
+    [Command::Ping, Command::Freeze(true)].into_iter().chain(others).chain(calls)
 }
 
 fn events() -> impl Iterator<Item = Event> {
@@ -83,6 +88,7 @@ fn events() -> impl Iterator<Item = Event> {
     };
     let replies = [
         Err(ErrorKind::Unavailable.because("away")),
+        Ok(Reply::Ready(Box::new(ready()))),
         Ok(Reply::Tokens(vec![1, 2])),
         Ok(Reply::Started),
         Ok(Reply::Step(Step { token: 1, logprob, text: "a".into() })),
@@ -91,7 +97,7 @@ fn events() -> impl Iterator<Item = Event> {
     ];
     let jobs = vec![Share { prompt_tokens: 3, cached: 1, computed: 2 }];
     let pass = Event::Pass(Pass { wall_time: Duration::from_millis(1500), jobs });
-    replies.map(|reply| Event::Reply(CallId(1), reply)).into_iter().chain([pass])
+    replies.map(|reply| Event::Reply(CallId(1), reply)).into_iter().chain([pass, Event::Alive])
 }
 
 pub fn run(parts: &[&[u8]]) -> bool {
@@ -99,10 +105,7 @@ pub fn run(parts: &[&[u8]]) -> bool {
     for body in &parts[1..] {
         wire.extend([&(body.len() as u32).to_le_bytes(), *body].concat());
     }
-    read::<Launch>(&wire)
-        | read::<Result<Ready, String>>(&wire)
-        | read::<Command>(&wire)
-        | read::<Event>(&wire)
+    read::<Command>(&wire) | read::<Event>(&wire)
 }
 
 /// Whether it is all messages of this kind. Both readers must agree, however the bytes arrive.

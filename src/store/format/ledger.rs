@@ -3,9 +3,11 @@
 //! names is cut into immutable pages, so that a change rewrites one page.
 
 use std::collections::HashSet;
+use std::fmt;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::de::{self, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 use twox_hash::XxHash3_64;
 
 use super::{Key, Scope, encode};
@@ -17,11 +19,36 @@ const RECENT_PAGES: usize = 2;
 const REMEMBERED: usize = 32;
 
 /// The stored form of a selector, in the same order.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(untagged)]
 pub enum Slot {
     Turn(u32),
     Branch(BranchName),
+}
+
+/// The derived reader would first load whatever is there, reserving memory at every level of it.
+impl<'de> Deserialize<'de> for Slot {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+
+        impl Visitor<'_> for Either {
+            type Value = Slot;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a turn's number or a branch's name")
+            }
+
+            fn visit_u64<E: de::Error>(self, number: u64) -> Result<Slot, E> {
+                number.try_into().map(Slot::Turn).map_err(E::custom)
+            }
+
+            fn visit_str<E: de::Error>(self, name: &str) -> Result<Slot, E> {
+                name.parse().map(Slot::Branch).map_err(E::custom)
+            }
+        }
+
+        deserializer.deserialize_any(Either)
+    }
 }
 
 impl From<&Selector> for Slot {
@@ -358,4 +385,17 @@ fn gather<'a>(
         found.extend(Arc::unwrap_or_clone(page.load(pages)?).into_iter().filter(&accept));
     }
     Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_in_place_of_a_slot_is_refused_unread() {
+        let nested = [0xdd, 0xff, 0xff, 0xff, 0xff].repeat(100);
+        let mut rest = &nested[..];
+        assert!(rmp_serde::from_read::<_, Slot>(&mut rest).is_err());
+        assert_eq!(rest.len(), nested.len() - 5);
+    }
 }

@@ -84,6 +84,7 @@ fn a_model_beyond_the_converter_is_pointed_to_gguf() {
         (Model::Llama, "config.json", "rope_parameters", dynamic, "dynamic"),
         (Model::Llama, "config.json", "num_hidden_layers", json!(1), "model.layers.1."),
         (Model::Llama, "config.json", "num_hidden_layers", json!(3), "model.layers.2."),
+        (Model::Llama, "config.json", "head_dim", json!(1 << 24), "head_dim"),
         (Model::Mamba2, "config.json", "time_step_limit", json!([0.0, 0.1]), "time_step_limit"),
         (Model::Llama, "tokenizer.json", "normalizer", json!({"type": "Lowercase"}), "Lowercase"),
     ] {
@@ -114,6 +115,13 @@ fn a_folder_with_a_missing_or_damaged_file_names_that_file() {
         fs::write(&file, whole).unwrap();
     }
     signature(&launch.start());
+}
+
+#[test]
+fn a_safetensors_header_is_not_taken_to_be_longer_than_its_file() {
+    let (launch, folder) = on_a_copy(Model::Llama);
+    fs::write(folder.join("model.safetensors"), 99_000_000u64.to_le_bytes()).unwrap();
+    assert_says(&launch.fails(), &["model.safetensors", "ends inside its header"]);
 }
 
 #[test]
