@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Shelf;
 use crate::domain::{
-    BranchName, ConversationId, Error, ErrorKind, PieceId, Result, Selector, Snapshot, State,
+    Checkpoint, ConversationId, Error, ErrorKind, PieceId, Result, Selector, Snapshot, State,
     StateBody, StateId, Timestamp,
 };
 use crate::store::disk::{Commit, Purpose};
@@ -202,9 +202,6 @@ impl Import<'_> {
         let Some((record, None)) = self.states.get(&name.state) else {
             return Err(invalid("a name has no state"));
         };
-        if let Slot::Branch(branch) = &name.slot {
-            branch.as_str().parse::<BranchName>()?;
-        }
         if [&name.label, &name.parent].into_iter().flatten().any(|text| text.len() > 1024) {
             return Err(invalid("a label is too long"));
         }
@@ -228,6 +225,9 @@ fn check_structure(state: &StateBody) -> Result<(), &'static str> {
             && ends.first().is_none_or(|&first| first > 0)
             && ends.last().is_none_or(|&last| last == state.evaluated)
     };
+    // A restore from a checkpoint takes the spans before it whole.
+    let ends_a_span =
+        |at: &Checkpoint| state.spans.binary_search_by_key(&at.at, |span| span.end).is_ok();
     let replies = state.transcript.replies.iter().flat_map(|reply| [reply.start, reply.end]);
     let names = [&state.model_name, &state.fingerprint.layout, &state.fingerprint.cache_type];
     let sampling = state.sampling;
@@ -248,6 +248,10 @@ fn check_structure(state: &StateBody) -> Result<(), &'static str> {
         (
             covers(state.checkpoints.iter().map(|checkpoint| checkpoint.at).collect()),
             "a state's checkpoints are out of order",
+        ),
+        (
+            state.spans.is_empty() || state.checkpoints.iter().all(ends_a_span),
+            "a state has a checkpoint inside a span",
         ),
         (state.evaluated == 0 || state.pieces().next().is_some(), "a state has no pieces"),
         (state.pieces().all(|piece| piece.bytes <= MAX_PIECE_BYTES), "a piece is too large"),

@@ -87,7 +87,7 @@ fn a_cut_flipped_or_refused_file_leaves_nothing_behind() {
 #[test]
 fn a_well_formed_file_with_an_impossible_state_is_refused() {
     type Harm = fn(&mut StateBody);
-    let harms: [(Harm, &str); 6] = [
+    let harms: [(Harm, &str); 7] = [
         (|body| body.spans.reverse(), "spans"),
         (|body| body.evaluated -= 1, "spans"),
         (|body| body.transcript.tokens.truncate(3), "evaluated"),
@@ -95,6 +95,13 @@ fn a_well_formed_file_with_an_impossible_state_is_refused() {
         (
             |body| body.checkpoints.push(Checkpoint { at: 1, piece: body.spans[0].piece }),
             "checkpoints",
+        ),
+        (
+            |body| {
+                let piece = body.spans[0].piece;
+                body.checkpoints = [1, body.evaluated].map(|at| Checkpoint { at, piece }).into();
+            },
+            "inside a span",
         ),
         (|body| body.sampling.top_p = f32::NAN, "sampling"),
     ];
