@@ -16,6 +16,10 @@ const FIXED_DATE: jiff::civil::DateTime = jiff::civil::datetime(2025, 1, 1, 0, 0
 /// Variables that come from the request's own fields.
 const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
+/// Arguments arrive as text, which no limit on a body's JSON sees, and take a hundred bytes a value
+/// once parsed for the template.
+const MAX_ARGUMENT_VALUES: usize = 500_000;
+
 pub struct Jinja {
     environment: Environment<'static>,
 }
@@ -62,6 +66,7 @@ impl Jinja {
                 "`chat_template_kwargs` cannot set `{name}`, which comes from the request; remove it"
             )));
         }
+        check_arguments(chat)?;
         let tools = (!chat.tools.is_empty()).then(|| Value::from(Serde(&chat.tools)));
         let request = [
             chat.messages.iter().map(message_value).collect(),
@@ -75,6 +80,18 @@ impl Jinja {
         let template = self.environment.get_template(NAME).map_err(refusal)?;
         template.render(Value::from_pairs(variables)).map_err(refusal)
     }
+}
+
+fn check_arguments(chat: &Chat) -> Result<()> {
+    let calls = chat.messages.iter().flat_map(|message| &message.tool_calls);
+    let bytes = calls.flat_map(|call| call.arguments.bytes());
+    if bytes.filter(|byte| b",[{".contains(byte)).count() > MAX_ARGUMENT_VALUES {
+        return Err(ErrorKind::TooLarge.because(format!(
+            "the tool calls' `arguments` are over the limit of {MAX_ARGUMENT_VALUES} JSON values \
+             together; send less"
+        )));
+    }
+    Ok(())
 }
 
 /// Absent fields are left out, because templates test for them with `in` and `is defined`.

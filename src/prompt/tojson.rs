@@ -9,6 +9,8 @@ use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, Serde, ValueKind}
 use minijinja::{Error, ErrorKind, Value};
 use serde_json::value::RawValue;
 
+use crate::domain::parse_json;
+
 /// A mapping or a list that remembers the JSON text it was read from, and prints as that text.
 #[derive(Debug)]
 pub struct Verbatim {
@@ -20,7 +22,7 @@ impl Verbatim {
     /// A call's arguments. Some templates print them one by one, so each keeps its own text too.
     /// Text that is no JSON object, such as a call that was cut short, has no fields.
     pub fn arguments(text: &str) -> Value {
-        let fields: serde_json::Map<_, _> = serde_json::from_str(text).unwrap_or_default();
+        let fields: serde_json::Map<_, _> = parse_json(text).unwrap_or_default();
         let texts: HashMap<String, &RawValue> = serde_json::from_str(text).unwrap_or_default();
         let fields = fields.iter().map(|(name, field)| {
             let parsed = Value::from(Serde(field));

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::Share;
-use crate::domain::ErrorKind;
+use crate::domain::{ErrorKind, parse_json};
 use crate::http::error::ApiResult;
 use crate::http::limits;
 use crate::sys::{decode_text, pasted_character};
@@ -24,7 +24,7 @@ pub fn object(bytes: &[u8], share: &Share) -> ApiResult<Map<String, Value>> {
         return Ok(Map::new());
     }
     share.grow(parsed_size(text.as_bytes())?)?;
-    match serde_json::from_str(&text) {
+    match parse_json(&text) {
         Ok(Value::Object(object)) => Ok(object),
         Ok(Value::Null) => Ok(Map::new()),
         Ok(_) => invalid("the body must be a JSON object, as in {\"name\": \"value\"}".to_owned()),

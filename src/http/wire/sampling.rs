@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::check::{at_most, json_at_most, required, within};
-use crate::domain::Token;
+use crate::domain::{Token, parse_json};
 use crate::http::body::{TextOrList, TextOrObject};
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
@@ -171,7 +171,7 @@ fn format(
         (None, Some(TextOrObject::Object(schema))) => schema.into(),
         (None, Some(TextOrObject::Text(text))) => {
             at_most("json_schema", text.len(), limits::SCHEMA_BYTES, "bytes")?;
-            serde_json::from_str(&text).map_err(|error| {
+            parse_json(&text).map_err(|error| {
                 ApiError::invalid("json_schema", format_args!("not valid JSON: {error}"))
             })?
         }

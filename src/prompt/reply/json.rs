@@ -4,6 +4,7 @@ use std::mem;
 
 use super::marker::Step;
 use super::output::Output;
+use crate::domain::parse_json;
 use crate::prompt::dialect::{ARGS, CALL_ID};
 use crate::prompt::tools::{Tool, is_name_character};
 
@@ -149,7 +150,7 @@ impl ObjectCall {
             Field::Arguments => {
                 // Some models quote the object, as the OpenAI API does.
                 let arguments = text.unwrap_or(token);
-                serde_json::from_str::<serde_json::Map<_, _>>(&arguments).ok()?;
+                parse_json::<serde_json::Map<_, _>>(&arguments).ok()?;
                 self.arguments = Some(arguments);
             }
             Field::Other => drop(text?),

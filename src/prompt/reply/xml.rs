@@ -6,6 +6,7 @@ use serde_json::Value;
 use super::json::Extent;
 use super::marker::{Expect, Seeker, Step};
 use super::output::Output;
+use crate::domain::parse_json;
 use crate::prompt::tojson::quote;
 use crate::prompt::tools::{Tool, is_name_character};
 
@@ -163,7 +164,7 @@ impl Typed {
             _ if self.text_or_null => quote(&self.text),
             "True" => "true".to_owned(),
             "False" => "false".to_owned(),
-            json if serde_json::from_str::<Value>(json).is_ok_and(|value| !value.is_string()) => {
+            json if parse_json::<Value>(json).is_ok_and(|value| !value.is_string()) => {
                 json.to_owned()
             }
             _ => quote(&self.text),

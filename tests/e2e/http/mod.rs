@@ -4,6 +4,7 @@ mod auth;
 mod bodies;
 mod contract;
 mod generation;
+mod inner_json;
 mod limits;
 mod responses;
 mod snapshots;
