@@ -2,7 +2,7 @@
 //!
 //! The product is the `snapserve` binary and its HTTP API; `docs/architecture.md` maps the modules.
 
-// A fuzzer needs only the parsers, and builds several times sooner without the rest.
+// A fuzzer needs only the parsers, and builds sooner without the rest.
 #![cfg_attr(fuzzing, allow(dead_code, unused_imports))]
 
 mod app;
