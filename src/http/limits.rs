@@ -28,7 +28,7 @@ pub const TOKEN_RULES: usize = 4096;
 pub const TOP_LOGPROBS: u32 = 100;
 /// Prompts, or texts to embed or tokenise, in one request.
 pub const BATCH: usize = 2048;
-/// All the text of one request to a tokenize route, which no context bounds. Other prompts wait while it is cut.
+/// All the text of one request to a tokenize route, which no context bounds. Other long texts wait while it is cut.
 pub const TOKENIZE_BYTES: usize = 4 << 20;
 /// `snapshot_id` and `cache_salt`.
 pub const LABEL_BYTES: usize = 1024;

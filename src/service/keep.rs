@@ -213,6 +213,8 @@ impl Keeper {
         };
         if aborted {
             shelf.abandon_turn(turn, held);
+            // A delete empties idle slots only.
+            self.run.resumption.lease.resident.take_if(|_| shelf.hold(held.id).is_err());
             return Ok(None);
         }
         let end = TurnEnd {

@@ -262,6 +262,7 @@ fn a_request_that_waits_does_not_bring_a_deleted_conversation_back() {
             drop(running);
             waiting.join().unwrap().error(404, "not_found");
         });
+        assert_eq!(server.post("/snapshot_stats", named.clone()).ok()["resident"]["used_slots"], 0);
         server.post("/save_snapshot", named).error(404, "not_found");
         Dialogue::named("c").say(&server, "Anew");
         assert_eq!(listed(&server, "c"), "1");
@@ -304,7 +305,8 @@ fn restores_beside_a_stream_all_load_and_change_no_number() {
 fn huge_texts_do_not_hold_up_a_short_prompt() {
     let server = Server::start(Model::Llama);
     let huge = json!({"prompt": filler(1, 4 << 20)});
-    let memory = format!("/proc/{}/statm", server.worker_pid().as_raw_nonzero());
+    let worker = server.worker_pid();
+    let memory = format!("/proc/{}/statm", worker.as_raw_nonzero());
     let pages = || {
         std::fs::read_to_string(&memory).unwrap().split(' ').nth(1).unwrap().parse::<u64>().unwrap()
     };
@@ -314,7 +316,8 @@ fn huge_texts_do_not_hold_up_a_short_prompt() {
             [(); 2].map(|()| threads.spawn(|| server.post("/tokenize", huge.clone()).status));
         wait_for("the tokenizer to be at work", || (pages() > at_rest + 8000).then_some(()));
         server.post("/v1/completions", json!({"prompt": "Hi", "max_tokens": 1})).ok();
-        assert!(long.iter().all(|thread| !thread.is_finished()));
-        assert_eq!(long.map(|thread| thread.join().unwrap()), [200; 2]);
+        // This fails only the texts that are not done yet.
+        kill_process(worker, Signal::KILL).unwrap();
+        assert_eq!(long.map(|thread| thread.join().unwrap()), [503; 2]);
     });
 }

@@ -90,6 +90,14 @@ fn neither_a_pause_nor_a_frozen_pod_is_taken_for_a_hang() {
 }
 
 #[test]
+fn a_pass_may_outlast_the_watchdog() {
+    let launch = Launch::new(Model::SmolLm2).set("--context-length", "2048");
+    let server = launch.set("--watchdog-timeout", "1").start();
+    let prompt: Vec<u32> = (100..1636).collect();
+    server.post("/v1/completions", json!({"prompt": prompt, "max_tokens": 1})).ok();
+}
+
+#[test]
 fn no_worker_outlives_its_server_even_a_stopped_one() {
     for signal in [Signal::KILL, Signal::TERM, Signal::INT] {
         let mut server = Server::start(Model::Llama);
