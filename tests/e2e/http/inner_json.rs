@@ -25,7 +25,7 @@ fn the_key_under_which_the_json_library_would_parse_text_is_refused() {
             assert!(refusal.error(400, "invalid_request").contains("is reserved"));
         }
     }
-    let as_text = [user(RESERVED), user(&format!(r#""{RESERVED}": 1"#))];
+    let as_text = [user(RESERVED), user(format!(r#""{RESERVED}": 1"#))];
     server.chat(hello(json!({"messages": as_text})));
 }
 
