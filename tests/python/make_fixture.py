@@ -289,8 +289,9 @@ def record_trip(to: Recorder) -> None:
     to.read("/list_snapshots", "snapshots", conversation_id="trip")
     to.read("/get_snapshot_info", "metadata", conversation_id="trip", branch_name="side")
     to.chat([], conversation_id="trip", history="append")
-    for selector in [{"turn_number": 1}, {"turn_number": 2}, {"branch_name": "side"}]:
-        to.restore(ADMIN, conversation_id="trip", **selector)
+    to.restore(conversation_id="trip", turn_number=1)
+    to.restore(conversation_id="trip", turn_number=2)
+    to.restore(conversation_id="trip", branch_name="side")
 
 
 class Story:
