@@ -150,9 +150,15 @@ class Client:
         expect("a probe's length", reply["meta_info"]["completion_tokens"], 1)
 
     def save(self, conversation: Conversation) -> None:
-        """One that is refused must leave the branch as it was."""
         branch = self.random.choice("ab")
-        record = self.call("/save_snapshot", conversation, branch_name=branch)
+        try:
+            record = self.call("/save_snapshot", conversation, branch_name=branch)
+        except Refused:
+            listed = self.call("/list_snapshots", conversation)["snapshots"]
+            found = {it["branch_name"]: it["state_id"] for it in listed if it["branch_name"]}
+            before = {name: save.state_id for name, save in conversation.saves.items()}
+            expect("what a refused save left", found, before)
+            raise
         expect("the saved state", record["state_id"], conversation.head)
         conversation.saves[branch] = Save(conversation.messages, record["state_id"])
 
