@@ -3,6 +3,7 @@
 mod budgets;
 mod damage;
 mod format;
+mod full_disk;
 mod naming;
 mod restoring;
 mod transfer;
