@@ -72,7 +72,7 @@ pub struct Completion {
 pub struct TurnReport {
     pub conversation: ConversationId,
     pub state_id: StateId,
-    pub turn_number: Option<u32>,
+    pub turn_number: u32,
 }
 
 #[derive(Clone, Copy, Debug)]

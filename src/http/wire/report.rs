@@ -25,7 +25,7 @@ impl Report {
             reuse: completion.reuse.into(),
             conversation_id: turn.map(|turn| turn.conversation.to_string()),
             state_id: turn.map(|turn| turn.state_id.to_string()),
-            turn_number: turn.and_then(|turn| turn.turn_number),
+            turn_number: turn.map(|turn| turn.turn_number),
         }
     }
 

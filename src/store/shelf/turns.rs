@@ -66,7 +66,7 @@ impl Shelf {
 
     /// Moves the head and applies the listing policy. It does not wait for the disk, but it does
     /// for a bucket that is up. Gives the turn's number, listed or not.
-    pub fn finish_turn(&self, turn: Turn, state: &Held, end: TurnEnd) -> Result<Option<u32>> {
+    pub fn finish_turn(&self, turn: Turn, state: &Held, end: TurnEnd) -> Result<u32> {
         let _open = self.core.enter()?;
         let finished = self.move_head(&turn.conversation, state, end.builds_on_head, |edit| {
             if turn.void.load(SeqCst) {
@@ -83,7 +83,7 @@ impl Shelf {
         if finished.is_err() {
             self.discard_if_void(turn, state);
         }
-        finished.map(Some)
+        finished
     }
 
     fn move_head<T>(
