@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from http.client import HTTPResponse
 
-from .process import PATIENCE_SECONDS, Json
+from ..process import PATIENCE_SECONDS, Json
 
 PIECE = 1 << 20
 

@@ -1,0 +1,1 @@
+"""The limits of docs/api.md, measured on the real binary."""

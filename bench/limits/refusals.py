@@ -1,0 +1,189 @@
+"""Past a limit, the refusal must be clear, quick and small."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from ..process import Process, expect
+from .requests import (
+    CHAT,
+    MIB,
+    Request,
+    blank,
+    bounded,
+    chat,
+    choice,
+    ignored,
+    one_token,
+    pattern,
+    record,
+    shaped,
+    tools,
+    turns,
+    words,
+    zeros,
+)
+from .server import ADMITTED, CONTEXT, Server, wait_until
+from .wire import Answer, exchange, head, is_answered, post, receive, send
+
+# What a refusal may take, in time and in growth of peak memory.
+MOST_SECONDS = 2.0
+MOST_MIB = 256
+
+
+@dataclass(frozen=True)
+class Outcome:
+    answers: list[Answer]
+    seconds: float
+
+
+# Goes this far, and gives the answers to what was too much.
+Attempt = Callable[[Server, int], Outcome]
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str
+    limit: int
+    status: int
+    attempt: Attempt
+    # What the refusal must say, if not the limit as a number.
+    says: str | None = None
+    far: int | None = None
+    most_mib: int = MOST_MIB
+
+
+def slowest(server: Server, requests: list[Request]) -> Outcome:
+    """One after another, and each keeps its connection."""
+    answers, seconds = [], 0.0
+    with ExitStack() as held:
+        for request in requests:
+            began = time.perf_counter()
+            answers.append(receive(held.enter_context(send(server.port, request))))
+            seconds = max(seconds, time.perf_counter() - began)
+    return Outcome(answers, seconds)
+
+
+def single(request: Callable[[int], Request]) -> Attempt:
+    return lambda server, size: slowest(server, [request(size)])
+
+
+@contextmanager
+def stopped(pid: int) -> Iterator[None]:
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def crowd_queue(server: Server, count: int) -> Outcome:
+    with stopped(server.worker), ExitStack() as held:
+        for _ in range(ADMITTED):
+            held.enter_context(send(server.port, one_token()))
+        wait_until("a full queue", lambda: server.in_flight() == ADMITTED)
+        return slowest(server, [one_token()] * (count - ADMITTED))
+
+
+def crowd_connections(server: Server, count: int) -> Outcome:
+    with ExitStack() as held:
+        for _ in range(4096):
+            held.enter_context(link := send(server.port, ignored(b"0")))
+            expect("the status below the limit on connections", receive(link).status, 200)
+        return slowest(server, [one_token()] * (count - 4096))
+
+
+def crowd_bodies(server: Server, mebibytes: int) -> Outcome:
+    """Bodies of the largest size, each a byte short, so that none can finish."""
+    unfinished = [head(CHAT, 32 * MIB), b" " * (32 * MIB - 1)]
+    links, seconds = [], 0.0
+    with ExitStack() as held:
+        for _ in range(-(-mebibytes // 32)):
+            began = time.perf_counter()
+            links.append(held.enter_context(send(server.port, unfinished)))
+            seconds = max(seconds, time.perf_counter() - began)
+        wait_until("a refusal", lambda: any(map(is_answered, links)))
+        expect("a small body's status meanwhile", exchange(server.port, one_token()).status, 200)
+        return Outcome([receive(link) for link in links if is_answered(link)], seconds)
+
+
+LIMITS = [
+    Limit("Body, bytes", 32 * MIB, 413, single(blank), "32 MiB"),
+    Limit("JSON values", 2_000_000, 413, single(lambda n: zeros(n - 1)), far=16_000_000),
+    Limit("Nesting", 100, 400, single(lambda n: ignored(b"[" * (n - 1) + b"]" * (n - 1))), far=MIB),
+    Limit("Messages", 20_000, 400, single(lambda n: chat(messages=turns(n)))),
+    Limit("Tools", 1024, 400, single(lambda n: chat(tools=tools(n)))),
+    Limit(
+        "All tools, bytes", 2 * MIB, 400, single(lambda n: chat(tools=[{"name": words(n - 13)}]))
+    ),
+    Limit(
+        "`chat_template_kwargs`, bytes",
+        MIB,
+        400,
+        single(lambda n: chat(chat_template_kwargs={"x": words(n - 8)})),
+    ),
+    Limit("Schema, bytes", 256 << 10, 400, single(lambda n: shaped({"title": words(n - 12)}))),
+    Limit(
+        "Schema, optional properties",
+        1000,
+        400,
+        single(lambda n: shaped(record(n, False))),
+        far=8000,
+    ),
+    Limit("Schema, `enum` values", 10_000, 400, single(choice), far=25_000),
+    Limit("Schema, bytes of a `pattern`", 2048, 400, single(pattern)),
+    Limit("Schema, repetitions", 500_000, 400, single(bounded)),
+    Limit("Stop strings", 64, 400, single(lambda n: chat(stop=["never"] * n)), far=MIB),
+    Limit("Stop string, bytes", 1024, 400, single(lambda n: chat(stop=words(n))), far=30 * MIB),
+    Limit("`stop_token_ids`", 4096, 400, single(lambda n: chat(stop_token_ids=[7] * n))),
+    Limit("`logit_bias`", 4096, 400, single(lambda n: chat(logit_bias=dict.fromkeys(range(n), 1)))),
+    Limit("`top_logprobs`", 100, 400, single(lambda n: chat(top_logprobs=n))),
+    Limit("Prompts", 2048, 400, single(lambda n: post("/v1/embeddings", {"input": ["a"] * n}))),
+    Limit(
+        "Prompt, tokens", CONTEXT, 400, single(lambda n: post("/encode", {"input_ids": [7] * n}))
+    ),
+    Limit(
+        "Text to tokenise, bytes",
+        4 * MIB,
+        400,
+        single(lambda n: post("/tokenize", {"prompt": [words(n - 1), "a"]})),
+        far=31 * MIB,
+    ),
+    Limit("`cache_salt`, bytes", 1024, 400, single(lambda n: chat(cache_salt=words(n)))),
+    Limit("Listing", 10_000, 400, single(lambda n: post("/list_conversations", {"limit": n}))),
+    Limit(
+        "Headers, bytes", 128 << 10, 431, single(lambda n: [head(CHAT, 0, f"x: {n:0{n}}\r\n")]), ""
+    ),
+    Limit("Running and queued", ADMITTED, 429, crowd_queue, "--max-queued-requests"),
+    Limit("Connections", 4096, 429, crowd_connections, far=5000),
+    Limit("All bodies, MiB", 512, 429, crowd_bodies, far=2048, most_mib=768),
+]
+
+
+def refusals(process: Process, faults: list[str]) -> Iterator[list[str]]:
+    yield ["Limit", "Status", "Just past: ms", "MiB", "Far past", "ms", "MiB"]
+    for limit in LIMITS:
+        far, cells = limit.far or 10 * limit.limit, []
+        says = str(limit.limit) if limit.says is None else limit.says
+        for size in limit.limit + 1, far:
+            # A new process, whose heap has no freed memory to hide growth in.
+            server = Server(process)
+            before = server.peak_mib(reset=True)
+            outcome = limit.attempt(server, size)
+            grown, what = server.peak_mib() - before, f"{limit.name} at {size}"
+            unclear = {
+                a for a in outcome.answers if a.status != limit.status or says not in a.message
+            }
+            if unclear:
+                faults.append(f"{what}: wanted {limit.status} saying {says!r}, got {unclear}")
+            if outcome.seconds > MOST_SECONDS or grown > limit.most_mib:
+                faults.append(f"{what}: the refusal took {outcome.seconds:.1f} s, {grown:.0f} MiB")
+            wait_until(
+                f"service after {what}", lambda: exchange(process.port, chat()).status == 200
+            )
+            cells.append([f"{outcome.seconds * 1e3:.0f}", f"{max(grown, 0):.0f}"])
+        status = str(outcome.answers[0].status)
+        yield [f"{limit.name}: {limit.limit:,}", status, *cells[0], f"{far:,}", *cells[1]]

@@ -1,0 +1,71 @@
+"""Requests of a given size."""
+
+from ..process import Json
+from .wire import head, post
+
+MIB = 1 << 20
+CHAT = "/v1/chat/completions"
+
+Request = list[bytes]
+
+
+def turns(count: int) -> list[Json]:
+    roles = "user", "assistant"
+    return [{"role": roles[(count - at - 1) % 2], "content": f"it is {at}"} for at in range(count)]
+
+
+def chat(**fields: object) -> Request:
+    return post(CHAT, {"messages": turns(1), "max_tokens": 1, "ignore_eos": True} | fields)
+
+
+def shaped(schema: Json) -> Request:
+    return chat(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+
+
+def record(properties: int, required: bool) -> Json:
+    fields = {f"field_{at}": {"type": "string"} for at in range(properties)}
+    return {"type": "object", "properties": fields, "required": list(fields) if required else []}
+
+
+def nested(levels: int) -> Json:
+    inner = nested(levels - 1) if levels > 1 else {"type": "string"}
+    return {"type": "object", "properties": {"inner": inner}}
+
+
+def tools(count: int) -> list[Json]:
+    return [{"function": {"name": f"f{at}", "parameters": record(2, True)}} for at in range(count)]
+
+
+def words(size: int) -> str:
+    return ("and so on, " * (size // 11 + 1))[:size]
+
+
+def ignored(value: bytes) -> Request:
+    """A body that is read and parsed, and asks for nothing more."""
+    return post("/list_conversations", b'{"x":%b}' % value)
+
+
+def zeros(count: int) -> Request:
+    return ignored(b"[%b0]" % (b"0," * (count - 1)))
+
+
+def choice(values: int) -> Request:
+    return shaped({"enum": [f"v{at}" for at in range(values)]})
+
+
+def pattern(size: int) -> Request:
+    """Each letter is optional, which is the costliest kind that was found."""
+    return shaped({"type": "string", "pattern": f"^{'a?' * (size // 2 - 1)}{'b' * (size % 2)}$"})
+
+
+def bounded(repetitions: int) -> Request:
+    lengths = [1000] * (repetitions // 1000) + [repetitions % 1000]
+    return shaped({"prefixItems": [{"type": "string", "maxLength": most} for most in lengths]})
+
+
+def blank(size: int) -> Request:
+    return [head("/list_conversations", size), *[b" " * MIB] * (size // MIB), b" " * (size % MIB)]
+
+
+def one_token() -> Request:
+    return post("/generate", {"input_ids": [400], "sampling_params": {"max_new_tokens": 1}})

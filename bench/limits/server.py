@@ -1,0 +1,56 @@
+"""A server under measurement."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from ..process import Failure, Process, counter
+
+CONTEXT = 32_768
+# The default slots and queue.
+ADMITTED = 4 + 64
+
+
+class Server:
+    """The server and its worker, measured together."""
+
+    def __init__(self, process: Process) -> None:
+        process.start("--context-length", str(CONTEXT))
+        assert process.child
+        self.process, self.port, self.pid = process, process.port, process.child.pid
+        self.worker: int = process.call("/server_info")["worker_pid"]
+
+    def cpu_seconds(self) -> float:
+        # The id that clock_getcpuclockid(3) gives, which Python does not wrap.
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in (self.pid, self.worker))
+
+    def peak_mib(self, reset: bool = False) -> float:
+        total = 0
+        for pid in self.pid, self.worker:
+            if reset:
+                Path(f"/proc/{pid}/clear_refs").write_text("5")
+            total += counter(pid, "status", "VmHWM")
+        return total / 1024
+
+    def sockets(self) -> set[str]:
+        targets = set()
+        for descriptor in Path(f"/proc/{self.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                targets.add(os.readlink(descriptor))
+        return {target for target in targets if target.startswith("socket:")}
+
+    def in_flight(self) -> int:
+        with self.process.request("/metrics", None) as response:
+            lines = response.read().decode().splitlines()
+        names = "snapserve_running_requests ", "snapserve_queued_requests "
+        return sum(int(line.split()[1]) for line in lines if line.startswith(names))
+
+
+def wait_until(what: str, holds: Callable[[], object], seconds: float = 30) -> None:
+    began = time.monotonic()
+    while not holds():
+        if time.monotonic() > began + seconds:
+            raise Failure(f"gave up after {seconds:.0f} s waiting for {what}")
+        time.sleep(seconds / 600)
