@@ -107,7 +107,11 @@ fn two_clones_of_one_image_serve_at_once_each_as_itself() {
         ("DYN_FPM_TRACE", "1"),
         ("DYN_FPM_OUTPUT_PATH", traces.to_str().unwrap()),
     ];
-    succeeds(capture(&launch).envs(metrics_on).env("POD_NAME", "the-original"));
+    let profile = launch.path("profile");
+    fs::write(&profile, format!("exec 7>{:?}", launch.path("left-open"))).unwrap();
+    let original = [("POD_NAME", "the-original"), ("BASH_ENV", profile.to_str().unwrap())];
+    succeeds(capture(&launch).envs(metrics_on).envs(original));
+    assert!(launch.path("left-open").exists() && !image_holds(&launch, "left-open"));
     assert!(image_holds(&launch, "the-original"), "the search cannot see the process's memory");
     assert!(!image_holds(&launch, KEY));
 
