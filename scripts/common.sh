@@ -58,11 +58,11 @@ ensure_build_tools() {
     [ -z "$apt" ] || system_install "${apt# }" "${dnf# }" "${pacman# }"
 }
 
-# listening_url LOG PID: the address that a starting server logs. Fails if the process ends first.
+# listening_url LOG PID [SECONDS]: the address that a starting server logs.
 listening_url() {
-    local line
+    local line deadline=$((SECONDS + ${3:-600}))
     until line=$(grep -sm1 -o 'listening on http://[0-9.:]*' "$1"); do
-        kill -0 "$2" 2>/dev/null || fail "the server did not start"
+        kill -0 "$2" 2>/dev/null && ((SECONDS < deadline)) || fail "the server did not start"
         sleep 1
     done
     echo "${line##* }"
