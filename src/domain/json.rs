@@ -5,7 +5,7 @@ use serde_json::{Deserializer, Error};
 
 /// serde_json takes the text under this key for more JSON, which no check of the outer text has
 /// seen. It has no switch against that while any crate in the build uses its raw values.
-const RESERVED_KEY: &str = "$serde_json::private::RawValue";
+pub const RESERVED_KEY: &str = "$serde_json::private::RawValue";
 
 /// `serde_json::from_str`, for any type that holds a `Value`.
 pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T, Error> {

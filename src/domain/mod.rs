@@ -15,7 +15,7 @@ mod vocabulary;
 pub use chat::{Chat, Message, Role, ToolCall};
 pub use digest::{Digest, PieceId, PrefixKey, StateId};
 pub use error::{Error, ErrorKind, Result};
-pub use json::parse_json;
+pub use json::{RESERVED_KEY, parse_json};
 pub use name::{BranchName, ConversationId, RequestId, Tenant};
 pub use sampling::{Constraint, FinishReason, Form, Sampling, TokenLogprob};
 pub use snapshot::{Selector, Snapshot, Tier};

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::{self, DeserializeOwned, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
 use super::Flaw;
+use crate::domain::RESERVED_KEY;
 
 /// One byte of MessagePack can take seventy in memory, so a bound on bytes alone is too loose.
 const MAX_FOREIGN_VALUES: usize = 2_000_000;
@@ -86,8 +87,8 @@ impl<'de> Visitor<'de> for Tally<'_> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
         while let Some(key) = entries.next_key::<String>()? {
-            // Under such a key serde_json takes a string for JSON, which this count cannot see into.
-            if key.starts_with("$serde_json::private::") {
+            // This count could not see into the JSON under it.
+            if key == RESERVED_KEY {
                 return Err(de::Error::custom("a reserved key"));
             }
             entries.next_value_seed(Tally(self.0))?;
