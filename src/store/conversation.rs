@@ -10,12 +10,13 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::core::Core;
 use super::disk::{Commit, Purpose};
-use super::format::{Key, Ledger, Scope};
+use super::format::{Key, Ledger, Role, Scope};
 use super::held::Held;
-use super::locks::{PATIENCE, Pin, stalled};
+use super::intents::Intent;
+use super::locks::{PATIENCE, stalled};
 use super::memory::{Status, WeakMap};
 use super::policy::naming::Edit;
-use crate::domain::{ConversationId, ErrorKind, Result, Timestamp};
+use crate::domain::{ConversationId, Error, ErrorKind, Result, Timestamp};
 
 /// Conversations whose turns wait for the disk. Beyond this a turn writes its ledger itself.
 const CROWDED: usize = 256;
@@ -27,7 +28,14 @@ const MAX_PENDING: usize = 32;
 #[derive(Default)]
 pub struct Conversations {
     open: Mutex<WeakMap<Conversation>>,
-    dirty: Mutex<HashMap<Key, (Instant, Arc<Conversation>)>>,
+    dirty: Mutex<HashMap<Key, Dirty>>,
+}
+
+/// A conversation whose ledger waits for the disk.
+struct Dirty {
+    conversation: Arc<Conversation>,
+    since: Instant,
+    failed: Option<(Instant, Error)>,
 }
 
 pub struct Conversation {
@@ -46,7 +54,7 @@ pub struct Current {
     /// Absent until it is read.
     ledger: Option<Ledger>,
     /// The text of the states that only the ledger in memory names.
-    pending: Vec<(Held, Pin)>,
+    pending: Vec<(Held, Intent)>,
     /// How many changes the disk has not seen.
     unwritten: u64,
 }
@@ -75,17 +83,32 @@ impl Conversations {
         !turns.is_empty() && turns.iter().all(|void| void.load(SeqCst))
     }
 
-    /// Those that have waited at least `age` for the disk.
+    /// Those that have waited at least `age` for the disk, the oldest first.
     pub fn dirty(&self, age: Duration) -> Vec<Arc<Conversation>> {
         let dirty = self.dirty.lock();
-        dirty.values().filter(|(since, _)| since.elapsed() >= age).map(|it| it.1.clone()).collect()
+        let mut waited: Vec<_> = dirty.values().filter(|it| it.since.elapsed() >= age).collect();
+        waited.sort_by_key(|it| it.since);
+        waited.iter().map(|it| it.conversation.clone()).collect()
+    }
+
+    /// Repeats the error of a ledger's write, until `rest` has passed.
+    pub fn check_rested(&self, key: Key, rest: Duration) -> Result<()> {
+        match self.dirty.lock().get(&key).and_then(|it| it.failed.as_ref()) {
+            Some((at, error)) if at.elapsed() < rest => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    fn note_failure(&self, key: Key, error: &Error) {
+        let failed = Some((Instant::now(), error.clone()));
+        self.dirty.lock().entry(key).and_modify(|it| it.failed = failed);
     }
 
     /// Gives up the oldest unwritten ledgers, down to `keep`.
     pub fn drop_dirty(&self, keep: usize) {
         let mut dirty = self.dirty.lock();
         while dirty.len() > keep
-            && let Some((&key, _)) = dirty.iter().min_by_key(|(_, (since, _))| *since)
+            && let Some((&key, _)) = dirty.iter().min_by_key(|(_, it)| it.since)
         {
             tracing::warn!(conversation = %key, "turns that the disk did not take are forgotten");
             dirty.remove(&key);
@@ -206,19 +229,25 @@ impl Core {
     ) -> Result<()> {
         if let Some(state) = state {
             let key = state.0.key;
-            let intend = || state.check_alive().map(|()| self.intents.pin(vec![key]));
+            let links = ledger.links(&conversation.scope);
+            // With a bucket, the disk keeps nothing for good.
+            let keeps = |key| self.remote.is_none() && links.contains(&(key, Role::Kept));
+            let intend = || state.check_alive().map(|()| self.intents.declare(key, keeps(key)));
             let intent = self.waiting.steady(intend)?;
             if current.pending.len() >= MAX_PENDING {
                 let named = ledger.recent(&|key| self.page(key))?;
                 current.pending.retain(|(held, _)| named.iter().any(|it| it.state == held.id));
             }
             current.pending.retain(|(held, _)| held.0.key != key);
+            let replaced = current.pending.iter_mut().filter(|(held, _)| !keeps(held.0.key));
+            replaced.for_each(|(_, intent)| intent.allow_eviction());
             current.pending.push((state.text_only(&self.locks), intent));
             self.waiting.set_status(key, Status::Due);
         }
         current.ledger = Some(ledger);
         current.unwritten += 1;
-        let entry = (Instant::now(), conversation.clone());
+        let entry =
+            Dirty { conversation: conversation.clone(), since: Instant::now(), failed: None };
         self.conversations.dirty.lock().entry(conversation.key).or_insert(entry);
         self.conversations.drop_dirty(MAX_DIRTY);
         self.chores.wake();
@@ -328,7 +357,8 @@ impl Core {
         drop(current);
         let mut commit = Commit::new(conversation.scope, Purpose::Now, states);
         commit.ledger = Some(&mut ledger);
-        self.commit(&mut commit)?;
+        self.commit(&mut commit)
+            .inspect_err(|error| self.conversations.note_failure(conversation.key, error))?;
         let mut current = lock(&conversation.current)?;
         if current.unwritten == unwritten {
             self.settle_on(conversation, &mut current, ledger);

@@ -10,6 +10,7 @@ use super::conversation::Conversations;
 use super::disk::{Files, Folder, Marks};
 use super::format::{Key, Vault};
 use super::index::Index;
+use super::intents::Intents;
 use super::locks::{Locks, PATIENCE, stalled};
 use super::memory::{Buffers, Filter, Ram, Waiting};
 use super::policy::eviction::headroom;
@@ -27,8 +28,7 @@ pub struct Core {
     pub remote: Option<Remote>,
     pub marks: Marks,
     pub locks: Arc<Locks>,
-    /// Pins on states that a ledger names in memory, but not yet on disk.
-    pub intents: Arc<Locks>,
+    pub intents: Intents,
     pub conversations: Conversations,
     pub waiting: Waiting,
     pub ram: Ram,
@@ -37,6 +37,7 @@ pub struct Core {
     pub chores: Chores,
     /// Bytes promised to writes in progress, by tenant.
     pub reserved: Mutex<HashMap<Key, u64>>,
+    pub evicting: Mutex<()>,
     pub collecting: Mutex<()>,
     /// Calls that are using the ballast's room.
     pub ballast_borrowers: AtomicUsize,
@@ -66,7 +67,7 @@ impl Core {
             remote,
             marks: Marks::default(),
             locks: Arc::default(),
-            intents: Arc::default(),
+            intents: Intents::default(),
             conversations: Conversations::default(),
             waiting: Waiting::default(),
             ram: Ram::new(config.max_ram_bytes, config.max_warm_conversations),
@@ -74,6 +75,7 @@ impl Core {
             buffers: Buffers::default(),
             chores: Chores::default(),
             reserved: Mutex::default(),
+            evicting: Mutex::default(),
             collecting: Mutex::default(),
             ballast_borrowers: AtomicUsize::new(0),
             damage_found: AtomicU64::new(0),

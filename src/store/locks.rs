@@ -83,6 +83,13 @@ impl Locks {
         Claim { locks: self, keys }
     }
 
+    /// Sleeps as one who waits, so that a write at low priority hurries.
+    pub fn stand_by(&self, time: Duration) {
+        self.waiting.fetch_add(1, Relaxed);
+        std::thread::sleep(time);
+        self.waiting.fetch_sub(1, Relaxed);
+    }
+
     pub fn someone_waits(&self) -> bool {
         self.waiting.load(Relaxed) > 0
     }

@@ -2,7 +2,7 @@
 //! no byte leaves without passing its check. `docs/storage.md` gives the format and the reasons.
 //!
 //! Every call blocks. Locks nest in this order: the gate, a conversation, claims on keys, the
-//! collector, and then leaves such as the index and the RAM tier.
+//! evictor, the collector, and then leaves such as the index and the RAM tier.
 
 mod conversation;
 mod core;
@@ -13,6 +13,7 @@ pub mod fuzz;
 mod held;
 mod holding;
 mod index;
+mod intents;
 mod locks;
 mod memory;
 mod policy;

@@ -71,7 +71,7 @@ impl Core {
                         (None, live) => live.and_then(|it| Some(it.0.scope.state(it.parent?))),
                     };
                     let named = row.as_ref().is_some_and(|row| row.names.any());
-                    if self.waiting.condemn(key, || named || self.intents.is_pinned(key)) {
+                    if self.waiting.condemn(key, || named || self.intents.names(key)) {
                         change.replace_state(row.as_ref(), None)?;
                         parents.extend(parent.filter(|_| ancestors));
                     }

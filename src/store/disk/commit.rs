@@ -83,7 +83,12 @@ impl Core {
         let draft = plan.ledger.as_ref().and_then(|(_, row)| row.as_ref());
         let bytes = writes.iter().map(|(_, bytes)| self.folder.cost(bytes.len())).sum::<u64>()
             + draft.map_or(0, |row| row.bytes);
-        let _room = self.reserve(commit.scope.tenant, bytes, commit.purpose)?;
+        let _room = if bytes == 0 || commit.purpose == Purpose::Delete {
+            self.hold_back((commit.scope.tenant, bytes))
+        } else {
+            let texts: Vec<_> = plan.rows.iter().filter(|it| !it.whole).map(|it| it.key).collect();
+            self.reserve(commit.scope.tenant, bytes, &texts)?
+        };
 
         let written = self.write_files(&plan, &writes, commit);
         let is_durable = written.is_ok() && commit.published;
@@ -123,10 +128,16 @@ impl Core {
             plan.rows.iter().try_for_each(|row| change.add_state(row.clone()))?;
             let Some((key, row)) = &plan.ledger else { return Ok(Vec::new()) };
             let unnamed = change.set_ledger((tenant, *key), row.as_ref(), &plan.pages)?;
-            // Text alone is kept only for a name, and policy may have dropped that already.
             for row in plan.rows.iter().filter(|row| !row.whole) {
-                let idle = change.state(row.key)?.filter(|row| !row.whole && !row.names.any());
-                change.replace_state(idle.as_ref(), None)?;
+                match change.state(row.key)?.filter(|row| !row.whole) {
+                    // Text alone is kept only for a name, and policy may have dropped that already.
+                    Some(row) if !row.names.any() => change.replace_state(Some(&row), None)?,
+                    // A turn that lost its pieces before its ledger was written leaves the listing.
+                    Some(row) if row.names.listed > 0 && self.waiting.get(row.key).is_none() => {
+                        change.set_due(*key, Some(Timestamp(0)))?
+                    }
+                    _ => {}
+                }
             }
             Ok(unnamed)
         })
@@ -274,15 +285,10 @@ impl Core {
         for held in commit.states.iter().filter(|held| !held.is_hollow()) {
             // Pieces that came from the bucket after the plan was made stay loose.
             let is_written = |key: &Key| plan.objects.get(key).is_some_and(|it| it.1.is_some());
-            let mut loose = held.0.loose.lock();
-            let written = loose.extract_if(|key, _| is_written(key));
-            let copies: Vec<_> = written.map(|(key, loose)| (key, loose.bytes.clone())).collect();
-            drop(loose);
+            let written: Vec<_> =
+                held.0.loose.lock().extract_if(|key, _| is_written(key)).collect();
             self.waiting.written(held);
-            for (key, bytes) in copies {
-                self.ram.settle(key);
-                self.ram.keep(key, bytes, held.user());
-            }
+            written.into_iter().for_each(|(key, loose)| self.ram.settle(key, loose, held.user()));
         }
     }
 }

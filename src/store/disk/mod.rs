@@ -4,6 +4,7 @@
 mod ballast;
 mod collect;
 mod commit;
+mod evict;
 mod files;
 mod folder;
 mod identity;

@@ -116,9 +116,14 @@ impl Ram {
         self.loose.lock().get(key)
     }
 
-    /// The piece is on disk now, so later states need not keep it loose.
-    pub fn settle(&self, key: Key) {
-        self.loose.lock().remove(key);
+    /// Turns a loose piece that is on disk now into a copy, in one step for those who read.
+    pub fn settle(&self, key: Key, loose: Arc<Loose>, user: User) {
+        let bytes = loose.bytes.clone();
+        self.trim_after(|copies| {
+            self.loose.lock().remove(key);
+            drop(loose);
+            self.admit(copies, key, &bytes, user);
+        });
     }
 
     pub fn get(&self, key: Key, user: User) -> Option<Bytes> {
@@ -132,7 +137,8 @@ impl Ram {
 
     /// Does not count as a use.
     pub fn peek(&self, key: Key) -> Option<Bytes> {
-        let copy = self.copies.lock().pieces.get(&key).map(|copy| copy.bytes.clone());
+        let copies = self.copies.lock();
+        let copy = copies.pieces.get(&key).map(|copy| copy.bytes.clone());
         copy.or_else(|| Some(self.loose(key)?.bytes.clone()))
     }
 
@@ -151,12 +157,13 @@ impl Ram {
 
     /// Keeps a copy of a stored piece, if the budget allows.
     pub fn keep(&self, key: Key, bytes: Bytes, user: User) {
-        let fits = bytes.len() as u64 + self.loose_bytes() <= self.budget;
-        self.trim_after(|copies| {
-            if fits {
-                copies.insert(key, bytes, user);
-            }
-        });
+        self.trim_after(|copies| self.admit(copies, key, &bytes, user));
+    }
+
+    fn admit(&self, copies: &mut Copies, key: Key, bytes: &Bytes, user: User) {
+        if bytes.len() as u64 + self.loose_bytes() <= self.budget {
+            copies.insert(key, bytes.clone(), user);
+        }
     }
 
     pub fn trim(&self) {
@@ -195,5 +202,31 @@ impl Ram {
 
     pub fn clear(&self) {
         let _freed = std::mem::take(&mut *self.copies.lock());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_piece_is_never_absent_while_it_settles() {
+        const PIECES: u64 = 20_000;
+        let key = |number: u64| Key(u128::from(number).to_le_bytes());
+        let user = User { tenant: key(0), conversation: None };
+        let (ram, settling) = (Ram::new(PIECES, 1), AtomicU64::new(0));
+        let loose: Vec<_> = (0..PIECES).map(|n| ram.loosen(user.tenant, key(n), vec![0])).collect();
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| {
+                for (number, loose) in (0..).zip(loose) {
+                    settling.store(number, Relaxed);
+                    ram.settle(key(number), loose, user);
+                }
+            });
+            while !writer.is_finished() {
+                assert!(ram.holds(key(settling.load(Relaxed))));
+            }
+        });
+        assert_eq!((ram.bytes(), ram.loose_bytes()), (PIECES, 0));
     }
 }

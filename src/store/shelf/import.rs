@@ -13,6 +13,7 @@ use crate::store::disk::{Commit, Purpose};
 use crate::store::format::archive::{Frame, Name, invalid, read_bytes, read_frame, unreadable};
 use crate::store::format::{Flaw, Key, Record, Slot, check_preamble, preamble};
 use crate::store::held::Held;
+use crate::store::intents::Intent;
 use crate::store::locks::Pin;
 use crate::store::policy::naming::{head_at, record_of};
 
@@ -70,7 +71,7 @@ struct Import<'a> {
     /// By its id in the file, each state's record here; and its text, if it came without pieces.
     states: HashMap<StateId, (Record, Option<Held>)>,
     pieces: HashMap<PieceId, u64>,
-    pins: Vec<Pin>,
+    pins: Vec<(Pin, Intent)>,
     added: Vec<Key>,
 }
 
@@ -188,7 +189,7 @@ impl Import<'_> {
                 batch.pieces.clear();
             }
         }
-        self.pins.extend([core.locks.pin(fresh), core.intents.pin(vec![key])]);
+        self.pins.push((core.locks.pin(fresh), core.intents.declare(key, true)));
         if core.enter().and_then(|_open| core.index.state(key))?.is_none() {
             self.added.push(key);
         }

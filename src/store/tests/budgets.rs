@@ -9,7 +9,7 @@ use super::support::*;
 use crate::domain::{ConversationId, ErrorKind, Tenant, Tier, Timestamp};
 use crate::store::disk::{Purpose, RealFiles};
 use crate::store::policy::naming::Edit;
-use crate::store::{SaveAs, Store, Worth};
+use crate::store::{SaveAs, Store, TurnEnd, Worth};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -65,6 +65,141 @@ fn both_tiers_keep_their_budgets_under_tenfold_traffic_and_every_save_stays() {
     store.close().unwrap();
 }
 
+/// No writer runs, so ledgers stay in memory, while each state goes to the disk at once.
+fn ahead_of_the_writer() -> Fixture {
+    Fixture::with(|config| (config.max_disk_bytes, config.max_ram_bytes) = (1 << 20, 0))
+}
+
+#[test]
+fn turns_whose_ledgers_are_unwritten_make_way_last_and_branches_never() {
+    let mut it = ahead_of_the_writer();
+    let end = TurnEnd { selector: Some(branch("b")), ..listed_turn() };
+    let branched = it.shelf.chat_from(None, "c", &text("branch", 64), end).id;
+    let first = it.shelf.chat("0", &text(0, 64)).id;
+    for number in 0..30 {
+        it.shelf.cache(None, Some("owner"), &text(format!("unnamed {number}"), 64));
+    }
+    assert_eq!(it.shelf.read_back(&it.shelf.hold(first).unwrap()), Ok(Tier::Disk));
+    for number in 1..30 {
+        it.shelf.chat(&number.to_string(), &text(number, 64));
+    }
+    let saved = it.shelf.save_as("c", &it.shelf.cache(None, None, &text("saved", 128)), turn(9));
+
+    it.restart();
+    assert_eq!(it.shelf.restore("c", branch("b")), Ok(branched));
+    assert_eq!(it.shelf.restore("c", turn(9)), Ok(saved.state));
+    let is_hollow = |n: u32| it.shelf.head(&name(&n.to_string())).unwrap().unwrap().is_hollow();
+    assert!(is_hollow(0) && !is_hollow(29));
+    let whole = (0..30).filter(|&number| !is_hollow(number)).count() as u64;
+    it.store.core.tick(Timestamp::now()).unwrap();
+    assert_eq!(it.store.gauges().snapshots, whole + 2);
+    it.assert_empties();
+}
+
+#[test]
+fn unwritten_turns_that_a_branch_has_left_behind_make_way() {
+    let mut it = ahead_of_the_writer();
+    let mut latest = None;
+    for number in 0..20 {
+        let end = TurnEnd { selector: Some(branch("b")), ..listed_turn() };
+        latest = Some(it.shelf.chat_from(None, "c", &text(number, 64), end).id);
+    }
+    it.shelf.save_as("other", &it.shelf.cache(None, None, &text("saved", 128)), turn(1));
+    it.restart();
+    assert_eq!(it.shelf.restore("c", branch("b")).ok(), latest);
+}
+
+#[test]
+fn a_turn_that_is_still_in_ram_does_not_make_its_ledger_due() {
+    let it = Fixture::new();
+    it.shelf.chat("c", "one");
+    let core = &it.store.core;
+    core.write_ledger(&core.conversations.dirty(Duration::ZERO)[0]).unwrap();
+    assert_eq!(core.index.due(Timestamp::now()).unwrap().len(), 0);
+}
+
+#[test]
+fn a_save_takes_the_room_of_its_own_conversations_unwritten_turns() {
+    let mut it = ahead_of_the_writer();
+    for number in 0..15 {
+        it.shelf.chat_from(None, "c", &text(number, 64), listed_turn());
+    }
+    // A probe is not written ahead of its save.
+    let (state, fresh) = extend(None, None, &text("saved", 128));
+    let saved = it.shelf.save_as("c", &it.shelf.put(state, fresh, Worth::Probe).unwrap(), turn(99));
+    it.restart();
+    assert_eq!(it.shelf.restore("c", turn(99)), Ok(saved.state));
+    it.assert_empties();
+}
+
+#[test]
+fn an_import_that_does_not_fit_is_refused_and_evicts_no_part_of_itself() {
+    let source = Fixture::new();
+    for number in 0..20 {
+        source.shelf.save_as("c", &source.shelf.cache(None, None, &text(number, 64)), turn(number));
+    }
+    let it = ahead_of_the_writer();
+    let outcome = it.shelf.imported("c", &source.shelf.exported("c", None));
+    assert_eq!(kind(outcome), ErrorKind::StorageFull);
+    it.assert_empties();
+}
+
+/// Saves 400 KiB, and ends `obstacle` only once the save waits.
+fn save_behind<T>(it: &Fixture, obstacle: T) {
+    // A probe is not written ahead of its save.
+    let (state, fresh) = extend(None, None, &text("saved", 400));
+    let state = it.shelf.put(state, fresh, Worth::Probe).unwrap();
+    std::thread::scope(|scope| {
+        let save = scope.spawn(|| it.shelf.save(&name("saved"), &state, at(turn(1))));
+        while !it.store.core.locks.someone_waits() && !save.is_finished() {
+            std::thread::yield_now();
+        }
+        drop((it.store.core.evicting.lock(), obstacle));
+        save.join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn a_save_waits_for_the_room_that_another_write_was_promised() {
+    let it = Fixture::with(|config| config.max_disk_bytes = 1 << 20);
+    let tenant = it.shelf.cache(None, None, "any").0.scope.tenant;
+    save_behind(&it, it.store.core.reserve(tenant, 400 << 10, &[]).unwrap());
+}
+
+#[test]
+fn a_save_waits_for_the_turns_that_another_ledgers_write_has_claimed() {
+    let it = ahead_of_the_writer();
+    let turns = (0..8).map(|number| it.shelf.chat("c", &text(number, 64)).0.key).collect();
+    save_behind(&it, it.store.core.locks.claim(turns).unwrap());
+}
+
+#[test]
+fn nothing_is_evicted_while_the_index_may_lack_a_name() {
+    let it = ahead_of_the_writer();
+    let cached = it.shelf.cache(None, None, &text("cached", 400));
+    let (id, scope) = (cached.id, cached.0.scope);
+    drop(cached);
+    it.store.core.marks.doubt(scope.conversation(&name("c")));
+    assert_eq!(kind(it.store.core.reserve(scope.tenant, 400 << 10, &[])), ErrorKind::Unavailable);
+    assert_eq!(it.shelf.read_back(&it.shelf.hold(id).unwrap()), Ok(Tier::Disk));
+}
+
+#[test]
+fn writers_that_evict_side_by_side_refuse_no_save() {
+    let it = Fixture::with(|config| (config.max_disk_bytes, config.max_ram_bytes) = (2 << 20, 0));
+    std::thread::scope(|scope| {
+        for client in 0..4 {
+            let (shelf, who) = (&it.shelf, client.to_string());
+            scope.spawn(move || {
+                for number in 0..200 {
+                    let state = shelf.cache(None, None, &text(format!("{who} {number}"), 64));
+                    shelf.save_as(&who, &state, turn(1));
+                }
+            });
+        }
+    });
+}
+
 #[test]
 fn when_saves_fill_the_budget_a_save_is_refused_nothing_is_dropped_and_chat_goes_on() {
     let it = Fixture::with(|config| config.max_disk_bytes = 1 << 20);
@@ -80,7 +215,7 @@ fn when_saves_fill_the_budget_a_save_is_refused_nothing_is_dropped_and_chat_goes
     }
 
     it.shelf.chat("chat", &text("chat", 200));
-    assert!(it.store.core.write_behind(Duration::ZERO).is_err());
+    assert!(it.store.core.write_behind(Duration::ZERO, DAY).is_err());
     assert_eq!(it.shelf.read_back(&it.shelf.chat("chat", "goes on")), Ok(Tier::Ram));
 
     it.shelf.delete_snapshot(&name("c"), &turn(1), None).unwrap();
@@ -104,6 +239,23 @@ fn on_a_full_disk_an_overwrite_fails_cleanly_and_a_delete_still_works() {
     it.shelf.delete_snapshot(&name("c"), &turn(2), None).unwrap();
     assert!(files.disarm());
     it.shelf.save_as("c", &new, turn(1));
+}
+
+#[test]
+fn a_ledger_that_failed_rests_before_its_next_try_and_holds_up_no_other() {
+    let files = Arc::<Faulty>::default();
+    let it = Fixture::on(scratch(), files.clone(), |_| {});
+    let ledgers_after = |rest| {
+        let outcome = it.store.core.write_behind(Duration::ZERO, rest);
+        (it.files("conversations").len(), outcome.is_ok())
+    };
+    it.shelf.chat("failed", "one");
+    files.arm(Fault::From(0));
+    assert_eq!(ledgers_after(DAY), (0, false));
+    files.disarm();
+    it.shelf.chat("other", "one");
+    assert_eq!(ledgers_after(DAY), (1, false));
+    assert_eq!(ledgers_after(Duration::ZERO), (2, true));
 }
 
 #[test]

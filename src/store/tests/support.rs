@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustix::fs::statvfs;
 use tempfile::TempDir;
 
 use crate::config::{StoreConfig, Trigger};
@@ -22,7 +23,10 @@ pub const BYTES_A_TOKEN: usize = 512;
 /// In memory where that is possible: these tests sync thousands of times, and model power cuts
 /// instead of relying on a disk.
 pub fn scratch() -> TempDir {
-    TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap()
+    // A container's is 64 MB, which tests side by side would fill.
+    let is_roomy = statvfs("/dev/shm").is_ok_and(|it| it.f_bavail * it.f_frsize >= 1 << 30);
+    let in_memory = is_roomy.then(|| TempDir::new_in("/dev/shm").ok()).flatten();
+    in_memory.unwrap_or_else(|| TempDir::new().unwrap())
 }
 
 pub fn config(dir: &Path) -> StoreConfig {

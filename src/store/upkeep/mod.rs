@@ -154,7 +154,7 @@ fn write(core: &Core) {
             chores.alarm.wait_for(&mut woken, pause.max(WRITE_DELAY / 2));
         }
         drop(woken);
-        let outcome = core.enter().and_then(|_open| core.write_behind(WRITE_DELAY));
+        let outcome = core.enter().and_then(|_open| core.write_behind(WRITE_DELAY, TICK));
         report(&mut last[0], outcome);
         if cleaned.elapsed() >= core.config.cleanup_interval {
             report(&mut last[1], core.enter().and_then(|_open| core.clean(Timestamp::now())));

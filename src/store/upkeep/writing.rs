@@ -27,7 +27,8 @@ impl Core {
     }
 
     /// Writes what has waited at least `age`: states first, so that their ledgers find them whole.
-    pub fn write_behind(&self, age: Duration) -> Result<()> {
+    /// A ledger whose write has failed waits for `rest`, or every turn would retry them all.
+    pub fn write_behind(&self, age: Duration, rest: Duration) -> Result<()> {
         let mut outcome = Ok(());
         let dirty = self.conversations.dirty(age);
         for _ in 0..self.waiting.count(Status::Due) {
@@ -36,7 +37,8 @@ impl Core {
             outcome = outcome.and(self.write_state(key, Purpose::Behind));
         }
         for conversation in dirty {
-            outcome = outcome.and(self.write_ledger(&conversation));
+            let rested = self.conversations.check_rested(conversation.key, rest);
+            outcome = outcome.and(rested.and_then(|()| self.write_ledger(&conversation)));
         }
         self.shed();
         outcome
