@@ -1,15 +1,45 @@
-//! Turns a constraint into the engine's grammar notation.
+//! Turns a constraint into one of the engine's grammars.
 
 use std::ffi::{CStr, CString};
 use std::fmt::Write;
 use std::ptr;
+use std::sync::Arc;
 
 use llama_cpp_sys_2 as ffi;
 
-use super::log;
+use super::stage::Stage;
+use super::{Model, log};
 use crate::domain::{Constraint, ErrorKind, Result};
 
-pub fn grammar(constraint: &Constraint) -> Result<String> {
+/// Follows one reply, and masks the tokens that cannot continue it.
+pub struct Grammar {
+    stage: Stage,
+    /// The stage points into the model's vocabulary.
+    _model: Arc<Model>,
+}
+
+impl Grammar {
+    /// This can take seconds.
+    pub fn new(model: Arc<Model>, constraint: &Constraint) -> Result<Self> {
+        let refusal = |cause| {
+            ErrorKind::InvalidRequest
+                .because(format!("the JSON schema cannot be enforced: {cause}"))
+        };
+        let text = CString::new(notation(constraint)?).map_err(|it| refusal(it.to_string()))?;
+        // SAFETY: the strings outlive the call, which hands over a new sampler or none.
+        let (stage, _) = log::hushed(|| unsafe {
+            let root = c"root".as_ptr();
+            Stage::own(ffi::llama_rs_sampler_init_grammar(model.vocab, text.as_ptr(), root))
+        })?;
+        Ok(Self { stage: stage.ok_or_else(|| refusal(log::complaints()))?, _model: model })
+    }
+
+    pub(super) fn stage(&self) -> &Stage {
+        &self.stage
+    }
+}
+
+fn notation(constraint: &Constraint) -> Result<String> {
     let mut rules = String::new();
     let mut forms = Vec::new();
     for (index, form) in constraint.forms.iter().enumerate() {

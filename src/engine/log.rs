@@ -1,28 +1,33 @@
 //! The engine says why a call failed only in its log, so its latest complaints are kept.
 
+use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_void};
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use llama_cpp_sys_2 as ffi;
-use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::domain::{ErrorKind, Result};
 
 const KEPT: usize = 3;
 
-static COMPLAINTS: Mutex<Vec<String>> = Mutex::new(Vec::new());
-
-pub fn install() {
-    // SAFETY: the callback is a plain function that takes no user data.
-    unsafe { ffi::llama_log_set(Some(record), std::ptr::null_mut()) }
+thread_local! {
+    static COMPLAINTS: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The errors logged since the last call. The first ones name the cause; the rest follow from it.
+pub fn install() {
+    // SAFETY: the callbacks are plain functions that take no user data.
+    unsafe {
+        ffi::llama_log_set(Some(record), std::ptr::null_mut());
+        ffi::ggml_set_abort_callback(Some(last_words));
+    }
+}
+
+/// The errors that this thread logged since the last call. The first ones name the cause.
 pub fn complaints() -> String {
-    let lines = std::mem::take(&mut *COMPLAINTS.lock());
+    let lines = COMPLAINTS.take();
     if lines.is_empty() { "the engine gave no reason".to_owned() } else { lines.join("; ") }
 }
 
@@ -55,9 +60,16 @@ unsafe extern "C" fn record(level: ffi::ggml_log_level, text: *const c_char, _: 
     let line = unsafe { CStr::from_ptr(text) }.to_string_lossy();
     tracing::trace!(target: "engine", "{}", line.trim_end());
     if level == ffi::GGML_LOG_LEVEL_ERROR {
-        let mut kept = COMPLAINTS.lock();
-        if kept.len() < KEPT {
-            kept.push(line.trim().chars().take(300).collect());
-        }
+        COMPLAINTS.with_borrow_mut(|kept| {
+            if kept.len() < KEPT {
+                kept.push(line.trim().chars().take(300).collect());
+            }
+        });
     }
+}
+
+/// Waits for standard error, where the engine's own print would be lost to a hushed call.
+unsafe extern "C" fn last_words(text: *const c_char) {
+    // SAFETY: the engine passes a terminated string that outlives this call.
+    _ = writeln!(io::stderr(), "{}", unsafe { CStr::from_ptr(text) }.to_string_lossy());
 }

@@ -11,8 +11,10 @@ mod log;
 mod model;
 mod pieces;
 mod sampler;
+mod stage;
 
 pub use context::{Chunk, Context, MAX_CHUNK, Part, STATE_VERSION, slot_cells};
 pub use cpu::{cpu_features, unused_cpu_features};
+pub use grammar::Grammar;
 pub use model::Model;
 pub use sampler::{Sampler, logprob};

@@ -1,31 +1,26 @@
 //! Chooses tokens from logits, for one request.
 
-use std::ffi::CString;
-use std::ptr::NonNull;
-use std::sync::Arc;
-
 use llama_cpp_sys_2 as ffi;
 
-use super::{Model, grammar::grammar, log};
-use crate::domain::{Constraint, ErrorKind, Result, Sampling, Token, TokenLogprob};
+use super::stage::Stage;
+use super::{Grammar, Model};
+use crate::domain::{ErrorKind, Result, Sampling, Token, TokenLogprob};
 
 pub struct Sampler {
     chain: Stage,
-    grammar: Option<Stage>,
+    grammar: Option<Grammar>,
     candidates: Vec<ffi::llama_token_data>,
-    /// The grammar points into the model's vocabulary.
-    _model: Arc<Model>,
 }
 
 impl Sampler {
     pub fn new(
-        model: Arc<Model>,
+        model: &Model,
         sampling: Sampling,
         seed: u64,
         logit_bias: &[(Token, f32)],
-        constraint: Option<&Constraint>,
+        grammar: Option<Grammar>,
         max_tokens: u32,
-    ) -> Result<Self> {
+    ) -> Self {
         let size = model.vocabulary_size() as i32;
         let bias: Vec<_> = logit_bias
             .iter()
@@ -55,17 +50,14 @@ impl Sampler {
                 add(ffi::llama_sampler_init_min_p(sampling.min_p, 1));
                 add(ffi::llama_sampler_init_dist(seed));
             }
-            Stage(NonNull::new(chain).expect("the engine aborts when it cannot allocate"))
+            Stage::own(chain).expect("the engine aborts when it cannot allocate")
         };
-        let grammar = constraint
-            .map(|constraint| Stage::grammar(&model, &grammar(constraint)?))
-            .transpose()?;
-        Ok(Self { chain, grammar, candidates: Vec::new(), _model: model })
+        Self { chain, grammar, candidates: Vec::new() }
     }
 
     /// `constrained` is false while the reply is still free to reason.
     pub fn sample(&mut self, logits: &[f32], constrained: bool) -> Result<Token> {
-        let grammar = self.grammar.as_ref().filter(|_| constrained);
+        let grammar = self.grammar.as_ref().filter(|_| constrained).map(Grammar::stage);
         let mut choose = |mask: Option<&Stage>| {
             self.candidates.clear();
             self.candidates.extend((0..).zip(logits).map(|(id, &logit)| ffi::llama_token_data {
@@ -93,52 +85,6 @@ impl Sampler {
             ErrorKind::InvalidRequest.because("no token of this model can continue the JSON schema")
         };
         token.filter(accepted).map(|token| token as Token).ok_or_else(stuck)
-    }
-}
-
-struct Stage(NonNull<ffi::llama_sampler>);
-
-impl Stage {
-    fn grammar(model: &Model, text: &str) -> Result<Self> {
-        let refusal = |cause| {
-            ErrorKind::InvalidRequest
-                .because(format!("the JSON schema cannot be enforced: {cause}"))
-        };
-        let text = CString::new(text).map_err(|error| refusal(error.to_string()))?;
-        // SAFETY: the strings outlive the call, and the `Sampler` keeps the vocabulary alive.
-        let (raw, _) = log::hushed(|| unsafe {
-            ffi::llama_rs_sampler_init_grammar(model.vocab, text.as_ptr(), c"root".as_ptr())
-        })?;
-        NonNull::new(raw).map(Self).ok_or_else(|| refusal(log::complaints()))
-    }
-
-    /// Returns the chosen token, if this stage chooses.
-    fn apply(&self, candidates: &mut [ffi::llama_token_data]) -> Option<i32> {
-        let (data, size) = (candidates.as_mut_ptr(), candidates.len());
-        let mut array = ffi::llama_token_data_array { data, size, selected: -1, sorted: false };
-        if size > 0 {
-            // SAFETY: the stages used here reorder and shorten the array in place.
-            unsafe { ffi::llama_sampler_apply(self.0.as_ptr(), &mut array) };
-        }
-        candidates.get(usize::try_from(array.selected).ok()?).map(|chosen| chosen.id)
-    }
-
-    fn allows(&self, id: i32) -> bool {
-        let mut alone = [ffi::llama_token_data { id, logit: 0.0, p: 0.0 }];
-        self.apply(&mut alone);
-        alone[0].logit.is_finite()
-    }
-
-    fn accept(&self, token: i32) -> bool {
-        // SAFETY: the stage is live, and this entry point catches the engine's exceptions.
-        unsafe { ffi::llama_rs_sampler_accept(self.0.as_ptr(), token) == ffi::LLAMA_RS_STATUS_OK }
-    }
-}
-
-impl Drop for Stage {
-    fn drop(&mut self) {
-        // SAFETY: this is the stage's only owner.
-        unsafe { ffi::llama_sampler_free(self.0.as_ptr()) }
     }
 }
 

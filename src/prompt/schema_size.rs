@@ -1,6 +1,6 @@
-//! Bounds on the schemas that one reply must keep to. The engine builds their grammar between two
-//! forward passes, in time that grows with the cube of an object's optional properties, and with
-//! the square of an `enum`'s values or of a pattern's length. It writes a rule for each repetition.
+//! Bounds on the schemas that one reply must keep to. The engine builds their grammar in time that
+//! grows with the cube of an object's optional properties, and with the square of an `enum`'s values
+//! or of a pattern's length. It writes a rule for each repetition.
 
 use std::collections::HashSet;
 

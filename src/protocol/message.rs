@@ -104,6 +104,16 @@ pub struct Job {
     pub capture: bool,
 }
 
+impl Job {
+    /// What its reply must keep to, if it has a reply.
+    pub fn constraint(&self) -> Option<&Constraint> {
+        match &self.goal {
+            Goal::Generate(Decoding { max_tokens: 1.., constraint, .. }) => constraint.as_ref(),
+            Goal::Generate(_) | Goal::Embed => None,
+        }
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Goal {
     Generate(Decoding),

@@ -12,7 +12,14 @@ use super::sequence::Sequence;
 use super::setup::Runtime;
 use super::{ENGINE, Outbox, released};
 use crate::domain::{Error, ErrorKind, Result};
+use crate::engine::Grammar;
 use crate::protocol::{Call, CallId, Command, Event, Job, Pass, Reply, Start};
+
+pub enum Order {
+    /// A job, with the grammar of its constraint.
+    Run(CallId, Box<Job>, Option<Grammar>),
+    Other(Command),
+}
 
 struct Loop<'a> {
     runtime: Runtime,
@@ -25,7 +32,7 @@ struct Loop<'a> {
     passes: u64,
 }
 
-pub fn run(runtime: Runtime, commands: &Receiver<Command>, outbox: &Outbox) -> anyhow::Result<()> {
+pub fn run(runtime: Runtime, orders: &Receiver<Order>, outbox: &Outbox) -> anyhow::Result<()> {
     let mut this = Loop {
         runtime,
         outbox,
@@ -37,10 +44,10 @@ pub fn run(runtime: Runtime, commands: &Receiver<Command>, outbox: &Outbox) -> a
     loop {
         ENGINE.beat();
         if this.wants().iter().all(|want| *want == Want::Nothing) {
-            this.obey(ENGINE.wait(|| commands.recv())?)?;
+            this.obey(ENGINE.wait(|| orders.recv())?)?;
         }
-        for command in commands.try_iter() {
-            this.obey(command)?;
+        for order in orders.try_iter() {
+            this.obey(order)?;
         }
         this.pass()?;
         this.settle()?;
@@ -64,7 +71,18 @@ impl Loop<'_> {
         self.wants().contains(&Want::Decode)
     }
 
-    fn obey(&mut self, command: Command) -> anyhow::Result<()> {
+    fn obey(&mut self, order: Order) -> anyhow::Result<()> {
+        match order {
+            Order::Run(id, job, grammar) => {
+                let reply = self.admit(id, *job, grammar).map(|()| Reply::Started);
+                self.outbox.reply(id, reply);
+                Ok(())
+            }
+            Order::Other(command) => self.command(command),
+        }
+    }
+
+    fn command(&mut self, command: Command) -> anyhow::Result<()> {
         // A job that is not found has finished, and its last reply is on its way.
         fn find(sequences: &mut [Sequence], id: CallId) -> Option<&mut Sequence> {
             sequences.iter_mut().find(|sequence| sequence.id == id)
@@ -74,7 +92,7 @@ impl Loop<'_> {
                 self.loads.push_back((id, start))
             }
             Command::Call(id, call) => {
-                let reply = self.call(id, call);
+                let reply = self.call(call);
                 self.outbox.reply(id, reply);
             }
             Command::Abort(id) => {
@@ -97,17 +115,16 @@ impl Loop<'_> {
         Ok(())
     }
 
-    fn call(&mut self, id: CallId, call: Call) -> Result<Reply> {
+    fn call(&mut self, call: Call) -> Result<Reply> {
         match call {
             Call::Load(start) => self.start(start).map(|()| Reply::Done),
-            Call::Run(job) => self.admit(id, *job).map(|()| Reply::Started),
             Call::Keep(memory) => {
                 assert!(self.sequences.is_empty(), "the server drains before it releases");
                 // Reading weights takes as long as their disk does, and shows no progress.
                 ENGINE.wait(|| self.runtime.keep(memory)).map(|()| Reply::Done).map_err(fault)
             }
-            Call::Launch(_) | Call::Tokenize { .. } | Call::Detokenize { .. } => {
-                unreachable!("these never reach the loop")
+            Call::Launch(_) | Call::Run(_) | Call::Tokenize { .. } | Call::Detokenize { .. } => {
+                unreachable!("the reading thread takes these apart")
             }
         }
     }
@@ -116,7 +133,7 @@ impl Loop<'_> {
     /// as long again. So beside streams it comes a pass later, and one at a time.
     fn load(&mut self) {
         while let Some((id, start)) = self.loads.pop_front() {
-            let reply = self.call(id, Call::Load(start));
+            let reply = self.call(Call::Load(start));
             self.outbox.reply(id, reply);
             if self.is_streaming() {
                 break;
@@ -132,9 +149,10 @@ impl Loop<'_> {
         self.runtime.slots().ok_or_else(released)?.0.start(start).map_err(fault)
     }
 
-    fn admit(&mut self, id: CallId, job: Job) -> Result<()> {
+    fn admit(&mut self, id: CallId, job: Job, grammar: Option<Grammar>) -> Result<()> {
         let start = job.start;
-        let sequence = Sequence::new(id, job, self.runtime.model().ok_or_else(released)?)?;
+        let model = self.runtime.model().ok_or_else(released)?;
+        let sequence = Sequence::new(id, job, grammar, &model);
         self.start(start)?;
         self.sequences
             .insert(self.sequences.partition_point(|other| other.slot < start.slot), sequence);

@@ -1,9 +1,11 @@
 //! The child process that runs the engine. It does as it is told over its standard input, which is
 //! a socket, and exits when that closes, so it cannot outlive its server.
 //!
-//! One thread reads commands, two tokenize, and one owns the slots and runs plan, run, apply.
+//! One thread reads commands, two tokenize, one builds grammars, and one owns the slots and runs
+//! plan, run, apply.
 
 mod engine_loop;
+mod grammars;
 mod plan;
 mod pulse;
 mod reply_text;
@@ -22,6 +24,7 @@ use anyhow::{Context, bail};
 use parking_lot::Mutex;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
+use self::engine_loop::Order;
 use self::pulse::Pulse;
 use crate::domain::{ErrorKind, Result};
 use crate::engine::Model;
@@ -47,11 +50,12 @@ pub fn run() -> anyhow::Result<()> {
         bail!("the first command must be the launch");
     };
 
-    // The server bounds both queues: by its slots, and by its open requests.
+    // The server bounds every queue: by its slots, and by its open requests.
     let model = SharedModel::default();
-    let (to_engine, commands) = mpsc::channel();
+    let (to_engine, orders) = mpsc::channel();
+    let to_grammars = grammars::start(&model, &outbox, &to_engine)?;
     let (to_tokenizer, answers) = (tokenizer::start(&model, &outbox)?, outbox.clone());
-    let pulses: Vec<_> = tokenizer::PULSES.iter().chain([&ENGINE]).collect();
+    let pulses: Vec<_> = tokenizer::PULSES.iter().chain([&grammars::PULSE, &ENGINE]).collect();
     let reader = thread::Builder::new().name("commands".into()).spawn(move || {
         while let Ok(command) = protocol::read_frame(&mut inbox) {
             match command {
@@ -60,7 +64,13 @@ pub fn run() -> anyhow::Result<()> {
                 Command::Call(id, call @ (Call::Tokenize { .. } | Call::Detokenize { .. })) => {
                     drop(to_tokenizer.send((id, call)))
                 }
-                command => drop(to_engine.send(command)),
+                Command::Call(id, Call::Run(job)) if job.constraint().is_some() => {
+                    drop(to_grammars.send((id, job)))
+                }
+                Command::Call(id, Call::Run(job)) => {
+                    drop(to_engine.send(Order::Run(id, job, None)))
+                }
+                command => drop(to_engine.send(Order::Other(command))),
             }
         }
         crate::sys::exit_now(0);
@@ -69,7 +79,7 @@ pub fn run() -> anyhow::Result<()> {
     match setup::start(*launch, memory, model) {
         Ok((runtime, ready)) => {
             outbox.reply(id, Ok(Reply::Ready(Box::new(ready))));
-            engine_loop::run(runtime, &commands, &outbox)
+            engine_loop::run(runtime, &orders, &outbox)
         }
         Err(error) => {
             outbox.reply(id, Err(ErrorKind::Unsupported.because(format!("{error:#}"))));

@@ -5,13 +5,12 @@
 //! needs that token to make them.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::plan::Want;
 use super::reply_text::ReplyText;
 use super::slots::{Anchor, Slots};
 use crate::domain::{FinishReason, Result, Token, TokenKind, Vocabulary};
-use crate::engine::{self, Chunk, Model, Sampler};
+use crate::engine::{self, Chunk, Grammar, Model, Sampler};
 use crate::protocol::{CallId, Decoding, Finish, Goal, Job, Progress, Share, Step};
 
 pub struct Sequence {
@@ -52,7 +51,7 @@ struct Writer {
 }
 
 impl Sequence {
-    pub fn new(id: CallId, job: Job, model: Arc<Model>) -> Result<Self> {
+    pub fn new(id: CallId, job: Job, grammar: Option<Grammar>, model: &Model) -> Self {
         let task = match job.goal {
             Goal::Embed => Task::Embed(None),
             Goal::Generate(Decoding { max_tokens: 0, .. }) => Task::Ingest,
@@ -60,14 +59,7 @@ impl Sequence {
                 let Decoding { sampling, seed, ref logit_bias, ref constraint, max_tokens, .. } =
                     settings;
                 Task::Generate(Box::new(Writer {
-                    sampler: Sampler::new(
-                        model,
-                        sampling,
-                        seed,
-                        logit_bias,
-                        constraint.as_ref(),
-                        max_tokens,
-                    )?,
+                    sampler: Sampler::new(model, sampling, seed, logit_bias, grammar, max_tokens),
                     text: ReplyText::new(settings.stop.clone()),
                     reasoning: constraint
                         .as_ref()
@@ -78,7 +70,7 @@ impl Sequence {
         };
         let prompt_tokens = job.tokens.len() as u32;
         let ingests = matches!(task, Task::Ingest);
-        Ok(Self {
+        Self {
             id,
             slot: job.start.slot,
             held: false,
@@ -95,7 +87,7 @@ impl Sequence {
             marks_taken: Vec::new(),
             anchor: None,
             capture: job.capture,
-        })
+        }
     }
 
     pub fn want(&self) -> Want {
