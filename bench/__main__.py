@@ -2,21 +2,22 @@
 
 import argparse
 import json
-import os
 import statistics
 import sys
 import time
 from pathlib import Path
 
 from . import experiments, page
-from .lab import DEV_CACHE, ROOT, Lab, Samples
-from .process import Failure
+from .lab import DEV_CACHE, SNAPSERVE, Lab, Samples
+from .process import Failure, program
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("llama_server", type=Path, help="a natively built llama-server")
-    parser.add_argument("--snapserve", type=Path, default=ROOT / "target/release/snapserve")
+    parser.add_argument(
+        "llama_server", type=program, help="built natively, as docs/performance.md says"
+    )
+    parser.add_argument("--snapserve", type=program, default=SNAPSERVE)
     parser.add_argument("--threads", type=int, default=2, help="for both servers (default: 2)")
     parser.add_argument(
         "--folder",
@@ -31,18 +32,14 @@ def arguments() -> argparse.Namespace:
         default=experiments.NAMES,
         help="run these, and keep the other figures of the last run",
     )
-    parsed = parser.parse_args()
-    for binary in parsed.llama_server, parsed.snapserve:
-        if not (binary.is_file() and os.access(binary, os.X_OK)):
-            parser.error(f"{binary} is not a program; docs/performance.md says how to build it")
-    return parsed
+    return parser.parse_args()
 
 
 def main() -> None:
     given, began = arguments(), time.monotonic()
     lab = Lab(
-        snapserve=given.snapserve.resolve(),
-        llama_server=given.llama_server.resolve(),
+        snapserve=given.snapserve,
+        llama_server=given.llama_server,
         threads=given.threads,
         cache=given.folder / "models",
         scratch=given.folder / "stores",

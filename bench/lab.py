@@ -17,6 +17,7 @@ from .servers import Conversation, Ours, Peer, Server, Tokens
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parent.parent
+SNAPSERVE = str(ROOT / "target/release/snapserve")
 DEV_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snapserve-dev"
 
 # Samples by label, such as "default/disk". Seconds, unless the label names another unit.

@@ -5,7 +5,8 @@ import os
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
@@ -34,6 +35,22 @@ def expect(what: str, found: object, wanted: object) -> None:
         raise Failure(f"{what} is {found!r}, not {wanted!r}")
 
 
+def wait_until(what: str, holds: Callable[[], object], seconds: float = 30) -> None:
+    began = time.monotonic()
+    while not holds():
+        if time.monotonic() > began + seconds:
+            raise Failure(f"gave up after {seconds:.0f} s waiting for {what}")
+        time.sleep(seconds / 600)
+
+
+def program(text: str) -> Path:
+    """An argument that names a binary."""
+    path = Path(text).resolve()
+    if not (path.is_file() and os.access(path, os.X_OK)):
+        raise ArgumentTypeError(f"{text} is not a program; build it first")
+    return path
+
+
 class Process:
     def __init__(self, name: str, command: list[str], folder: Path) -> None:
         self.name, self.command, self.folder = name, command, folder
@@ -52,12 +69,17 @@ class Process:
         with self.log.open("ab") as log:
             self.child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         while self.child.poll() is None and time.perf_counter() < began + PATIENCE_SECONDS:
-            try:
-                self.call("/health")
+            if self.is_healthy():
                 return time.perf_counter() - began
-            except (OSError, Failure):
-                time.sleep(0.01)
+            time.sleep(0.01)
         raise Failure(f"{self.name} did not start:\n{self.log.read_text(errors='replace')[-2000:]}")
+
+    def is_healthy(self) -> bool:
+        try:
+            self.call("/health")
+        except (OSError, Failure):
+            return False
+        return True
 
     def stop(self) -> None:
         child, self.child = self.child, None

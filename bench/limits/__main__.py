@@ -5,7 +5,6 @@ much faster than its input. The model is tiny, so that the figures are the serve
 """
 
 import argparse
-import os
 import resource
 import sys
 from collections.abc import Iterator
@@ -13,28 +12,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ..lab import DEV_CACHE, ROOT, Lab
-from ..process import Failure
-from .costs import costs, extremes
+from ..lab import DEV_CACHE, SNAPSERVE, Lab
+from ..page import table
+from ..process import Failure, program
+from .costs import beside_a_schema, costs, extremes
 from .refusals import refusals
 from .server import Server
 from .silences import silences
 
 
 def show(rows: Iterator[list[str]]) -> None:
-    for at, row in enumerate(rows):
-        print(f"| {' | '.join(row)} |", flush=True)
-        if at == 0:
-            print("|---" + "|--:" * (len(row) - 1) + "|")
-    print()
+    print(table(next(rows), rows), end="\n\n", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/limits", description=__doc__)
-    parser.add_argument("--snapserve", type=Path, default=ROOT / "target/release/snapserve")
-    binary = parser.parse_args().snapserve.resolve()
-    if not (binary.is_file() and os.access(binary, os.X_OK)):
-        parser.error(f"{binary} is not a program")
+    parser.add_argument("--snapserve", type=program, default=SNAPSERVE)
+    binary = parser.parse_args().snapserve
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     if most_files < 8192:
         raise Failure(f"this needs 8,192 open files, and `ulimit -Hn` is {most_files}")
@@ -48,6 +42,7 @@ def main() -> None:
             show(refusals(lab.ours_small(1, "past"), faults))
             show(costs(lab.ours_small(1, "below"), faults))
             show(extremes(lab.ours_small(1, "at"), faults))
+            show(beside_a_schema(lab.ours_small(1, "beside"), faults))
             show(iter(waits.result()))
     if faults:
         raise Failure("\n".join(faults))

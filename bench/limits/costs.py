@@ -1,8 +1,10 @@
 """Up to a limit, cost must grow in proportion and stay bounded."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
+from ..lab import timed
 from ..process import Process, expect
 from .requests import (
     MIB,
@@ -22,13 +24,15 @@ from .requests import (
     zeros,
 )
 from .server import Server
-from .wire import Answer, post, receive, send
+from .wire import Answer, is_answered, post, receive, send
 
 # How much more ten times the input may cost.
 MOST_RATIO = 20
 # What a request at a limit may take, in CPU time and in growth of peak memory.
 MOST_SECONDS = 10.0
 MOST_MIB = 768
+# How much of a grammar's building another reply may wait.
+MOST_SHARE = 0.25
 
 # A prompt is stored by its first use, so later ones cost only what is around it.
 
@@ -101,3 +105,18 @@ def extremes(process: Process, faults: list[str]) -> Iterator[list[str]]:
         if cost > MOST_SECONDS * 1e3 or grown > MOST_MIB:
             faults.append(f"{name}: it took {cost / 1e3:.1f} s of CPU and {grown:.0f} MiB")
         yield [name, f"{cost:.0f}", f"{grown:.0f}"]
+
+
+def beside_a_schema(process: Process, faults: list[str]) -> Iterator[list[str]]:
+    yield ["While a grammar is built", "Its ms", "Other replies", "The slowest, ms"]
+    server, waits = Server(process), []
+    began = time.perf_counter()
+    with send(server.port, shaped(record(1000, False))) as costly:
+        while not is_answered(costly):
+            waits.append(timed(cpu_ms, server, "a probe", [one_token()]))
+        expect("the costly schema's answer", receive(costly), Answer(200, ""))
+    took, slowest = time.perf_counter() - began, max(waits)
+    if slowest > MOST_SHARE * took:
+        faults.append(f"a reply waited {slowest:.2f} s of the {took:.2f} s that a grammar took")
+    figures = f"{took * 1e3:.0f}", f"{len(waits):,}", f"{slowest * 1e3:.0f}"
+    yield ["1,000 optional properties", *figures]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from ..process import Process, expect
+from ..process import Process, expect, wait_until
 from .requests import (
     CHAT,
     MIB,
@@ -26,7 +26,7 @@ from .requests import (
     words,
     zeros,
 )
-from .server import ADMITTED, CONTEXT, Server, wait_until
+from .server import ADMITTED, CONTEXT, Server
 from .wire import Answer, exchange, head, is_answered, post, receive, send
 
 # What a refusal may take, in time and in growth of peak memory.

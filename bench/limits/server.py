@@ -2,11 +2,10 @@
 
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ..process import Failure, Process, counter
+from ..process import Process, counter
 
 CONTEXT = 32_768
 # The default slots and queue.
@@ -46,11 +45,3 @@ class Server:
             lines = response.read().decode().splitlines()
         names = "snapserve_running_requests ", "snapserve_queued_requests "
         return sum(int(line.split()[1]) for line in lines if line.startswith(names))
-
-
-def wait_until(what: str, holds: Callable[[], object], seconds: float = 30) -> None:
-    began = time.monotonic()
-    while not holds():
-        if time.monotonic() > began + seconds:
-            raise Failure(f"gave up after {seconds:.0f} s waiting for {what}")
-        time.sleep(seconds / 600)

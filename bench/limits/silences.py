@@ -5,13 +5,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ..process import wait_until
 from .requests import (
     CHAT,
     MIB,
     Request,
     ignored,
 )
-from .server import Server, wait_until
+from .server import Server
 from .wire import head, post, receive, send
 
 ENDLESS = {"max_new_tokens": 3000, "ignore_eos": True}

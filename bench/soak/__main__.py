@@ -12,8 +12,8 @@ from pathlib import Path
 from threading import Event
 
 from .. import models
-from ..lab import DEV_CACHE, ROOT, Lab
-from ..process import Failure, Process, expect
+from ..lab import DEV_CACHE, SNAPSERVE, Lab
+from ..process import Failure, Process, expect, program
 from .client import Client, total
 from .faults import Disk, Faults
 from .levels import SPARED, STRETCHES, Levels
@@ -29,7 +29,7 @@ DISK_MEGABYTES = 96
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
-    parser.add_argument("--snapserve", type=Path, default=ROOT / "target/release/snapserve")
+    parser.add_argument("--snapserve", type=program, default=SNAPSERVE)
     parser.add_argument("--minutes", type=float, default=30, help="(default: 30)")
     return parser.parse_args()
 
@@ -110,7 +110,7 @@ def soak(lab: Lab, minutes: float) -> None:
 
 def main() -> None:
     given, scratch = arguments(), Path(tempfile.mkdtemp(prefix="snapserve-soak-"))
-    lab = Lab(given.snapserve.resolve(), 1, DEV_CACHE / "bench" / "models", scratch)
+    lab = Lab(given.snapserve, 1, DEV_CACHE / "bench" / "models", scratch)
     try:
         with lab.running:
             soak(lab, given.minutes)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from random import Random
 
-from ..process import Process, Refused
+from ..process import Process, wait_until
 
 
 class Disk:
@@ -64,13 +64,7 @@ class Faults:
     def kill(self) -> None:
         os.kill(self.server.call("/server_info")["worker_pid"], signal.SIGKILL)
         time.sleep(0.5)
-        for _ in range(600):
-            try:
-                self.server.call("/health")
-                return
-            except Refused:
-                time.sleep(0.1)
-        self.server.call("/health")
+        wait_until("a new worker", self.server.is_healthy, 60)
 
     def release(self) -> None:
         tags = {"tags": self.random.choice([["kv_cache"], ["weights", "kv_cache"]])}

@@ -4,6 +4,7 @@ import os
 import statistics
 from collections import defaultdict
 
+from ..page import table
 from ..process import Failure, Process, counter
 from .faults import Disk
 
@@ -37,9 +38,8 @@ class Levels:
 
     def table(self, minutes: float) -> str:
         ends = [f"{minutes * (stretch + 1) / STRETCHES:g}" for stretch in range(STRETCHES)]
-        rows = [["Median, up to minute", *ends], ["---"] * (STRETCHES + 1)]
-        rows += [[name, *(f"{it:.3g}" for it in self.medians(name))] for name in self.samples]
-        return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        rows = [[name, *(f"{it:.3g}" for it in self.medians(name))] for name in self.samples]
+        return table(["Median, up to minute", *ends], rows)
 
     def expect_flat(self) -> None:
         for name in self.samples:
