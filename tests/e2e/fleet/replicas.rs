@@ -60,8 +60,9 @@ fn while_the_bucket_stalls_generation_goes_on_and_saves_and_appends_fail_clearly
     one.post(CHAT, turn("c", "An append", "append")).error(503, "unavailable");
 
     bucket.signal(Signal::CONT);
+    wait_for("the bucket", || (other.get("/list_conversations").status == 200).then_some(()));
     wait_for("the turn to reach the bucket", || (listed(&other, "d") == 1).then_some(()));
-    save().ok();
+    wait_for("a save", || (save().status == 200).then_some(()));
 
     let stranger = bucket.replica(Model::Llama, "stall").env("AWS_ACCESS_KEY_ID", "wrong");
     let stranger = stranger.env("AWS_SECRET_ACCESS_KEY", "wrong").start();

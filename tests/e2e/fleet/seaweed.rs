@@ -1,9 +1,10 @@
 //! A SeaweedFS server on loopback, with one bucket. It dies with its handle.
 
 use std::fs::{self, File};
+use std::iter::repeat_with;
 use std::net::TcpListener;
-use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use futures_util::TryStreamExt;
 use object_store::aws::{AmazonS3, AmazonS3Builder};
@@ -28,18 +29,19 @@ pub struct Seaweed {
 
 /// Four ports that are free along with the port 10,000 above each, which SeaweedFS takes too.
 /// They lie below the range that the system hands out, so other tests do not take them meanwhile.
-fn free_ports(seed: &Path) -> [u16; 4] {
-    let [low, high, ..] = *blake3::hash(seed.as_os_str().as_encoded_bytes()).as_bytes();
+fn free_ports() -> [u16; 4] {
+    static TRIED: AtomicU16 = AtomicU16::new(0);
     let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
-    let start = 12_000 + u16::from_le_bytes([low, high]) % 9_000;
-    let mut ports = (start..).filter(|&port| is_free(port) && is_free(port + 10_000));
+    let start = 12_000 + (std::process::id() % 90) as u16 * 100;
+    let untried = repeat_with(|| start + TRIED.fetch_add(1, Relaxed));
+    let mut ports = untried.filter(|&port| is_free(port) && is_free(port + 10_000));
     std::array::from_fn(|_| ports.next().unwrap())
 }
 
 impl Seaweed {
     pub fn start() -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let [master, volume, filer, s3] = free_ports(dir.path());
+        let [master, volume, filer, s3] = free_ports();
         let (folder, log) = (dir.path().display(), File::create(dir.path().join("log")).unwrap());
         let child = Command::new(dev_cache().join("seaweedfs/bin/weed"))
             .args(["server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-filer", "-s3"])

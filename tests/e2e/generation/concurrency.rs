@@ -134,7 +134,7 @@ fn a_full_queue_answers_429_and_a_running_rid_409() {
         drop(running);
         queued.join().unwrap().ok();
     });
-    brief("r").ok();
+    wait_for("the rid to be free", || (brief("r").status == 200).then_some(()));
 }
 
 #[test]

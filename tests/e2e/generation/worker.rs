@@ -124,7 +124,7 @@ fn sigterm_fails_readiness_finishes_requests_takes_saves_and_flushes() {
 
     let worker = server.worker_pid();
     let stream =
-        server.stream("/v1/chat/completions", long_reply(json!({"rid": "r", "max_tokens": 1500})));
+        server.stream("/v1/chat/completions", long_reply(json!({"rid": "r", "max_tokens": 4000})));
     kill_process(worker, Signal::STOP).unwrap();
     server.signal(Signal::TERM);
     wait_for("readiness to fail", || (server.get("/health").status == 503).then_some(()));

@@ -6,7 +6,6 @@ use std::net::TcpStream;
 
 use reqwest::Method;
 use reqwest::blocking::Body;
-use rustix::process::{Resource, Rlimit, prlimit};
 
 use super::{CHAT, hello, list, with};
 use crate::support::{DEADLINE, Launch, Model, Reply, Server, Value, json, user, wait_for};
@@ -192,15 +191,8 @@ fn a_long_text_that_is_tokenised_in_pieces_gives_the_tokens_of_its_parts() {
 
 #[test]
 fn past_the_connection_limit_a_client_is_told_to_retry() {
-    let mut server = Launch::new(Model::Llama).spawn();
-    // The server takes half of its descriptors for connections, and counts them once it listens.
-    prlimit(
-        Some(server.pid()),
-        Resource::Nofile,
-        Rlimit { current: Some(200), maximum: Some(200) },
-    )
-    .unwrap();
-    server.wait_until_ready();
+    // The server takes half of its descriptors for connections.
+    let server = Launch::new(Model::Llama).open_files(200).start();
     let idle: Vec<_> = (0..100).map(|_| connect(&server)).collect();
 
     let refused = server.get("/v1/models");

@@ -83,7 +83,7 @@ fn a_release_under_load_loses_no_turn_and_the_next_ones_are_exact() {
 fn a_paused_request_ends_or_goes_on_exactly_as_its_mode_says() {
     let server = Server::start(Model::Hybrid);
     let story = json!({
-        "messages": [user("Tell a story.")], "max_tokens": 2000, "ignore_eos": true,
+        "messages": [user("Tell a story.")], "max_tokens": 4000, "ignore_eos": true,
         "temperature": 0, "reuse": "off",
     });
     let whole = server.chat(story.clone())["choices"][0]["message"]["content"].take();

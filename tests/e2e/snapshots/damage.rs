@@ -105,13 +105,14 @@ fn a_lost_or_damaged_index_is_rebuilt() {
 
 #[test]
 fn the_store_is_private_and_has_one_server() {
-    let server = Server::start(Model::Llama);
+    let mut server = Server::start(Model::Llama);
     saved(&server, "c", 1);
+    assert!(server.launch.fails().contains("another"));
+    assert_eq!(listed(&server, "c"), "1");
+    server.kill9();
     for file in files(&server.launch.store()).into_iter().chain([server.launch.store()]) {
         assert_eq!(file.metadata().unwrap().permissions().mode() & 0o077, 0, "{file:?}");
     }
-    assert!(server.launch.fails().contains("another"));
-    assert_eq!(listed(&server, "c"), "1");
 }
 
 #[test]

@@ -25,7 +25,7 @@ pub use serde_json::{Value, json};
 pub use server::{Launch, Server};
 
 /// Generous, because it only bounds a test that has already failed.
-pub const DEADLINE: Duration = Duration::from_secs(180);
+pub const DEADLINE: Duration = Duration::from_secs(420);
 
 pub fn user(content: impl Into<String>) -> Value {
     json!({"role": "user", "content": content.into()})

@@ -20,6 +20,7 @@ pub struct Launch {
     settings: Vec<(&'static str, OsString)>,
     args: Vec<OsString>,
     env: Vec<(String, OsString)>,
+    open_files: Option<u32>,
 }
 
 impl Launch {
@@ -30,7 +31,7 @@ impl Launch {
     pub fn model_path(path: impl AsRef<OsStr>) -> Self {
         let dir = Arc::new(tempfile::tempdir().unwrap());
         let store = dir.path().join("store");
-        Self { dir, settings: Vec::new(), args: Vec::new(), env: Vec::new() }
+        Self { dir, settings: Vec::new(), args: Vec::new(), env: Vec::new(), open_files: None }
             .set("--model-path", path)
             .set("--snapshot-dir", store)
             .set("--model-cache-dir", dev_cache().join("model-cache"))
@@ -56,6 +57,10 @@ impl Launch {
         self
     }
 
+    pub fn open_files(self, limit: u32) -> Self {
+        Self { open_files: Some(limit), ..self }
+    }
+
     /// A place in a temporary folder that lasts as long as this launch.
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
@@ -66,7 +71,12 @@ impl Launch {
     }
 
     pub fn command(&self) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_snapserve"));
+        let binary = env!("CARGO_BIN_EXE_snapserve");
+        let mut command = Command::new(binary);
+        if let Some(limit) = self.open_files {
+            command = Command::new("sh");
+            command.args(["-c", &format!(r#"ulimit -n {limit} && exec "$0" "$@""#), binary]);
+        }
         command.arg("serve");
         for (flag, value) in &self.settings {
             if !self.args.iter().any(|arg| arg == flag) {
