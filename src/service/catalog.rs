@@ -13,7 +13,7 @@ use crate::domain::{
     BranchName, ConversationId, ErrorKind, RequestId, Result, Selector, Snapshot, StateId, Tenant,
     Tier, Token, Usage,
 };
-use crate::store::{ConversationSummary, Deleted, Held, Page, Shelf, Verified};
+use crate::store::{ConversationSummary, Deleted, Page, PinnedState, TenantStore, Verified};
 
 const EXPORT_BUFFER: usize = 1 << 20;
 
@@ -27,7 +27,7 @@ impl Service {
     pub(super) async fn on_shelf<T: Send + 'static>(
         &self,
         tenant: &Tenant,
-        work: impl FnOnce(Shelf) -> Result<T> + Send + 'static,
+        work: impl FnOnce(TenantStore) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let shelf = self.shelf(tenant)?;
         blocking(move || work(shelf)).await
@@ -48,7 +48,7 @@ impl Service {
         tenant: &Tenant,
         conversation: ConversationId,
         selector: Option<Selector>,
-    ) -> Result<(Snapshot, Held)> {
+    ) -> Result<(Snapshot, PinnedState)> {
         self.on_shelf(tenant, move |shelf| shelf.snapshot(&conversation, selector.as_ref())).await
     }
 
@@ -125,13 +125,13 @@ impl Service {
     async fn delete<T: Send + 'static>(
         &self,
         tenant: &Tenant,
-        delete: impl FnOnce(&Shelf) -> Result<T> + Send + 'static,
+        delete: impl FnOnce(&TenantStore) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (slots, owner) = (self.0.builtin.worker().slots.clone(), tenant.clone());
         self.on_shelf(tenant, move |shelf| {
             let deleted = delete(&shelf)?;
             let mut gone = slots.residents(&owner);
-            gone.retain(|state| shelf.hold(state.id).is_err());
+            gone.retain(|state| shelf.pin(state.id).is_err());
             slots.forget(|resident| {
                 resident.tenant == owner && gone.iter().any(|state| state.id == resident.state.id)
             });
@@ -140,7 +140,7 @@ impl Service {
         .await
     }
 
-    pub(super) async fn response(&self, tenant: &Tenant, id: &RequestId) -> Result<Held> {
+    pub(super) async fn response(&self, tenant: &Tenant, id: &RequestId) -> Result<PinnedState> {
         let conversation = ConversationId::of_response(id);
         self.on_shelf(tenant, move |shelf| shelf.head(&conversation)).await?.ok_or_else(|| {
             let id = id.as_str();
@@ -188,7 +188,7 @@ impl Service {
         body: impl AsyncRead + Send + Unpin + 'static,
     ) -> Result<Vec<Snapshot>> {
         let (model, mut body) = (self.0.model.clone(), SyncIoBridge::new(body));
-        let import = move |shelf: Shelf| {
+        let import = move |shelf: TenantStore| {
             shelf.import(conversation.as_ref(), &mut body, &|state| model.accept_import(state))
         };
         self.on_shelf(tenant, import).await

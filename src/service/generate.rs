@@ -209,7 +209,7 @@ impl Service {
         let shelf = self.shelf(&order.tenant).ok();
         let cold = |reason| Found { candidates: Vec::new(), passed_over: Some(reason) };
         let named = match &base {
-            Base::Named { held, rebuild } if !held.is_hollow() => Some(*rebuild),
+            Base::Named { held, rebuild } if !held.is_text_only() => Some(*rebuild),
             _ => None,
         };
         let found = match base {

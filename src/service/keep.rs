@@ -14,7 +14,7 @@ use crate::domain::{
     ConversationId, ErrorKind, FinishReason, Message, Result, State, StateBody, Transcript,
 };
 use crate::protocol::Progress;
-use crate::store::{Held, Shelf, TurnEnd, Worth};
+use crate::store::{PinnedState, TenantStore, TurnEnd, WritePolicy};
 
 /// An anonymous request of at most this many tokens, one of them sampled, is a probe.
 const PROBE_TOKENS: usize = 64;
@@ -44,7 +44,7 @@ impl Keeper {
     }
 
     /// Stores a running job as far as it has come.
-    pub fn partial(self) -> (Run, Result<Held>) {
+    pub fn partial(self) -> (Run, Result<PinnedState>) {
         let held = match self.run.order.caching.keep_nothing {
             true => Err(ErrorKind::NotFound
                 .because("the request was sent with `store: false`, so it has no state")),
@@ -88,7 +88,7 @@ impl Keeper {
         }
     }
 
-    fn shelf(&self) -> Result<Shelf> {
+    fn shelf(&self) -> Result<TenantStore> {
         self.run.service.shelf(&self.run.order.tenant)
     }
 
@@ -148,11 +148,11 @@ impl Keeper {
         Ok(cut)
     }
 
-    fn put(&self, shelf: &Shelf, cut: Cut) -> Result<Held> {
+    fn put(&self, shelf: &TenantStore, cut: Cut) -> Result<PinnedState> {
         shelf.put(
             self.state(&cut),
             cut.fresh,
-            if self.is_probe() { Worth::Probe } else { Worth::Cached },
+            if self.is_probe() { WritePolicy::IfNamed } else { WritePolicy::Behind },
         )
     }
 
@@ -201,7 +201,12 @@ impl Keeper {
         Transcript { tokens, replies, chat }
     }
 
-    fn end_turn(&mut self, shelf: &Shelf, held: &Held, listed: bool) -> Result<Option<TurnReport>> {
+    fn end_turn(
+        &mut self,
+        shelf: &TenantStore,
+        held: &PinnedState,
+        listed: bool,
+    ) -> Result<Option<TurnReport>> {
         let aborted = self.aborted();
         if let (Some(response), false) = (self.response(), aborted) {
             shelf.set_head(&response, held)?;
@@ -214,7 +219,7 @@ impl Keeper {
         if aborted {
             shelf.abandon_turn(turn, held);
             // A delete empties idle slots only.
-            self.run.resumption.lease.resident.take_if(|_| shelf.hold(held.id).is_err());
+            self.run.resumption.lease.resident.take_if(|_| shelf.pin(held.id).is_err());
             return Ok(None);
         }
         let end = TurnEnd {

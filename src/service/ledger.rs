@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedMutexGuard, mpsc, oneshot};
 
 use crate::domain::{ConversationId, ErrorKind, RequestId, Result, State, StateId, Tenant};
-use crate::store::Held;
+use crate::store::PinnedState;
 
 /// Ten minutes are promised from the end of a stream, which a slow client sees later than we do.
 const SAVEABLE: Duration = Duration::from_secs(12 * 60);
@@ -18,7 +18,7 @@ const STAGED: Duration = Duration::from_secs(60);
 /// A rid and a conversation of the same name are the same thing to a save and to a restore.
 type Name = (Tenant, ConversationId);
 
-pub type CaptureRequest = oneshot::Sender<Result<Held>>;
+pub type CaptureRequest = oneshot::Sender<Result<PinnedState>>;
 
 #[derive(Clone, Default)]
 pub struct Ledger(Arc<Mutex<Book>>);

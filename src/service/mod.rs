@@ -42,7 +42,7 @@ use crate::config::{Config, ServiceConfig, StoreConfig};
 use crate::domain::{Chat, ErrorKind, Result, Tenant, Token};
 use crate::model::ModelFile;
 pub use crate::store::{ConversationSummary, Damaged};
-use crate::store::{Shelf, Store};
+use crate::store::{Store, TenantStore};
 use crate::telemetry::{ForwardPasses, Gauges, Metrics};
 pub use any::AnyWorker;
 use builtin::Builtin;
@@ -131,12 +131,12 @@ impl Service {
         blocking(move || store.map_or(Ok(()), |store| store.close())).await
     }
 
-    fn shelf(&self, tenant: &Tenant) -> Result<Shelf> {
+    fn shelf(&self, tenant: &Tenant) -> Result<TenantStore> {
         let off = || {
             ErrorKind::Unsupported
                 .because("nothing is stored; launch with --enable-snapshot-persistence")
         };
-        Ok(self.0.store.read().as_ref().ok_or_else(off)?.shelf(tenant))
+        Ok(self.0.store.read().as_ref().ok_or_else(off)?.tenant(tenant))
     }
 
     pub fn model(&self) -> &ModelInfo {

@@ -20,7 +20,7 @@ use crate::domain::{
     ConversationId, ErrorKind, RequestId, Result, Selector, Snapshot, StateId, Tenant,
 };
 use crate::protocol::Call;
-use crate::store::{Held, TurnEnd};
+use crate::store::{PinnedState, TurnEnd};
 
 pub struct RestoreRequest {
     pub rid: Option<RequestId>,
@@ -104,7 +104,12 @@ impl Service {
     }
 
     /// Safe to cancel: the worker has not heard of the slot yet.
-    async fn fetch(&self, admitted: Arc<Admitted>, tenant: Tenant, held: Held) -> Result<Fetched> {
+    async fn fetch(
+        &self,
+        admitted: Arc<Admitted>,
+        tenant: Tenant,
+        held: PinnedState,
+    ) -> Result<Fetched> {
         let (service, worker, shelf) =
             (self.clone(), self.0.builtin.worker(), self.shelf(&tenant)?);
         let reservation = worker.slots.reserve().await;
@@ -132,7 +137,7 @@ impl Service {
         self,
         mut fetched: Fetched,
         tenant: Tenant,
-        held: Held,
+        held: PinnedState,
         mut floor: Floor,
     ) -> Result<ReuseReport> {
         let (resumption, state) = (&mut fetched.resumption, held.state());

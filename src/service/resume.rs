@@ -11,7 +11,7 @@ use super::slots::{Lease, Reservation, Resident};
 use super::{MissReason, ModelInfo};
 use crate::domain::{Error, ErrorKind, PieceRef, Result, Span, State, Tenant, Tier};
 use crate::protocol::{Extent, Layout, Origin, Start};
-use crate::store::Shelf;
+use crate::store::TenantStore;
 use crate::telemetry::Metrics;
 
 pub struct Resumption {
@@ -28,7 +28,7 @@ pub struct Resumption {
 pub struct Resumer<'a> {
     pub model: &'a ModelInfo,
     pub tenant: &'a Tenant,
-    pub shelf: Option<&'a Shelf>,
+    pub shelf: Option<&'a TenantStore>,
     pub metrics: &'a Metrics,
 }
 

@@ -11,7 +11,7 @@ use super::{Output, ReusePolicy, Service, TurnOptions, blocking};
 use crate::domain::{
     ConversationId, ErrorKind, RequestId, Result, Selector, Snapshot, StateId, Tenant,
 };
-use crate::store::{Held, SaveAs};
+use crate::store::{PinnedState, SaveAs};
 
 pub struct SaveRequest {
     pub rid: Option<RequestId>,
@@ -31,7 +31,7 @@ pub struct Saved {
 
 /// What a rid stands for.
 struct Subject {
-    held: Held,
+    held: PinnedState,
     conversation: Option<ConversationId>,
     /// The id that the state had, if it was computed again.
     recomputed: Option<StateId>,
@@ -55,7 +55,7 @@ impl Service {
             (_, ran) => ran.unwrap_or(fallback),
         };
         let held = subject.held;
-        if held.is_hollow() || (held.evaluated == 0 && held.transcript.tokens.len() > 1) {
+        if held.is_text_only() || (held.evaluated == 0 && held.transcript.tokens.len() > 1) {
             return Err(ErrorKind::NotFound
                 .because("the head's state was evicted or not kept; run another turn, which computes it again"));
         }
@@ -120,7 +120,7 @@ impl Service {
         finished: Finished,
     ) -> Result<Subject> {
         let Finished { conversation, state, aborted: unfinished } = finished;
-        let hold = |state| self.on_shelf(tenant, move |shelf| shelf.hold(state));
+        let hold = |state| self.on_shelf(tenant, move |shelf| shelf.pin(state));
         match (hold(state).await, self.0.ledger.probe(tenant, state)) {
             (Err(error), Some(probe)) if error.kind == ErrorKind::NotFound => {
                 let mut order = Order::new(

@@ -8,7 +8,7 @@ use super::matching::{Fit, fit};
 use super::prepare::Prompt;
 use super::{MissReason, ModelInfo};
 use crate::domain::{Digest, Result, State, StateId};
-use crate::store::{Held, Shelf};
+use crate::store::{PinnedState, TenantStore};
 
 /// Of the states under one key, the newest few are compared with the prompt.
 const STATES_A_KEY: usize = 4;
@@ -17,7 +17,7 @@ const MOST_CANDIDATES: usize = 16;
 pub struct Candidate {
     pub state: Arc<State>,
     /// Absent when the store has no bytes for it, so that only a slot can supply them.
-    pub held: Option<Held>,
+    pub held: Option<PinnedState>,
     pub fit: Fit,
 }
 
@@ -55,7 +55,7 @@ pub struct Found {
 
 impl Search<'_> {
     /// Only this state, whatever its salt: the caller named it.
-    pub fn exactly(&self, held: Held) -> Result<Found> {
+    pub fn exactly(&self, held: PinnedState) -> Result<Found> {
         self.model.fingerprint.accept(&held.fingerprint)?;
         let candidate = self.candidate(held.state(), Some(held));
         self.model.check_prompt_length(candidate.fit.tokens.len(), self.room)?;
@@ -66,8 +66,8 @@ impl Search<'_> {
     /// for a shelf when there is none.
     pub fn automatic(
         &self,
-        head: Option<Held>,
-        shelf: Option<&Shelf>,
+        head: Option<PinnedState>,
+        shelf: Option<&TenantStore>,
         others: Vec<Arc<State>>,
     ) -> Found {
         let mut found = Found::default();
@@ -90,7 +90,7 @@ impl Search<'_> {
 
     /// Tries each length of the prompt's text, longest first, down to what is matched already. So
     /// its cost follows the tokens that must be computed anyway.
-    fn probe(&self, shelf: &Shelf, found: &mut Found) -> Result<()> {
+    fn probe(&self, shelf: &TenantStore, found: &mut Found) -> Result<()> {
         let vocabulary = &self.model.vocabulary;
         let prefixes = Prefixes::new(
             vocabulary.spell(&self.prompt.tokens),
@@ -109,7 +109,7 @@ impl Search<'_> {
             for id in shelf.find(prefixes.key(length), STATES_A_KEY)? {
                 // One that cannot be held was evicted or deleted since the look-up.
                 if found.candidates.iter().all(|known| known.state.id != id)
-                    && let Ok(held) = shelf.hold(id)
+                    && let Ok(held) = shelf.pin(id)
                 {
                     self.consider(found, held.state(), Some(held));
                     floor = matched(found);
@@ -120,7 +120,7 @@ impl Search<'_> {
         Ok(())
     }
 
-    fn consider(&self, found: &mut Found, state: Arc<State>, held: Option<Held>) {
+    fn consider(&self, found: &mut Found, state: Arc<State>, held: Option<PinnedState>) {
         if state.fingerprint != self.model.fingerprint || state.salt != self.salt {
             return;
         }
@@ -133,8 +133,8 @@ impl Search<'_> {
         }
     }
 
-    fn candidate(&self, state: Arc<State>, held: Option<Held>) -> Candidate {
+    fn candidate(&self, state: Arc<State>, held: Option<PinnedState>) -> Candidate {
         let fit = fit(&state, &self.prompt.tokens, self.prompt.respell, &self.model.vocabulary);
-        Candidate { state, held: held.filter(|held| !held.is_hollow()), fit }
+        Candidate { state, held: held.filter(|held| !held.is_text_only()), fit }
     }
 }

@@ -5,13 +5,13 @@ use super::ledger::Place;
 use super::prepare::{Preparer, Prompt};
 use super::{History, Input, Service, TurnOptions, blocking, history};
 use crate::domain::{ConversationId, Digest, ErrorKind, Result, Tenant};
-use crate::store::{Held, Turn};
+use crate::store::{PinnedState, Turn};
 
 /// Where a request's prompt comes from.
 pub enum Source {
     Request(Input),
     /// A restore: this input after this state.
-    After(Held, Input),
+    After(PinnedState, Input),
     /// A stored state's own tokens, to compute it again.
     Again(std::sync::Arc<crate::domain::State>),
 }
@@ -19,9 +19,9 @@ pub enum Source {
 /// The state that a prompt may start from.
 pub enum Base {
     /// The best that can be found. The head is the first guess, and a miss is no error.
-    Search(Option<Held>),
+    Search(Option<PinnedState>),
     /// The caller named it, so it is loaded or the request fails, unless it may be rebuilt.
-    Named { held: Held, rebuild: bool },
+    Named { held: PinnedState, rebuild: bool },
 }
 
 /// The conversation's turn to speak. No other starts until this is dropped.
@@ -90,7 +90,7 @@ impl Service {
             );
         }
         let rebuild = options.rebuild.unwrap_or(self.0.config.rebuild_stale_state);
-        let follow = async |held: Held, input, builds_on_head| {
+        let follow = async |held: PinnedState, input, builds_on_head| {
             if !rebuild {
                 self.model().fingerprint.accept(&held.fingerprint)?;
             }

@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::core::Core;
 use super::disk::{Commit, Purpose};
 use super::format::{Key, Ledger, Role, Scope};
-use super::held::Held;
+use super::held::PinnedState;
 use super::intents::Intent;
 use super::locks::{PATIENCE, stalled};
 use super::memory::{Status, WeakMap};
@@ -54,7 +54,7 @@ pub struct Current {
     /// Absent until it is read.
     ledger: Option<Ledger>,
     /// The text of the states that only the ledger in memory names.
-    pending: Vec<(Held, Intent)>,
+    pending: Vec<(PinnedState, Intent)>,
     /// How many changes the disk has not seen.
     unwritten: u64,
 }
@@ -144,11 +144,11 @@ fn lock<T>(mutex: &Mutex<T>) -> Result<MutexGuard<'_, T>> {
 
 impl Current {
     /// The text of a state that is named here but is not on disk yet.
-    pub fn pending(&self, key: Key) -> Option<Held> {
+    pub fn pending(&self, key: Key) -> Option<PinnedState> {
         self.pending.iter().find(|(held, _)| held.0.key == key).map(|(held, _)| held.clone())
     }
 
-    fn texts(&self) -> Vec<Held> {
+    fn texts(&self) -> Vec<PinnedState> {
         self.pending.iter().map(|(held, _)| held.clone()).collect()
     }
 }
@@ -197,7 +197,7 @@ impl Core {
     pub fn change_behind<T>(
         &self,
         conversation: &Arc<Conversation>,
-        state: &Held,
+        state: &PinnedState,
         change: impl FnOnce(&mut Edit) -> Result<T>,
     ) -> Result<T> {
         let mut current = lock(&conversation.current)?;
@@ -225,7 +225,7 @@ impl Core {
         conversation: &Arc<Conversation>,
         current: &mut Current,
         ledger: Ledger,
-        state: Option<&Held>,
+        state: Option<&PinnedState>,
     ) -> Result<()> {
         if let Some(state) = state {
             let key = state.0.key;
@@ -259,7 +259,7 @@ impl Core {
     pub fn change<T>(
         &self,
         conversation: &Arc<Conversation>,
-        state: Option<&Held>,
+        state: Option<&PinnedState>,
         purpose: Purpose,
         mut change: impl FnMut(&mut Edit) -> Result<T>,
     ) -> Result<Written<T>> {

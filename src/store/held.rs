@@ -14,15 +14,15 @@ use super::memory::{Loose, User};
 use crate::domain::{ErrorKind, Result, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Worth {
+pub enum WritePolicy {
     /// Kept in RAM while there is room, and written only if it is named.
-    Probe,
+    IfNamed,
     /// Written behind the reply.
-    Cached,
+    Behind,
 }
 
 #[derive(Clone)]
-pub struct Held(pub(super) Arc<Live>);
+pub struct PinnedState(pub(super) Arc<Live>);
 
 pub(super) struct Live {
     pub state: Arc<State>,
@@ -38,7 +38,7 @@ pub(super) struct Live {
     _pin: Pin,
 }
 
-impl Held {
+impl PinnedState {
     pub(super) fn new(
         locks: &Arc<Locks>,
         scope: Scope,
@@ -58,7 +58,7 @@ impl Held {
     }
 
     /// Its pieces were evicted or have expired; its transcript remains.
-    pub fn is_hollow(&self) -> bool {
+    pub fn is_text_only(&self) -> bool {
         self.0.hollow
     }
 
@@ -81,7 +81,7 @@ impl Held {
     }
 }
 
-impl Deref for Held {
+impl Deref for PinnedState {
     type Target = State;
 
     fn deref(&self) -> &State {
@@ -89,8 +89,8 @@ impl Deref for Held {
     }
 }
 
-impl fmt::Debug for Held {
+impl fmt::Debug for PinnedState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Held").field("id", &self.id).field("hollow", &self.0.hollow).finish()
+        f.debug_struct("PinnedState").field("id", &self.id).field("hollow", &self.0.hollow).finish()
     }
 }

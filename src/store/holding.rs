@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::conversation::Current;
 use super::core::Core;
 use super::format::{Flaw, Key, Record, Scope, decode};
-use super::held::Held;
+use super::held::PinnedState;
 use super::memory::Status;
 use crate::domain::{ErrorKind, Result, StateId, Tier};
 
 impl Core {
     /// Makes a state findable, and has it written unless it is a probe.
-    pub fn admit(&self, held: &Held, status: Status) {
+    pub fn admit(&self, held: &PinnedState, status: Status) {
         let prefixes: Vec<Key> =
             held.keys.iter().map(|&prefix| held.0.scope.prefix(prefix)).collect();
         self.waiting.add(held, status, prefixes.clone());
@@ -23,7 +23,7 @@ impl Core {
     }
 
     /// A state that this replica has, hollow or not.
-    pub fn hold(&self, scope: &Scope, id: StateId) -> Result<Option<Held>> {
+    pub fn hold(&self, scope: &Scope, id: StateId) -> Result<Option<PinnedState>> {
         let key = scope.state(id);
         self.chores.touch(key);
         if let Some(held) = self.waiting.live(key) {
@@ -36,8 +36,9 @@ impl Core {
             return Ok(None);
         }
         let read = self.read_state(key, &|key| self.text(key));
-        let read =
-            read.map(|(state, _)| Held::new(&self.locks, *scope, Arc::new(state), false, deleted));
+        let read = read.map(|(state, _)| {
+            PinnedState::new(&self.locks, *scope, Arc::new(state), false, deleted)
+        });
         let Some(row) = self.index.state(key)? else { return Ok(None) };
         let held = read?;
         Ok(Some(if row.whole { self.waiting.share(held) } else { held.text_only(&self.locks) }))
@@ -50,7 +51,7 @@ impl Core {
         id: StateId,
         hollow: bool,
         current: &Current,
-    ) -> Result<Held> {
+    ) -> Result<PinnedState> {
         let key = scope.state(id);
         // The index may not know yet of a save that has answered.
         let caught_up = self.resolve_doubts();
@@ -62,12 +63,13 @@ impl Core {
             });
         }
         let state = match here {
-            Ok(Some(held)) if hollow || !held.is_hollow() => return Ok(held),
+            Ok(Some(held)) if hollow || !held.is_text_only() => return Ok(held),
             Ok(Some(text)) => text.state(),
             Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
             _ => Arc::new(self.read_state(key, &|key| self.text_anywhere(key))?.0),
         };
-        let held = Held::new(&self.locks, *scope, state, hollow, self.waiting.deletion_flag(key));
+        let held =
+            PinnedState::new(&self.locks, *scope, state, hollow, self.waiting.deletion_flag(key));
         Ok(if hollow { held } else { self.waiting.share(held) })
     }
 

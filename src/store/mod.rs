@@ -30,9 +30,9 @@ mod upkeep;
 use std::sync::Arc;
 
 pub use format::read_keys;
-pub use held::{Held, Worth};
+pub use held::{PinnedState, WritePolicy};
 pub use policy::naming::{SaveAs, TurnEnd};
-pub use shelf::{ConversationSummary, Damaged, Deleted, Page, Shelf, Turn, Verified};
+pub use shelf::{ConversationSummary, Damaged, Deleted, Page, TenantStore, Turn, Verified};
 
 use self::core::Core;
 use self::disk::RealFiles;
@@ -56,8 +56,8 @@ impl Store {
         Ok(Self { upkeep: Arc::new(Upkeep::start(&core)?), core })
     }
 
-    pub fn shelf(&self, tenant: &Tenant) -> Shelf {
-        Shelf::new(self.core.clone(), tenant)
+    pub fn tenant(&self, tenant: &Tenant) -> TenantStore {
+        TenantStore::new(self.core.clone(), tenant)
     }
 
     /// Writes what is not on disk yet, then drops the RAM tier.

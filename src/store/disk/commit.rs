@@ -12,7 +12,7 @@ use crate::store::core::Core;
 use crate::store::format::{
     Flaw, Header, Key, Kind, Ledger, Manifest, Record, Role, Scope, decode, encode,
 };
-use crate::store::held::Held;
+use crate::store::held::PinnedState;
 use crate::store::index::{LedgerRow, StateRow};
 use crate::store::locks::Claim;
 use crate::store::memory::Bytes;
@@ -33,7 +33,7 @@ pub struct Commit<'a> {
     pub scope: Scope,
     pub purpose: Purpose,
     /// Of a hollow state, only the text is written.
-    pub states: Vec<Held>,
+    pub states: Vec<PinnedState>,
     /// Pieces ahead of the states that will use them. The caller pins them.
     pub pieces: Vec<(Key, Bytes)>,
     /// It is left as it was written. An empty one removes the file.
@@ -43,7 +43,7 @@ pub struct Commit<'a> {
 }
 
 impl Commit<'_> {
-    pub fn new(scope: Scope, purpose: Purpose, states: Vec<Held>) -> Self {
+    pub fn new(scope: Scope, purpose: Purpose, states: Vec<PinnedState>) -> Self {
         Self { scope, purpose, states, pieces: Vec::new(), ledger: None, published: false }
     }
 }
@@ -66,7 +66,7 @@ impl Core {
         }
         let _pin = self.locks.pin(plan.objects.keys().copied().collect());
         let (_claim, missing) = self.claim_missing(&plan)?;
-        commit.states.iter().try_for_each(Held::check_alive)?;
+        commit.states.iter().try_for_each(PinnedState::check_alive)?;
 
         let mut writes = Vec::new();
         for key in missing {
@@ -150,7 +150,7 @@ impl Core {
             let text = Manifest::chunked(held, &scope);
             let chunks = text.chunks.iter().map(|(key, _)| *key).collect();
             let row =
-                StateRow { whole: !held.is_hollow(), ..StateRow::of(&scope, held, chunks, now) };
+                StateRow { whole: !held.is_text_only(), ..StateRow::of(&scope, held, chunks, now) };
             plan.objects.insert(row.key, (Kind::State, Some(Arc::new(text.manifest))));
             for (key, bytes) in text.chunks {
                 plan.objects.insert(key, (Kind::Chunk, Some(Arc::new(bytes))));
@@ -282,7 +282,7 @@ impl Core {
             self.marks.place(*key);
         }
         plan.rows.iter().for_each(|row| self.filter.add(&row.prefixes));
-        for held in commit.states.iter().filter(|held| !held.is_hollow()) {
+        for held in commit.states.iter().filter(|held| !held.is_text_only()) {
             // Pieces that came from the bucket after the plan was made stay loose.
             let is_written = |key: &Key| plan.objects.get(key).is_some_and(|it| it.1.is_some());
             let written: Vec<_> =

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::WeakMap;
 use crate::domain::StateId;
 use crate::store::format::Key;
-use crate::store::held::{Held, Live};
+use crate::store::held::{Live, PinnedState};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -38,7 +38,7 @@ struct Table {
 }
 
 struct Entry {
-    held: Held,
+    held: PinnedState,
     status: Status,
     tick: u64,
     since: Instant,
@@ -61,7 +61,7 @@ impl Table {
         Some(entry)
     }
 
-    fn insert(&mut self, held: &Held, status: Status, prefixes: Vec<Key>) {
+    fn insert(&mut self, held: &PinnedState, status: Status, prefixes: Vec<Key>) {
         let key = held.0.key;
         self.clock += 1;
         let loose = held.0.loose.lock().values().map(|loose| loose.bytes.len() as u64).sum();
@@ -84,14 +84,14 @@ impl Waiting {
         self.0.lock().deleted.get_or_insert(key, AtomicBool::default)
     }
 
-    pub fn live(&self, key: Key) -> Option<Held> {
-        self.0.lock().live.get(key).map(Held)
+    pub fn live(&self, key: Key) -> Option<PinnedState> {
+        self.0.lock().live.get(key).map(PinnedState)
     }
 
     /// Lets other holders share it, or gives the one that they share already.
-    pub fn share(&self, held: Held) -> Held {
+    pub fn share(&self, held: PinnedState) -> PinnedState {
         let mut table = self.0.lock();
-        table.live.get(held.0.key).map(Held).unwrap_or_else(|| {
+        table.live.get(held.0.key).map(PinnedState).unwrap_or_else(|| {
             if held.check_alive().is_ok() {
                 table.live.insert(held.0.key, &held.0);
             }
@@ -99,7 +99,7 @@ impl Waiting {
         })
     }
 
-    pub fn add(&self, held: &Held, status: Status, prefixes: Vec<Key>) {
+    pub fn add(&self, held: &PinnedState, status: Status, prefixes: Vec<Key>) {
         let mut table = self.0.lock();
         if held.check_alive().is_ok() {
             let due = table.remove(held.0.key).is_some_and(|old| old.status != Status::Probe);
@@ -115,12 +115,12 @@ impl Waiting {
         }
     }
 
-    pub fn get(&self, key: Key) -> Option<Held> {
+    pub fn get(&self, key: Key) -> Option<PinnedState> {
         self.0.lock().entries.get(&key).map(|entry| entry.held.clone())
     }
 
     /// It is on disk now. A later `put` of the same state may have brought other bytes, and stays.
-    pub fn written(&self, held: &Held) {
+    pub fn written(&self, held: &PinnedState) {
         let mut table = self.0.lock();
         let same =
             table.entries.get(&held.0.key).is_some_and(|it| Arc::ptr_eq(&it.held.0, &held.0));
@@ -173,7 +173,7 @@ impl Waiting {
         let owned = table
             .live
             .values()
-            .map(Held)
+            .map(PinnedState)
             .filter(|held| held.user().conversation == Some(conversation));
         owned.map(|held| held.0.key).collect()
     }

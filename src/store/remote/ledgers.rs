@@ -16,7 +16,7 @@ use crate::store::conversation::{Conversation, Current, Written};
 use crate::store::core::Core;
 use crate::store::disk::Purpose;
 use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, Ledger, Scope, decode, encode};
-use crate::store::held::Held;
+use crate::store::held::PinnedState;
 use crate::store::policy::naming::Edit;
 use crate::sys::{in_parallel, random_bytes};
 
@@ -127,13 +127,13 @@ impl Core {
         &self,
         remote: &Remote,
         (conversation, current): (&Arc<Conversation>, &mut Current),
-        state: Option<&Held>,
+        state: Option<&PinnedState>,
         purpose: Purpose,
         change: &mut dyn FnMut(&mut Edit) -> Result<T>,
     ) -> Result<Written<T>> {
         for tries in 0..TRIES {
             let (base, tag) = self.sync(remote, conversation, current)?;
-            state.map_or(Ok(()), Held::check_alive)?;
+            state.map_or(Ok(()), PinnedState::check_alive)?;
             let mut ledger = base.clone();
             let outcome = self.edit(&mut ledger, &mut *change)?;
             if ledger == base {
@@ -187,7 +187,7 @@ impl Core {
         current: &Current,
         (base, tag): (&Ledger, Option<Tag>),
         new: &mut Ledger,
-        state: Option<&Held>,
+        state: Option<&PinnedState>,
     ) -> Result<Option<u64>> {
         let (scope, pages) = (conversation.scope, &|key| self.page(key));
         let old_head = base.head.as_ref().filter(|head| !head.hollow).map(|head| head.state);
@@ -213,8 +213,9 @@ impl Core {
                 let given = state.filter(|state| state.id == id).cloned();
                 let needed = given.is_some() || records.iter().any(|it| it.state == id && it.saved);
                 let held = given.map_or_else(|| self.named(&scope, id, false, current), Ok);
-                let whole =
-                    held.clone().and_then(|it| upload(objects_of(&it)).map(|()| !it.is_hollow()));
+                let whole = held
+                    .clone()
+                    .and_then(|it| upload(objects_of(&it)).map(|()| !it.is_text_only()));
                 match whole {
                     Ok(true) => continue,
                     Err(error) if needed || error.kind != ErrorKind::Corrupt => return Err(error),
@@ -299,7 +300,7 @@ impl Core {
         current: &mut Current,
         old: &Ledger,
         new: Ledger,
-        state: Option<&Held>,
+        state: Option<&PinnedState>,
     ) -> Result<()> {
         let (was, now) = (&old.sharing, &new.sharing);
         let erased = was.birth.is_some() && was.birth != now.birth;

@@ -8,7 +8,7 @@ use super::{CONNECTIONS, Condition, Remote, object_path};
 use crate::domain::{PieceId, PieceRef, Result};
 use crate::store::core::Core;
 use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, Manifest};
-use crate::store::held::Held;
+use crate::store::held::PinnedState;
 use crate::store::memory::{Bytes, Status};
 use crate::sys::in_parallel;
 
@@ -16,11 +16,11 @@ use crate::sys::in_parallel;
 pub type Object = (Header, Option<Bytes>);
 
 /// A state's text, and its pieces unless it is hollow.
-pub fn objects_of(held: &Held) -> Vec<Object> {
+pub fn objects_of(held: &PinnedState) -> Vec<Object> {
     let (scope, text) = (&held.0.scope, Manifest::chunked(held, &held.0.scope));
     let header = |kind, key| Header { kind, tenant: scope.tenant, key };
     let loose = held.0.loose.lock();
-    let pieces = held.pieces().filter(|_| !held.is_hollow()).map(|piece| scope.piece(piece.id));
+    let pieces = held.pieces().filter(|_| !held.is_text_only()).map(|piece| scope.piece(piece.id));
     pieces
         .map(|key| (header(Kind::Piece, key), loose.get(&key).map(|loose| loose.bytes.clone())))
         .chain(
@@ -49,7 +49,7 @@ impl Core {
     pub fn fetch_pieces(
         &self,
         remote: &Remote,
-        held: &Held,
+        held: &PinnedState,
         pieces: &[PieceRef],
         deliver: impl Fn(usize, &[u8]) -> Result<()> + Sync,
     ) -> Result<()> {
@@ -117,7 +117,7 @@ impl Core {
     pub fn check_in_bucket(
         &self,
         remote: &Remote,
-        held: &Held,
+        held: &PinnedState,
         sound: &mut HashSet<Key>,
     ) -> Result<()> {
         let mut objects = objects_of(held);

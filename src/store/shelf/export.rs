@@ -5,26 +5,26 @@ use std::io::Write;
 
 use parking_lot::Mutex;
 
-use super::Shelf;
+use super::TenantStore;
 use super::snapshots::unknown;
 use super::states::evicted;
 use crate::domain::{ConversationId, Result, Selector, StateId};
 use crate::store::conversation::Current;
 use crate::store::format::archive::{Frame, Name, unwritable, write_frame};
 use crate::store::format::{Manifest, Record, preamble};
-use crate::store::held::Held;
+use crate::store::held::PinnedState;
 use crate::store::policy::naming::Edit;
 
 pub struct Export {
-    shelf: Shelf,
+    shelf: TenantStore,
     conversation: ConversationId,
     records: Vec<Record>,
-    head: Option<Held>,
+    head: Option<PinnedState>,
     /// The one snapshot's state, if there is a selector.
-    _chosen: Option<Held>,
+    _chosen: Option<PinnedState>,
 }
 
-impl Shelf {
+impl TenantStore {
     /// One snapshot, or with no selector all of them and the head.
     pub fn export(
         &self,
@@ -52,11 +52,11 @@ impl Shelf {
         })
     }
 
-    fn hold_named(&self, conversation: &ConversationId, id: StateId) -> Result<Held> {
+    fn hold_named(&self, conversation: &ConversationId, id: StateId) -> Result<PinnedState> {
         let _open = self.core.enter()?;
         let named = |_: &Edit, current: &Current| self.core.named(&self.scope, id, false, current);
         Some(self.core.view(&self.conversation(conversation), named)?)
-            .filter(|it| !it.is_hollow())
+            .filter(|it| !it.is_text_only())
             .ok_or_else(evicted)
     }
 }
@@ -74,9 +74,10 @@ impl Export {
                 continue;
             }
             let held = held.map_or_else(|| self.shelf.hold_named(&self.conversation, id), Ok)?;
-            write_frame(to, &Frame::State(Box::new(Manifest::whole(&held)), !held.is_hollow()))?;
+            write_frame(to, &Frame::State(Box::new(Manifest::whole(&held)), !held.is_text_only()))?;
             let buffer = Mutex::new(Vec::new());
-            for piece in held.pieces().filter(|piece| !held.is_hollow() && pieces.insert(piece.id))
+            for piece in
+                held.pieces().filter(|piece| !held.is_text_only() && pieces.insert(piece.id))
             {
                 self.shelf
                     .read(&held, &[piece], &|_, bytes| bytes.clone_into(&mut buffer.lock()))?;

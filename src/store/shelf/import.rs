@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::Read;
 use std::sync::Arc;
 
-use super::Shelf;
+use super::TenantStore;
 use crate::domain::{
     Checkpoint, ConversationId, Error, ErrorKind, PieceId, Result, Selector, Snapshot, State,
     StateBody, StateId, Timestamp,
@@ -12,7 +12,7 @@ use crate::domain::{
 use crate::store::disk::{Commit, Purpose};
 use crate::store::format::archive::{Frame, Name, invalid, read_bytes, read_frame, unreadable};
 use crate::store::format::{Flaw, Key, Record, Slot, check_preamble, preamble};
-use crate::store::held::Held;
+use crate::store::held::PinnedState;
 use crate::store::intents::Intent;
 use crate::store::locks::Pin;
 use crate::store::policy::naming::{head_at, record_of};
@@ -23,7 +23,7 @@ const MAX_PIECES: usize = 1 << 20;
 /// Pieces are written in batches of this size.
 const BATCH_BYTES: usize = 8 << 20;
 
-impl Shelf {
+impl TenantStore {
     /// Adds an exported file's snapshots, under its own conversation's name unless one is given.
     /// `accept` sees each state before any of its pieces is read.
     pub fn import(
@@ -65,11 +65,11 @@ impl Shelf {
 }
 
 struct Import<'a> {
-    shelf: &'a Shelf,
+    shelf: &'a TenantStore,
     source: ConversationId,
     conversation: ConversationId,
     /// By its id in the file, each state's record here; and its text, if it came without pieces.
-    states: HashMap<StateId, (Record, Option<Held>)>,
+    states: HashMap<StateId, (Record, Option<PinnedState>)>,
     pieces: HashMap<PieceId, u64>,
     pins: Vec<(Pin, Intent)>,
     added: Vec<Key>,
@@ -160,7 +160,8 @@ impl Import<'_> {
         state.body.keys.clear();
         let state = Arc::new(State::new(state.body, None));
         let key = scope.state(state.id);
-        let held = Held::new(&core.locks, scope, state, !whole, core.waiting.deletion_flag(key));
+        let held =
+            PinnedState::new(&core.locks, scope, state, !whole, core.waiting.deletion_flag(key));
         let record = record_of(Slot::Turn(0), &held, Timestamp(0));
         if !whole {
             self.states.insert(id, (record, Some(held)));

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::{Page, Shelf, bad_cursor};
+use super::{Page, TenantStore, bad_cursor};
 use crate::domain::{ConversationId, Result, StateId, Timestamp, Usage};
 use crate::store::format::{Ledger, Record};
 use crate::store::index::Listed;
@@ -19,7 +19,7 @@ pub struct ConversationSummary {
     pub updated: Timestamp,
 }
 
-impl Shelf {
+impl TenantStore {
     /// Stored responses are left out.
     pub fn conversations(
         &self,

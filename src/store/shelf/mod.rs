@@ -21,7 +21,7 @@ use super::format::Scope;
 use crate::domain::{ConversationId, Error, ErrorKind, Result, Tenant};
 
 #[derive(Clone)]
-pub struct Shelf {
+pub struct TenantStore {
     core: Arc<Core>,
     scope: Scope,
 }
@@ -32,7 +32,7 @@ pub struct Page<T> {
     pub next_cursor: Option<String>,
 }
 
-impl Shelf {
+impl TenantStore {
     pub(super) fn new(core: Arc<Core>, tenant: &Tenant) -> Self {
         Self { scope: core.vault.scope(tenant), core }
     }

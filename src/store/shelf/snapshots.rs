@@ -1,7 +1,7 @@
 //! Saving, listing, forking and deleting names. Each change is durable before it answers.
 
 use super::states::evicted;
-use super::{Page, Shelf, bad_cursor};
+use super::{Page, TenantStore, bad_cursor};
 use crate::domain::{
     BranchName, ConversationId, Error, ErrorKind, Result, Selector, Snapshot, StateId, Tier,
     Timestamp,
@@ -9,7 +9,7 @@ use crate::domain::{
 use crate::store::conversation::Current;
 use crate::store::disk::Purpose;
 use crate::store::format::{Record, Slot, decode_foreign, encode};
-use crate::store::held::Held;
+use crate::store::held::PinnedState;
 use crate::store::policy::naming::{Edit, SaveAs, snapshot_id};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,17 +29,17 @@ pub(super) fn unknown(conversation: &ConversationId, selector: Option<&Selector>
     ))
 }
 
-impl Shelf {
+impl TenantStore {
     /// Names a state durably, and gives the bytes that this wrote. The state becomes the head if
     /// it continues the head, or if there is none.
     pub fn save(
         &self,
         conversation: &ConversationId,
-        state: &Held,
+        state: &PinnedState,
         save: SaveAs,
     ) -> Result<(Snapshot, u64)> {
         let _open = self.core.enter()?;
-        if state.is_hollow() {
+        if state.is_text_only() {
             return Err(evicted());
         }
         let target = self.conversation(conversation);
@@ -53,7 +53,7 @@ impl Shelf {
         &self,
         conversation: &ConversationId,
         selector: Option<&Selector>,
-    ) -> Result<(Snapshot, Held)> {
+    ) -> Result<(Snapshot, PinnedState)> {
         let _open = self.core.enter()?;
         let (record, held) = self.select_and_hold(conversation, selector)?;
         Ok((self.describe(conversation, record)?, held))
@@ -63,11 +63,11 @@ impl Shelf {
         &self,
         conversation: &ConversationId,
         selector: Option<&Selector>,
-    ) -> Result<(Record, Held)> {
+    ) -> Result<(Record, PinnedState)> {
         self.core.view(&*self.latest(conversation)?, |edit, current| {
             let record = self.select(edit, selector)?;
             let held = Some(self.core.named(&self.scope, record.state, false, current)?)
-                .filter(|held| !held.is_hollow());
+                .filter(|held| !held.is_text_only());
             Ok((record, held.ok_or_else(evicted)?))
         })
     }

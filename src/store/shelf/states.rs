@@ -6,11 +6,11 @@ use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 
-use super::Shelf;
+use super::TenantStore;
 use crate::domain::{Error, ErrorKind, Piece, PieceRef, PrefixKey, Result, State, StateId, Tier};
 
 use crate::store::format::Flaw;
-use crate::store::held::{Held, Worth};
+use crate::store::held::{PinnedState, WritePolicy};
 use crate::store::memory::Status;
 use crate::sys::in_parallel;
 
@@ -21,10 +21,10 @@ pub(super) fn evicted() -> Error {
     ErrorKind::NotFound.because("that state was evicted or deleted; send the whole history again")
 }
 
-impl Shelf {
+impl TenantStore {
     /// Takes a state in. Its pieces that are not in `fresh` belong to a state that the caller
     /// holds. It waits for the disk only if RAM is full.
-    pub fn put(&self, state: State, fresh: Vec<Piece>, worth: Worth) -> Result<Held> {
+    pub fn put(&self, state: State, fresh: Vec<Piece>, worth: WritePolicy) -> Result<PinnedState> {
         let (core, scope) = (&self.core, self.scope);
         let _open = core.enter()?;
         let owner = state.owner.as_ref().map(|owner| scope.conversation(owner));
@@ -32,7 +32,7 @@ impl Shelf {
             true => Arc::new(AtomicBool::new(true)),
             false => core.waiting.deletion_flag(scope.state(state.id)),
         };
-        let held = Held::new(&core.locks, scope, Arc::new(state), false, deleted);
+        let held = PinnedState::new(&core.locks, scope, Arc::new(state), false, deleted);
         let mut fresh: HashMap<_, _> =
             fresh.into_iter().map(|it| (it.reference().id, it)).collect();
         let loose = held.pieces().filter_map(|piece| {
@@ -43,14 +43,14 @@ impl Shelf {
             }
         });
         *held.0.loose.lock() = loose.collect();
-        core.admit(&held, if worth == Worth::Probe { Status::Probe } else { Status::Due });
+        core.admit(&held, if worth == WritePolicy::IfNamed { Status::Probe } else { Status::Due });
         Ok(held)
     }
 
     /// A state whose pieces are there. None of them is read.
-    pub fn hold(&self, id: StateId) -> Result<Held> {
+    pub fn pin(&self, id: StateId) -> Result<PinnedState> {
         let _open = self.core.enter()?;
-        self.core.hold(&self.scope, id)?.filter(|held| !held.is_hollow()).ok_or_else(evicted)
+        self.core.hold(&self.scope, id)?.filter(|held| !held.is_text_only()).ok_or_else(evicted)
     }
 
     /// The states that were stored under a prefix, newest first.
@@ -75,13 +75,13 @@ impl Shelf {
     /// perhaps from several threads. Gives the slowest tier that it used.
     pub fn read(
         &self,
-        held: &Held,
+        held: &PinnedState,
         pieces: &[PieceRef],
         sink: &(dyn Fn(usize, &[u8]) + Sync),
     ) -> Result<Tier> {
         let core = &self.core;
         let _open = core.enter()?;
-        if held.is_hollow() {
+        if held.is_text_only() {
             return Err(evicted());
         }
         let (loose, user) = (held.0.loose.lock().clone(), held.user());

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use super::Shelf;
+use super::TenantStore;
 use crate::domain::{ConversationId, Error, ErrorKind, Result, StateId};
 use crate::store::conversation::{Conversation, Current};
 use crate::store::disk::Purpose;
-use crate::store::held::Held;
+use crate::store::held::PinnedState;
 use crate::store::policy::naming::{Edit, TurnEnd, head_of};
 
 /// How often a stored response's use is noted in the bucket, to prolong its life.
@@ -17,7 +17,7 @@ const USE_NOTED_EVERY: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Turn {
     conversation: Arc<Conversation>,
-    head: Option<Held>,
+    head: Option<PinnedState>,
     /// Why `head` may not be the true one.
     doubt: Option<Error>,
     seen: Option<StateId>,
@@ -26,7 +26,7 @@ pub struct Turn {
 
 impl Turn {
     /// The head when the turn began, as far as this replica can tell.
-    pub fn head(&self) -> Option<&Held> {
+    pub fn head(&self) -> Option<&PinnedState> {
         self.head.as_ref()
     }
 
@@ -41,7 +41,7 @@ fn is_bearable(error: &Error) -> bool {
     matches!(error.kind, ErrorKind::Corrupt | ErrorKind::Unavailable)
 }
 
-impl Shelf {
+impl TenantStore {
     pub fn begin_turn(&self, conversation: &ConversationId) -> Result<Turn> {
         let _open = self.core.enter()?;
         let conversation = self.conversation(conversation);
@@ -66,7 +66,7 @@ impl Shelf {
 
     /// Moves the head and applies the listing policy. It does not wait for the disk, but it does
     /// for a bucket that is up. Gives the turn's number, listed or not.
-    pub fn finish_turn(&self, turn: Turn, state: &Held, end: TurnEnd) -> Result<u32> {
+    pub fn finish_turn(&self, turn: Turn, state: &PinnedState, end: TurnEnd) -> Result<u32> {
         let _open = self.core.enter()?;
         let finished = self.move_head(&turn.conversation, state, end.builds_on_head, |edit| {
             if turn.void.load(SeqCst) {
@@ -89,7 +89,7 @@ impl Shelf {
     fn move_head<T>(
         &self,
         conversation: &Arc<Conversation>,
-        state: &Held,
+        state: &PinnedState,
         needs_bucket: bool,
         change: impl Fn(&mut Edit) -> Result<T>,
     ) -> Result<T> {
@@ -106,13 +106,13 @@ impl Shelf {
     }
 
     /// Ends a turn that did not finish. Its state stays cached.
-    pub fn abandon_turn(&self, turn: Turn, state: &Held) {
+    pub fn abandon_turn(&self, turn: Turn, state: &PinnedState) {
         if let Ok(_open) = self.core.enter() {
             self.discard_if_void(turn, state);
         }
     }
 
-    fn discard_if_void(&self, turn: Turn, state: &Held) {
+    fn discard_if_void(&self, turn: Turn, state: &PinnedState) {
         if turn.void.load(SeqCst)
             && let Err(error) = self.core.purge(vec![state.0.key], false)
         {
@@ -120,7 +120,7 @@ impl Shelf {
         }
     }
 
-    pub fn set_head(&self, conversation: &ConversationId, state: &Held) -> Result<()> {
+    pub fn set_head(&self, conversation: &ConversationId, state: &PinnedState) -> Result<()> {
         let _open = self.core.enter()?;
         self.move_head(&self.conversation(conversation), state, false, |edit| {
             edit.ledger.head = Some(head_of(state));
@@ -128,7 +128,7 @@ impl Shelf {
         })
     }
 
-    pub fn head(&self, conversation: &ConversationId) -> Result<Option<Held>> {
+    pub fn head(&self, conversation: &ConversationId) -> Result<Option<PinnedState>> {
         let core = &self.core;
         let _open = core.enter()?;
         let target = self.conversation(conversation);
@@ -149,7 +149,7 @@ impl Shelf {
         look()?.map_or(noted.map(|_| None), |head| Ok(Some(head)))
     }
 
-    pub(super) fn head_of(&self, edit: &Edit, current: &Current) -> Result<Option<Held>> {
+    pub(super) fn head_of(&self, edit: &Edit, current: &Current) -> Result<Option<PinnedState>> {
         let head = edit.ledger.head.as_ref();
         head.map(|head| self.core.named(&self.scope, head.state, head.hollow, current)).transpose()
     }

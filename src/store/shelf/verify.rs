@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::Shelf;
+use super::TenantStore;
 use super::inspect::BATCH;
 use crate::domain::{ConversationId, Error, ErrorKind, Result, Selector};
 use crate::store::disk::{Commit, Purpose};
@@ -35,7 +35,7 @@ fn is_flaw(error: &Error) -> bool {
     matches!(error.kind, ErrorKind::Corrupt | ErrorKind::Incompatible)
 }
 
-impl Shelf {
+impl TenantStore {
     /// Reads every snapshot's files from the disk and the bucket, and checks them. A damaged file
     /// is reported, and written again if this replica has a good copy.
     pub fn verify(&self, conversation: Option<&ConversationId>) -> Result<Verified> {

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::support::*;
 use crate::domain::{Checkpoint, ErrorKind, State, StateBody, Timestamp};
-use crate::store::{TurnEnd, Worth};
+use crate::store::{TurnEnd, WritePolicy};
 
 fn source() -> Fixture {
     let it = Fixture::new();
@@ -27,7 +27,7 @@ fn an_import_keeps_names_times_bytes_and_head_and_stays_within_its_conversation(
     for (copy, original) in imported.iter().zip(originals) {
         assert_eq!((&copy.selector, copy.created), (&original.selector, original.created));
         let (state, original) =
-            (to.shelf.hold(copy.state).unwrap(), from.shelf.hold(original.state).unwrap());
+            (to.shelf.pin(copy.state).unwrap(), from.shelf.pin(original.state).unwrap());
         assert_eq!((&state.transcript, &state.spans), (&original.transcript, &original.spans));
         assert!(state.confined && to.shelf.find(original.keys[0], 5).unwrap().is_empty());
         to.shelf.read_back(&state).unwrap();
@@ -62,7 +62,7 @@ fn a_head_without_pieces_travels_as_its_text() {
     from.store.core.clean(Timestamp(i64::MAX)).unwrap();
     to.shelf.imported("c", &from.shelf.exported("c", None)).unwrap();
     let head = to.shelf.head(&name("c")).unwrap().unwrap();
-    assert!(head.is_hollow() && head.transcript == state.transcript);
+    assert!(head.is_text_only() && head.transcript == state.transcript);
 }
 
 #[test]
@@ -110,7 +110,8 @@ fn a_well_formed_file_with_an_impossible_state_is_refused() {
     for (harm, problem) in harms {
         let (mut state, fresh) = extend(Some(&first), None, "two");
         harm(&mut state.body);
-        let held = from.shelf.put(State::new(state.body, None), fresh, Worth::Cached).unwrap();
+        let held =
+            from.shelf.put(State::new(state.body, None), fresh, WritePolicy::Behind).unwrap();
         from.shelf.save_as("c", &held, turn(1));
         let refusal = to.shelf.imported("c", &from.shelf.exported("c", Some(turn(1)))).unwrap_err();
         assert!(refusal.message.contains(problem), "{refusal}");
@@ -126,7 +127,8 @@ fn a_small_file_that_would_take_much_memory_or_stack_is_refused() {
     for (tool, problem) in [(deep, "parse"), (wide, "2,000,000 values"), (hidden, "parse")] {
         let (mut state, fresh) = extend(None, None, "one");
         state.body.transcript.chat.as_mut().unwrap().tools.push(tool);
-        let held = from.shelf.put(State::new(state.body, None), fresh, Worth::Cached).unwrap();
+        let held =
+            from.shelf.put(State::new(state.body, None), fresh, WritePolicy::Behind).unwrap();
         from.shelf.save_as("c", &held, turn(1));
         let refusal = to.shelf.imported("c", &from.shelf.exported("c", Some(turn(1)))).unwrap_err();
         assert!(refusal.message.contains(problem), "{refusal}");

@@ -129,7 +129,7 @@ pub fn try_replica(
     let mut config = config(dir.path());
     adjust(&mut config);
     let store = open_on(&config, Arc::new(RealFiles), remote(bucket))?;
-    Ok(Fixture { shelf: store.shelf(&Tenant::default()), store, config, dir })
+    Ok(Fixture { shelf: store.tenant(&Tenant::default()), store, config, dir })
 }
 
 impl Fixture {

@@ -9,7 +9,7 @@ use super::support::*;
 use crate::domain::{ConversationId, ErrorKind, Tenant, Tier, Timestamp};
 use crate::store::disk::{Purpose, RealFiles};
 use crate::store::policy::naming::Edit;
-use crate::store::{SaveAs, Store, TurnEnd, Worth};
+use crate::store::{SaveAs, Store, TurnEnd, WritePolicy};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -41,7 +41,7 @@ fn both_tiers_keep_their_budgets_under_tenfold_traffic_and_every_save_stays() {
     let mut config = config(dir.path());
     (config.max_disk_bytes, config.max_ram_bytes) = (disk, ram);
     let store = Store::open(&config, Vec::new()).unwrap();
-    let shelf = store.shelf(&Tenant::default());
+    let shelf = store.tenant(&Tenant::default());
     let saved = shelf.save_as("saved", &shelf.chat("saved", &text("saved", 64)), turn(1));
     std::thread::scope(|scope| {
         for client in 0..2 {
@@ -79,7 +79,7 @@ fn turns_whose_ledgers_are_unwritten_make_way_last_and_branches_never() {
     for number in 0..30 {
         it.shelf.cache(None, Some("owner"), &text(format!("unnamed {number}"), 64));
     }
-    assert_eq!(it.shelf.read_back(&it.shelf.hold(first).unwrap()), Ok(Tier::Disk));
+    assert_eq!(it.shelf.read_back(&it.shelf.pin(first).unwrap()), Ok(Tier::Disk));
     for number in 1..30 {
         it.shelf.chat(&number.to_string(), &text(number, 64));
     }
@@ -88,9 +88,10 @@ fn turns_whose_ledgers_are_unwritten_make_way_last_and_branches_never() {
     it.restart();
     assert_eq!(it.shelf.restore("c", branch("b")), Ok(branched));
     assert_eq!(it.shelf.restore("c", turn(9)), Ok(saved.state));
-    let is_hollow = |n: u32| it.shelf.head(&name(&n.to_string())).unwrap().unwrap().is_hollow();
-    assert!(is_hollow(0) && !is_hollow(29));
-    let whole = (0..30).filter(|&number| !is_hollow(number)).count() as u64;
+    let is_text_only =
+        |n: u32| it.shelf.head(&name(&n.to_string())).unwrap().unwrap().is_text_only();
+    assert!(is_text_only(0) && !is_text_only(29));
+    let whole = (0..30).filter(|&number| !is_text_only(number)).count() as u64;
     it.store.core.tick(Timestamp::now()).unwrap();
     assert_eq!(it.store.gauges().snapshots, whole + 2);
     it.assert_empties();
@@ -126,7 +127,8 @@ fn a_save_takes_the_room_of_its_own_conversations_unwritten_turns() {
     }
     // A probe is not written ahead of its save.
     let (state, fresh) = extend(None, None, &text("saved", 128));
-    let saved = it.shelf.save_as("c", &it.shelf.put(state, fresh, Worth::Probe).unwrap(), turn(99));
+    let saved =
+        it.shelf.save_as("c", &it.shelf.put(state, fresh, WritePolicy::IfNamed).unwrap(), turn(99));
     it.restart();
     assert_eq!(it.shelf.restore("c", turn(99)), Ok(saved.state));
     it.assert_empties();
@@ -148,7 +150,7 @@ fn an_import_that_does_not_fit_is_refused_and_evicts_no_part_of_itself() {
 fn save_behind<T>(it: &Fixture, obstacle: T) {
     // A probe is not written ahead of its save.
     let (state, fresh) = extend(None, None, &text("saved", 400));
-    let state = it.shelf.put(state, fresh, Worth::Probe).unwrap();
+    let state = it.shelf.put(state, fresh, WritePolicy::IfNamed).unwrap();
     std::thread::scope(|scope| {
         let save = scope.spawn(|| it.shelf.save(&name("saved"), &state, at(turn(1))));
         while !it.store.core.locks.someone_waits() && !save.is_finished() {
@@ -181,7 +183,7 @@ fn nothing_is_evicted_while_the_index_may_lack_a_name() {
     drop(cached);
     it.store.core.marks.doubt(scope.conversation(&name("c")));
     assert_eq!(kind(it.store.core.reserve(scope.tenant, 400 << 10, &[])), ErrorKind::Unavailable);
-    assert_eq!(it.shelf.read_back(&it.shelf.hold(id).unwrap()), Ok(Tier::Disk));
+    assert_eq!(it.shelf.read_back(&it.shelf.pin(id).unwrap()), Ok(Tier::Disk));
 }
 
 #[test]
@@ -268,7 +270,7 @@ fn anonymous_states_go_first_then_automatic_turns_then_heads_which_stay_hollow()
     let (mut left, mut gone) = (vec![head, first, anonymous], Vec::new());
     for number in 1.. {
         it.shelf.save_as("filler", &it.shelf.cache(None, None, &text(number, 32)), turn(number));
-        gone.extend(left.extract_if(.., |id| it.shelf.hold(*id).is_err()));
+        gone.extend(left.extract_if(.., |id| it.shelf.pin(*id).is_err()));
         if left.is_empty() {
             break;
         }
@@ -277,7 +279,7 @@ fn anonymous_states_go_first_then_automatic_turns_then_heads_which_stay_hollow()
     assert_eq!(it.shelf.listed("c"), "");
 
     let hollow = it.shelf.head(&name("c")).unwrap().unwrap();
-    assert!(hollow.is_hollow() && hollow.id == head);
+    assert!(hollow.is_text_only() && hollow.id == head);
     assert_eq!(it.shelf.find(hollow.keys[0], 5), Ok(Vec::new()));
     it.shelf.delete_conversation(&name("filler")).unwrap();
     it.shelf.cache(None, Some("c"), &text("head", 128));
@@ -292,7 +294,7 @@ fn states_move_down_not_out_of_a_ram_tier_without_room() {
         let ids: Vec<_> = (0..20).map(|n| it.shelf.cache(None, None, &text(n, 16)).id).collect();
         assert!(it.store.gauges().ram_bytes <= ram);
         for (number, id) in ids.into_iter().enumerate() {
-            it.shelf.save_as(&number.to_string(), &it.shelf.hold(id).unwrap(), turn(1));
+            it.shelf.save_as(&number.to_string(), &it.shelf.pin(id).unwrap(), turn(1));
         }
     }
 }
@@ -305,14 +307,14 @@ fn probes_write_nothing_grow_nothing_and_evict_no_conversation_yet_can_be_saved(
     let objects = it.files("objects");
     let probe = |number: u32| {
         let (state, fresh) = extend(None, None, &number.to_string());
-        it.shelf.put(state, fresh, Worth::Probe).unwrap().id
+        it.shelf.put(state, fresh, WritePolicy::IfNamed).unwrap().id
     };
     let ids: Vec<_> = (0..3000).map(probe).collect();
     it.flush();
     assert_eq!((it.files("objects"), it.shelf.read_back(&head)), (objects, Ok(Tier::Ram)));
     assert!(it.store.gauges().ram_bytes <= 1 << 20);
-    assert_eq!(kind(it.shelf.hold(ids[0])), ErrorKind::NotFound);
-    it.shelf.save_as("p", &it.shelf.hold(ids[2999]).unwrap(), turn(1));
+    assert_eq!(kind(it.shelf.pin(ids[0])), ErrorKind::NotFound);
+    it.shelf.save_as("p", &it.shelf.pin(ids[2999]).unwrap(), turn(1));
 }
 
 #[test]
@@ -326,7 +328,7 @@ fn idle_state_expires_but_saves_and_messages_stay_and_responses_last_thirty_days
     let pass = |days| {
         let later = Timestamp::now().after(DAY * days);
         it.store.core.clean(later).and_then(|()| it.store.core.tick(later)).unwrap();
-        it.shelf.head(&response).unwrap().map(|head| head.is_hollow())
+        it.shelf.head(&response).unwrap().map(|head| head.is_text_only())
     };
     assert_eq!((pass(6), it.shelf.listed("c").as_str()), (Some(false), "1 2"));
     assert_eq!((pass(8), it.shelf.listed("c").as_str()), (Some(true), "1"));
@@ -362,12 +364,12 @@ fn turns_are_written_behind_unasked_and_warmed_at_the_next_start() {
     let dir = scratch();
     let config = crate::config::StoreConfig { warm_at_start: true, ..config(dir.path()) };
     let store = Store::open(&config, Vec::new()).unwrap();
-    let state = store.shelf(&Tenant::default()).chat("c", "one").state();
+    let state = store.tenant(&Tenant::default()).chat("c", "one").state();
     eventually(&|| store.gauges().snapshots == 1 && store.gauges().pending_bytes == 0);
     drop(store);
 
     let store = Store::open(&config, Vec::new()).unwrap();
-    let shelf = store.shelf(&Tenant::default());
+    let shelf = store.tenant(&Tenant::default());
     eventually(&|| shelf.snapshot(&name("c"), None).unwrap().0.tier == Tier::Ram);
     assert_eq!(shelf.find(state.keys[0], 5), Ok(vec![state.id]));
     assert_eq!(shelf.find(prefix(&[1]), 5), Ok(Vec::new()));

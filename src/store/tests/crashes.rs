@@ -7,7 +7,7 @@ use super::faulty::{CUTS, Fault, Faulty};
 use super::support::*;
 use crate::domain::{ErrorKind, Result, Selector, StateId, Timestamp};
 use crate::store::disk::RealFiles;
-use crate::store::{SaveAs, Worth};
+use crate::store::{SaveAs, WritePolicy};
 
 type Contents = Vec<(String, Option<StateId>, Vec<(Selector, StateId)>)>;
 
@@ -77,7 +77,7 @@ fn sweep(change: impl Fn(&Fixture) -> Result<()>) {
 fn save(it: &Fixture, how: SaveAs) -> Result<()> {
     let (_, from) = it.shelf.snapshot(&name("c"), Some(&turn(5)))?;
     let (state, fresh) = extend(Some(&from), Some("c"), "the new turn");
-    it.shelf.save(&name("c"), &it.shelf.put(state, fresh, Worth::Cached)?, how).map(drop)
+    it.shelf.save(&name("c"), &it.shelf.put(state, fresh, WritePolicy::Behind)?, how).map(drop)
 }
 
 #[test]

@@ -69,10 +69,10 @@ fn a_damaged_piece_is_counted_reported_no_longer_offered_and_healed_by_the_same_
     it.restart();
     assert_eq!(it.shelf.find(second.keys[0], 5), Ok(Vec::new()));
     assert_eq!(it.shelf.find(first.keys[0], 5), Ok(vec![first.id]));
-    let held = it.shelf.hold(second.id).unwrap();
+    let held = it.shelf.pin(second.id).unwrap();
     assert_eq!(kind(it.shelf.save(&name("c"), &held, at(turn(9)))), ErrorKind::Corrupt);
 
-    it.shelf.cache(Some(&it.shelf.hold(first.id).unwrap()), Some("c"), "two");
+    it.shelf.cache(Some(&it.shelf.pin(first.id).unwrap()), Some("c"), "two");
     it.restart();
     assert_eq!(it.shelf.restore("c", turn(2)), Ok(second.id));
     assert_eq!(it.shelf.find(second.keys[0], 5), Ok(vec![second.id]));

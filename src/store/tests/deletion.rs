@@ -26,7 +26,7 @@ fn deleting_a_conversation_leaves_no_trace_of_it_in_any_file() {
     assert_eq!((it.files("objects").len(), it.store.gauges().ram_bytes), (2, kept.size_bytes));
     for _ in 0..2 {
         for state in &states {
-            assert_eq!(kind(it.shelf.hold(state.id)), NotFound);
+            assert_eq!(kind(it.shelf.pin(state.id)), NotFound);
             assert_eq!(it.shelf.find(state.keys[0], 5), Ok(Vec::new()));
         }
         assert!(it.shelf.head(&name("the name")).unwrap().is_none());
@@ -45,7 +45,7 @@ fn a_state_that_a_request_still_holds_can_be_read_but_not_brought_back() {
     it.shelf.read_back(&held).unwrap();
     assert_eq!(kind(it.shelf.save(&name("c"), &held, SaveAs::default())), NotFound);
     assert_eq!(kind(it.shelf.set_head(&name("d"), &held)), NotFound);
-    assert_eq!(kind(it.shelf.hold(held.id)), NotFound);
+    assert_eq!(kind(it.shelf.pin(held.id)), NotFound);
     assert!(!it.holds(b"secret"));
     drop(held);
     it.store.core.collect().unwrap();
@@ -87,7 +87,7 @@ fn deleting_a_snapshot_takes_its_state_with_its_last_name_and_the_head_falls_bac
     shelf.delete_snapshot(&c, &turn(2), None).unwrap();
     assert_eq!((head(), shelf.restore("c", branch("b"))), (Some(second), Ok(second)));
     shelf.delete_snapshot(&c, &branch("b"), None).unwrap();
-    assert_eq!((head(), kind(shelf.hold(second))), (Some(first), NotFound));
+    assert_eq!((head(), kind(shelf.pin(second))), (Some(first), NotFound));
     assert!(!it.holds(b"the secret"));
     assert_eq!(kind(shelf.delete_snapshot(&c, &branch("b"), None)), NotFound);
     shelf.delete_snapshot(&c, &turn(1), None).unwrap();

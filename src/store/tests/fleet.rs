@@ -118,7 +118,7 @@ fn a_delete_reaches_every_replica_at_its_next_poll_and_the_bucket_in_one_round()
     assert!(!a.holds(b"second secret") && b.holds(b"second secret"));
     b.poll().unwrap();
     assert!(!b.holds(b"second secret") && b.holds(b"first secret"));
-    assert_eq!(kind(b.shelf.hold(second)), ErrorKind::NotFound);
+    assert_eq!(kind(b.shelf.pin(second)), ErrorKind::NotFound);
 
     let running = b.shelf.begin_turn(&name("c")).unwrap();
     let late = b.shelf.cache(running.head(), Some("c"), "late");
@@ -149,7 +149,7 @@ fn while_the_bucket_is_down_turns_go_on_saves_fail_and_the_turns_are_sent_later(
     assert!(a.store.close().unwrap_err().message.contains("a head was not written"));
 
     a.store = open_on(&a.config, Arc::new(RealFiles), remote(&bucket)).unwrap();
-    a.shelf = a.store.shelf(&Default::default());
+    a.shelf = a.store.tenant(&Default::default());
     offline(&a, "new");
     bucket.lock().down = false;
     let winner = b.shelf.chat("contested", "from b").id;
@@ -199,7 +199,7 @@ fn collection_expires_names_and_cold_state_and_stops_at_a_ledger_it_cannot_read(
     let fresh = replica(&bucket);
     assert_eq!((fresh.shelf.listed("c").as_str(), bucket.paths("objects").len()), ("1", 3));
     assert_eq!(fresh.shelf.restore("c", turn(1)), Ok(saved.state));
-    assert!(fresh.shelf.head(&name("c")).unwrap().unwrap().is_hollow());
+    assert!(fresh.shelf.head(&name("c")).unwrap().unwrap().is_text_only());
 
     let ledger = bucket.paths("conversations").remove(0);
     bucket.lock().objects.get_mut(&ledger).unwrap()[100] ^= 1;
@@ -236,7 +236,7 @@ fn an_export_has_the_pieces_of_a_save_whose_state_is_also_a_cold_head() {
     sweeper.now = sweeper.now.after(a.config.cold_retention);
     sweeper.round();
     let (fresh, to) = (replica(&bucket), Fixture::new());
-    assert!(fresh.shelf.head(&name("c")).unwrap().unwrap().is_hollow());
+    assert!(fresh.shelf.head(&name("c")).unwrap().unwrap().is_text_only());
     to.shelf.imported("c", &fresh.shelf.exported("c", None)).unwrap();
     to.shelf.restore("c", branch("z")).unwrap();
 }

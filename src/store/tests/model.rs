@@ -51,7 +51,7 @@ type Model = [BTreeMap<Selector, StateId>; 3];
 
 fn apply(it: &mut Fixture, model: &mut Model, step: Step) {
     let shelf = it.shelf.clone();
-    let head = |c: usize| shelf.head(&name(NAMES[c])).unwrap().filter(|head| !head.is_hollow());
+    let head = |c: usize| shelf.head(&name(NAMES[c])).unwrap().filter(|head| !head.is_text_only());
     let word = |which| if which { "x" } else { "y" };
     match step {
         Step::Turn(c, which) => {

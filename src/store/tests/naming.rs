@@ -112,7 +112,7 @@ fn a_snapshot_goes_when_its_time_to_live_ends() {
 
     it.store.core.tick(Timestamp::now().after(Duration::from_secs(61))).unwrap();
     assert_eq!((shelf.listed("c").as_str(), it.store.gauges().snapshots), ("", 0));
-    assert_eq!(kind(shelf.hold(first.id)), ErrorKind::NotFound);
+    assert_eq!(kind(shelf.pin(first.id)), ErrorKind::NotFound);
     assert_eq!(shelf.head(&c).unwrap().unwrap().id, second.id);
 }
 

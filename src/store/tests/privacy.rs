@@ -27,11 +27,11 @@ fn a_tenant_sees_and_shares_nothing_of_another_in_any_tier() {
     let bucket = Arc::default();
     let (local, shared) = (Fixture::new(), replica(&bucket));
     for it in [&local, &shared] {
-        let [a, b] = ["a", "b"].map(|name| it.store.shelf(&tenant(name)));
+        let [a, b] = ["a", "b"].map(|name| it.store.tenant(&tenant(name)));
         let state = a.chat("c", "the same text");
         for _tier in ["RAM", "disk"] {
             assert_eq!(
-                (kind(b.hold(state.id)), b.find(state.keys[0], 5)),
+                (kind(b.pin(state.id)), b.find(state.keys[0], 5)),
                 (ErrorKind::NotFound, Ok(vec![]))
             );
             assert_eq!(
@@ -56,10 +56,10 @@ fn a_tenant_sees_and_shares_nothing_of_another_in_any_tier() {
 fn a_tenant_at_its_quota_evicts_its_own_cache_and_is_then_refused_alone() {
     let dir = scratch();
     let store = Store::open(&config(dir.path()), vec![(tenant("small"), 300 << 10)]).unwrap();
-    let [small, other] = ["small", "other"].map(|name| store.shelf(&tenant(name)));
+    let [small, other] = ["small", "other"].map(|name| store.tenant(&tenant(name)));
     let cached = [&other, &small].map(|shelf| shelf.cache(None, None, &"c".repeat(200)).id);
     store.empty_ram().unwrap();
-    let save = |shelf: &crate::store::Shelf, number: u32| {
+    let save = |shelf: &crate::store::TenantStore, number: u32| {
         shelf.save(&name("c"), &shelf.cache(None, None, &format!("{number:200}")), at(turn(number)))
     };
     save(&small, 1).and_then(|_| save(&small, 2)).unwrap();
@@ -68,7 +68,7 @@ fn a_tenant_at_its_quota_evicts_its_own_cache_and_is_then_refused_alone() {
         refusal.kind == ErrorKind::StorageFull && refusal.message.contains("tenant"),
         "{refusal}"
     );
-    assert!(other.hold(cached[0]).is_ok() && small.hold(cached[1]).is_err());
+    assert!(other.pin(cached[0]).is_ok() && small.pin(cached[1]).is_err());
     (1..=3).try_for_each(|number| save(&other, number).map(drop)).unwrap();
     let usage = small.usage(None).unwrap();
     assert!(usage.disk_bytes <= usage.disk_budget && usage.disk_budget == 300 << 10);
@@ -140,7 +140,7 @@ fn keys_rotate_and_a_wrong_or_missing_one_is_refused_without_harm() {
         let mut config = it.config.clone();
         config.encryption_key_file = key_file(&keys, digits);
         let store = open_on(&config, Arc::new(RealFiles), remote)?;
-        let restored = store.shelf(&Tenant::default()).restore("c", turn(1));
+        let restored = store.tenant(&Tenant::default()).restore("c", turn(1));
         store.close().and(restored)
     };
     let join = |digits: &str| {

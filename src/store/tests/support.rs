@@ -16,7 +16,7 @@ use crate::store::core::Core;
 use crate::store::disk::{Files, RealFiles};
 use crate::store::remote::Remote;
 use crate::store::upkeep::Upkeep;
-use crate::store::{Held, SaveAs, Shelf, Store, TurnEnd, Worth};
+use crate::store::{PinnedState, SaveAs, Store, TenantStore, TurnEnd, WritePolicy};
 
 pub const BYTES_A_TOKEN: usize = 512;
 
@@ -63,7 +63,7 @@ pub fn open_on(
 
 pub struct Fixture {
     pub store: Store,
-    pub shelf: Shelf,
+    pub shelf: TenantStore,
     pub config: StoreConfig,
     pub dir: TempDir,
 }
@@ -81,7 +81,7 @@ impl Fixture {
         let mut config = config(dir.path());
         adjust(&mut config);
         let store = open_with(&config, files).unwrap();
-        Self { shelf: store.shelf(&Tenant::default()), store, config, dir }
+        Self { shelf: store.tenant(&Tenant::default()), store, config, dir }
     }
 
     /// Stops as `kill -9` would: nothing more is written.
@@ -92,7 +92,7 @@ impl Fixture {
 
     pub fn reopen(&mut self) {
         self.store = open_with(&self.config, Arc::new(RealFiles)).unwrap();
-        self.shelf = self.store.shelf(&Tenant::default());
+        self.shelf = self.store.tenant(&Tenant::default());
     }
 
     pub fn restart(&mut self) {
@@ -221,39 +221,51 @@ pub fn extend(from: Option<&State>, owner: Option<&str>, text: &str) -> (State, 
 
 /// What the service does with a shelf, in short.
 pub trait Drive {
-    fn cache(&self, from: Option<&Held>, owner: Option<&str>, text: &str) -> Held;
+    fn cache(&self, from: Option<&PinnedState>, owner: Option<&str>, text: &str) -> PinnedState;
     /// A whole turn, on top of the head if that has its pieces.
-    fn chat(&self, conversation: &str, text: &str) -> Held;
-    fn chat_from(&self, from: Option<&Held>, conversation: &str, text: &str, end: TurnEnd) -> Held;
-    fn save_as(&self, conversation: &str, state: &Held, selector: Selector) -> Snapshot;
+    fn chat(&self, conversation: &str, text: &str) -> PinnedState;
+    fn chat_from(
+        &self,
+        from: Option<&PinnedState>,
+        conversation: &str,
+        text: &str,
+        end: TurnEnd,
+    ) -> PinnedState;
+    fn save_as(&self, conversation: &str, state: &PinnedState, selector: Selector) -> Snapshot;
     /// The selectors, as in `1 2 b`.
     fn listed(&self, conversation: &str) -> String;
     /// Reads every piece, and panics if one has bytes other than those that were put.
-    fn read_back(&self, state: &Held) -> Result<Tier>;
+    fn read_back(&self, state: &PinnedState) -> Result<Tier>;
     fn restore(&self, conversation: &str, selector: Selector) -> Result<StateId>;
     fn exported(&self, conversation: &str, selector: Option<Selector>) -> Vec<u8>;
     fn imported(&self, conversation: &str, file: &[u8]) -> Result<Vec<Snapshot>>;
 }
 
-impl Drive for Shelf {
-    fn cache(&self, from: Option<&Held>, owner: Option<&str>, text: &str) -> Held {
+impl Drive for TenantStore {
+    fn cache(&self, from: Option<&PinnedState>, owner: Option<&str>, text: &str) -> PinnedState {
         let (state, fresh) = extend(from.map(|held| &**held), owner, text);
-        self.put(state, fresh, Worth::Cached).unwrap()
+        self.put(state, fresh, WritePolicy::Behind).unwrap()
     }
 
-    fn chat(&self, conversation: &str, text: &str) -> Held {
-        let head = self.head(&name(conversation)).unwrap().filter(|head| !head.is_hollow());
+    fn chat(&self, conversation: &str, text: &str) -> PinnedState {
+        let head = self.head(&name(conversation)).unwrap().filter(|head| !head.is_text_only());
         self.chat_from(head.as_ref(), conversation, text, listed_turn())
     }
 
-    fn chat_from(&self, from: Option<&Held>, conversation: &str, text: &str, end: TurnEnd) -> Held {
+    fn chat_from(
+        &self,
+        from: Option<&PinnedState>,
+        conversation: &str,
+        text: &str,
+        end: TurnEnd,
+    ) -> PinnedState {
         let turn = self.begin_turn(&name(conversation)).unwrap();
         let state = self.cache(from, Some(conversation), text);
         self.finish_turn(turn, &state, end).unwrap();
         state
     }
 
-    fn save_as(&self, conversation: &str, state: &Held, selector: Selector) -> Snapshot {
+    fn save_as(&self, conversation: &str, state: &PinnedState, selector: Selector) -> Snapshot {
         self.save(&name(conversation), state, at(selector)).unwrap().0
     }
 
@@ -266,7 +278,7 @@ impl Drive for Shelf {
         snapshots.into_iter().map(show).collect::<Vec<_>>().join(" ")
     }
 
-    fn read_back(&self, state: &Held) -> Result<Tier> {
+    fn read_back(&self, state: &PinnedState) -> Result<Tier> {
         let pieces: Vec<_> = state.pieces().collect();
         let seen = Mutex::new(0);
         let tier = self.read(state, &pieces, &|at, bytes| {
