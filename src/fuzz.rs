@@ -4,7 +4,7 @@
 //! mutations reach what lies behind those. It panics where a property fails, and tells whether the
 //! parser accepted the input.
 
-use crate::{http, model, prompt, protocol, store};
+use crate::{http, layout, model, prompt, protocol, store};
 
 /// Between parts. No text holds it, and one mutation can copy it.
 const SEPARATOR: &[u8] = b"\xc1|\xc1";
@@ -34,8 +34,8 @@ targets! {
     PIECES: store::fuzz::pieces, MIB;
     MANIFESTS: store::fuzz::manifests, 4 * MIB;
     IMPORTS: store::fuzz::imports, 12 * MIB;
-    BLOBS: protocol::fuzz::blobs, MIB;
-    FRAMES: protocol::fuzz::frames, 4 * MIB;
+    BLOBS: layout::fuzz, MIB;
+    FRAMES: protocol::fuzz, 4 * MIB;
     TOOL_CALLS: prompt::fuzz, MIB;
     SAFETENSORS: model::fuzz::safetensors, 4 * MIB;
     GGUF: model::fuzz::gguf, MIB;

@@ -15,6 +15,7 @@ pub mod fuzz;
 #[cfg(all(test, not(fuzzing)))]
 mod fuzz;
 mod http;
+mod layout;
 mod model;
 mod pod;
 mod prompt;

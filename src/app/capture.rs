@@ -14,10 +14,9 @@ pub async fn until_restored(
     dir: &ControlDir,
     captured: &Resolved,
 ) -> anyhow::Result<Option<Resolved>> {
-    let expected = control.sample(true).await.context("the warm-up failed")?;
-    control.sample(false).await.context("the warm-up failed")?;
+    let expected = control.backend.sample(true).await.context("the warm-up failed")?;
+    control.backend.sample(false).await.context("the warm-up failed")?;
     control.release_for_capture().await.context("cannot release memory for the snapshot")?;
-    control.captured();
     dir.announce_ready_for_snapshot()?;
     tracing::info!("ready for a snapshot");
 
@@ -34,7 +33,7 @@ pub async fn until_restored(
     let resolved = captured.rebound(&dir.restored_env()?)?;
     super::warn(&resolved);
     control.resume(&[]).await.context("cannot resume memory after the restore")?;
-    let actual = control.sample(true).await.context("cannot generate after the restore")?;
+    let actual = control.backend.sample(true).await.context("cannot generate after the restore")?;
     ensure!(
         actual == expected,
         "the restored model generates {actual:?}, but generated {expected:?} before its capture; \

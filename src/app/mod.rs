@@ -11,8 +11,10 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{Config, Resolved, Site};
+use crate::http::ModelRoutes;
 use crate::pod::ControlDir;
-use crate::service::{AnyWorker, Relay, Service, new_instance_id};
+use crate::service::sglang::Relay;
+use crate::service::{Service, new_instance_id};
 use crate::telemetry::ForwardPasses;
 use crate::{http, model};
 
@@ -74,13 +76,7 @@ async fn run(
         }
     }
     .await;
-    worker.control().stop().await;
-    let flushed = match worker.builtin() {
-        Some(service) => {
-            service.close_store().await.context("not every conversation could be written")
-        }
-        None => Ok(()),
-    };
+    let flushed = worker.control().stop().await.context("not every conversation could be written");
     if let Some(passes) = passes {
         passes.close().await;
     }
@@ -91,29 +87,29 @@ async fn start_worker(
     config: &Config,
     instance_id: String,
     passes: Option<Arc<ForwardPasses>>,
-) -> anyhow::Result<AnyWorker> {
+) -> anyhow::Result<Arc<dyn ModelRoutes>> {
     Ok(match &config.sglang {
-        Some(sglang) => AnyWorker::Sglang(Relay::start(config, sglang, instance_id).await?),
+        Some(sglang) => Arc::new(Relay::start(config, sglang, instance_id).await?),
         None => {
             let file = model::prepare(&config.model).await?;
-            AnyWorker::Builtin(Service::start(config, file, instance_id, passes).await?)
+            Arc::new(Service::start(config, file, instance_id, passes).await?)
         }
     })
 }
 
 /// Binds what may differ between pods (keys, store, address) and serves until told to stop.
 async fn serve_site(
-    worker: &AnyWorker,
+    worker: &Arc<dyn ModelRoutes>,
     resolved: &Resolved,
     control_dir: Option<&ControlDir>,
     stop: &CancellationToken,
 ) -> anyhow::Result<()> {
     let site = resolved.site();
     let keys = site.keys.read()?;
-    if let Some((service, store)) = worker.builtin().zip(site.store.clone()) {
+    if let Some(store) = site.store.clone() {
         let quotas =
             keys.tenants.iter().filter_map(|key| Some((key.tenant.clone(), key.max_disk_bytes?)));
-        service.open_store(store, quotas.collect()).await?;
+        worker.control().backend.open_store(store, quotas.collect()).await?;
     }
     let listener = bind(site).await?;
     let address = listener.local_addr()?;

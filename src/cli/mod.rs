@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use clap::error::ContextKind;
 use clap::{Parser, Subcommand};
 
-use crate::{app, pod, supervisor, telemetry, worker};
+use crate::{app, pod, service, telemetry, worker};
 use client::Connection;
 use launch::Launch;
 use snapshots::Snapshots;
@@ -58,7 +58,7 @@ pub fn run() -> ExitCode {
         Command::Probe(connection) => probe::run(connection),
         Command::Snapshots(snapshots) => snapshots.run(),
         Command::Worker => worker::run(),
-        Command::Keeper => supervisor::sglang::keep(),
+        Command::Keeper => service::sglang::keep(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

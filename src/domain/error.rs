@@ -1,10 +1,14 @@
 //! One error type, whose kind says what the caller should do next.
 
 use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantNames};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr, VariantNames,
+)]
+#[strum(serialize_all = "snake_case")]
 pub enum ErrorKind {
     /// Change the request.
     InvalidRequest,
@@ -34,27 +38,14 @@ pub enum ErrorKind {
     Unavailable,
     /// Delete something, or raise the budget.
     StorageFull,
+    /// Report it: the server has a fault, and a retry would meet it again.
+    Internal,
 }
 
 impl ErrorKind {
     /// The stable name that clients match on.
     pub fn code(self) -> &'static str {
-        match self {
-            Self::InvalidRequest => "invalid_request",
-            Self::ContextLengthExceeded => "context_length_exceeded",
-            Self::Unauthorized => "unauthorized",
-            Self::NotFound => "not_found",
-            Self::Incompatible => "incompatible",
-            Self::Conflict => "conflict",
-            Self::ReuseUnavailable => "reuse_unavailable",
-            Self::MemorySaverDisabled => "memory_saver_disabled",
-            Self::TooLarge => "too_large",
-            Self::Overloaded => "overloaded",
-            Self::Corrupt => "corrupt",
-            Self::Unsupported => "unsupported",
-            Self::Unavailable => "unavailable",
-            Self::StorageFull => "storage_full",
-        }
+        self.into()
     }
 
     /// An error of this kind. The message names the cause and the way out.
@@ -68,4 +59,11 @@ impl ErrorKind {
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
+}
+
+impl Error {
+    /// For a panic, whose message may hold what the caller must not see.
+    pub fn internal() -> Self {
+        ErrorKind::Internal.because("the server failed on this request; its log has the cause")
+    }
 }

@@ -8,7 +8,8 @@ use subtle::ConstantTimeEq;
 use crate::config::Keys;
 use crate::domain::{ErrorKind, Result, Tenant};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Level {
     /// No key, ever.
     Open,
@@ -22,19 +23,6 @@ pub enum Level {
     Snapshot,
     /// The admin routes' key. These routes act on the whole server, so no tenant's.
     Operator,
-}
-
-impl Level {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Open => "open",
-            Self::Ordinary => "ordinary",
-            Self::Generation => "generation",
-            Self::Settings => "settings",
-            Self::Snapshot => "snapshot",
-            Self::Operator => "operator",
-        }
-    }
 }
 
 /// Keys are compared by their hashes, so that not even their length shows in the time taken.

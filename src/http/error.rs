@@ -44,8 +44,7 @@ impl ApiError {
     }
 
     pub fn internal() -> Self {
-        let message = "the server failed on this request; its log has the cause".to_owned();
-        Self { status: StatusCode::INTERNAL_SERVER_ERROR, code: "internal", message, param: None }
+        Error::internal().into()
     }
 
     /// An invalid request for which HTTP has a more exact status.
@@ -88,7 +87,7 @@ impl From<Error> for ApiError {
             | ErrorKind::MemorySaverDisabled => StatusCode::CONFLICT,
             ErrorKind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             ErrorKind::Overloaded => StatusCode::TOO_MANY_REQUESTS,
-            ErrorKind::Corrupt => StatusCode::INTERNAL_SERVER_ERROR,
+            ErrorKind::Corrupt | ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
             ErrorKind::Unsupported => StatusCode::NOT_IMPLEMENTED,
             ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::StorageFull => StatusCode::INSUFFICIENT_STORAGE,

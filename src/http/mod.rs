@@ -19,17 +19,19 @@ mod sse;
 mod table;
 mod wire;
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 #[cfg(any(test, fuzzing))]
 pub use self::body::fuzz;
+pub use self::table::ModelRoutes;
 use crate::config::{HttpConfig, Keys};
-use crate::service::AnyWorker;
 
 pub struct Api {
-    pub worker: AnyWorker,
+    pub worker: Arc<dyn ModelRoutes>,
     pub keys: Keys,
     pub config: HttpConfig,
     /// The resolved configuration, flat and without secrets.

@@ -27,7 +27,7 @@ pub fn build(api: Api) -> Router {
             keyring: keyring.clone(),
             origins: origins.clone(),
             bodies: bodies.clone(),
-            metrics: api.worker.metrics(),
+            metrics: api.worker.control().metrics.clone(),
             route,
             level,
             dialect,
@@ -46,7 +46,7 @@ pub fn build(api: Api) -> Router {
         .fallback(unknown.layer(gate("unknown", Level::Open, Dialect::Engram)));
     for route in &routes {
         for &path in &route.paths {
-            let handler = route.handler(&api.worker).fallback(wrong_method);
+            let handler = route.handler(&*api.worker).fallback(wrong_method);
             router = router.route(path, handler.layer(gate(path, route.level, route.dialect)));
         }
     }
@@ -54,7 +54,7 @@ pub fn build(api: Api) -> Router {
         router = router.layer(cors);
     }
     router.with_state(App {
-        worker: api.worker,
+        control: api.worker.control().clone(),
         settings: Arc::new(api.settings),
         spec: spec::document(&routes).into(),
         started: Timestamp::now(),

@@ -16,7 +16,8 @@ use super::routes::{
     App, chat, completions, conversations, docs, embeddings, encode, generate, health, info,
     lifecycle, responses, restore, snapshots, storage, tokenize, transfer,
 };
-use crate::service::{AnyWorker, Service};
+use crate::service::sglang::Relay;
+use crate::service::{Control, Service};
 
 pub struct Route {
     pub level: Level,
@@ -66,16 +67,38 @@ fn route<S>(
     }
 }
 
+/// How a worker answers the routes that need the model.
+pub trait ModelRoutes: Send + Sync {
+    fn control(&self) -> &Control;
+    fn handler(&self, route: &Route, ours: MethodRouter<Service>, how: Sglang)
+    -> MethodRouter<App>;
+}
+
+impl ModelRoutes for Service {
+    fn control(&self) -> &Control {
+        &self.control
+    }
+
+    fn handler(&self, _: &Route, ours: MethodRouter<Service>, _: Sglang) -> MethodRouter<App> {
+        ours.with_state(self.clone())
+    }
+}
+
+impl ModelRoutes for Relay {
+    fn control(&self) -> &Control {
+        &self.control
+    }
+
+    fn handler(&self, route: &Route, _: MethodRouter<Service>, how: Sglang) -> MethodRouter<App> {
+        proxy::handler(self, route.paths[0], &route.operations, how)
+    }
+}
+
 impl Route {
-    pub fn handler(&self, worker: &AnyWorker) -> MethodRouter<App> {
-        match (&self.handler, worker) {
-            (Handler::Server(handler), _) => handler.clone(),
-            (Handler::Model(handler, _), AnyWorker::Builtin(service)) => {
-                handler.clone().with_state(service.clone())
-            }
-            (&Handler::Model(_, how), AnyWorker::Sglang(relay)) => {
-                proxy::handler(relay, self.paths[0], &self.operations, how)
-            }
+    pub fn handler(&self, worker: &dyn ModelRoutes) -> MethodRouter<App> {
+        match &self.handler {
+            Handler::Server(handler) => handler.clone(),
+            Handler::Model(ours, how) => worker.handler(self, ours.clone(), *how),
         }
     }
 

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Layout;
 use crate::config::EngineConfig;
 use crate::domain::{Constraint, FinishReason, Result, Sampling, Token, TokenLogprob, Vocabulary};
+use crate::layout::Layout;
 
 /// Checkpoints that one job may ask for within its prompt.
-pub const MAX_MARKS: usize = 3;
+pub const MAX_CHECKPOINTS: usize = 3;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {
@@ -38,35 +38,74 @@ pub struct CallId(pub u64);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
-    Call(CallId, Call),
-    /// Finish a job where it stands, through the usual path.
-    Abort(CallId),
-    /// Put a running job's state in its lane, and hold the job until `Proceed`.
-    Capture(CallId),
-    Proceed(CallId),
-    /// Stop or restart all evaluation. Jobs keep their place.
-    Freeze(bool),
+    Call(CallId, AnyCall),
+    Signal(Signal),
     /// Gives `Alive`, unless the worker is stuck.
     Ping,
 }
 
+/// A command to the running jobs, with no reply of its own.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Call {
-    /// Gives `Ready`.
-    Launch(Box<Launch>),
-    /// Gives `Tokens`.
-    Tokenize { text: String, add_special: bool },
-    /// Gives `Text`.
-    Detokenize { tokens: Vec<Token>, skip_special: bool },
-    /// Gives `Done`.
-    Load(Start),
-    /// Gives `Started`, any number of `Step` and `Captured`, then `Finished`.
-    Run(Box<Job>),
-    /// Gives `Done`. No job may be running.
-    Keep(Memory),
+pub enum Signal {
+    /// Finish a job where it stands, through the usual path.
+    Abort(CallId),
+    /// Put a running job's state in its lane, and pause the job until `Proceed`.
+    Capture(CallId),
+    Proceed(CallId),
+    /// Stop or restart all evaluation. Jobs stay in their slots.
+    Freeze(bool),
 }
 
-/// What the worker holds in memory. Each level includes the one before.
+pub trait Call: Into<AnyCall> + 'static {
+    type Reply: Send;
+    fn pack(reply: Self::Reply) -> AnyReply;
+    fn unpack(reply: AnyReply) -> Option<Self::Reply>;
+}
+
+macro_rules! calls {
+    ($($call:ident -> $reply:ty,)+) => {
+        #[derive(Debug, Serialize, Deserialize)]
+        pub enum AnyCall { $($call(Box<$call>)),+ }
+
+        #[derive(Debug, Serialize, Deserialize)]
+        pub enum AnyReply { $($call(Box<$reply>)),+ }
+
+        $(impl From<$call> for AnyCall {
+            fn from(call: $call) -> Self { Self::$call(call.into()) }
+        }
+        impl Call for $call {
+            type Reply = $reply;
+            fn pack(reply: $reply) -> AnyReply { AnyReply::$call(reply.into()) }
+            fn unpack(reply: AnyReply) -> Option<$reply> {
+                if let AnyReply::$call(reply) = reply { Some(*reply) } else { None }
+            }
+        })+
+    };
+}
+
+// Every call, and its reply. A job has many replies, and the others have one.
+calls! {
+    Launch -> Ready,
+    Tokenize -> Vec<Token>,
+    Detokenize -> String,
+    Start -> (),
+    Job -> JobEvent,
+    Memory -> (),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Tokenize {
+    pub text: String,
+    pub add_special: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Detokenize {
+    pub tokens: Vec<Token>,
+    pub skip_special: bool,
+}
+
+/// What the worker is to hold, sent while no job runs. Each level includes the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Memory {
     Nothing,
@@ -98,25 +137,27 @@ pub struct Job {
     /// The whole prompt, of which `start.at` tokens are evaluated already. At least one is not.
     pub tokens: Vec<Token>,
     /// Ascending positions, inside the unevaluated part, at which to take a checkpoint.
-    pub marks: Vec<u32>,
+    pub checkpoints: Vec<u32>,
     pub goal: Goal,
     /// Whether the final state is wanted.
     pub capture: bool,
 }
 
 impl Job {
-    /// What its reply must keep to, if it has a reply.
+    /// What its reply must conform to, if it has a reply.
     pub fn constraint(&self) -> Option<&Constraint> {
         match &self.goal {
-            Goal::Generate(Decoding { max_tokens: 1.., constraint, .. }) => constraint.as_ref(),
-            Goal::Generate(_) | Goal::Embed => None,
+            Goal::Generate(decoding) => decoding.constraint.as_ref(),
+            Goal::Ingest | Goal::Embed => None,
         }
     }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Goal {
+    /// Sample at least one token.
     Generate(Decoding),
+    Ingest,
     Embed,
 }
 
@@ -136,32 +177,28 @@ pub struct Decoding {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
     /// An error is its call's last reply.
-    Reply(CallId, Result<Reply>),
+    Reply(CallId, Result<AnyReply>),
     /// Sent only with forward-pass metrics on.
-    Pass(Pass),
+    ForwardPass(ForwardPass),
     Alive,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Reply {
-    Ready(Box<Ready>),
-    Tokens(Vec<Token>),
-    Text(String),
-    Done,
+pub enum JobEvent {
     Started,
-    Step(Step),
+    Sampled(Sampled),
     Captured(Progress),
     Finished(Box<Finish>),
 }
 
-impl Reply {
+impl AnyReply {
     pub fn is_last(&self) -> bool {
-        !matches!(self, Self::Started | Self::Step(_) | Self::Captured(_))
+        !matches!(self, Self::Job(event) if !matches!(**event, JobEvent::Finished(_)))
     }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Step {
+pub struct Sampled {
     pub token: Token,
     pub logprob: Option<TokenLogprob>,
     /// The text that this token made final.
@@ -176,7 +213,7 @@ pub struct Progress {
     pub evaluated: u32,
     /// The length of the whole blob at the start of the lane, if one was taken.
     pub blob: Option<usize>,
-    pub marks: Vec<(u32, Range<usize>)>,
+    pub checkpoints: Vec<(u32, Range<usize>)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -194,7 +231,7 @@ pub struct Finish {
 
 /// One forward pass: the jobs in it, and those that had a slot but waited.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Pass {
+pub struct ForwardPass {
     pub wall_time: Duration,
     pub jobs: Vec<Share>,
 }

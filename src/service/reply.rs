@@ -2,9 +2,9 @@
 
 use tokio::sync::mpsc;
 
-use super::History;
+use super::request::History;
 use crate::domain::{
-    ConversationId, ErrorKind, FinishReason, Message, RequestId, Result, StateId, Tier, Token,
+    ConversationId, Error, FinishReason, Message, RequestId, Result, StateId, Tier, Token,
     TokenLogprob,
 };
 use crate::prompt::Fragment;
@@ -19,10 +19,7 @@ pub struct Generation {
 impl Generation {
     /// Nothing follows `Done` or an error.
     pub async fn next(&mut self) -> Result<Event> {
-        let lost = || {
-            Err(ErrorKind::Unavailable.because("the request ended without a result; send it again"))
-        };
-        self.events.recv().await.unwrap_or_else(lost)
+        self.events.recv().await.ok_or_else(Error::internal)?
     }
 
     pub async fn completion(mut self) -> Result<Completion> {
@@ -88,7 +85,8 @@ pub struct ReuseReport {
     pub history: History,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum MissReason {
     /// Nothing stored starts as this prompt does.
     NoState,
@@ -108,20 +106,4 @@ pub enum MissReason {
     Disabled,
     /// `rebuild: true` recomputed an incompatible or damaged state.
     Rebuilt,
-}
-
-impl MissReason {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::NoState => "no_state",
-            Self::Diverged => "diverged",
-            Self::NoCheckpoint => "no_checkpoint",
-            Self::Evicted => "evicted",
-            Self::Incompatible => "incompatible",
-            Self::Damaged => "damaged",
-            Self::Unreachable => "unreachable",
-            Self::Disabled => "disabled",
-            Self::Rebuilt => "rebuilt",
-        }
-    }
 }

@@ -1,6 +1,8 @@
 //! What a caller may ask the service to generate. Values are in range by the time they are here.
 
-use crate::domain::{Chat, ConversationId, RequestId, Sampling, Selector, StateId, Tenant, Token};
+use crate::domain::{
+    Chat, ConversationId, Error, ErrorKind, RequestId, Sampling, Selector, StateId, Tenant, Token,
+};
 use crate::prompt::{OutputFormat, ToolChoice};
 
 #[derive(Clone, Debug)]
@@ -68,7 +70,7 @@ impl SamplingOverrides {
 #[derive(Clone, Debug, Default)]
 pub struct TurnOptions {
     pub conversation: Option<ConversationId>,
-    /// Where policy lists the turn.
+    /// Where the turn is listed as a snapshot.
     pub selector: Option<Selector>,
     /// Absent: `Full`, unless a staged restore or `--single-user` calls for a guess.
     pub history: Option<History>,
@@ -88,7 +90,8 @@ pub struct ResponseOptions {
     pub instructions: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum History {
     Full,
     Append,
@@ -99,7 +102,7 @@ pub struct Caching {
     pub salt: Option<String>,
     pub reuse: ReusePolicy,
     /// `store: false`.
-    pub keep_nothing: bool,
+    pub store_nothing: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -108,4 +111,9 @@ pub enum ReusePolicy {
     Auto,
     Off,
     Require,
+}
+
+/// The refusal of any request that needs the store, when there is none.
+pub fn no_store() -> Error {
+    ErrorKind::Unsupported.because("nothing is stored; launch with --enable-snapshot-persistence")
 }

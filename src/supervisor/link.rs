@@ -14,14 +14,14 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::domain::{Error, ErrorKind, Result};
-use crate::protocol::{self, Call, CallId, Command, Event, Pass, Reply};
+use crate::protocol::{self, AnyReply, Call, CallId, Command, Event, ForwardPass, Signal};
 
 /// The watchdog's timeout is this many waits for an answer.
 const PINGS: u32 = 10;
 /// A process that is stuck inside a driver outlasts even SIGKILL.
 const EXIT_DEADLINE: Duration = Duration::from_secs(10);
 
-pub type PassObserver = Arc<dyn Fn(Pass) + Send + Sync>;
+pub type PassObserver = Arc<dyn Fn(ForwardPass) + Send + Sync>;
 
 /// The channels are unbounded so that no slow client holds up the others. What they can hold is
 /// bounded all the same: a command for each open request, and a reply for each token of a context.
@@ -37,7 +37,7 @@ pub struct Link {
 #[derive(Default)]
 struct Calls {
     next: u64,
-    open: HashMap<CallId, mpsc::UnboundedSender<Result<Reply>>>,
+    open: HashMap<CallId, mpsc::UnboundedSender<Result<AnyReply>>>,
     unanswered_pings: u32,
     /// How the process ended.
     fate: Option<String>,
@@ -76,7 +76,7 @@ impl Link {
             while let Ok(event) = protocol::read_frame_async(&mut reader).await {
                 match event {
                     Event::Reply(id, reply) => self.deliver(id, reply),
-                    Event::Pass(pass) => on_pass(pass),
+                    Event::ForwardPass(pass) => on_pass(pass),
                     Event::Alive => self.calls.lock().unanswered_pings = 0,
                 }
             }
@@ -121,9 +121,9 @@ impl Link {
         }
     }
 
-    fn deliver(&self, id: CallId, reply: Result<Reply>) {
+    fn deliver(&self, id: CallId, reply: Result<AnyReply>) {
         let mut calls = self.calls.lock();
-        let last = reply.as_ref().map_or(true, Reply::is_last);
+        let last = reply.as_ref().map_or(true, AnyReply::is_last);
         if let Some(caller) = calls.open.get(&id) {
             caller.send(reply).ok();
         }
@@ -132,12 +132,16 @@ impl Link {
         }
     }
 
-    pub fn send(&self, command: Command) {
+    pub fn signal(&self, signal: Signal) {
+        self.send(Command::Signal(signal));
+    }
+
+    fn send(&self, command: Command) {
         // After the worker's death there is nobody to tell.
         self.commands.send(command).ok();
     }
 
-    pub fn call(&self, call: Call) -> Replies {
+    pub fn call<C: Call>(&self, call: C) -> Replies<C> {
         let (caller, replies) = mpsc::unbounded_channel();
         let mut calls = self.calls.lock();
         let id = CallId(calls.next);
@@ -146,10 +150,10 @@ impl Link {
             Some(fate) => drop(caller.send(Err(death(fate)))),
             None => {
                 calls.open.insert(id, caller);
-                self.send(Command::Call(id, call));
+                self.send(Command::Call(id, call.into()));
             }
         }
-        Replies { id, replies }
+        Replies { id, replies, unpack: C::unpack }
     }
 
     /// Waits until the process is gone, and says how it ended.
@@ -178,13 +182,14 @@ fn death(fate: &str) -> Error {
     ))
 }
 
-pub struct Replies {
+pub struct Replies<C: Call> {
     pub id: CallId,
-    replies: mpsc::UnboundedReceiver<Result<Reply>>,
+    replies: mpsc::UnboundedReceiver<Result<AnyReply>>,
+    unpack: fn(AnyReply) -> Option<C::Reply>,
 }
 
-impl Replies {
-    pub async fn next(&mut self) -> Result<Reply> {
-        self.replies.recv().await.expect("nobody reads past a call's last reply")
+impl<C: Call> Replies<C> {
+    pub async fn next(&mut self) -> Result<C::Reply> {
+        self.replies.recv().await.transpose()?.and_then(self.unpack).ok_or_else(Error::internal)
     }
 }

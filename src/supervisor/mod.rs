@@ -2,7 +2,6 @@
 
 mod backoff;
 mod link;
-pub mod sglang;
 mod spawn;
 
 pub use backoff::Backoff;

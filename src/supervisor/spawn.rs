@@ -9,7 +9,7 @@ use anyhow::{Context, bail, ensure};
 use tokio::process::Command;
 
 use super::{Link, PassObserver};
-use crate::protocol::{Call, Launch, Ready, Reply};
+use crate::protocol::{Launch, Ready};
 use crate::sys::{SharedMemory, Window};
 
 /// The worker needs no key, and reads no setting from its environment.
@@ -26,7 +26,7 @@ pub struct Spawned {
 pub async fn spawn(
     launch: &Launch,
     watchdog: Duration,
-    on_pass: PassObserver,
+    on_pass: &PassObserver,
 ) -> anyhow::Result<Spawned> {
     let (ours, theirs) = UnixStream::pair()?;
     let memory = SharedMemory::offer(&ours).context("cannot make shared memory")?;
@@ -50,12 +50,11 @@ pub async fn spawn(
     drop(command);
 
     ours.set_nonblocking(true)?;
-    let link = Link::open(child, tokio::net::UnixStream::from_std(ours)?, watchdog, on_pass);
+    let link =
+        Link::open(child, tokio::net::UnixStream::from_std(ours)?, watchdog, on_pass.clone());
     let unless_ready = link.kill_on_drop();
-    let ready = match (link.call(Call::Launch(Box::new(launch.clone()))).next().await, link.fate())
-    {
-        (Ok(Reply::Ready(ready)), _) => *ready,
-        (Ok(other), _) => unreachable!("{other:?} does not answer Launch"),
+    let ready = match (link.call(launch.clone()).next().await, link.fate()) {
+        (Ok(ready), _) => ready,
         (Err(_), Some(fate)) => bail!("the worker {fate} while loading {}", launch.model.display()),
         (Err(refusal), None) => bail!(refusal),
     };

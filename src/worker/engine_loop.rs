@@ -1,4 +1,4 @@
-//! The thread that owns the slots: obey commands, then plan, run and apply one forward pass.
+//! The thread that owns the slots: obey commands, then schedule, run and apply one forward pass.
 //!
 //! A fault of one job fails that job. A fault of the engine ends the process, and the server starts
 //! another, because no slot can be trusted after it.
@@ -7,18 +7,20 @@ use std::collections::VecDeque;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
-use super::plan::{Want, plan};
+use super::schedule::{Want, schedule};
 use super::sequence::Sequence;
 use super::setup::Runtime;
 use super::{ENGINE, Outbox, released};
 use crate::domain::{Error, ErrorKind, Result};
 use crate::engine::Grammar;
-use crate::protocol::{Call, CallId, Command, Event, Job, Pass, Reply, Start};
+use crate::protocol::{CallId, Event, ForwardPass, Job, JobEvent, Memory, Signal, Start};
 
-pub enum Order {
+pub enum Input {
     /// A job, with the grammar of its constraint.
     Run(CallId, Box<Job>, Option<Grammar>),
-    Other(Command),
+    Load(CallId, Start),
+    SetMemory(CallId, Memory),
+    Signal(Signal),
 }
 
 struct Loop<'a> {
@@ -32,7 +34,7 @@ struct Loop<'a> {
     passes: u64,
 }
 
-pub fn run(runtime: Runtime, orders: &Receiver<Order>, outbox: &Outbox) -> anyhow::Result<()> {
+pub fn run(runtime: Runtime, inputs: &Receiver<Input>, outbox: &Outbox) -> anyhow::Result<()> {
     let mut this = Loop {
         runtime,
         outbox,
@@ -44,10 +46,10 @@ pub fn run(runtime: Runtime, orders: &Receiver<Order>, outbox: &Outbox) -> anyho
     loop {
         ENGINE.beat();
         if this.wants().iter().all(|want| *want == Want::Nothing) {
-            this.obey(ENGINE.wait(|| orders.recv())?)?;
+            this.obey(ENGINE.wait(|| inputs.recv())?)?;
         }
-        for order in orders.try_iter() {
-            this.obey(order)?;
+        for input in inputs.try_iter() {
+            this.obey(input)?;
         }
         this.pass()?;
         this.settle()?;
@@ -71,70 +73,48 @@ impl Loop<'_> {
         self.wants().contains(&Want::Decode)
     }
 
-    fn obey(&mut self, order: Order) -> anyhow::Result<()> {
-        match order {
-            Order::Run(id, job, grammar) => {
-                let reply = self.admit(id, *job, grammar).map(|()| Reply::Started);
-                self.outbox.reply(id, reply);
-                Ok(())
-            }
-            Order::Other(command) => self.command(command),
-        }
-    }
-
-    fn command(&mut self, command: Command) -> anyhow::Result<()> {
+    fn obey(&mut self, input: Input) -> anyhow::Result<()> {
         // A job that is not found has finished, and its last reply is on its way.
         fn find(sequences: &mut [Sequence], id: CallId) -> Option<&mut Sequence> {
             sequences.iter_mut().find(|sequence| sequence.id == id)
         }
-        match command {
-            Command::Call(id, Call::Load(start)) if self.is_streaming() => {
-                self.loads.push_back((id, start))
+        let outbox = self.outbox;
+        match input {
+            Input::Run(id, job, grammar) => {
+                outbox.reply::<Job>(id, self.admit(id, *job, grammar).map(|()| JobEvent::Started))
             }
-            Command::Call(id, call) => {
-                let reply = self.call(call);
-                self.outbox.reply(id, reply);
-            }
-            Command::Abort(id) => {
-                find(&mut self.sequences, id).into_iter().for_each(Sequence::abort)
-            }
-            Command::Capture(id) => {
-                if let (Some(sequence), Some((mut slots, _))) =
-                    (find(&mut self.sequences, id), self.runtime.slots())
-                {
-                    sequence.held = true;
-                    self.outbox.reply(id, Ok(Reply::Captured(sequence.progress(&mut slots)?)));
-                }
-            }
-            Command::Proceed(id) => {
-                find(&mut self.sequences, id).into_iter().for_each(|sequence| sequence.held = false)
-            }
-            Command::Freeze(frozen) => self.frozen = frozen,
-            Command::Ping => unreachable!("the reading thread answers it"),
-        }
-        Ok(())
-    }
-
-    fn call(&mut self, call: Call) -> Result<Reply> {
-        match call {
-            Call::Load(start) => self.start(start).map(|()| Reply::Done),
-            Call::Keep(memory) => {
+            Input::Load(id, start) if self.is_streaming() => self.loads.push_back((id, start)),
+            Input::Load(id, start) => outbox.reply::<Start>(id, self.start(start)),
+            Input::SetMemory(id, memory) => {
                 assert!(self.sequences.is_empty(), "the server drains before it releases");
                 // Reading weights takes as long as their disk does, and shows no progress.
-                ENGINE.wait(|| self.runtime.keep(memory)).map(|()| Reply::Done).map_err(fault)
+                let outcome = ENGINE.wait(|| self.runtime.set_memory(memory));
+                outbox.reply::<Memory>(id, outcome.map_err(fault));
             }
-            Call::Launch(_) | Call::Run(_) | Call::Tokenize { .. } | Call::Detokenize { .. } => {
-                unreachable!("the reading thread takes these apart")
+            Input::Signal(Signal::Abort(id)) => {
+                find(&mut self.sequences, id).into_iter().for_each(Sequence::abort)
             }
+            Input::Signal(Signal::Capture(id)) => {
+                if let Some((sequence, (mut slots, _))) =
+                    find(&mut self.sequences, id).zip(self.runtime.slots())
+                {
+                    sequence.paused = true;
+                    outbox.reply::<Job>(id, Ok(JobEvent::Captured(sequence.progress(&mut slots)?)));
+                }
+            }
+            Input::Signal(Signal::Proceed(id)) => {
+                find(&mut self.sequences, id).into_iter().for_each(|it| it.paused = false)
+            }
+            Input::Signal(Signal::Freeze(frozen)) => self.frozen = frozen,
         }
+        Ok(())
     }
 
     /// The server's copy into the lane has just slowed one pass, and a load stops the streams for
     /// as long again. So beside streams it comes a pass later, and one at a time.
     fn load(&mut self) {
         while let Some((id, start)) = self.loads.pop_front() {
-            let reply = self.call(Call::Load(start));
-            self.outbox.reply(id, reply);
+            self.outbox.reply::<Start>(id, self.start(start));
             if self.is_streaming() {
                 break;
             }
@@ -161,7 +141,7 @@ impl Loop<'_> {
 
     fn pass(&mut self) -> anyhow::Result<()> {
         let wants = self.wants();
-        let counts = plan(&wants);
+        let counts = schedule(&wants);
         let reports = self.runtime.launch.engine.forward_pass_metrics;
         let Some((slots, vocabulary)) =
             self.runtime.slots().filter(|_| counts.iter().any(|&count| count > 0))
@@ -184,15 +164,15 @@ impl Loop<'_> {
         let began = Instant::now();
         let outputs = slots.context.evaluate(&chunks, wants.contains(&Want::Embed))?;
         if reports {
-            self.outbox.send(&Event::Pass(Pass { wall_time: began.elapsed(), jobs }));
+            self.outbox.send(&Event::ForwardPass(ForwardPass { wall_time: began.elapsed(), jobs }));
         }
 
         let mut failed = Vec::new();
         for ((sequence, count), output) in running.into_iter().zip(outputs) {
             sequence.served = self.passes;
-            if let Some(step) = sequence.apply(count, output, vocabulary).transpose() {
-                failed.extend(step.is_err().then_some(sequence.id));
-                self.outbox.reply(sequence.id, step.map(Reply::Step));
+            if let Some(sampled) = sequence.apply(count, output, vocabulary).transpose() {
+                failed.extend(sampled.is_err().then_some(sequence.id));
+                self.outbox.reply::<Job>(sequence.id, sampled.map(JobEvent::Sampled));
             }
         }
         self.sequences.retain(|sequence| !failed.contains(&sequence.id));
@@ -204,8 +184,8 @@ impl Loop<'_> {
         let Some((mut slots, _)) = self.runtime.slots() else { return Ok(()) };
         self.sequences.iter_mut().try_for_each(|sequence| sequence.settle(&mut slots))?;
         for sequence in self.sequences.extract_if(.., |sequence| sequence.is_done()) {
-            let id = sequence.id;
-            self.outbox.reply(id, Ok(Reply::Finished(Box::new(sequence.finish(&mut slots)?))));
+            let (id, finish) = (sequence.id, sequence.finish(&mut slots)?);
+            self.outbox.reply::<Job>(id, Ok(JobEvent::Finished(Box::new(finish))));
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
-use super::engine_loop::Order;
+use super::engine_loop::Input;
 use super::pulse::Pulse;
 use super::{Outbox, SharedModel, released};
 use crate::domain::Result;
@@ -20,15 +20,15 @@ pub static PULSE: Pulse = Pulse::new();
 pub fn start(
     model: &SharedModel,
     outbox: &Outbox,
-    to_engine: &Sender<Order>,
+    to_engine: &Sender<Input>,
 ) -> io::Result<Sender<(CallId, Box<Job>)>> {
     let (sender, jobs) = mpsc::channel::<(CallId, Box<Job>)>();
     let (model, outbox, to_engine) = (model.clone(), outbox.clone(), to_engine.clone());
     thread::Builder::new().name("grammars".into()).stack_size(STACK).spawn(move || {
         while let Ok((id, job)) = PULSE.wait(|| jobs.recv()) {
             match build(&model, &job) {
-                Ok(grammar) => drop(to_engine.send(Order::Run(id, job, grammar))),
-                Err(error) => outbox.reply(id, Err(error)),
+                Ok(grammar) => drop(to_engine.send(Input::Run(id, job, grammar))),
+                Err(error) => outbox.reply::<Job>(id, Err(error)),
             }
         }
     })?;

@@ -2,13 +2,13 @@
 //! a socket, and exits when that closes, so it cannot outlive its server.
 //!
 //! One thread reads commands, two tokenize, one builds grammars, and one owns the slots and runs
-//! plan, run, apply.
+//! the forward passes.
 
 mod engine_loop;
 mod grammars;
-mod plan;
 mod pulse;
 mod reply_text;
+mod schedule;
 mod sequence;
 mod setup;
 mod slots;
@@ -24,14 +24,15 @@ use anyhow::{Context, bail};
 use parking_lot::Mutex;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use self::engine_loop::Order;
+use self::engine_loop::Input;
 use self::pulse::Pulse;
-use crate::domain::{ErrorKind, Result};
+use self::tokenizer::task;
+use crate::domain::{Error, ErrorKind, Result};
 use crate::engine::Model;
-use crate::protocol::{self, Call, CallId, Command, Event, Reply};
+use crate::protocol::{self, AnyCall, Call, CallId, Command, Detokenize, Event, Launch, Tokenize};
 use crate::sys::SharedMemory;
 
-/// That of the thread which owns the slots.
+/// The pulse of the thread that owns the slots.
 static ENGINE: Pulse = Pulse::new();
 
 /// Empty while the weights are released.
@@ -46,13 +47,13 @@ pub fn run() -> anyhow::Result<()> {
         .context("the worker is started by `snapserve serve`, not by hand")?;
     let outbox = Outbox(Arc::new(Mutex::new(socket.try_clone()?)));
     let mut inbox = BufReader::new(socket);
-    let Command::Call(id, Call::Launch(launch)) = protocol::read_frame(&mut inbox)? else {
+    let Command::Call(id, AnyCall::Launch(launch)) = protocol::read_frame(&mut inbox)? else {
         bail!("the first command must be the launch");
     };
 
     // The server bounds every queue: by its slots, and by its open requests.
     let model = SharedModel::default();
-    let (to_engine, orders) = mpsc::channel();
+    let (to_engine, inputs) = mpsc::channel();
     let to_grammars = grammars::start(&model, &outbox, &to_engine)?;
     let (to_tokenizer, answers) = (tokenizer::start(&model, &outbox)?, outbox.clone());
     let pulses: Vec<_> = tokenizer::PULSES.iter().chain([&grammars::PULSE, &ENGINE]).collect();
@@ -61,16 +62,25 @@ pub fn run() -> anyhow::Result<()> {
             match command {
                 Command::Ping if pulse::all_alive(&pulses) => answers.send(&Event::Alive),
                 Command::Ping => {}
-                Command::Call(id, call @ (Call::Tokenize { .. } | Call::Detokenize { .. })) => {
-                    drop(to_tokenizer.send((id, call)))
-                }
-                Command::Call(id, Call::Run(job)) if job.constraint().is_some() => {
-                    drop(to_grammars.send((id, job)))
-                }
-                Command::Call(id, Call::Run(job)) => {
-                    drop(to_engine.send(Order::Run(id, job, None)))
-                }
-                command => drop(to_engine.send(Order::Other(command))),
+                Command::Signal(signal) => drop(to_engine.send(Input::Signal(signal))),
+                Command::Call(id, call) => match call {
+                    AnyCall::Launch(_) => answers.reply::<Launch>(id, Err(Error::internal())),
+                    AnyCall::Tokenize(it) => {
+                        let work = move |model: &Model| model.tokenize(&it.text, it.add_special);
+                        drop(to_tokenizer.send(task::<Tokenize>(id, work)))
+                    }
+                    AnyCall::Detokenize(it) => {
+                        let work =
+                            move |model: &Model| model.detokenize(&it.tokens, it.skip_special);
+                        drop(to_tokenizer.send(task::<Detokenize>(id, work)))
+                    }
+                    AnyCall::Job(job) if job.constraint().is_some() => {
+                        drop(to_grammars.send((id, job)))
+                    }
+                    AnyCall::Job(job) => drop(to_engine.send(Input::Run(id, job, None))),
+                    AnyCall::Start(start) => drop(to_engine.send(Input::Load(id, *start))),
+                    AnyCall::Memory(memory) => drop(to_engine.send(Input::SetMemory(id, *memory))),
+                },
             }
         }
         crate::sys::exit_now(0);
@@ -78,11 +88,11 @@ pub fn run() -> anyhow::Result<()> {
 
     match setup::start(*launch, memory, model) {
         Ok((runtime, ready)) => {
-            outbox.reply(id, Ok(Reply::Ready(Box::new(ready))));
-            engine_loop::run(runtime, &orders, &outbox)
+            outbox.reply::<Launch>(id, Ok(ready));
+            engine_loop::run(runtime, &inputs, &outbox)
         }
         Err(error) => {
-            outbox.reply(id, Err(ErrorKind::Unsupported.because(format!("{error:#}"))));
+            outbox.reply::<Launch>(id, Err(ErrorKind::Unsupported.because(format!("{error:#}"))));
             // The server ends this process, so that it cannot take the refusal for a crash.
             reader.join().ok();
             Ok(())
@@ -90,7 +100,7 @@ pub fn run() -> anyhow::Result<()> {
     }
 }
 
-fn released() -> crate::domain::Error {
+fn released() -> Error {
     ErrorKind::Unavailable.because("the model's memory is released; call /resume_memory_occupation")
 }
 
@@ -103,7 +113,7 @@ impl Outbox {
         self.0.lock().write_all(&protocol::encode(event)).ok();
     }
 
-    fn reply(&self, id: CallId, reply: Result<Reply>) {
-        self.send(&Event::Reply(id, reply));
+    fn reply<C: Call>(&self, id: CallId, reply: Result<C::Reply>) {
+        self.send(&Event::Reply(id, reply.map(C::pack)));
     }
 }

@@ -6,18 +6,18 @@
 
 use std::ops::Range;
 
-use super::plan::Want;
 use super::reply_text::ReplyText;
+use super::schedule::Want;
 use super::slots::{Anchor, Slots};
 use crate::domain::{FinishReason, Result, Token, TokenKind, Vocabulary};
 use crate::engine::{self, Chunk, Grammar, Model, Sampler};
-use crate::protocol::{CallId, Decoding, Finish, Goal, Job, Progress, Share, Step};
+use crate::protocol::{CallId, Decoding, Finish, Goal, Job, Progress, Sampled, Share};
 
 pub struct Sequence {
     pub id: CallId,
     pub slot: u32,
     /// Waiting for the server to read a capture.
-    pub held: bool,
+    pub paused: bool,
     /// The last pass that it took part in.
     pub served: u64,
     tokens: Vec<Token>,
@@ -30,8 +30,8 @@ pub struct Sequence {
     target: u32,
     task: Task,
     ended: Option<FinishReason>,
-    marks: Vec<u32>,
-    marks_taken: Vec<(u32, Range<usize>)>,
+    checkpoint_positions: Vec<u32>,
+    checkpoints: Vec<(u32, Range<usize>)>,
     anchor: Option<Anchor>,
     capture: bool,
 }
@@ -54,7 +54,7 @@ impl Sequence {
     pub fn new(id: CallId, job: Job, grammar: Option<Grammar>, model: &Model) -> Self {
         let task = match job.goal {
             Goal::Embed => Task::Embed(None),
-            Goal::Generate(Decoding { max_tokens: 0, .. }) => Task::Ingest,
+            Goal::Ingest => Task::Ingest,
             Goal::Generate(settings) => {
                 let Decoding { sampling, seed, ref logit_bias, ref constraint, max_tokens, .. } =
                     settings;
@@ -73,7 +73,7 @@ impl Sequence {
         Self {
             id,
             slot: job.start.slot,
-            held: false,
+            paused: false,
             served: 0,
             tokens: job.tokens,
             prompt_tokens,
@@ -83,8 +83,8 @@ impl Sequence {
             target: prompt_tokens - u32::from(ingests),
             task,
             ended: ingests.then_some(FinishReason::Length),
-            marks: job.marks,
-            marks_taken: Vec::new(),
+            checkpoint_positions: job.checkpoints,
+            checkpoints: Vec::new(),
             anchor: None,
             capture: job.capture,
         }
@@ -93,10 +93,10 @@ impl Sequence {
     pub fn want(&self) -> Want {
         let live = self.ended.is_none();
         let embeds = live && matches!(self.task, Task::Embed(_));
-        let next_mark = self.marks.iter().copied().find(|&mark| mark > self.evaluated);
-        let until = (self.target - u32::from(embeds)).min(next_mark.unwrap_or(u32::MAX));
+        let next = self.checkpoint_positions.iter().copied().find(|&at| at > self.evaluated);
+        let until = (self.target - u32::from(embeds)).min(next.unwrap_or(u32::MAX));
         match until.saturating_sub(self.evaluated) {
-            _ if self.held => Want::Nothing,
+            _ if self.paused => Want::Nothing,
             0 if embeds => Want::Embed,
             0 => Want::Nothing,
             _ if live && self.evaluated >= self.prompt_tokens => Want::Decode,
@@ -134,13 +134,13 @@ impl Sequence {
         }
     }
 
-    /// Takes in the result of a pass. Gives a step if it sampled a token.
+    /// Takes in the result of a pass. Gives the token that it sampled, if any.
     pub fn apply(
         &mut self,
         count: u32,
         output: Option<&[f32]>,
         vocabulary: &Vocabulary,
-    ) -> Result<Option<Step>> {
+    ) -> Result<Option<Sampled>> {
         self.evaluated += count;
         self.computed = self.computed.max(self.evaluated.min(self.prompt_tokens) - self.reused);
         let Some(output) = output else { return Ok(None) };
@@ -150,11 +150,12 @@ impl Sequence {
             return Ok(None);
         };
 
-        let step = writer.step(output, vocabulary)?;
-        self.tokens.push(step.token);
+        let sampled = writer.sample(output, vocabulary)?;
+        self.tokens.push(sampled.token);
         self.target += 1;
         let settings = &writer.settings;
-        let ends_turn = vocabulary.kind(step.token) == TokenKind::EndOfTurn && !settings.ignore_eos;
+        let ends_turn =
+            vocabulary.kind(sampled.token) == TokenKind::EndOfTurn && !settings.ignore_eos;
         if let Some(stop) = writer.text.stopped_by() {
             let reason = FinishReason::StopString(stop.to_owned());
             let reply = self.tokens.split_off(self.prompt_tokens as usize);
@@ -162,12 +163,12 @@ impl Sequence {
             self.tokens.extend(reply[..whole].iter().chain(&rest));
             self.target = self.prompt_tokens + whole as u32;
             self.end(reason);
-        } else if ends_turn || settings.stop_tokens.contains(&step.token) {
-            self.end(FinishReason::StopToken(step.token));
+        } else if ends_turn || settings.stop_tokens.contains(&sampled.token) {
+            self.end(FinishReason::StopToken(sampled.token));
         } else if self.target - self.prompt_tokens == settings.max_tokens {
             self.end(FinishReason::Length);
         }
-        Ok(Some(step))
+        Ok(Some(sampled))
     }
 
     fn end(&mut self, reason: FinishReason) {
@@ -182,10 +183,11 @@ impl Sequence {
         self.end(FinishReason::Aborted);
     }
 
-    /// Takes a checkpoint if the slot has just reached a mark, and rewinds if it has gone too far.
+    /// Takes a checkpoint if the slot has just reached a position for one, and rewinds if it has gone too far.
     pub fn settle(&mut self, slots: &mut Slots<'_>) -> anyhow::Result<()> {
-        if self.marks.get(self.marks_taken.len()) == Some(&self.evaluated) {
-            self.marks_taken.push((self.evaluated, slots.mark(self.slot, self.marks_taken.len())?));
+        if self.checkpoint_positions.get(self.checkpoints.len()) == Some(&self.evaluated) {
+            self.checkpoints
+                .push((self.evaluated, slots.checkpoint(self.slot, self.checkpoints.len())?));
         }
         if self.evaluated > self.target && self.capture {
             self.evaluated = slots.rewind(self.slot, self.target, self.anchor.as_ref())?;
@@ -194,7 +196,7 @@ impl Sequence {
     }
 
     pub fn is_done(&self) -> bool {
-        self.ended.is_some() && self.evaluated >= self.target && !self.held
+        self.ended.is_some() && self.evaluated >= self.target && !self.paused
     }
 
     pub fn progress(&self, slots: &mut Slots<'_>) -> anyhow::Result<Progress> {
@@ -205,7 +207,7 @@ impl Sequence {
             blob: (self.capture && self.evaluated > 0)
                 .then(|| slots.capture(self.slot))
                 .transpose()?,
-            marks: self.marks_taken.clone(),
+            checkpoints: self.checkpoints.clone(),
         })
     }
 
@@ -229,7 +231,7 @@ impl Sequence {
 }
 
 impl Writer {
-    fn step(&mut self, logits: &[f32], vocabulary: &Vocabulary) -> Result<Step> {
+    fn sample(&mut self, logits: &[f32], vocabulary: &Vocabulary) -> Result<Sampled> {
         let token = self.sampler.sample(logits, !self.reasoning)?;
         let piece = if self.settings.stop_tokens.contains(&token) {
             &[]
@@ -245,7 +247,7 @@ impl Writer {
         }
         let logprob =
             self.settings.logprobs.map(|alternatives| engine::logprob(logits, token, alternatives));
-        Ok(Step { token, logprob, text })
+        Ok(Sampled { token, logprob, text })
     }
 }
 

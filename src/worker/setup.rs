@@ -6,7 +6,8 @@ use super::slots::Slots;
 use super::{ENGINE, SharedModel};
 use crate::domain::{Token, Vocabulary};
 use crate::engine::{self, Chunk, Context, Model, Part};
-use crate::protocol::{Launch, Layout, MAX_MARKS, Memory, Ready, Sample};
+use crate::layout::{Layout, Sample};
+use crate::protocol::{Launch, MAX_CHECKPOINTS, Memory, Ready};
 use crate::sys::{SharedMemory, Window, trim_heap};
 
 /// A model trained for more would take gigabytes a slot that few conversations use.
@@ -60,7 +61,7 @@ pub fn start(
 
     let mut context = Context::new(model.clone(), &launch.engine, context_length, &BEAT)?;
     let (layout, room) = measure(&mut context, &model, launch.engine.slots, context_length)?;
-    let lane_bytes = room.whole + MAX_MARKS * room.checkpoint;
+    let lane_bytes = room.whole + MAX_CHECKPOINTS * room.checkpoint;
     let lanes = memory.windows(launch.engine.slots as usize, lane_bytes)?;
     let vocabulary = model.vocabulary(crate::prompt::REPLY_MARKERS);
     let [bos, eos] = model.bos_and_eos();
@@ -144,7 +145,7 @@ impl Runtime {
         ))
     }
 
-    pub fn keep(&mut self, memory: Memory) -> anyhow::Result<()> {
+    pub fn set_memory(&mut self, memory: Memory) -> anyhow::Result<()> {
         if memory < Memory::Everything {
             self.context = None;
             self.lanes.iter_mut().try_for_each(Window::discard)?;

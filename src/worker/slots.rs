@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::setup::Room;
 use crate::engine::{Context, Part};
-use crate::protocol::{Layout, Origin, Start};
+use crate::layout::Layout;
+use crate::protocol::{Origin, Start};
 use crate::sys::Window;
 
 pub struct Slots<'a> {
@@ -34,7 +35,7 @@ impl Slots<'_> {
     }
 
     /// Writes a job's `index`th checkpoint to the lane, and says where.
-    pub fn mark(&mut self, slot: u32, index: usize) -> anyhow::Result<Range<usize>> {
+    pub fn checkpoint(&mut self, slot: u32, index: usize) -> anyhow::Result<Range<usize>> {
         let (part, start) =
             (self.checkpoint_part(), self.room.whole + index * self.room.checkpoint);
         let length = self.context.save(

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use super::pulse::Pulse;
 use super::{Outbox, SharedModel, released};
 use crate::domain::Result;
-use crate::protocol::{Call, CallId, Reply};
+use crate::engine::Model;
+use crate::protocol::{Call, CallId};
 
 /// The tokenizer's regular expressions recurse on long words.
 const STACK: usize = 256 << 20;
@@ -17,29 +18,24 @@ const STACK: usize = 256 << 20;
 /// One for each thread. The server sends one long text at a time, which leaves a thread for the rest.
 pub static PULSES: [Pulse; 2] = [const { Pulse::new() }; 2];
 
-pub fn start(model: &SharedModel, outbox: &Outbox) -> io::Result<mpsc::Sender<(CallId, Call)>> {
-    let (sender, calls) = mpsc::channel();
-    let calls = Arc::new(Mutex::new(calls));
+type Task = Box<dyn FnOnce(Result<Arc<Model>>, &Outbox) + Send>;
+
+/// A task that answers the call `id` with what `work` makes of the model.
+pub fn task<C: Call>(id: CallId, work: impl FnOnce(&Model) -> C::Reply + Send + 'static) -> Task {
+    Box::new(move |model, outbox| outbox.reply::<C>(id, model.map(|model| work(&model))))
+}
+
+pub fn start(model: &SharedModel, outbox: &Outbox) -> io::Result<mpsc::Sender<Task>> {
+    let (sender, tasks) = mpsc::channel::<Task>();
+    let tasks = Arc::new(Mutex::new(tasks));
     for pulse in &PULSES {
-        let (model, outbox, calls) = (model.clone(), outbox.clone(), calls.clone());
+        let (model, outbox, tasks) = (model.clone(), outbox.clone(), tasks.clone());
         thread::Builder::new().name("tokenizer".into()).stack_size(STACK).spawn(move || {
-            while let Ok((id, call)) = pulse.wait(|| calls.lock().recv()) {
-                outbox.reply(id, translate(&model, call));
+            while let Ok(task) = pulse.wait(|| tasks.lock().recv()) {
+                let model = model.lock().clone().ok_or_else(released);
+                task(model, &outbox);
             }
         })?;
     }
     Ok(sender)
-}
-
-fn translate(model: &SharedModel, call: Call) -> Result<Reply> {
-    let model = model.lock().clone().ok_or_else(released)?;
-    Ok(match call {
-        Call::Tokenize { text, add_special } => Reply::Tokens(model.tokenize(&text, add_special)),
-        Call::Detokenize { tokens, skip_special } => {
-            Reply::Text(model.detokenize(&tokens, skip_special))
-        }
-        Call::Launch(_) | Call::Load(_) | Call::Run(_) | Call::Keep(_) => {
-            unreachable!("these go to the engine's thread")
-        }
-    })
 }

@@ -111,7 +111,7 @@ impl Sums {
 }
 
 /// One thread's copy of the block in hand, laid out for the products.
-pub struct Workbench<'a> {
+pub struct Scratch<'a> {
     operands: &'a Operands<'a>,
     keys: Vec<Halves>,
     values: Vec<Halves>,
@@ -126,7 +126,7 @@ struct Row<'a> {
     visible: u128,
 }
 
-impl<'a> Workbench<'a> {
+impl<'a> Scratch<'a> {
     pub fn new(operands: &'a Operands<'a>) -> Self {
         Self {
             operands,

@@ -6,7 +6,7 @@
 //! then run. Whether a node suits depends on the model alone, never on what is in the batch.
 
 mod block;
-mod team;
+mod split;
 #[cfg(test)]
 mod tests;
 mod vector;
@@ -17,18 +17,18 @@ use std::ptr;
 use llama_cpp_sys_2 as ffi;
 
 use block::{Operands, Rows};
-use team::Team;
+use split::WorkSplit;
 
 /// Must outlive the context that it is installed in.
 #[derive(Default)]
-pub struct Attention(Box<Team>);
+pub struct Attention(Box<WorkSplit>);
 
 /// The engine's private `ggml_custom_op_params`, and after it what the node's own parameters held.
 #[repr(C)]
 struct Parameters {
     run: ffi::ggml_custom_op_t,
     tasks: c_int,
-    team: *const Team,
+    split: *const WorkSplit,
     scale: f32,
 }
 
@@ -42,25 +42,25 @@ impl Attention {
         // SAFETY: takes no argument.
         if !cfg!(unoptimised) && !unsafe { ffi::llama_supports_gpu_offload() } {
             params.cb_eval = Some(inspect);
-            params.cb_eval_user_data = attention.team();
+            params.cb_eval_user_data = attention.split();
         }
         attention
     }
 
-    fn team(&self) -> *mut c_void {
+    fn split(&self) -> *mut c_void {
         ptr::from_ref(&*self.0).cast_mut().cast()
     }
 }
 
 /// Always answers that the node's result is not wanted, so the graph still runs in one piece.
-unsafe extern "C" fn inspect(node: *mut ffi::ggml_tensor, _ask: bool, team: *mut c_void) -> bool {
+unsafe extern "C" fn inspect(node: *mut ffi::ggml_tensor, _ask: bool, split: *mut c_void) -> bool {
     // SAFETY: the engine passes a live node, and nothing else uses its graph until this returns.
     let node = unsafe { &mut *node };
     // SAFETY: as above.
     if node.op == ffi::GGML_OP_FLASH_ATTN_EXT && vector::is_supported() && unsafe { suits(node) } {
         let scale = f32::from_bits(node.op_params[0] as u32);
         let parameters =
-            Parameters { run: Some(run), tasks: EVERY_THREAD, team: team.cast(), scale };
+            Parameters { run: Some(run), tasks: EVERY_THREAD, split: split.cast(), scale };
         // SAFETY: the node has room for 64 bytes of parameters.
         unsafe { node.op_params.as_mut_ptr().cast::<Parameters>().write_unaligned(parameters) };
         node.op = ffi::GGML_OP_CUSTOM;
@@ -92,10 +92,15 @@ unsafe fn suits(node: &ffi::ggml_tensor) -> bool {
 }
 
 /// The engine calls this once on each of its threads, and waits for all before the next node.
-unsafe extern "C" fn run(node: *mut ffi::ggml_tensor, _: c_int, threads: c_int, team: *mut c_void) {
-    // SAFETY: `inspect` checked the sources' types and wrote these parameters, the team outlives
+unsafe extern "C" fn run(
+    node: *mut ffi::ggml_tensor,
+    _: c_int,
+    threads: c_int,
+    split: *mut c_void,
+) {
+    // SAFETY: `inspect` checked the sources' types and wrote these parameters, the split outlives
     // the context, and nothing writes to a node's sources while it runs.
-    let (node, team, operands) = unsafe {
+    let (node, split, operands) = unsafe {
         let node = &*node;
         let operands = Operands {
             queries: rows(&*node.src[0]),
@@ -104,7 +109,7 @@ unsafe extern "C" fn run(node: *mut ffi::ggml_tensor, _: c_int, threads: c_int, 
             mask: rows(&*node.src[3]),
             scale: node.op_params.as_ptr().cast::<Parameters>().read_unaligned().scale,
         };
-        (node, &*team.cast::<Team>(), operands)
+        (node, &*split.cast::<WorkSplit>(), operands)
     };
     let sink = |[slot, token, head]: [usize; 3], row: &[f32]| {
         let offset = head * node.nb[1] + token * node.nb[2] + slot * node.nb[3];
@@ -112,7 +117,7 @@ unsafe extern "C" fn run(node: *mut ffi::ggml_tensor, _: c_int, threads: c_int, 
         unsafe { node.data.byte_add(offset).cast::<f32>().copy_from(row.as_ptr(), row.len()) }
     };
     // SAFETY: `inspect` checked that the CPU has the instructions.
-    unsafe { team.work(&operands, threads as usize, &sink) }
+    unsafe { split.work(&operands, threads as usize, &sink) }
 }
 
 /// # Safety

@@ -139,7 +139,7 @@ impl Case {
             let context = ffi::ggml_init(room);
             let (node, graph) = (self.node(context), ffi::ggml_new_graph(context));
             ffi::ggml_build_forward_expand(graph, node);
-            attention.map(|attention| inspect(node, true, attention.team()));
+            attention.map(|attention| inspect(node, true, attention.split()));
 
             let cpu =
                 ffi::ggml_backend_init_by_type(ffi::GGML_BACKEND_DEVICE_TYPE_CPU, ptr::null());

@@ -62,7 +62,7 @@ pub fn find(status: StatusCode, body: &[u8], path: &str, how: Sglang) -> Option<
         (None, 501) => Unsupported,
         (None, 503) => Unavailable,
         (None, 400 | 422) => InvalidRequest,
-        (None, _) => return Some(ApiError { message, ..ApiError::internal() }),
+        (None, _) => Internal,
     };
     Some(kind.because(message).into())
 }

@@ -20,7 +20,7 @@ use super::body::{Call, FromFields};
 use super::error::{ApiError, ApiResult, OpenAiFailure};
 use super::routes::App;
 use crate::domain::Result;
-use crate::service::{Relay, Relayed};
+use crate::service::sglang::{Relay, Relayed};
 
 /// What becomes of one of the built-in worker's routes when SGLang is the worker.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,11 +68,7 @@ pub fn handler(
 ) -> MethodRouter<App> {
     let (relay, posts) = (relay.clone(), operations.post.is_some());
     let pass_on = move |Call(_caller, Fields(json))| async move {
-        let body = posts.then_some(json);
-        let relayed = match how {
-            Sglang::LooksUp => relay.look_up(path, body).await?,
-            _ => relay.run(path, body).await?,
-        };
+        let relayed = relay.send(path, posts.then_some(json), how != Sglang::LooksUp).await?;
         reply(relayed, path, how).await
     };
     let methods = [

@@ -19,7 +19,7 @@ use crate::http::wire::sampling::{SamplingParams, StreamFields};
 use crate::http::wire::tools::ToolChoiceFields;
 use crate::http::wire::turn::TurnFields;
 use crate::prompt::Fragment;
-use crate::service::{Event, Generation, Input, Output, Service};
+use crate::service::{self, Event, Generation, Input, Output, Service};
 
 request!(ChatRequest {
     chat: ChatFields,
@@ -55,7 +55,8 @@ pub async fn create(
     };
     let request = body.turn.request(caller, Input::Chat(chat), output)?;
     if body.stream.stream == Some(true) {
-        return Ok(stream(&service, service.generate(request).await?, body.stream.include_usage()));
+        let generation = service::generate(&service, request).await?;
+        return Ok(stream(&service, generation, body.stream.include_usage()));
     }
     let completion = complete(&service, request).await?;
     let choice = ChatChoice {

@@ -18,7 +18,7 @@ use crate::http::wire::refused;
 use crate::http::wire::report::finish_reason;
 use crate::http::wire::sampling::{SamplingParams, StreamFields};
 use crate::http::wire::turn::TurnFields;
-use crate::service::{Completion, Event, Generation, Service};
+use crate::service::{self, Completion, Event, Generation, Service};
 
 const OBJECT: &str = "text_completion";
 /// OpenAI's default.
@@ -61,11 +61,8 @@ pub async fn create(
     let requests =
         Batch::of_prompt("prompt", body.own.prompt)?.requests(caller, body.turn, output)?;
     if body.stream.stream == Some(true) {
-        return Ok(stream(
-            &service,
-            service.generate(requests.only()?).await?,
-            body.stream.include_usage(),
-        ));
+        let generation = service::generate(&service, requests.only()?).await?;
+        return Ok(stream(&service, generation, body.stream.include_usage()));
     }
     let completions = requests.run(|request| complete(&service, request)).await?.into_list();
     let choice = |(index, completion): (usize, &Completion)| TextChoice {
@@ -87,15 +84,10 @@ fn stream(service: &Service, generation: Generation, include_usage: bool) -> Res
     sse::chunks(generation, Vec::new(), move |event| match event {
         Event::Delta(step) if step.fragments.is_empty() && step.logprob.is_none() => Vec::new(),
         Event::Delta(step) => {
-            vec![
-                heading.chunk(TextChoice {
-                    text: plain_text(step.fragments),
-                    logprobs: step
-                        .logprob
-                        .map(|logprob| TextLogprobs::new(&vocabulary, &[logprob], &mut offset)),
-                    ..TextChoice::default()
-                }),
-            ]
+            let logprobs =
+                step.logprob.map(|it| TextLogprobs::new(&vocabulary, &[it], &mut offset));
+            let text = plain_text(step.fragments);
+            vec![heading.chunk(TextChoice { text, logprobs, ..TextChoice::default() })]
         }
         Event::Done(completion) => {
             let choice = TextChoice {

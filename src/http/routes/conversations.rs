@@ -1,15 +1,15 @@
 //! Listing and deleting whole conversations.
 
 use axum::Json;
-use axum::extract::State;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::http::body::{Call, request};
+use super::SnapshotCall;
+use crate::http::body::request;
 use crate::http::error::ApiResult;
 use crate::http::wire::record::{PageFields, rfc3339};
 use crate::http::wire::turn::ConversationFields;
-use crate::service::{ConversationSummary, Service};
+use crate::service::ConversationSummary;
 
 request!(ListConversationsRequest { page: PageFields });
 
@@ -54,11 +54,10 @@ impl From<ConversationSummary> for Conversation {
     responses((status = 200, description = "One page.", body = ConversationPage))
 )]
 pub async fn list(
-    State(service): State<Service>,
-    Call(caller, body): Call<ListConversationsRequest>,
+    SnapshotCall(snapshots, body): SnapshotCall<ListConversationsRequest>,
 ) -> ApiResult<Json<ConversationPage>> {
     let (limit, cursor) = body.page.page()?;
-    let page = service.conversations(&caller.tenant, limit, cursor).await?;
+    let page = snapshots.conversations(limit, cursor).await?;
     let conversations = page.items.into_iter().map(Conversation::from).collect();
     Ok(Json(ConversationPage { success: true, conversations, next_cursor: page.next_cursor }))
 }
@@ -81,10 +80,9 @@ pub struct ConversationDeleted {
     responses((status = 200, description = "Gone.", body = ConversationDeleted))
 )]
 pub async fn delete(
-    State(service): State<Service>,
-    Call(caller, body): Call<ConversationFields>,
+    SnapshotCall(snapshots, body): SnapshotCall<ConversationFields>,
 ) -> ApiResult<Json<ConversationDeleted>> {
-    let deleted = service.delete_conversation(&caller.tenant, body.required()?).await?;
+    let deleted = snapshots.delete_conversation(body.required()?).await?;
     let forks = deleted.forks.iter().map(ToString::to_string).collect();
     Ok(Json(ConversationDeleted {
         success: true,

@@ -17,7 +17,7 @@ use crate::http::wire::refused;
 use crate::http::wire::report::Report;
 use crate::http::wire::sampling::SamplingParams;
 use crate::http::wire::turn::TurnFields;
-use crate::service::{Completion, Event, Generation, Service};
+use crate::service::{self, Completion, Event, Generation, Service};
 
 /// SGLang's default.
 const MAX_NEW_TOKENS: u32 = 128;
@@ -57,7 +57,8 @@ pub async fn generate(
     output.max_tokens.get_or_insert(MAX_NEW_TOKENS);
     let requests = body.prompt.inputs()?.requests(caller, body.turn, output)?;
     if body.own.stream == Some(true) {
-        return Ok(stream(&service, service.generate(requests.only()?).await?, body.logprobs));
+        let generation = service::generate(&service, requests.only()?).await?;
+        return Ok(stream(&service, generation, body.logprobs));
     }
     let completions = requests.run(|request| complete(&service, request)).await?;
     let vocabulary = &service.model().vocabulary;

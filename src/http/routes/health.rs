@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use crate::domain::{ErrorKind, Result};
 use crate::http::error::ApiResult;
-use crate::service::AnyWorker;
+use crate::service::Control;
 use crate::telemetry::Metrics;
 
 #[derive(Serialize, ToSchema)]
@@ -32,8 +32,8 @@ pub async fn live() -> ApiResult<Json<Healthy>> {
 
 /// The server can serve now
 #[utoipa::path(get, path = "/health", tag = "Health", responses((status = 200, description = "It can.", body = Healthy)))]
-pub async fn ready(State(worker): State<AnyWorker>) -> ApiResult<Json<Healthy>> {
-    verdict(worker.control().ready())
+pub async fn ready(State(control): State<Control>) -> ApiResult<Json<Healthy>> {
+    verdict(control.ready())
 }
 
 /// A real token was generated just now
@@ -43,8 +43,8 @@ pub async fn ready(State(worker): State<AnyWorker>) -> ApiResult<Json<Healthy>> 
     get, path = "/health_generate", tag = "Health",
     responses((status = 200, description = "One was.", body = Healthy))
 )]
-pub async fn generating(State(worker): State<AnyWorker>) -> ApiResult<Json<Healthy>> {
-    verdict(worker.health_generate().await)
+pub async fn generating(State(control): State<Control>) -> ApiResult<Json<Healthy>> {
+    verdict(control.health_generate().await)
 }
 
 /// Metrics for Prometheus
@@ -52,6 +52,6 @@ pub async fn generating(State(worker): State<AnyWorker>) -> ApiResult<Json<Healt
     get, path = "/metrics", tag = "Health",
     responses((status = 200, description = "OpenMetrics text.", body = String, content_type = "application/openmetrics-text"))
 )]
-pub async fn metrics(State(worker): State<AnyWorker>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, Metrics::CONTENT_TYPE)], worker.metrics_text().await)
+pub async fn metrics(State(control): State<Control>) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, Metrics::CONTENT_TYPE)], control.metrics_text().await)
 }

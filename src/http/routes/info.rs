@@ -26,12 +26,13 @@ pub struct ModelCard {
 }
 
 fn card(app: &App) -> ModelCard {
+    let worker = app.control.status().worker;
     ModelCard {
-        id: app.worker.served_name(),
+        id: worker.served_name,
         object: "model",
         created: unix_seconds(app.started),
         owned_by: "snapserve",
-        max_model_len: app.worker.context_length(),
+        max_model_len: worker.context_length,
     }
 }
 
@@ -117,18 +118,18 @@ pub struct ServerInfo {
     responses((status = 200, description = "The server.", body = ServerInfo))
 )]
 pub async fn server_info(State(app): State<App>) -> Json<ServerInfo> {
-    let status = app.worker.control().status();
+    let status = app.control.status();
     Json(ServerInfo {
         version: env!("CARGO_PKG_VERSION"),
-        phase: status.phase,
+        phase: status.phase.into(),
         paused: status.paused,
         instance_id: status.instance_id,
         restored: status.restored,
-        worker_pid: status.worker_pid,
-        cpu_features: status.cpu_features,
-        worker_memory_saver: status.worker_memory_saver,
-        worker_forward_pass_metrics: status.worker_forward_pass_metrics,
-        max_model_len: app.worker.context_length(),
+        worker_pid: status.worker.pid,
+        cpu_features: status.worker.cpu_features,
+        worker_memory_saver: status.worker.memory_saver,
+        worker_forward_pass_metrics: status.worker.forward_pass_metrics,
+        max_model_len: status.worker.context_length,
         settings: Map::clone(&app.settings),
     })
 }

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::http::body::{Call, TextOrList};
 use crate::http::error::{ApiError, ApiResult};
-use crate::service::{AnyWorker, MemoryTag, PauseMode};
+use crate::service::{Control, MemoryTag, PauseMode};
 
 #[derive(Deserialize, ToSchema)]
 pub struct PauseRequest {
@@ -39,7 +39,7 @@ pub struct Acknowledged {
     responses((status = 200, description = "Paused.", body = Acknowledged))
 )]
 pub async fn pause(
-    State(worker): State<AnyWorker>,
+    State(control): State<Control>,
     Call(_caller, body): Call<PauseRequest>,
 ) -> ApiResult<Json<Acknowledged>> {
     let mode = match body.mode {
@@ -47,7 +47,7 @@ pub async fn pause(
         Some(Pause::Retract) => PauseMode::Retract,
         Some(Pause::InPlace) => PauseMode::InPlace,
     };
-    worker.control().pause(mode).await?;
+    control.pause(mode).await?;
     Ok(Json(Acknowledged { status: "ok", message: "generation is paused" }))
 }
 
@@ -56,8 +56,8 @@ pub async fn pause(
     post, path = "/continue_generation", tag = "Operation",
     responses((status = 200, description = "Not paused.", body = Acknowledged))
 )]
-pub async fn unpause(State(worker): State<AnyWorker>) -> ApiResult<Json<Acknowledged>> {
-    worker.control().unpause().await?;
+pub async fn unpause(State(control): State<Control>) -> ApiResult<Json<Acknowledged>> {
+    control.unpause().await?;
     Ok(Json(Acknowledged { status: "ok", message: "generation goes on" }))
 }
 
@@ -69,22 +69,12 @@ pub struct MemoryRequest {
 
 impl MemoryRequest {
     fn tags(self) -> ApiResult<Vec<MemoryTag>> {
-        let tag = |name: &str| match name.trim() {
-            "kv_cache" => Ok(MemoryTag::KvCache),
-            "weights" => Ok(MemoryTag::Weights),
-            "cuda_graph" => Ok(MemoryTag::CudaGraph),
-            _ => Err(ApiError::invalid(
-                "tags",
-                format_args!("expected kv_cache, weights or cuda_graph, not `{name:.40}`"),
-            )),
+        let tag = |name: &str| {
+            let problem = format!("expected kv_cache, weights or cuda_graph, not `{name:.40}`");
+            name.trim().parse().map_err(|_| ApiError::invalid("tags", problem))
         };
-        self.tags
-            .map(TextOrList::into_list)
-            .iter()
-            .flatten()
-            .flat_map(|names| names.split(','))
-            .map(tag)
-            .collect()
+        let tags = self.tags.map(TextOrList::into_list).unwrap_or_default();
+        tags.iter().flat_map(|names| names.split(',')).map(tag).collect()
     }
 }
 
@@ -97,10 +87,10 @@ impl MemoryRequest {
     responses((status = 200, description = "Released. The body is `null`.", body = Value))
 )]
 pub async fn release(
-    State(worker): State<AnyWorker>,
+    State(control): State<Control>,
     Call(_caller, body): Call<MemoryRequest>,
 ) -> ApiResult<Json<()>> {
-    Ok(Json(worker.control().release(&body.tags()?).await?))
+    Ok(Json(control.release(&body.tags()?).await?))
 }
 
 /// Take released memory back
@@ -110,8 +100,8 @@ pub async fn release(
     responses((status = 200, description = "Resumed. The body is `null`.", body = Value))
 )]
 pub async fn resume(
-    State(worker): State<AnyWorker>,
+    State(control): State<Control>,
     Call(_caller, body): Call<MemoryRequest>,
 ) -> ApiResult<Json<()>> {
-    Ok(Json(worker.control().resume(&body.tags()?).await?))
+    Ok(Json(control.resume(&body.tags()?).await?))
 }

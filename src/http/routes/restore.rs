@@ -1,12 +1,12 @@
 //! Restoring a snapshot, alone or to generate from it.
 
 use axum::Json;
-use axum::extract::State;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::SnapshotCall;
 use crate::domain::Vocabulary;
-use crate::http::body::{Call, request};
+use crate::http::body::request;
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::wire::logprobs::{
     ChatLogprobs, LogprobFields, SglangLogprobFields, SglangLogprobs,
@@ -18,7 +18,7 @@ use crate::http::wire::report::{Reuse, finish_reason};
 use crate::http::wire::sampling::SamplingParams;
 use crate::http::wire::tools::ToolChoiceFields;
 use crate::http::wire::turn::{ConversationFields, SelectorFields};
-use crate::service::{self, Completion, Input, Output, Service};
+use crate::service::{self, Completion, Input, Output};
 
 #[derive(Deserialize, ToSchema)]
 struct RestoreFields {
@@ -64,18 +64,10 @@ impl Continuation {
     }
 
     fn expect_none(&self) -> ApiResult<()> {
-        match self
-            .given_inputs()
-            .first()
-            .copied()
-            .or(self.own.max_new_tokens.map(|_| "max_new_tokens"))
-        {
-            Some(field) => Err(ApiError::invalid(
-                field,
-                "nothing is generated without `create_new_request: true`",
-            )),
-            None => Ok(()),
-        }
+        let limit = self.own.max_new_tokens.map(|_| "max_new_tokens");
+        let given = self.given_inputs().first().copied().or(limit);
+        let problem = "nothing is generated without `create_new_request: true`";
+        given.map_or(Ok(()), |field| Err(ApiError::invalid(field, problem)))
     }
 
     fn read(self, logprobs: Option<u32>) -> ApiResult<(Input, Output)> {
@@ -93,15 +85,8 @@ impl Continuation {
         let tool_choice =
             self.tools.choice(if let Input::Chat(chat) = &input { &chat.tools } else { &[] })?;
         let output = self.own.sampling_params.unwrap_or_default().output()?;
-        Ok((
-            input,
-            Output {
-                max_tokens: self.own.max_new_tokens.or(output.max_tokens),
-                logprobs,
-                tool_choice,
-                ..output
-            },
-        ))
+        let max_tokens = self.own.max_new_tokens.or(output.max_tokens);
+        Ok((input, Output { max_tokens, logprobs, tool_choice, ..output }))
     }
 }
 
@@ -118,8 +103,7 @@ impl Continuation {
     responses((status = 200, description = "The state was loaded.", body = Restored))
 )]
 pub async fn restore(
-    State(service): State<Service>,
-    Call(caller, body): Call<RestoreRequest>,
+    SnapshotCall(snapshots, body): SnapshotCall<RestoreRequest>,
 ) -> ApiResult<Json<Restored>> {
     let (conversation, rid) = body.conversation.names()?;
     let chat_logprobs = body.chat_logprobs.wanted()?;
@@ -129,20 +113,14 @@ pub async fn restore(
         }
         _ => body.continuation.expect_none().map(|()| None)?,
     };
-    let selector = body.selector.selector()?;
-    let request = service::RestoreRequest {
-        rid,
-        conversation,
-        selector,
-        rebuild: body.own.rebuild,
-        continuation,
-    };
-    let restored = service.restore(&caller.tenant, request).await?;
+    let (selector, rebuild) = (body.selector.selector()?, body.own.rebuild);
+    let request = service::RestoreRequest { rid, conversation, selector, rebuild, continuation };
+    let restored = snapshots.restore(request).await?;
 
     let snapshot = restored.snapshot;
     let state_id = restored.head.to_string();
     let rebuilt = restored.reuse.miss_reason == Some(service::MissReason::Rebuilt);
-    let vocabulary = &service.model().vocabulary;
+    let vocabulary = &snapshots.service.model().vocabulary;
     let generated =
         |done| Continued::of(done, vocabulary, chat_logprobs.is_some(), &body.sglang_logprobs);
     Ok(Json(Restored {

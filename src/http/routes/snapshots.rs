@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::State;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::http::body::{Call, request};
+use super::SnapshotCall;
+use crate::http::body::request;
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
-use crate::http::wire::check::{at_most, name};
+use crate::http::wire::check::{at_most, ensure, name};
 use crate::http::wire::record::{PageFields, Record};
 use crate::http::wire::turn::{ConversationFields, GuardFields, SelectorFields};
-use crate::service::{self, Service};
+use crate::service::{self};
 
 #[derive(Deserialize, ToSchema)]
 struct SaveFields {
@@ -51,8 +51,7 @@ pub struct Saved {
     responses((status = 200, description = "Durable.", body = Saved))
 )]
 pub async fn save(
-    State(service): State<Service>,
-    Call(caller, body): Call<SaveRequest>,
+    SnapshotCall(snapshots, body): SnapshotCall<SaveRequest>,
 ) -> ApiResult<Json<Saved>> {
     let (conversation, rid) = body.conversation.names()?;
     let label = body.own.snapshot_id.filter(|label| !label.is_empty());
@@ -69,7 +68,7 @@ pub async fn save(
         ttl: ttl.transpose()?,
         if_state: body.guard.state()?,
     };
-    let saved = service.save(&caller.tenant, request).await?;
+    let saved = snapshots.save(request).await?;
     let note = if saved.recomputed {
         "; its few tokens had left memory, and were computed again"
     } else {
@@ -103,12 +102,10 @@ pub struct SnapshotPage {
     responses((status = 200, description = "One page.", body = SnapshotPage))
 )]
 pub async fn list(
-    State(service): State<Service>,
-    Call(caller, body): Call<ListSnapshotsRequest>,
+    SnapshotCall(snapshots, body): SnapshotCall<ListSnapshotsRequest>,
 ) -> ApiResult<Json<SnapshotPage>> {
     let (limit, cursor) = body.page.page()?;
-    let page =
-        service.snapshots(&caller.tenant, body.conversation.required()?, limit, cursor).await?;
+    let page = snapshots.list(body.conversation.required()?, limit, cursor).await?;
     let snapshots = page.items.into_iter().map(Record::from).collect();
     Ok(Json(SnapshotPage { success: true, snapshots, next_cursor: page.next_cursor }))
 }
@@ -141,12 +138,10 @@ struct RecordWithTokens {
     responses((status = 200, description = "The record.", body = SnapshotInfo))
 )]
 pub async fn info(
-    State(service): State<Service>,
-    Call(caller, body): Call<SnapshotInfoRequest>,
+    SnapshotCall(snapshots, body): SnapshotCall<SnapshotInfoRequest>,
 ) -> ApiResult<Json<SnapshotInfo>> {
-    let (snapshot, fill_ids) = service
-        .snapshot(&caller.tenant, body.conversation.required()?, body.selector.selector()?)
-        .await?;
+    let (snapshot, fill_ids) =
+        snapshots.info(body.conversation.required()?, body.selector.selector()?).await?;
     let record = Record::from(snapshot);
     Ok(Json(SnapshotInfo {
         success: true,
@@ -184,20 +179,15 @@ pub struct Forked {
     responses((status = 200, description = "The fork's record.", body = Forked))
 )]
 pub async fn fork(
-    State(service): State<Service>,
-    Call(caller, body): Call<ForkRequest>,
+    SnapshotCall(snapshots, body): SnapshotCall<ForkRequest>,
 ) -> ApiResult<Json<Forked>> {
     let from = body.conversation.required()?;
     let to = name("to_conversation_id", body.own.to_conversation_id)?;
     let branch = name("to_branch_name", body.own.to_branch_name)?;
-    if to.is_none() && branch.is_none() {
-        return Err(ApiError::invalid(
-            "to_conversation_id",
-            "this field, or `to_branch_name`, is required",
-        ));
-    }
+    let named = to.is_some() || branch.is_some();
+    ensure(named, "to_conversation_id", "this field, or `to_branch_name`, is required")?;
     let to = to.unwrap_or_else(|| from.clone());
-    let fork = service.fork(&caller.tenant, from, body.selector.selector()?, to, branch).await?;
+    let fork = snapshots.fork(from, body.selector.selector()?, to, branch).await?;
     Ok(Json(Forked { success: true, metadata: fork.into() }))
 }
 
@@ -223,17 +213,12 @@ pub struct SnapshotDeleted {
     responses((status = 200, description = "Gone.", body = SnapshotDeleted))
 )]
 pub async fn delete(
-    State(service): State<Service>,
-    Call(caller, body): Call<DeleteSnapshotRequest>,
+    SnapshotCall(snapshots, body): SnapshotCall<DeleteSnapshotRequest>,
 ) -> ApiResult<Json<SnapshotDeleted>> {
     let conversation = body.conversation.required()?;
-    let selector = body.selector.selector()?.ok_or_else(|| {
-        ApiError::invalid(
-            "turn_number",
-            "this field, or `branch_name`, is required; /delete_conversation deletes all",
-        )
-    })?;
+    let problem = "this field, or `branch_name`, is required; /delete_conversation deletes all";
+    let selector = body.selector.selector()?.ok_or(ApiError::invalid("turn_number", problem))?;
     let message = format!("deleted {selector}");
-    service.delete_snapshot(&caller.tenant, conversation, selector, body.guard.state()?).await?;
+    snapshots.delete_snapshot(conversation, selector, body.guard.state()?).await?;
     Ok(Json(SnapshotDeleted { success: true, deleted: true, message }))
 }

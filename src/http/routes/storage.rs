@@ -5,11 +5,11 @@ use axum::extract::State;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::http::body::Call;
+use super::SnapshotCall;
 use crate::http::error::ApiResult;
 use crate::http::wire::record::Place;
 use crate::http::wire::turn::ConversationFields;
-use crate::service::{AnyWorker, Damaged, Service};
+use crate::service::{Control, Damaged};
 
 #[derive(Serialize, ToSchema)]
 pub struct Verification {
@@ -35,10 +35,9 @@ struct Damage {
     responses((status = 200, description = "What was found.", body = Verification))
 )]
 pub async fn verify(
-    State(service): State<Service>,
-    Call(caller, body): Call<ConversationFields>,
+    SnapshotCall(snapshots, body): SnapshotCall<ConversationFields>,
 ) -> ApiResult<Json<Verification>> {
-    let verified = service.verify(&caller.tenant, body.optional()?).await?;
+    let verified = snapshots.verify(body.optional()?).await?;
     let damage = |found: Damaged| Damage {
         place: Place::new(&found.conversation, &found.selector),
         problem: found.problem,
@@ -82,10 +81,9 @@ struct TierUse {
     responses((status = 200, description = "The figures.", body = Stats))
 )]
 pub async fn stats(
-    State(service): State<Service>,
-    Call(caller, body): Call<ConversationFields>,
+    SnapshotCall(snapshots, body): SnapshotCall<ConversationFields>,
 ) -> ApiResult<Json<Stats>> {
-    let stats = service.stats(&caller.tenant, body.optional()?).await?;
+    let stats = snapshots.stats(body.optional()?).await?;
     let usage = stats.usage;
     Ok(Json(Stats {
         success: true,
@@ -112,7 +110,7 @@ pub struct Flushed {
     method(get, post), path = "/flush_cache", tag = "Operation",
     responses((status = 200, description = "Emptied.", body = Flushed))
 )]
-pub async fn flush(State(worker): State<AnyWorker>) -> ApiResult<Json<Flushed>> {
-    worker.flush_cache().await?;
+pub async fn flush(State(control): State<Control>) -> ApiResult<Json<Flushed>> {
+    control.backend.flush_cache().await?;
     Ok(Json(Flushed { success: true, message: "the resident slots and the RAM tier are empty" }))
 }

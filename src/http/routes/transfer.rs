@@ -13,12 +13,13 @@ use tokio::io::AsyncRead;
 use tokio_util::io::StreamReader;
 use utoipa::ToSchema;
 
+use super::SnapshotCall;
 use crate::http::body::{Call, request};
 use crate::http::error::ApiResult;
 use crate::http::limits;
 use crate::http::wire::record::Record;
 use crate::http::wire::turn::{ConversationFields, SelectorFields};
-use crate::service::Service;
+use crate::service::{Service, Snapshots};
 
 request!(ExportRequest { conversation: ConversationFields, selector: SelectorFields });
 
@@ -32,12 +33,9 @@ request!(ExportRequest { conversation: ConversationFields, selector: SelectorFie
     responses((status = 200, description = "A self-contained file.", content_type = "application/octet-stream"))
 )]
 pub async fn export(
-    State(service): State<Service>,
-    Call(caller, body): Call<ExportRequest>,
+    SnapshotCall(snapshots, body): SnapshotCall<ExportRequest>,
 ) -> ApiResult<impl IntoResponse> {
-    let bytes = service
-        .export(&caller.tenant, body.conversation.required()?, body.selector.selector()?)
-        .await?;
+    let bytes = snapshots.export(body.conversation.required()?, body.selector.selector()?).await?;
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], Body::from_stream(bytes)))
 }
 
@@ -59,10 +57,11 @@ pub struct Imported {
 pub async fn import(State(service): State<Service>, request: Request) -> ApiResult<Json<Imported>> {
     let (parts, body) = request.into_parts();
     let Call(caller, query) = Call::<ConversationFields>::from_query(&parts)?;
-    let snapshots = service.import(&caller.tenant, query.optional()?, reader(body)).await?;
+    let snapshots = Snapshots { service, tenant: caller.tenant };
+    let imported = snapshots.import(query.optional()?, reader(body)).await?;
     Ok(Json(Imported {
         success: true,
-        snapshots: snapshots.into_iter().map(Record::from).collect(),
+        snapshots: imported.into_iter().map(Record::from).collect(),
     }))
 }
 

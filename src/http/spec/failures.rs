@@ -118,10 +118,8 @@ mod tests {
     #[test]
     fn the_spec_and_the_manual_have_every_code() {
         let listed: BTreeSet<_> = catalogue().iter().map(|(error, _)| error.code).collect();
-
-        let arms = include_str!("../../domain/error.rs").split("=> \"").skip(1);
-        let kinds = arms.filter_map(|rest| rest.split('"').next());
-        assert_eq!(listed, kinds.chain(["forbidden", "internal"]).collect());
+        let kinds = <ErrorKind as strum::VariantNames>::VARIANTS.iter().copied();
+        assert_eq!(listed, kinds.chain(["forbidden"]).collect());
 
         let manual = include_str!("../../../docs/api.md");
         for (error, _) in catalogue() {

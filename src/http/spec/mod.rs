@@ -148,7 +148,7 @@ fn add_level(operation: &mut Value, level: Level) {
     let own = operation["description"].as_str().unwrap_or_default();
     operation["description"] = format!("{own}\n\n{who}").trim_start().into();
     operation["security"] = keys.iter().map(|&key| json!({key: []})).collect();
-    operation["x-auth-level"] = level.name().into();
+    operation["x-auth-level"] = <&str>::from(level).into();
     if matches!(level, Level::Generation | Level::Snapshot) {
         let description = "With the admin key: the tenant to act for. Also a field of the body.";
         let parameter = json!({"name": "tenant", "in": "query", "description": description, "schema": {"type": "string"}});

@@ -13,6 +13,10 @@ pub fn name<T: FromStr<Err = Error>>(field: &str, text: Option<String>) -> ApiRe
     text.map(|text| text.parse().map_err(|error| ApiError::invalid(field, error))).transpose()
 }
 
+pub fn ensure(holds: bool, field: &str, problem: impl Display) -> ApiResult<()> {
+    holds.then_some(()).ok_or_else(|| ApiError::invalid(field, problem))
+}
+
 pub fn required<T>(field: &str, value: Option<T>) -> ApiResult<T> {
     value.ok_or_else(|| ApiError::invalid(field, "this field is required"))
 }
@@ -32,13 +36,7 @@ pub fn within<T: PartialOrd + Display>(
 }
 
 pub fn at_most(field: &str, count: usize, limit: usize, unit: &str) -> ApiResult<()> {
-    if count > limit {
-        return Err(ApiError::invalid(
-            field,
-            format_args!("{count} {unit} are over the limit of {limit}"),
-        ));
-    }
-    Ok(())
+    ensure(count <= limit, field, format_args!("{count} {unit} are over the limit of {limit}"))
 }
 
 /// Bounds a value by its size as compact JSON.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::check::{at_most, json_at_most, required};
+use super::check::{at_most, ensure, json_at_most, required};
 use super::tools;
 use crate::domain::{Chat, Message, Role, ToolCall};
 use crate::http::body::TextOrList;
@@ -27,12 +27,7 @@ pub struct ChatFields {
 impl ChatFields {
     pub fn chat(self) -> ApiResult<Chat> {
         let messages = required("messages", self.messages)?;
-        if messages.is_empty() {
-            return Err(ApiError::invalid(
-                "messages",
-                "the list is empty; send at least one message",
-            ));
-        }
+        ensure(!messages.is_empty(), "messages", "the list is empty; send at least one message")?;
         at_most("messages", messages.len(), limits::MESSAGES, "messages")?;
         Ok(Chat {
             messages: messages

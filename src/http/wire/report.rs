@@ -4,7 +4,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::domain::{FinishReason, Tier};
-use crate::service::{Completion, History, MissReason, ReuseReport};
+use crate::service::{Completion, ReuseReport};
 
 #[derive(Clone, Serialize, ToSchema)]
 pub struct Report {
@@ -71,11 +71,8 @@ impl From<ReuseReport> for Reuse {
             reused_tokens: report.reused_tokens,
             computed_tokens: report.computed_tokens,
             diverged_at: report.diverged_at,
-            miss_reason: report.miss_reason.map(MissReason::name),
-            history: match report.history {
-                History::Full => "full",
-                History::Append => "append",
-            },
+            miss_reason: report.miss_reason.map(Into::into),
+            history: report.history.into(),
         }
     }
 }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::check::{at_most, json_at_most, required, within};
+use super::check::{at_most, ensure, json_at_most, required, within};
 use crate::domain::{Token, parse_json};
 use crate::http::body::{TextOrList, TextOrObject};
 use crate::http::error::{ApiError, ApiResult};
@@ -85,9 +85,7 @@ impl FormatKind {
             (Self::JsonObject, None) => return Ok(OutputFormat::JsonObject),
             (_, schema) => required(field, schema)?,
         };
-        if !schema.is_object() {
-            return Err(ApiError::invalid(field, "a JSON Schema must be an object"));
-        }
+        ensure(schema.is_object(), field, "a JSON Schema must be an object")?;
         json_at_most(field, &schema, limits::SCHEMA_BYTES)?;
         Ok(OutputFormat::JsonSchema(schema))
     }
@@ -128,13 +126,8 @@ fn logit_bias(biases: BTreeMap<String, f32>) -> ApiResult<Vec<(Token, f32)>> {
     at_most("logit_bias", biases.len(), limits::TOKEN_RULES, "tokens")?;
     let entry = |(token, bias): (String, f32)| {
         within("logit_bias", Some(bias), -100.0..=100.0)?;
-        Ok((
-            token
-                .trim()
-                .parse()
-                .map_err(|_| ApiError::invalid("logit_bias", "each key must be a token id"))?,
-            bias,
-        ))
+        let unparsed = |_| ApiError::invalid("logit_bias", "each key must be a token id");
+        Ok((token.trim().parse().map_err(unparsed)?, bias))
     };
     biases.into_iter().map(entry).collect()
 }
@@ -143,12 +136,8 @@ fn stop_strings(mut stop: Vec<String>) -> ApiResult<Vec<String>> {
     // Forms send an empty one for none.
     stop.retain(|text| !text.is_empty());
     at_most("stop", stop.len(), limits::STOP_STRINGS, "strings")?;
-    at_most(
-        "stop",
-        stop.iter().map(String::len).max().unwrap_or(0),
-        limits::STOP_STRING_BYTES,
-        "bytes",
-    )?;
+    let longest = stop.iter().map(String::len).max().unwrap_or(0);
+    at_most("stop", longest, limits::STOP_STRING_BYTES, "bytes")?;
     Ok(stop)
 }
 
@@ -156,15 +145,11 @@ fn format(
     openai: Option<ResponseFormat>,
     sglang: Option<TextOrObject<Map<String, Value>>>,
 ) -> ApiResult<OutputFormat> {
+    let both = openai.is_some() && sglang.is_some();
+    ensure(!both, "json_schema", "give this or `response_format`, not both")?;
     let schema = match (openai, sglang) {
         (None, None) => return Ok(OutputFormat::Text),
-        (Some(_), Some(_)) => {
-            return Err(ApiError::invalid(
-                "json_schema",
-                "give this or `response_format`, not both",
-            ));
-        }
-        (Some(format), None) => {
+        (Some(format), _) => {
             let schema = format.json_schema.and_then(|named| named.schema).or(format.schema);
             return format.r#type.with("response_format.json_schema.schema", schema);
         }

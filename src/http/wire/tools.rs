@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::check::{at_most, json_at_most, required};
+use super::check::{at_most, ensure, json_at_most, required};
 use crate::http::body::TextOrObject;
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
@@ -34,12 +34,10 @@ fn definition(field: &str, mut tool: Map<String, Value>) -> ApiResult<Value> {
         _ => tool,
     };
     function.retain(|_, value| !value.is_null());
-    if function.get("name").and_then(Value::as_str).is_none_or(str::is_empty) {
-        return Err(ApiError::invalid(field, "a function needs a `name`"));
-    }
-    if function.get("parameters").is_some_and(|schema| !schema.is_object()) {
-        return Err(ApiError::invalid(field, "`parameters` must be a JSON Schema, as an object"));
-    }
+    let name = function.get("name").and_then(Value::as_str);
+    ensure(name.is_some_and(|name| !name.is_empty()), field, "a function needs a `name`")?;
+    let is_schema = function.get("parameters").is_none_or(Value::is_object);
+    ensure(is_schema, field, "`parameters` must be a JSON Schema, as an object")?;
     let tool = json!({"type": "function", "function": function});
     json_at_most(field, &tool, limits::SCHEMA_BYTES)?;
     Ok(tool)

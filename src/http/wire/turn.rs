@@ -133,7 +133,7 @@ impl TurnFields {
             Some(ReuseMode::Off) => ReusePolicy::Off,
             Some(ReuseMode::Require) => ReusePolicy::Require,
         };
-        let caching = Caching { salt: cache_salt, reuse, keep_nothing: store == Some(false) };
+        let caching = Caching { salt: cache_salt, reuse, store_nothing: store == Some(false) };
         Ok(GenerateRequest { tenant: caller.tenant, rid, input, output, turn, caching })
     }
 }

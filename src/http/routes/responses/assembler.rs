@@ -82,7 +82,7 @@ impl Assembler {
 
     pub fn push(&mut self, event: Event) {
         match event {
-            Event::Delta(delta) => self.step(delta),
+            Event::Delta(delta) => self.add(delta),
             Event::Done(completion) => self.finish(&completion),
         }
     }
@@ -102,7 +102,7 @@ impl Assembler {
         self.response
     }
 
-    fn step(&mut self, delta: Delta) {
+    fn add(&mut self, delta: Delta) {
         self.pending_logprobs
             .extend(delta.logprob.map(|logprob| Logprob::new(&self.vocabulary, &logprob)));
         for fragment in delta.fragments {
@@ -150,10 +150,8 @@ impl Assembler {
             let open = OpenItem { kind, text: String::new(), logprobs: Vec::new() };
             self.emit_item("response.output_item.added", Status::InProgress, open.body(Vec::new()));
             if let part @ Some(_) = open.part() {
-                self.emit(
-                    "response.content_part.added",
-                    EventFields { part, ..self.within(&open) },
-                );
+                let fields = EventFields { part, ..self.within(&open) };
+                self.emit("response.content_part.added", fields);
             }
             self.open = Some(open);
         }
@@ -170,10 +168,8 @@ impl Assembler {
             Kind::Call { .. } => self.emit("response.function_call_arguments.delta", fields),
             Kind::Message => {
                 open.logprobs.extend_from_slice(&logprobs);
-                self.emit(
-                    "response.output_text.delta",
-                    EventFields { logprobs: Some(logprobs), ..fields },
-                );
+                let fields = EventFields { logprobs: Some(logprobs), ..fields };
+                self.emit("response.output_text.delta", fields);
             }
         }
         self.open = Some(open);
@@ -187,10 +183,8 @@ impl Assembler {
                 self.emit("response.reasoning_text.done", EventFields { text, ..fields })
             }
             Kind::Message => {
-                self.emit(
-                    "response.output_text.done",
-                    EventFields { text, logprobs: Some(open.logprobs.clone()), ..fields },
-                );
+                let fields = EventFields { text, logprobs: Some(open.logprobs.clone()), ..fields };
+                self.emit("response.output_text.done", fields);
             }
             Kind::Call { name, .. } => {
                 let fields = EventFields { name: Some(name.clone()), arguments: text, ..fields };
@@ -200,11 +194,8 @@ impl Assembler {
         if let part @ Some(_) = open.part() {
             self.emit("response.content_part.done", EventFields { part, ..self.within(&open) });
         }
-        let item = self.emit_item(
-            "response.output_item.done",
-            status,
-            open.body(Vec::from_iter(open.part())),
-        );
+        let body = open.body(Vec::from_iter(open.part()));
+        let item = self.emit_item("response.output_item.done", status, body);
         self.response.output.push(item);
     }
 
@@ -225,18 +216,16 @@ impl Assembler {
     fn emit_item(&mut self, r#type: &'static str, status: Status, body: ItemBody) -> OutputItem {
         let item = OutputItem { id: self.item_id(), status, body };
         let output_index = Some(self.response.output.len());
-        self.emit(
-            r#type,
-            EventFields { output_index, item: Some(item.clone()), ..EventFields::default() },
-        );
+        let fields =
+            EventFields { output_index, item: Some(item.clone()), ..EventFields::default() };
+        self.emit(r#type, fields);
         item
     }
 
     fn emit_response(&mut self, r#type: &'static str) {
-        self.emit(
-            r#type,
-            EventFields { response: Some(self.response.clone()), ..EventFields::default() },
-        );
+        let fields =
+            EventFields { response: Some(self.response.clone()), ..EventFields::default() };
+        self.emit(r#type, fields);
     }
 
     fn emit(&mut self, r#type: &'static str, fields: EventFields) {

@@ -16,19 +16,20 @@ use utoipa::ToSchema;
 use self::assembler::Assembler;
 use self::input::InputItem;
 use self::output::{Echo, ResponseObject, StreamEvent};
+use super::SnapshotCall;
 use crate::domain::Chat;
 use crate::http::auth::Caller;
 use crate::http::body::{Call, TextOrList, request};
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
 use crate::http::sse::{self, Frame};
-use crate::http::wire::check::{json_at_most, name, required};
+use crate::http::wire::check::{ensure, json_at_most, name, required};
 use crate::http::wire::messages::template_arguments;
 use crate::http::wire::sampling::{FormatKind, SamplingParams};
 use crate::http::wire::tools::{self, ToolChoiceFields};
 use crate::http::wire::turn::TurnFields;
 use crate::http::wire::{logprobs, refused};
-use crate::service::{Event, GenerateRequest, Input, ResponseOptions, Service};
+use crate::service::{self, Event, GenerateRequest, Input, ResponseOptions, Service};
 
 #[derive(Deserialize, ToSchema)]
 struct ResponseFields {
@@ -89,12 +90,8 @@ impl ResponseRequest {
         let own = self.own;
         let previous = name("previous_response_id", own.previous_response_id)?;
         let messages = own.input.map(input::messages).transpose()?.unwrap_or_default();
-        if messages.is_empty() && previous.is_none() {
-            return Err(ApiError::invalid(
-                "input",
-                "this field, or `previous_response_id`, is required",
-            ));
-        }
+        let given = !messages.is_empty() || previous.is_some();
+        ensure(given, "input", "this field, or `previous_response_id`, is required")?;
         let chat = Chat {
             messages,
             tools: tools::definitions(own.tools.unwrap_or_default())?,
@@ -146,7 +143,7 @@ pub async fn create(
 ) -> ApiResult<Response> {
     let streamed = body.own.stream == Some(true);
     let (request, echo) = body.read(caller)?;
-    let mut generation = service.generate(request).await?;
+    let mut generation = service::generate(&service, request).await?;
     let response = ResponseObject::new(&generation.rid, &service.model().served_name, echo);
     let mut assembler = Assembler::new(response, service.model().vocabulary.clone());
     if streamed {
@@ -189,13 +186,10 @@ pub struct ResponseDeleted {
     responses((status = 200, description = "Gone.", body = ResponseDeleted))
 )]
 pub async fn delete(
-    State(service): State<Service>,
     id: Result<Path<String>, PathRejection>,
-    Call(caller, _): Call<IgnoredAny>,
+    SnapshotCall(snapshots, _): SnapshotCall<IgnoredAny>,
 ) -> ApiResult<Json<ResponseDeleted>> {
     let Path(id) = id.map_err(|error| ApiError::invalid("id", error))?;
-    service
-        .delete_response(&caller.tenant, &required("id", name("id", Some(id.clone()))?)?)
-        .await?;
+    snapshots.delete_response(&required("id", name("id", Some(id.clone()))?)?).await?;
     Ok(Json(ResponseDeleted { id, object: "response", deleted: true }))
 }

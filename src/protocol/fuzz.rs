@@ -1,0 +1,130 @@
+//! Frames, in both directions. The parts are the bytes that arrive first, and then bodies,
+//! which get their lengths.
+
+use std::io;
+use std::time::Duration;
+
+use futures_util::{FutureExt, stream};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio_util::io::StreamReader;
+
+use crate::config::{CacheType, EngineConfig};
+use crate::domain::{
+    Constraint, ErrorKind, FinishReason, Form, TokenKind, TokenLogprob, Vocabulary,
+};
+use crate::layout::fuzz::layouts;
+use crate::protocol::*;
+
+pub fn seeds() -> Vec<Vec<Vec<u8>>> {
+    fn seed<T: Serialize>(messages: impl IntoIterator<Item = T>) -> Vec<Vec<u8>> {
+        let mut frames = messages.into_iter().map(|message| encode(&message));
+        frames.next().into_iter().chain(frames.map(|frame| frame[4..].to_vec())).collect()
+    }
+    vec![seed(commands()), seed(events())]
+}
+
+fn engine() -> EngineConfig {
+    EngineConfig {
+        context_length: Some(64),
+        slots: 2,
+        threads: 2,
+        gpu_layers: -1,
+        cache_type: CacheType::F16,
+        memory_saver: false,
+        forward_pass_metrics: true,
+    }
+}
+
+fn ready() -> Ready {
+    let mut vocabulary = Vocabulary::default();
+    vocabulary.push(b"a", TokenKind::Text);
+    Ready {
+        engine: engine(),
+        context_length: 64,
+        lane_bytes: 1 << 20,
+        layout: layouts().pop().unwrap(),
+        vocabulary,
+        chat_template: Some("{{ messages }}".into()),
+        bos: "<s>".into(),
+        eos: "</s>".into(),
+        cpu_features: vec!["AVX2".into()],
+    }
+}
+
+fn commands() -> impl Iterator<Item = Command> {
+    let start = Start { slot: 1, at: 2, from: Origin::Lane(300) };
+    let form = Form { prefix: "<".into(), schema: "{}".into(), suffix: ">".into() };
+    let goal = Goal::Generate(Decoding {
+        logit_bias: vec![(1, -2.0)],
+        stop: vec!["\n".into()],
+        constraint: Some(Constraint { forms: vec![form], after: Some("</think>".into()) }),
+        ..Decoding::default()
+    });
+    let calls = [
+        Launch { model: "model.gguf".into(), engine: engine() }.into(),
+        Tokenize { text: "Hi".into(), add_special: true }.into(),
+        Detokenize { tokens: vec![1, 70_000], skip_special: false }.into(),
+        start.into(),
+        Job { start, tokens: vec![1; 4], checkpoints: vec![3], goal, capture: true }.into(),
+        Memory::Weights.into(),
+    ];
+    let signals = [Signal::Abort, Signal::Capture, Signal::Proceed].map(|make| make(CallId(1)));
+    let signals = signals.into_iter().chain([Signal::Freeze(true)]).map(Command::Signal);
+    signals.chain([Command::Ping]).chain(calls.map(|call| Command::Call(CallId(1), call)))
+}
+
+fn events() -> impl Iterator<Item = Event> {
+    let progress = || Progress {
+        tokens: vec![1, 2],
+        evaluated: 1,
+        blob: Some(9),
+        checkpoints: vec![(1, 9..20)],
+    };
+    let logprob = Some(TokenLogprob { token: 1, logprob: -0.5, top: vec![(1, -0.5)] });
+    let finish = Finish {
+        reason: FinishReason::StopString("\n".into()),
+        text: "a".into(),
+        embedding: Some(vec![0.5]),
+        reused: 1,
+        computed: 1,
+        progress: progress(),
+    };
+    let replies = [
+        Err(ErrorKind::Unavailable.because("away")),
+        Ok(Launch::pack(ready())),
+        Ok(Tokenize::pack(vec![1, 2])),
+        Ok(Job::pack(JobEvent::Started)),
+        Ok(Job::pack(JobEvent::Sampled(Sampled { token: 1, logprob, text: "a".into() }))),
+        Ok(Job::pack(JobEvent::Captured(progress()))),
+        Ok(Job::pack(JobEvent::Finished(Box::new(finish)))),
+    ];
+    let jobs = vec![Share { prompt_tokens: 3, cached: 1, computed: 2 }];
+    let pass = Event::ForwardPass(ForwardPass { wall_time: Duration::from_millis(1500), jobs });
+    replies.map(|reply| Event::Reply(CallId(1), reply)).into_iter().chain([pass, Event::Alive])
+}
+
+pub fn run(parts: &[&[u8]]) -> bool {
+    let mut wire = parts[0].to_vec();
+    for body in &parts[1..] {
+        wire.extend([&(body.len() as u32).to_le_bytes(), *body].concat());
+    }
+    read::<Command>(&wire) | read::<Event>(&wire)
+}
+
+/// Whether it is all messages of this kind. Both readers must agree, however the bytes arrive.
+fn read<T: Serialize + DeserializeOwned>(mut wire: &[u8]) -> bool {
+    let arrivals = wire.chunks(1 + wire.len() % 61).map(io::Result::Ok);
+    let mut trickle = StreamReader::new(stream::iter(arrivals));
+    let outcome = |read: io::Result<T>| read.map(|it| encode(&it)).map_err(|error| error.kind());
+    let mut sound = true;
+    while !wire.is_empty() {
+        let message = outcome(read_frame(&mut wire));
+        assert_eq!(outcome(read_frame_async(&mut trickle).now_or_never().unwrap()), message);
+        match message {
+            Ok(frame) => assert_eq!(outcome(read_frame(&mut &frame[..])), Ok(frame)),
+            Err(_) => sound = false,
+        }
+    }
+    sound
+}

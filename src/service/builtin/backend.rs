@@ -1,0 +1,194 @@
+//! The built-in worker behind the `Backend` trait: the present process, and what outlives it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use parking_lot::RwLock;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use super::worker::Worker;
+use crate::config::{Config, StoreConfig};
+use crate::domain::{ConversationId, Error, ErrorKind, RequestId, Result, Tenant, Token};
+use crate::model::ModelFile;
+use crate::protocol::{Launch, Memory, Signal};
+use crate::service::lifecycle::{
+    Admission, Backend, MemoryTag, PauseMode, SAMPLE_TOKENS, Tags, WorkerFacts,
+};
+use crate::service::{ModelInfo, blocking, joined, no_store};
+use crate::store::{PinnedState, Store, TenantStore};
+use crate::supervisor::{PassObserver, Spawned, spawn};
+use crate::sys::trim_heap;
+use crate::telemetry::{Gauges, Metrics};
+
+/// A token this recent shows that generation works.
+const JUST_NOW: Duration = Duration::from_secs(1);
+/// How long a health check waits for a busy worker's next token.
+const HEALTH_DEADLINE: Duration = Duration::from_secs(20);
+
+pub struct Builtin {
+    pub model: Arc<ModelInfo>,
+    pub launch: Launch,
+    pub last_token: watch::Sender<Option<Instant>>,
+    file: ModelFile,
+    watchdog: Duration,
+    on_pass: PassObserver,
+    /// The present process, and the vector instructions that it reported.
+    worker: RwLock<(Arc<Worker>, Vec<String>)>,
+    /// Empty until the site is bound, and for good if persistence is off.
+    store: RwLock<Option<Store>>,
+}
+
+impl Builtin {
+    pub async fn start(
+        file: ModelFile,
+        config: &Config,
+        on_pass: PassObserver,
+    ) -> anyhow::Result<Self> {
+        let launch = Launch { model: file.path.clone(), engine: config.engine.clone() };
+        let Spawned { link, ready, lanes } = spawn(&launch, config.watchdog, &on_pass).await?;
+        Ok(Self {
+            worker: RwLock::new((Worker::new(link, lanes), ready.cpu_features.clone())),
+            model: Arc::new(ModelInfo::new(config, file.clone(), ready)?),
+            launch,
+            last_token: watch::Sender::new(None),
+            file,
+            watchdog: config.watchdog,
+            on_pass,
+            store: RwLock::default(),
+        })
+    }
+
+    pub fn worker(&self) -> Arc<Worker> {
+        self.worker.read().0.clone()
+    }
+
+    pub fn store(&self, tenant: &Tenant) -> Result<TenantStore> {
+        Ok(self.store.read().as_ref().ok_or_else(no_store)?.tenant(tenant))
+    }
+
+    pub async fn response(&self, tenant: &Tenant, id: &RequestId) -> Result<PinnedState> {
+        let (store, conversation) = (self.store(tenant)?, ConversationId::of_response(id));
+        blocking(move || store.head(&conversation)).await?.ok_or_else(|| {
+            let id = id.as_str();
+            ErrorKind::NotFound.because(format!(
+                "no response {id:?} is stored; it was deleted, expired or never stored"
+            ))
+        })
+    }
+
+    /// States are stamped with the digest taken at launch, so no other weights may be loaded.
+    async fn check_model(&self) -> Result<()> {
+        let file = self.file.clone();
+        let changed = |error| ErrorKind::Incompatible.because(format!("{error:#}"));
+        blocking(move || file.check_unchanged().map_err(changed)).await
+    }
+}
+
+#[async_trait]
+impl Backend for Builtin {
+    /// `spawn` has checked that the worker runs with the settings of `launch`.
+    fn facts(&self) -> WorkerFacts {
+        let (worker, cpu_features) = self.worker.read().clone();
+        WorkerFacts {
+            pid: worker.link.pid,
+            served_name: self.model.served_name.clone(),
+            context_length: self.model.context_length,
+            cpu_features,
+            memory_saver: self.launch.engine.memory_saver,
+            forward_pass_metrics: self.launch.engine.forward_pass_metrics,
+            capture_tags: &MemoryTag::ALL,
+        }
+    }
+
+    async fn open_store(&self, config: StoreConfig, quotas: Vec<(Tenant, u64)>) -> Result<()> {
+        *self.store.write() = Some(blocking(move || Store::open(&config, quotas)).await?);
+        Ok(())
+    }
+
+    async fn died(&self) -> Error {
+        self.worker().link.died().await
+    }
+
+    async fn restart(&self) -> anyhow::Result<()> {
+        self.worker().link.stop().await;
+        self.check_model().await?;
+        let Spawned { link, ready, lanes } =
+            spawn(&self.launch, self.watchdog, &self.on_pass).await?;
+        *self.worker.write() = (Worker::new(link, lanes), ready.cpu_features);
+        Ok(())
+    }
+
+    /// A retracted request could only come back to the state that it has, so it stays in its slot.
+    async fn set_paused(&self, mode: Option<PauseMode>) -> Result<()> {
+        self.worker().link.signal(Signal::Freeze(mode.is_some()));
+        Ok(())
+    }
+
+    async fn set_released(&self, from: &Tags, to: &Tags) -> Result<()> {
+        // The engine's caches and compute buffers are one object, and it refers to the weights.
+        let memory = match to {
+            tags if tags.contains(&MemoryTag::Weights) => Memory::Nothing,
+            tags if tags.is_empty() => Memory::Everything,
+            _ => Memory::Weights,
+        };
+        if to.is_subset(from) {
+            self.check_model().await?;
+        } else if let Err(error) = self.flush_cache().await {
+            tracing::warn!(%error, "state that cannot be written stays in RAM during the release");
+        }
+        self.worker().link.call(memory).next().await.map(|()| trim_heap())
+    }
+
+    /// Empties the slots and the RAM tier. Every resident state is in the store already.
+    async fn flush_cache(&self) -> Result<()> {
+        self.worker().slots.forget(|_| true);
+        let store = self.store.read().clone();
+        blocking(move || store.map_or(Ok(()), |store| store.empty_ram())).await
+    }
+
+    async fn sample(&self, greedy: bool) -> Result<Vec<Token>> {
+        let worker = self.worker();
+        worker.sample(worker.slots.reserve().await.take(|_| false), greedy, SAMPLE_TOKENS).await
+    }
+
+    /// A token of another request counts. Without one, a token is generated in a free slot.
+    async fn health_generate(&self, admission: &Admission) -> Result<()> {
+        let mut tokens = self.last_token.subscribe();
+        let proof = async {
+            loop {
+                let (admitted, worker) = (admission.admit(usize::MAX)?, self.worker());
+                if tokens.borrow_and_update().is_some_and(|at| at.elapsed() < JUST_NOW) {
+                    return Ok(());
+                }
+                if let Some(reservation) = worker.slots.try_reserve() {
+                    let sample = tokio::spawn(async move {
+                        let _admitted = admitted;
+                        worker.sample(reservation.take(|_| false), true, 1).await
+                    });
+                    return joined(sample).await.map(drop);
+                }
+                drop(admitted);
+                timeout(JUST_NOW, tokens.changed()).await.ok();
+            }
+        };
+        let stalled = format!("no token was generated in {HEALTH_DEADLINE:?}");
+        timeout(HEALTH_DEADLINE, proof)
+            .await
+            .map_err(|_| ErrorKind::Unavailable.because(stalled))?
+    }
+
+    async fn metrics_text(&self, metrics: &Metrics, gauges: Gauges) -> String {
+        let usage = self.store.read().as_ref().map(Store::gauges).unwrap_or_default();
+        let running = u64::from(self.launch.engine.slots) - self.worker().slots.free() as u64;
+        let queued = gauges.running.saturating_sub(running);
+        metrics.encode(Gauges { running, queued, usage, ..gauges })
+    }
+
+    async fn stop(&self) -> Result<()> {
+        self.worker().link.stop().await;
+        let store = self.store.write().take();
+        blocking(move || store.map_or(Ok(()), |store| store.close())).await
+    }
+}

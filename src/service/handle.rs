@@ -1,0 +1,85 @@
+//! What the requests to the built-in worker share, and the calls that need no slot and no store.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use super::builtin::Builtin;
+use super::lifecycle::Control;
+use super::model::ModelInfo;
+use super::task::blocking;
+use super::turn::{ConversationLocks, Queue, Registry};
+use crate::config::{Config, ServiceConfig};
+use crate::domain::{Chat, Result, Token};
+use crate::model::ModelFile;
+use crate::telemetry::ForwardPasses;
+
+#[derive(Clone)]
+pub struct Service(Arc<Shared>);
+
+pub struct Shared {
+    pub control: Control,
+    pub(super) config: ServiceConfig,
+    pub(super) builtin: Arc<Builtin>,
+    pub(super) registry: Registry,
+    pub(super) locks: ConversationLocks,
+    pub(super) queue: Queue,
+    /// Counts states, for the health check of every Nth.
+    pub(super) captures: AtomicU64,
+}
+
+impl Deref for Service {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Service {
+    /// Starts the worker. The store is opened later, because a pod is captured without one.
+    pub async fn start(
+        config: &Config,
+        file: ModelFile,
+        instance_id: String,
+        passes: Option<Arc<ForwardPasses>>,
+    ) -> anyhow::Result<Self> {
+        let queue = Queue::default();
+        let waiting = queue.clone();
+        let on_pass = Arc::new(move |pass| {
+            if let Some(passes) = &passes {
+                passes.record(waiting.describe(pass));
+            }
+        });
+        let builtin = Arc::new(Builtin::start(file, config, on_pass).await?);
+        Ok(Self(Arc::new(Shared {
+            control: Control::start(builtin.clone(), config, instance_id),
+            config: config.service.clone(),
+            builtin,
+            registry: Registry::default(),
+            locks: ConversationLocks::default(),
+            queue,
+            captures: AtomicU64::new(0),
+        })))
+    }
+
+    pub fn model(&self) -> &Arc<ModelInfo> {
+        &self.builtin.model
+    }
+
+    pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {
+        self.builtin.worker().tokenize(text, add_special).await
+    }
+
+    pub async fn detokenize(&self, tokens: Vec<Token>, skip_special: bool) -> Result<String> {
+        self.model().vocabulary.check(&tokens)?;
+        self.builtin.worker().detokenize(tokens, skip_special).await
+    }
+
+    /// The tokens of a cold chat, and the name of the template.
+    pub async fn tokenize_chat(&self, chat: Chat, for_reply: bool) -> Result<(Vec<Token>, String)> {
+        let model = self.model().clone();
+        let text = blocking(move || model.template()?.render(&chat, for_reply)).await?;
+        Ok((self.tokenize(text, false).await?, self.model().template()?.name().to_owned()))
+    }
+}

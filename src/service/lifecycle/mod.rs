@@ -1,0 +1,11 @@
+//! What the server does alike for every worker: admit, pause, release, restart and stop.
+
+mod admission;
+mod backend;
+mod control;
+mod phase;
+
+pub use admission::{Admission, Admitted};
+pub use backend::{Backend, SAMPLE_PROMPT, SAMPLE_TOKENS, WorkerFacts};
+pub use control::{Control, new_instance_id};
+pub use phase::{MemoryTag, PauseMode, Tags};

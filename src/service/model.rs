@@ -1,0 +1,116 @@
+//! What the server knows of its model. It is learnt from the first worker and never changes.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+
+use crate::config::Config;
+use crate::domain::{Error, ErrorKind, Fingerprint, Result, StateBody, Token, Vocabulary};
+use crate::layout::Layout;
+use crate::model::ModelFile;
+use crate::prompt::Template;
+use crate::protocol::Ready;
+use crate::sys::read_text;
+
+pub struct ModelInfo {
+    pub served_name: String,
+    pub path: String,
+    pub model_type: String,
+    pub architectures: Vec<String>,
+    pub context_length: u32,
+    pub vocabulary: Arc<Vocabulary>,
+    pub(super) fingerprint: Fingerprint,
+    pub(super) layout: Layout,
+    /// A model without a usable template still serves everything but chat.
+    template: Result<Template>,
+    /// No longer text can fit the context.
+    longest_prompt_bytes: usize,
+}
+
+impl ModelInfo {
+    pub(super) fn new(config: &Config, file: ModelFile, ready: Ready) -> anyhow::Result<Self> {
+        let template = match &config.model.chat_template {
+            None => Template::new(&ready.chat_template.unwrap_or_default(), &ready.bos, &ready.eos),
+            Some(path) => {
+                let load = || anyhow::Ok(Template::new(&read_text(path)?, &ready.bos, &ready.eos)?);
+                Ok(load()
+                    .with_context(|| format!("cannot use --chat-template {}", path.display()))?)
+            }
+        };
+        let spellings = (0..ready.vocabulary.size() as Token)
+            .map(|token| ready.vocabulary.spelling(token).len());
+        Ok(Self {
+            served_name: config.model.served_name.clone(),
+            path: config.model.path.clone(),
+            model_type: file.model_type,
+            architectures: file.architectures,
+            context_length: ready.context_length,
+            longest_prompt_bytes: spellings.max().unwrap_or(0) * ready.context_length as usize,
+            vocabulary: Arc::new(ready.vocabulary),
+            fingerprint: Fingerprint {
+                weights: file.weights,
+                tokenizer: file.tokenizer,
+                cache_type: config.engine.cache_type.name().to_owned(),
+                layout: ready.layout.describe(),
+            },
+            layout: ready.layout,
+            template,
+        })
+    }
+
+    pub(super) fn template(&self) -> Result<&Template> {
+        self.template.as_ref().map_err(Clone::clone)
+    }
+
+    /// Refuses at once what would take long to tokenise and then be refused.
+    pub(super) fn check_text_length(&self, text: &str) -> Result<()> {
+        if text.len() > self.longest_prompt_bytes {
+            return Err(self.too_long(format_args!("{} bytes", text.len())));
+        }
+        Ok(())
+    }
+
+    /// `room` is the number of tokens that must fit after the prompt.
+    pub(super) fn check_prompt_length(&self, tokens: usize, room: u32) -> Result<()> {
+        let empty = "the prompt is empty; send at least one token";
+        match tokens {
+            0 => Err(ErrorKind::InvalidRequest.because(empty)),
+            _ if tokens + room as usize <= self.context_length as usize => Ok(()),
+            _ => Err(self.too_long(format_args!("{tokens} tokens"))),
+        }
+    }
+
+    fn too_long(&self, size: std::fmt::Arguments<'_>) -> Error {
+        ErrorKind::ContextLengthExceeded.because(format!(
+            "the prompt has {size}, and the context holds {} tokens of prompt and reply; \
+             shorten it, or raise --context-length",
+            self.context_length
+        ))
+    }
+
+    /// Whether an imported state is one that this model could have made. Its pieces are then pure
+    /// payload of the right sizes, which the engine can take whatever their bits.
+    pub(super) fn accept_import(&self, state: &StateBody) -> Result<()> {
+        self.fingerprint.accept(&state.fingerprint)?;
+        if !self.layout.is_understood() {
+            return Err(ErrorKind::Unsupported
+                .because("this model's state cannot be validated, so none is imported"));
+        }
+        self.vocabulary.check(&state.transcript.tokens)?;
+        let row = self.layout.token_bytes() as u64;
+        let covered = state.spans.iter().try_fold(0, |start, span| {
+            (span.end > start && span.piece.bytes == u64::from(span.end - start) * row)
+                .then_some(span.end)
+        });
+        let last_checkpoint = state.checkpoints.last().map_or(0, |checkpoint| checkpoint.at);
+        let fits = (state.evaluated as usize) < state.transcript.tokens.len()
+            && covered == Some(if row == 0 { 0 } else { state.evaluated })
+            && last_checkpoint == if self.layout.rewinds() { 0 } else { state.evaluated }
+            && state
+                .checkpoints
+                .iter()
+                .all(|c| c.at > 0 && self.layout.fits_checkpoint(c.at, c.piece.bytes as usize));
+        let misfit = "the file's pieces do not have the sizes of this model's state";
+        fits.then_some(()).ok_or_else(|| ErrorKind::InvalidRequest.because(misfit))
+    }
+}

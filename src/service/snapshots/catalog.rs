@@ -1,0 +1,190 @@
+//! The snapshot operations that need no slot: they go to the store, off the async threads.
+
+use std::io::{self, BufWriter};
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use tokio::io::AsyncRead;
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+
+use crate::domain::{
+    BranchName, ConversationId, Error, ErrorKind, RequestId, Result, Selector, Snapshot, StateId,
+    Tenant, Tier, Token, Usage,
+};
+use crate::service::{Service, blocking, joined};
+use crate::store::{ConversationSummary, Deleted, Page, PinnedState, TenantStore, Verified};
+
+const EXPORT_BUFFER: usize = 1 << 20;
+
+pub struct Stats {
+    pub usage: Usage,
+    pub resident_slots: u32,
+    pub slots: u32,
+}
+
+/// One tenant's snapshots.
+pub struct Snapshots {
+    pub service: Service,
+    pub tenant: Tenant,
+}
+
+pub fn unnamed() -> Error {
+    ErrorKind::InvalidRequest.because("give a `conversation_id` or a `rid`")
+}
+
+impl Snapshots {
+    pub(super) async fn in_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(TenantStore) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let store = self.service.builtin.store(&self.tenant)?;
+        blocking(move || work(store)).await
+    }
+
+    /// Corrects the tier of snapshots that a slot holds, which the store cannot know.
+    fn locate(&self, snapshots: &mut [Snapshot]) {
+        let residents = self.service.builtin.worker().slots.residents(&self.tenant);
+        for snapshot in snapshots {
+            if residents.iter().any(|state| state.id == snapshot.state) {
+                snapshot.tier = Tier::Resident;
+            }
+        }
+    }
+
+    pub(super) async fn pin(
+        &self,
+        conversation: ConversationId,
+        selector: Option<Selector>,
+    ) -> Result<(Snapshot, PinnedState)> {
+        self.in_store(move |store| store.snapshot(&conversation, selector.as_ref())).await
+    }
+
+    /// A record, and every token of its state.
+    pub async fn info(
+        &self,
+        conversation: ConversationId,
+        selector: Option<Selector>,
+    ) -> Result<(Snapshot, Vec<Token>)> {
+        let (mut snapshot, state) = self.pin(conversation, selector).await?;
+        self.locate(std::slice::from_mut(&mut snapshot));
+        Ok((snapshot, state.transcript.tokens.clone()))
+    }
+
+    pub async fn list(
+        &self,
+        conversation: ConversationId,
+        limit: usize,
+        cursor: Option<String>,
+    ) -> Result<Page<Snapshot>> {
+        let mut page = self
+            .in_store(move |store| store.snapshots(&conversation, limit, cursor.as_deref()))
+            .await?;
+        self.locate(&mut page.items);
+        Ok(page)
+    }
+
+    pub async fn conversations(
+        &self,
+        limit: usize,
+        cursor: Option<String>,
+    ) -> Result<Page<ConversationSummary>> {
+        self.in_store(move |store| store.conversations(limit, cursor.as_deref())).await
+    }
+
+    pub async fn fork(
+        &self,
+        from: ConversationId,
+        selector: Option<Selector>,
+        to: ConversationId,
+        branch: Option<BranchName>,
+    ) -> Result<Snapshot> {
+        self.in_store(move |store| store.fork(&from, selector.as_ref(), &to, branch.as_ref())).await
+    }
+
+    pub async fn delete_snapshot(
+        &self,
+        conversation: ConversationId,
+        selector: Selector,
+        if_state: Option<StateId>,
+    ) -> Result<()> {
+        self.delete(move |store| store.delete_snapshot(&conversation, &selector, if_state)).await
+    }
+
+    pub async fn delete_conversation(&self, conversation: ConversationId) -> Result<Deleted> {
+        self.service.registry.unstage(&self.tenant, &conversation);
+        self.service.locks.deleting(&self.tenant, &conversation);
+        self.delete(move |store| store.delete_conversation(&conversation)).await
+    }
+
+    /// Deletes from the store, and then from the slots whatever the store no longer has.
+    async fn delete<T: Send + 'static>(
+        &self,
+        delete: impl FnOnce(&TenantStore) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (slots, owner) = (self.service.builtin.worker().slots.clone(), self.tenant.clone());
+        self.in_store(move |store| {
+            let deleted = delete(&store)?;
+            let mut gone = slots.residents(&owner);
+            gone.retain(|state| store.pin(state.id).is_err());
+            slots.forget(|resident| {
+                resident.tenant == owner && gone.iter().any(|state| state.id == resident.state.id)
+            });
+            Ok(deleted)
+        })
+        .await
+    }
+
+    pub async fn delete_response(&self, id: &RequestId) -> Result<()> {
+        self.service.builtin.response(&self.tenant, id).await?;
+        self.delete_conversation(ConversationId::of_response(id)).await.map(drop)
+    }
+
+    pub async fn export(
+        &self,
+        conversation: ConversationId,
+        selector: Option<Selector>,
+    ) -> Result<BoxStream<'static, Result<Bytes>>> {
+        let export =
+            self.in_store(move |store| store.export(&conversation, selector.as_ref())).await?;
+        let (reader, writer) = tokio::io::duplex(EXPORT_BUFFER);
+        let broken = |error: io::Error| {
+            ErrorKind::Unavailable.because(format!("the export was cut short: {error}"))
+        };
+        let mut writer = BufWriter::new(SyncIoBridge::new(writer));
+        let writing = tokio::task::spawn_blocking(move || {
+            export.write_to(&mut writer)?;
+            io::Write::flush(&mut writer).map_err(broken)
+        });
+        // A failure half-way ends the stream with an error, so the file cannot pass for whole.
+        let verdict =
+            stream::once(joined(writing)).filter_map(async |outcome| outcome.err().map(Err));
+        let chunks = ReaderStream::with_capacity(reader, EXPORT_BUFFER)
+            .map(move |chunk| chunk.map_err(broken));
+        Ok(chunks.chain(verdict).boxed())
+    }
+
+    pub async fn import(
+        &self,
+        conversation: Option<ConversationId>,
+        body: impl AsyncRead + Send + Unpin + 'static,
+    ) -> Result<Vec<Snapshot>> {
+        let (model, mut body) = (self.service.model().clone(), SyncIoBridge::new(body));
+        let import = move |store: TenantStore| {
+            store.import(conversation.as_ref(), &mut body, &|state| model.accept_import(state))
+        };
+        self.in_store(import).await
+    }
+
+    pub async fn verify(&self, conversation: Option<ConversationId>) -> Result<Verified> {
+        self.in_store(move |store| store.verify(conversation.as_ref())).await
+    }
+
+    pub async fn stats(&self, conversation: Option<ConversationId>) -> Result<Stats> {
+        let mut residents = self.service.builtin.worker().slots.residents(&self.tenant);
+        residents.retain(|state| conversation.is_none() || state.owner == conversation);
+        let usage = self.in_store(move |store| store.usage(conversation.as_ref())).await?;
+        let slots = self.service.builtin.launch.engine.slots;
+        Ok(Stats { usage, resident_slots: residents.len() as u32, slots })
+    }
+}

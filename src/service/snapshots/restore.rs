@@ -1,0 +1,70 @@
+//! A restore loads the state or fails. It recomputes only when asked to, and then says so.
+
+use std::time::Duration;
+
+use super::catalog::{Snapshots, unnamed};
+use crate::domain::{ConversationId, ErrorKind, RequestId, Result, Selector, Snapshot, StateId};
+use crate::service::turn::{Request, Ticket, load, mint, plan_and_acquire, start};
+use crate::service::{Completion, Input, MissReason, Output, ReuseReport, joined};
+
+pub struct RestoreRequest {
+    pub rid: Option<RequestId>,
+    pub conversation: Option<ConversationId>,
+    pub selector: Option<Selector>,
+    pub rebuild: Option<bool>,
+    /// What to add to the snapshot, and what to generate after it.
+    pub continuation: Option<(Input, Output)>,
+}
+
+pub struct Restored {
+    pub rid: RequestId,
+    pub snapshot: Snapshot,
+    /// The conversation's head after the call.
+    pub head: StateId,
+    /// The time until the state was in its slot.
+    pub restore_time: Duration,
+    pub reuse: ReuseReport,
+    pub completion: Option<Completion>,
+}
+
+impl Snapshots {
+    pub async fn restore(&self, request: RestoreRequest) -> Result<Restored> {
+        let RestoreRequest { rid, conversation, selector, rebuild, continuation } = request;
+        let conversation = conversation.or(rid.as_ref().map(Into::into)).ok_or_else(unnamed)?;
+        let ticket = Ticket::admit(&self.service, &self.tenant, mint(""))?;
+        let began = ticket.arrived;
+        // The snapshot is chosen after the wait, so it is none that was deleted meanwhile.
+        let mut lock = Some(ticket.admitted.unless_aborted(ticket.lock(&conversation)).await?);
+        let (snapshot, state) = self.pin(conversation.clone(), selector).await?;
+
+        if let Some((input, output)) = continuation {
+            let (id, output) = (conversation, Box::new(output));
+            let request = Request::Continue { id, state, input, output, rebuild };
+            let generation = start(ticket, request, lock).await?;
+            let restore_time = began.elapsed();
+            let done = generation.completion().await?;
+            let head = done.turn.as_ref().map_or(snapshot.state, |turn| turn.state_id);
+            let (rid, reuse, completion) = (done.rid.clone(), done.reuse, Some(done));
+            return Ok(Restored { rid, head, snapshot, restore_time, reuse, completion });
+        }
+
+        let request = Request::Load(conversation.clone(), state.clone());
+        let acquire = plan_and_acquire(&ticket, request, &mut lock);
+        let (head, reuse) = match ticket.admitted.unless_aborted(acquire).await {
+            Err(error)
+                if matches!(error.kind, ErrorKind::Incompatible | ErrorKind::Corrupt)
+                    && rebuild.unwrap_or(self.service.config.rebuild_stale_state) =>
+            {
+                let request = Request::Recompute(Some(conversation.clone()), state.state());
+                let rebuilt = start(ticket, request, lock).await?.completion().await?;
+                let cut = "the rebuild was cut short; send it again";
+                let head = rebuilt.turn.ok_or(ErrorKind::Unavailable.because(cut))?.state_id;
+                (head, ReuseReport { miss_reason: Some(MissReason::Rebuilt), ..rebuilt.reuse })
+            }
+            acquired => (state.id, joined(tokio::spawn(load(acquired?.0, state))).await?),
+        };
+        let rid = rid.unwrap_or_else(|| mint(""));
+        self.service.registry.stage(&self.tenant, &conversation, &rid);
+        Ok(Restored { rid, head, snapshot, restore_time: began.elapsed(), reuse, completion: None })
+    }
+}

@@ -1,0 +1,133 @@
+//! Gets a planned request what it needs: its prompt's tokens, a slot, and the state to start from.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::lock::ConversationLock;
+use super::plan::{Commit, Settings, TurnPlan, Work};
+use super::prompt::{Preparer, Prompt, Rendered};
+use crate::domain::{ConversationId, ErrorKind, RequestId, Result, Sampling, Tenant};
+use crate::prompt::ReplyParser;
+use crate::protocol::{Decoding, Goal, Job};
+use crate::service::builtin::Worker;
+use crate::service::lifecycle::Admitted;
+use crate::service::reuse::{Resumer, Resumption, Search};
+use crate::service::{MissReason, ModelInfo, Output, Service, blocking};
+use crate::store::PinnedState;
+use crate::sys::random_bytes;
+
+/// An admitted request. It counts as in flight until every copy is dropped.
+#[derive(Clone)]
+pub struct Ticket {
+    pub service: Service,
+    pub tenant: Tenant,
+    pub rid: RequestId,
+    pub arrived: Instant,
+    pub admitted: Arc<Admitted>,
+}
+
+impl Ticket {
+    pub fn admit(service: &Service, tenant: &Tenant, rid: RequestId) -> Result<Self> {
+        let (admitted, arrived) = (Arc::new(service.control.admit()?), Instant::now());
+        Ok(Self { service: service.clone(), tenant: tenant.clone(), rid, arrived, admitted })
+    }
+
+    pub async fn lock(&self, conversation: &ConversationId) -> Result<ConversationLock> {
+        let store = self.service.builtin.store(&self.tenant).ok();
+        self.service.locks.lock(&self.tenant, conversation, store).await
+    }
+}
+
+/// A request that has a slot, with the rest of its plan. The state that it starts from is read,
+/// but not yet loaded into the slot.
+pub struct Acquired {
+    pub worker: Arc<Worker>,
+    pub resumption: Resumption,
+    pub prompt: Prompt,
+    /// Present when the reply is a chat message.
+    pub parser: Option<ReplyParser>,
+    pub work: Work,
+    pub commit: Commit,
+    pub settings: Settings,
+    /// Released after the slot.
+    pub lock: Option<ConversationLock>,
+    /// Dropped last, so that a drain waits until the slot is back.
+    pub ticket: Ticket,
+}
+
+pub async fn acquire(ticket: Ticket, plan: TurnPlan<PinnedState>) -> Result<(Acquired, Job)> {
+    let TurnPlan { prompt, base, work, commit, output, settings } = plan;
+    let Settings { sampling, salt, must_reuse, .. } = settings;
+    let (preparer, room) = (Preparer::new(&ticket.service), u32::from(work == Work::Generate));
+    let mut prompt = preparer.prepare(prompt).await?;
+    let Preparer { model, worker } = preparer;
+    model.check_prompt_length(prompt.tokens.len(), room)?;
+    let (mut decoding, parser) = decoding(&model, output, sampling, prompt.rendered.take())?;
+
+    let waiting = (work != Work::Load).then(|| ticket.service.queue.join(prompt.tokens.len()));
+    let reservation = worker.slots.reserve().await;
+    drop(waiting);
+
+    // The search comes after the queue, because the requests ahead may store what this one needs.
+    blocking(move || {
+        let Ticket { service, tenant, .. } = &ticket;
+        let (store, metrics) = (service.builtin.store(tenant).ok(), &service.control.metrics);
+        let (tokens, respell) = (&prompt.tokens, prompt.respell);
+        let search = Search { model: &model, tokens, respell, room, salt };
+        let resumer = Resumer { search, tenant, store, metrics };
+        let resumption = resumer.resume(base, reservation)?;
+        if let Some((base, _)) = &resumption.from {
+            (prompt.tokens, prompt.replies) = (base.fit.tokens.clone(), base.fit.replies.clone());
+        } else if must_reuse {
+            let reason: &str = resumption.miss.unwrap_or(MissReason::NoState).into();
+            return Err(ErrorKind::ReuseUnavailable.because(format!(
+                "no stored state fits this prompt ({reason}); send `reuse: \"auto\"` to compute it"
+            )));
+        }
+        let (start, length) = (resumption.start, prompt.tokens.len() as u32);
+        decoding.max_tokens = decoding.max_tokens.min(model.context_length - length);
+        let goal = match work {
+            Work::Generate => Goal::Generate(decoding),
+            Work::Ingest | Work::Load => Goal::Ingest,
+            Work::Embed => Goal::Embed,
+        };
+        let mut checkpoints = prompt.checkpoints.within(length, start.at);
+        checkpoints.retain(|_| !model.layout.rewinds());
+        let capture = !matches!(commit, Commit::Nothing);
+        let job = Job { start, tokens: prompt.tokens.clone(), checkpoints, goal, capture };
+        let lock = None;
+        let run =
+            Acquired { worker, resumption, prompt, parser, work, commit, settings, lock, ticket };
+        Ok((run, job))
+    })
+    .await
+}
+
+/// How the reply is sampled, and how it is read. A bad format is refused even if nothing is sampled.
+fn decoding(
+    model: &ModelInfo,
+    output: Output,
+    sampling: Sampling,
+    rendered: Option<Rendered>,
+) -> Result<(Decoding, Option<ReplyParser>)> {
+    let (constraint, parser) = match rendered {
+        Some(Rendered { chat, text }) => {
+            let (template, choice) = (model.template()?, &output.tool_choice);
+            let constraint = template.constraint(&chat, &text, &output.format, choice)?;
+            (constraint, Some(template.reply_parser(&chat, &text, choice, random_bytes())))
+        }
+        None => (output.format.constraint()?, None),
+    };
+    let decoding = Decoding {
+        max_tokens: output.max_tokens.unwrap_or(u32::MAX),
+        sampling,
+        seed: output.seed.unwrap_or_else(|| u64::from_le_bytes(random_bytes())),
+        logit_bias: output.logit_bias,
+        stop: output.stop,
+        stop_tokens: output.stop_tokens,
+        ignore_eos: output.ignore_eos,
+        logprobs: output.logprobs,
+        constraint,
+    };
+    Ok((decoding, parser))
+}

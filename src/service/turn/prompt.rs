@@ -1,0 +1,185 @@
+//! Turns a request's input, and the stored state that it follows if any, into the whole prompt.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::history;
+use super::plan::PromptPlan;
+use crate::domain::{Chat, ErrorKind, Result, State, Token, TokenKind, Transcript};
+use crate::prompt::Landmarks;
+use crate::service::builtin::Worker;
+use crate::service::reuse::shared_length;
+use crate::service::{History, Input, ModelInfo, Service, blocking};
+use crate::store::PinnedState;
+
+pub struct Prompt {
+    pub tokens: Vec<Token>,
+    /// Where `tokens` were sampled, if they come from a stored state.
+    pub replies: Vec<Range<u32>>,
+    /// The tokens were made from text, so a stored reply may replace those that spell it.
+    pub respell: bool,
+    /// Present when the reply is a chat message.
+    pub rendered: Option<Rendered>,
+    /// The messages, if they tell the whole prompt.
+    pub chat: Option<Chat>,
+    pub checkpoints: CheckpointPositions,
+}
+
+/// What the reply's parser and constraint need.
+pub struct Rendered {
+    pub chat: Chat,
+    pub text: String,
+}
+
+/// Where a model that cannot rewind takes checkpoints. Earlier replies may yet change their
+/// tokens, so each is counted from the end of the prompt that has none between.
+#[derive(Default)]
+pub struct CheckpointPositions {
+    pub from_start: Option<u32>,
+    pub from_end: Vec<u32>,
+}
+
+impl Prompt {
+    fn raw(tokens: Vec<Token>, respell: bool) -> Self {
+        // One checkpoint before the last token lets the same prompt be sent again.
+        let checkpoints = CheckpointPositions { from_start: None, from_end: vec![1] };
+        Self { tokens, replies: Vec::new(), respell, rendered: None, chat: None, checkpoints }
+    }
+}
+
+pub struct Preparer {
+    pub model: Arc<ModelInfo>,
+    pub worker: Arc<Worker>,
+}
+
+impl Preparer {
+    pub fn new(service: &Service) -> Self {
+        Self { model: service.model().clone(), worker: service.builtin.worker() }
+    }
+
+    pub async fn prepare(&self, plan: PromptPlan<PinnedState>) -> Result<Prompt> {
+        match plan {
+            PromptPlan::Whole(input) => self.whole(input).await,
+            PromptPlan::After(state, input) => self.after(&state, input).await,
+            PromptPlan::Again(state) => self.again(&state).await,
+        }
+    }
+
+    async fn whole(&self, input: Input) -> Result<Prompt> {
+        match input {
+            Input::Tokens(tokens) => {
+                self.model.vocabulary.check(&tokens).map(|()| Prompt::raw(tokens, false))
+            }
+            Input::Text(text) => Ok(Prompt::raw(self.tokenize(text, true).await?, true)),
+            Input::Chat(chat) => self.chat(chat).await,
+        }
+    }
+
+    async fn after(&self, state: &State, input: Input) -> Result<Prompt> {
+        let (added, rendered) = match (input, &state.transcript.chat) {
+            (Input::Chat(new), Some(stored)) => {
+                return self.chat(history::append(stored, new)).await;
+            }
+            (Input::Chat(chat), None) => {
+                let text = self.model.template()?.render_continuation(&chat)?;
+                (self.tokenize(text.clone(), false).await?, Some(Rendered { chat, text }))
+            }
+            (Input::Text(text), _) => (self.tokenize(text, false).await?, None),
+            (Input::Tokens(tokens), _) => {
+                (self.model.vocabulary.check(&tokens).map(|()| tokens)?, None)
+            }
+        };
+        let mut prompt = self.again(state).await?;
+        let ends_turn = |token: &Token| self.model.vocabulary.kind(*token) == TokenKind::EndOfTurn;
+        if rendered.is_some() && added.first().is_some_and(ends_turn) {
+            prompt.tokens.pop_if(|last| ends_turn(last));
+        }
+        prompt.tokens.extend(added);
+        Ok(Prompt { rendered, chat: None, ..prompt })
+    }
+
+    /// The prompt that computes `state` again. Token ids mean nothing under another tokenizer, so
+    /// then its messages are used.
+    async fn again(&self, state: &State) -> Result<Prompt> {
+        let Transcript { mut tokens, mut replies, chat } = state.transcript.clone();
+        if state.fingerprint.tokenizer != self.model.fingerprint.tokenizer {
+            let messages = chat.as_ref().ok_or_else(|| {
+                ErrorKind::Incompatible.because(
+                    "the state holds token ids of another `tokenizer` and no messages, so it \
+                     cannot be rebuilt",
+                )
+            })?;
+            tokens = self.tokenize(self.model.template()?.render(messages, false)?, false).await?;
+            replies.clear();
+        }
+        Ok(Prompt { replies, chat, ..Prompt::raw(tokens, false) })
+    }
+
+    /// Whether a request that may be either is the whole history or follows `state`.
+    pub async fn guess(&self, state: &State, input: &Input) -> Result<History> {
+        let sent = match input {
+            Input::Chat(chat) => {
+                return Ok(history::guess(state.transcript.chat.as_ref(), &chat.messages));
+            }
+            raw => self.whole(raw.clone()).await?.tokens,
+        };
+        // The first prompt's last token may merge with the reply's first.
+        let first = state.transcript.replies.first();
+        let opening = first.map_or(state.evaluated, |reply| reply.start.saturating_sub(1));
+        let repeats = shared_length(&sent, &state.transcript.tokens) >= opening.max(1) as usize;
+        Ok(if repeats { History::Full } else { History::Append })
+    }
+
+    async fn chat(&self, chat: Chat) -> Result<Prompt> {
+        let model = self.model.clone();
+        let (chat, text, landmarks) = blocking(move || {
+            let template = model.template()?;
+            let text = template.render(&chat, true)?;
+            model.check_text_length(&text)?;
+            let landmarks = (!model.layout.rewinds()).then(|| template.landmarks(&chat, &text));
+            Ok((chat, text, landmarks))
+        })
+        .await?;
+        let tokens = self.tokenize(text.clone(), false).await?;
+        let position = async |offset: usize| {
+            let before = text[..text.floor_char_boundary(offset)].to_owned();
+            self.tokenize(before, false).await.map(|before| shared_length(&before, &tokens) as u32)
+        };
+        let mut checkpoints = CheckpointPositions::default();
+        if let Some(Landmarks { system_end, last_message_start, last_message_end }) = landmarks {
+            if let Some(offset) = system_end {
+                checkpoints.from_start = Some(position(offset).await?);
+            }
+            let end = last_message_end.unwrap_or(text.len());
+            for offset in last_message_start.into_iter().chain([end]) {
+                checkpoints.from_end.push((tokens.len() as u32 - position(offset).await?).max(1));
+            }
+        }
+        let rendered = Some(Rendered { chat: chat.clone(), text });
+        Ok(Prompt { chat: Some(chat), rendered, checkpoints, ..Prompt::raw(tokens, true) })
+    }
+
+    async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {
+        self.model.check_text_length(&text)?;
+        self.worker.tokenize(text, add_special).await
+    }
+}
+
+impl CheckpointPositions {
+    /// A checkpoint this near another saves less than it costs.
+    const LEAST_GAP: u32 = 8;
+
+    /// The positions worth a checkpoint in a prompt of `length` tokens that resumes at `at`.
+    pub fn within(&self, length: u32, at: u32) -> Vec<u32> {
+        let from_end = self.from_end.iter().map(|&back| length.saturating_sub(back));
+        let mut positions: Vec<u32> = self.from_start.into_iter().chain(from_end).collect();
+        positions.sort_unstable();
+        let mut previous = at;
+        positions.retain(|&position| {
+            let apart = position >= previous + Self::LEAST_GAP && position < length;
+            previous = if apart { position } else { previous };
+            apart
+        });
+        positions
+    }
+}

@@ -1,0 +1,187 @@
+//! What this replica remembers of requests: which run, which finished lately, and what is staged.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hashlink::LinkedHashMap;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::domain::{ConversationId, ErrorKind, RequestId, Result, State, StateId, Tenant};
+use crate::store::PinnedState;
+use crate::sys::random_bytes;
+
+/// Ten minutes are promised from the end of a stream, which a slow client sees later than we do.
+const SAVEABLE: Duration = Duration::from_secs(12 * 60);
+const STAGED: Duration = Duration::from_secs(60);
+
+/// A rid and a conversation of the same name are the same thing to a save and to a restore.
+type Name = (Tenant, ConversationId);
+type CaptureRequest = oneshot::Sender<Result<PinnedState>>;
+
+#[derive(Clone, Default)]
+pub struct Registry(Arc<Mutex<Requests>>);
+
+#[derive(Default)]
+struct Requests {
+    running: HashMap<Name, Running>,
+    finished: Expiring<Name, Finished>,
+    /// A probe's state is never written, so its few tokens stay here to compute it again.
+    probes: Expiring<(Tenant, StateId), Arc<State>>,
+    staged: Expiring<Name, ConversationId>,
+    /// The last request to finish, if it was anonymous.
+    latest: Option<Finished>,
+}
+
+#[derive(Clone)]
+pub struct Running {
+    pub conversation: Option<ConversationId>,
+    pub captures: mpsc::Sender<CaptureRequest>,
+}
+
+#[derive(Clone)]
+pub struct Finished {
+    pub conversation: Option<ConversationId>,
+    pub state: StateId,
+    /// The request was aborted, or still runs.
+    pub unfinished: bool,
+}
+
+pub fn mint(prefix: &str) -> RequestId {
+    RequestId::from_random(prefix, random_bytes())
+}
+
+impl Registry {
+    pub fn begin(
+        &self,
+        tenant: &Tenant,
+        rid: &RequestId,
+        conversation: Option<ConversationId>,
+    ) -> Result<InFlight> {
+        let (mut requests, name) = (self.0.lock(), (tenant.clone(), rid.into()));
+        if requests.running.contains_key(&name) {
+            let rid = rid.as_str();
+            return Err(ErrorKind::Conflict.because(format!(
+                "request {rid:?} is still in flight; wait for it, or use another rid"
+            )));
+        }
+        let (captures, capture_requests) = mpsc::channel(1);
+        requests.running.insert(name.clone(), Running { conversation, captures });
+        Ok(InFlight { capture_requests, registry: self.clone(), name })
+    }
+
+    pub fn running(&self, tenant: &Tenant, rid: &RequestId) -> Option<Running> {
+        self.0.lock().running.get(&(tenant.clone(), rid.into())).cloned()
+    }
+
+    pub fn finished(&self, tenant: &Tenant, rid: &RequestId) -> Option<Finished> {
+        self.0.lock().finished.get(&(tenant.clone(), rid.into())).cloned()
+    }
+
+    pub fn latest_anonymous(&self) -> Option<Finished> {
+        self.0.lock().latest.clone()
+    }
+
+    pub fn probe(&self, tenant: &Tenant, state: StateId) -> Option<Arc<State>> {
+        self.0.lock().probes.get(&(tenant.clone(), state)).cloned()
+    }
+
+    /// From now on the store alone says whether this state exists, so a delete is final.
+    pub fn saved(&self, tenant: &Tenant, state: StateId) {
+        self.0.lock().probes.0.remove(&(tenant.clone(), state));
+    }
+
+    /// A conversation's head moved, so its name no longer means an earlier request or a staged restore.
+    pub fn head_moved(&self, tenant: &Tenant, conversation: &ConversationId) {
+        let (mut requests, name) = (self.0.lock(), (tenant.clone(), conversation.clone()));
+        requests.finished.0.remove(&name);
+        requests.staged.0.remove(&name);
+        requests.latest = None;
+    }
+
+    /// The next request with this rid or conversation may follow the conversation's restored head.
+    pub fn stage(&self, tenant: &Tenant, conversation: &ConversationId, rid: &RequestId) {
+        self.head_moved(tenant, conversation);
+        let staged = &mut self.0.lock().staged;
+        for name in [rid.into(), conversation.clone()] {
+            staged.insert((tenant.clone(), name), conversation.clone(), STAGED);
+        }
+    }
+
+    pub fn unstage(&self, tenant: &Tenant, conversation: &ConversationId) {
+        self.0.lock().staged.0.remove(&(tenant.clone(), conversation.clone()));
+    }
+
+    /// The conversation whose restore is staged under this rid or conversation name.
+    pub fn staged(&self, tenant: &Tenant, under: &ConversationId) -> Option<ConversationId> {
+        let staged = &self.0.lock().staged;
+        let conversation = staged.get(&(tenant.clone(), under.clone()))?;
+        staged.get(&(tenant.clone(), conversation.clone())).cloned()
+    }
+}
+
+/// A running request's entry. Until it is dropped, no other request may use the rid.
+pub struct InFlight {
+    /// Saves that want the state of the request as it runs.
+    pub capture_requests: mpsc::Receiver<CaptureRequest>,
+    registry: Registry,
+    name: Name,
+}
+
+impl InFlight {
+    pub fn forget_earlier(&self) {
+        self.registry.0.lock().finished.0.remove(&self.name);
+    }
+
+    /// Records what the rid means from now on.
+    pub fn finish(&self, finished: Finished, probe: Option<Arc<State>>) {
+        let mut requests = self.registry.0.lock();
+        if let Some(state) = probe {
+            requests.probes.insert((self.name.0.clone(), state.id), state, SAVEABLE);
+        }
+        requests.latest = finished.conversation.is_none().then(|| finished.clone());
+        requests.finished.insert(self.name.clone(), finished, SAVEABLE);
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.registry.0.lock().running.remove(&self.name);
+    }
+}
+
+/// A map whose entries all live equally long. Each insertion clears away those that are due.
+struct Expiring<K, V>(LinkedHashMap<K, (V, Instant)>);
+
+impl<K, V> Default for Expiring<K, V> {
+    fn default() -> Self {
+        Self(LinkedHashMap::new())
+    }
+}
+
+impl<K: Eq + Hash, V> Expiring<K, V> {
+    fn insert(&mut self, key: K, value: V, lifetime: Duration) {
+        let now = Instant::now();
+        while self.0.front().is_some_and(|(_, (_, due))| *due <= now) {
+            self.0.pop_front();
+        }
+        self.0.insert(key, (value, now + lifetime));
+    }
+
+    fn get(&self, key: &K) -> Option<&V> {
+        self.0.get(key).filter(|(_, due)| *due > Instant::now()).map(|(value, _)| value)
+    }
+}
+
+#[test]
+fn entries_that_are_due_are_hidden_and_then_cleared_away() {
+    let mut map = Expiring::default();
+    for key in 0..1000 {
+        map.insert(key, (), Duration::ZERO);
+        assert_eq!(map.get(&key), None);
+    }
+    map.insert(-1, (), SAVEABLE);
+    assert_eq!((map.get(&-1), map.0.len()), (Some(&()), 1));
+}
