@@ -11,9 +11,7 @@ use reqwest::{StatusCode, Url, redirect};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
-use crate::config::settings::{
-    ADMIN_API_KEY, ADMIN_API_KEY_FILE, API_KEY, API_KEY_FILE, Setting, URL_VARIABLE,
-};
+use crate::config::settings::{Setting, TABLE, URL_VARIABLE};
 use crate::config::{KeySource, is_loopback, parse_secret};
 use crate::sys::printable;
 
@@ -79,12 +77,12 @@ impl Connection {
             // A small image has no root certificates, and plain HTTP needs none.
             http = http.tls_certs_only([]);
         }
-        let admin = (ADMIN_API_KEY, ADMIN_API_KEY_FILE);
+        let admin: (&Setting, &Setting) = (&TABLE.admin_api_key, &TABLE.admin_api_key_file);
         Ok(Client {
             http: http.build()?,
             // OpenAI clients are given a base that ends in /v1, and people paste that.
             base: url.as_str().trim_end_matches('/').trim_end_matches("/v1").to_owned(),
-            api_key: key(self.api_key, self.api_key_file, (API_KEY, API_KEY_FILE))?,
+            api_key: key(self.api_key, self.api_key_file, (&TABLE.api_key, &TABLE.api_key_file))?,
             admin_key: key(self.admin_api_key, self.admin_api_key_file, admin)?,
         })
     }

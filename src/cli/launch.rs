@@ -4,10 +4,11 @@
 use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use serde_json::Value;
 
 use super::host;
 use super::terminal::{complain, say};
-use crate::config::settings::{self, Setting, with_flags};
+use crate::config::settings::{self, Setting, Source, TABLE, with_flags};
 use crate::config::{Kind, Raw, Resolved};
 use crate::store;
 
@@ -17,7 +18,7 @@ const FORMS: &str = "Each flag can also be a SNAPSERVE_<FLAG> variable or a key 
 const FOR_SGLANG: &str = "SGLANG_ARGS";
 
 pub struct Launch {
-    flags: Vec<(&'static Setting, String)>,
+    flags: Vec<(&'static str, String)>,
     file: Option<PathBuf>,
 }
 
@@ -54,14 +55,17 @@ fn negation(setting: &Setting) -> String {
 }
 
 fn help(setting: &Setting) -> String {
-    let mut help = setting.help().to_owned();
+    let mut help = setting.help.to_owned();
     if let Kind::Choice(choices) = setting.kind {
         help += &format!(": {}", choices.join(", "));
     }
-    match setting.default {
-        None | Some("false") => help,
-        Some("true") => format!("{help} [default: on]"),
-        Some(default) => format!("{help} [default: {default}]"),
+    match setting.json() {
+        // The help itself says how a default follows from the host.
+        _ if setting.source == Source::Host => help,
+        Value::Null | Value::Bool(false) => help,
+        Value::Bool(true) => format!("{help} [default: on]"),
+        Value::String(text) => format!("{help} [default: {text}]"),
+        number => format!("{help} [default: {number}]"),
     }
 }
 
@@ -69,6 +73,7 @@ fn arguments(setting: &Setting) -> Vec<Arg> {
     let flag = Arg::new(setting.long())
         .long(setting.long())
         .visible_aliases(setting.alias)
+        .value_name(setting.value_name)
         .help(help(setting))
         .help_heading(setting.group)
         .hide_short_help(setting.group == settings::IGNORED)
@@ -76,24 +81,16 @@ fn arguments(setting: &Setting) -> Vec<Arg> {
     vec![match setting.kind {
         Kind::Switch => {
             let off = Arg::new(negation(setting)).long(negation(setting)).hide(true);
-            let on = flag.num_args(0..=1).default_missing_value("true").value_name("BOOL");
+            let on = flag.num_args(0..=1).default_missing_value("true");
             return vec![on, off.action(ArgAction::SetTrue).overrides_with(setting.long())];
         }
-        Kind::List(name) => flag.value_name(name).action(ArgAction::Append),
-        Kind::Text(name) if setting == settings::WORKER_ARGS => {
-            flag.value_name(name).allow_hyphen_values(true)
-        }
-        Kind::Text(name) | Kind::Path(name) => flag.value_name(name),
-        Kind::Integer(..) => flag.value_name("N"),
-        Kind::Seconds => flag.value_name("SECONDS"),
-        Kind::Gigabytes => flag.value_name("GIB"),
-        Kind::Choice(_) => flag.value_name("NAME"),
-        Kind::Secret => flag.value_name("KEY"),
+        Kind::List => flag.action(ArgAction::Append),
+        _ => flag.allow_hyphen_values(setting.key == TABLE.worker_args.key),
     }]
 }
 
 fn environment_help() -> String {
-    let rows = settings::ALL.iter().filter(|setting| !setting.has_flag()).map(|setting| {
+    let rows = TABLE.all().filter(|setting| !setting.has_flag()).map(|setting| {
         format!("\n  {}\n          {}", setting.variables().join(", "), help(setting))
     });
     format!("{}:{}\n\n{FORMS}", settings::ENVIRONMENT, rows.collect::<String>())
@@ -101,7 +98,7 @@ fn environment_help() -> String {
 
 /// The flag's line, and then the words after `--`.
 fn worker_args(matches: &ArgMatches) -> Option<String> {
-    let line = matches.get_one::<String>(&settings::WORKER_ARGS.long()).cloned();
+    let line = matches.get_one::<String>(&TABLE.worker_args.long()).cloned();
     let words = matches.get_many::<String>(FOR_SGLANG).into_iter().flatten();
     let words = words.map(|word| shlex::try_quote(word).expect("an argument holds no NUL").into());
     let parts: Vec<String> = line.into_iter().chain(words).collect();
@@ -136,13 +133,13 @@ impl FromArgMatches for Launch {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let flags = with_flags().filter_map(|setting| {
             if setting.kind == Kind::Switch && matches.get_flag(&negation(setting)) {
-                return Some((setting, "false".to_owned()));
+                return Some((setting.key, "false".to_owned()));
             }
-            if setting == settings::WORKER_ARGS {
-                return worker_args(matches).map(|line| (setting, line));
+            if setting.key == TABLE.worker_args.key {
+                return worker_args(matches).map(|line| (setting.key, line));
             }
             let texts: Vec<String> = matches.get_many(&setting.long())?.cloned().collect();
-            Some((setting, texts.join(",")))
+            Some((setting.key, texts.join(",")))
         });
         Ok(Self { flags: flags.collect(), file: matches.get_one("config").cloned() })
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use toml::{Table, Value};
 
-use super::settings::{Setting, with_flags};
+use super::settings::with_flags;
 use super::value::{Kind, closest};
 use crate::sys;
 
@@ -30,7 +30,7 @@ pub fn scalar(value: &Value) -> Option<String> {
     }
 }
 
-/// Only text, because TOML would read `0x1f` as 31, and that would become the key.
+/// A secret must be a TOML string, because TOML would read `0x1f` as 31, and that would become the key.
 pub fn secret(value: &Value) -> Result<&str, String> {
     value.as_str().ok_or_else(|| "write the key in quotes".to_owned())
 }
@@ -43,15 +43,15 @@ pub fn unknown_key(key: &str, known: impl IntoIterator<Item = String>) -> String
 }
 
 /// One entry of a `--config` file. Keys are flag names, with dashes or underscores.
-pub fn setting(key: &str, value: &Value) -> Result<(&'static Setting, String), String> {
+pub fn setting(key: &str, value: &Value) -> Result<(&'static str, String), String> {
     let long = key.replace('_', "-");
     let found = with_flags().find(|setting| setting.long() == long || setting.alias == Some(&long));
     if value.is_table() {
         return Err(format!("{key:?} is a table; write every key at the top level"));
     }
-    let setting = found.ok_or_else(|| unknown_key(key, with_flags().map(Setting::key)))?;
+    let setting = found.ok_or_else(|| unknown_key(key, with_flags().map(|it| it.key.into())))?;
     let text = match (setting.kind, value) {
-        (Kind::List(_), Value::Array(items)) => {
+        (Kind::List, Value::Array(items)) => {
             items.iter().map(scalar).collect::<Option<Vec<_>>>().map(|items| items.join(","))
         }
         (Kind::Secret, _) => {
@@ -60,5 +60,5 @@ pub fn setting(key: &str, value: &Value) -> Result<(&'static Setting, String), S
         _ => scalar(value),
     };
     let text = text.ok_or_else(|| format!("{key} cannot be a TOML {}", value.type_str()))?;
-    Ok((setting, text))
+    Ok((setting.key, text))
 }

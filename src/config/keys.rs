@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, anyhow, bail};
 use secrecy::{ExposeSecret, SecretString};
 
-use super::value::{GIB, parse_secret};
+use super::value::{Gigabytes, parse_secret};
 use super::{HubConfig, KeySource, KeySources, file};
 use crate::domain::Tenant;
 use crate::sys;
@@ -94,7 +94,7 @@ fn tenant(name: &str, entry: &toml::Value) -> anyhow::Result<TenantKey> {
     Ok(TenantKey {
         tenant: name.parse()?,
         key: file::secret(key).and_then(parse_secret).map_err(anyhow::Error::msg)?,
-        max_disk_bytes: quota.transpose()?.map(|gigabytes| (gigabytes * GIB) as u64),
+        max_disk_bytes: quota.transpose()?.map(|gigabytes| Gigabytes(gigabytes).bytes()),
     })
 }
 

@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use serde_json::{Map, Value, json};
 
 use super::resolved::*;
-use super::settings::*;
+use super::settings::{Setting, Settings};
 use super::validate::validate;
-use super::value::{GIB, Kind};
-use super::view::View;
+use super::value::{Kind, Seconds};
 use super::{Host, Raw, RestoredEnv, passes, sglang};
 
 #[derive(Clone)]
@@ -17,7 +16,7 @@ pub struct Resolved {
     config: Config,
     site: Site,
     warnings: Vec<String>,
-    view: View,
+    settings: Settings,
     /// Kept so that a restored pod's values go through the same passes and checks.
     origin: (Raw, Host),
 }
@@ -25,19 +24,19 @@ pub struct Resolved {
 impl Raw {
     /// The error lists every problem, one a line.
     pub fn resolve(self, host: Host) -> anyhow::Result<Resolved> {
-        let (mut view, unparsed) = View::parse(&self);
-        passes::run(&mut view, &host);
-        let found = validate(&view, &self, &host);
-        let problems = [self.problems.clone(), unparsed, found.problems].concat();
+        let (mut settings, mut options) = (Settings::defaults(&host), self.sglang.clone());
+        let mut problems = self.problems.clone();
+        problems.extend(settings.all_mut().filter_map(|setting| setting.read(&self).err()));
+        passes::run(&mut settings, &mut options, &host);
+        let found = validate(&settings, &options, &self, &host);
+        problems.extend(found.problems);
         match problems.as_slice() {
             [] => {}
             [problem] => bail!("{problem}"),
-            _ => {
-                bail!("{} problems with the settings:\n- {}", problems.len(), problems.join("\n- "))
-            }
+            all => bail!("{} problems with the settings:\n- {}", all.len(), all.join("\n- ")),
         }
-        let (config, site) = (config(&view), site(&view));
-        Ok(Resolved { config, site, warnings: found.warnings, view, origin: (self, host) })
+        let (config, site) = (config(&settings, &options)?, site(&settings)?);
+        Ok(Resolved { config, site, warnings: found.warnings, settings, origin: (self, host) })
     }
 }
 
@@ -64,143 +63,133 @@ impl Resolved {
 
     /// Each setting's value, without the secret ones. SGLang's arguments may hold some too.
     pub fn flat(&self) -> Map<String, Value> {
-        let public = self
-            .view
-            .entries()
-            .iter()
-            .filter(|entry| entry.setting.kind != Kind::Secret && entry.setting != WORKER_ARGS);
-        public.map(|entry| (entry.setting.key(), entry.json())).collect()
+        let public = self.settings.all().filter(|setting| {
+            setting.kind != Kind::Secret && setting.key != self.settings.worker_args.key
+        });
+        public.map(|setting| (setting.key.into(), setting.json())).collect()
     }
 
     /// Each setting's value and source. A secret shows only that it is set.
     pub fn report(&self) -> Map<String, Value> {
-        let entries = self.view.entries().iter().map(|entry| {
-            let shown = json!({"value": entry.json(), "source": entry.source.to_string()});
-            (entry.setting.key(), shown)
-        });
-        entries.collect()
+        let shown = |it: &Setting| json!({"value": it.json(), "source": it.source.to_string()});
+        self.settings.all().map(|setting| (setting.key.into(), shown(setting))).collect()
     }
 }
 
-fn config(view: &View) -> Config {
-    Config {
-        model: model(view),
-        engine: engine(view),
-        sglang: view.runs_sglang().then(|| sglang::config(view)),
-        service: service(view),
-        http: HttpConfig { cors_origins: view.get(CORS_ORIGIN).unwrap_or_default() },
-        control_dir: view.get(SNAPSHOT_CONTROL_DIR),
-        forward_pass_metrics: view.is_on(ENABLE_FORWARD_PASS_METRICS).then(|| ForwardPassConfig {
-            host: view.must(HOST),
-            port: view.must(DYN_FORWARDPASS_METRIC_PORT),
-            trace_path: view.is_on(FPM_TRACE).then(|| view.must(DYN_FPM_OUTPUT_PATH)),
+fn required<T: Clone>(setting: &Setting<Option<T>>) -> anyhow::Result<T> {
+    setting.value.clone().with_context(|| format!("{} is required", setting.key))
+}
+
+fn config(s: &Settings, options: &sglang::Options) -> anyhow::Result<Config> {
+    let publisher_port =
+        s.dyn_forwardpass_metric_port.value.filter(|_| s.enable_forward_pass_metrics.value);
+    Ok(Config {
+        model: model(s)?,
+        engine: engine(s),
+        sglang: sglang::config(s, options),
+        service: service(s),
+        http: HttpConfig { cors_origins: s.cors_origin.value.clone().unwrap_or_default() },
+        control_dir: s.snapshot_control_dir.value.clone(),
+        forward_pass_metrics: publisher_port.map(|port| ForwardPassConfig {
+            host: s.host.value.clone(),
+            port,
+            trace_path: s.fpm_trace.value.then(|| s.dyn_fpm_output_path.value.clone()),
         }),
-        drain: view.must(DRAIN_SECONDS),
-        watchdog: Duration::from_secs(view.must(WATCHDOG_TIMEOUT)),
-    }
+        drain: s.drain_seconds.value.duration(),
+        watchdog: Duration::from_secs(s.watchdog_timeout.value),
+    })
 }
 
-fn model(view: &View) -> ModelConfig {
-    ModelConfig {
-        path: view.must(MODEL_PATH),
-        served_name: view.must(SERVED_MODEL_NAME),
-        chat_template: view.get(CHAT_TEMPLATE),
-        cache_dir: view.must(MODEL_CACHE_DIR),
+fn model(s: &Settings) -> anyhow::Result<ModelConfig> {
+    Ok(ModelConfig {
+        path: required(&s.model_path)?.display().to_string(),
+        served_name: required(&s.served_model_name)?,
+        chat_template: s.chat_template.value.clone(),
+        cache_dir: required(&s.model_cache_dir)?,
         hub: HubConfig {
-            endpoint: view.must::<String>(HF_ENDPOINT).trim_end_matches('/').to_owned(),
-            token: view.get(HF_TOKEN),
-            token_file: view.get(HF_TOKEN_PATH),
-            cache_dir: view.must(HF_HUB_CACHE),
-            offline: view.is_on(HF_HUB_OFFLINE),
+            endpoint: s.hf_endpoint.value.trim_end_matches('/').to_owned(),
+            token: s.hf_token.value.clone(),
+            token_file: s.hf_token_path.value.clone(),
+            cache_dir: required(&s.hf_hub_cache)?,
+            offline: s.hf_hub_offline.value,
         },
-    }
+    })
 }
 
-fn engine(view: &View) -> EngineConfig {
+fn engine(s: &Settings) -> EngineConfig {
     EngineConfig {
-        context_length: view.get(CONTEXT_LENGTH),
-        slots: view.must(MAX_RUNNING_REQUESTS),
-        threads: view.must(THREADS),
-        gpu_layers: view.must(GPU_LAYERS),
-        cache_type: match view.must::<String>(KV_CACHE_DTYPE).as_str() {
-            "f32" => CacheType::F32,
-            "q8_0" => CacheType::Q8_0,
-            _ => CacheType::F16,
-        },
-        memory_saver: view.is_on(ENABLE_MEMORY_SAVER),
-        forward_pass_metrics: view.is_on(ENABLE_FORWARD_PASS_METRICS),
+        context_length: s.context_length.value,
+        slots: s.max_running_requests.value,
+        threads: s.threads.value,
+        gpu_layers: s.gpu_layers.value,
+        cache_type: s.kv_cache_dtype.value,
+        memory_saver: s.enable_memory_saver.value,
+        forward_pass_metrics: s.enable_forward_pass_metrics.value,
     }
 }
 
-fn service(view: &View) -> ServiceConfig {
+fn service(s: &Settings) -> ServiceConfig {
     ServiceConfig {
-        max_queued: view.must(MAX_QUEUED_REQUESTS),
-        single_user: view.is_on(SINGLE_USER),
-        default_ttl: view.get(SNAPSHOT_TTL_SECONDS),
-        rebuild_stale_state: view.is_on(REBUILD_STALE_STATE),
-        health_check_interval: view.must(SNAPSHOT_HEALTH_CHECK_INTERVAL),
-        health_failure: match view.must::<String>(SNAPSHOT_HEALTH_FAILURE_POLICY).as_str() {
-            "skip_snapshot" => HealthFailurePolicy::SkipSnapshot,
-            _ => HealthFailurePolicy::LogAndContinue,
-        },
+        max_queued: s.max_queued_requests.value,
+        single_user: s.single_user.value,
+        default_ttl: s.snapshot_ttl_seconds.value.map(Seconds::duration),
+        rebuild_stale_state: s.rebuild_stale_state.value,
+        health_check_interval: s.snapshot_health_check_interval.value,
+        health_failure: s.snapshot_health_failure_policy.value,
     }
 }
 
-fn site(view: &View) -> Site {
-    let key = |inline, file| {
-        view.get(inline).map(KeySource::Inline).or_else(|| view.get(file).map(KeySource::File))
+fn site(s: &Settings) -> anyhow::Result<Site> {
+    let key = |inline: &Setting<Option<_>>, file: &Setting<Option<_>>| {
+        inline.value.clone().map(KeySource::Inline).or(file.value.clone().map(KeySource::File))
     };
-    Site {
-        host: view.must(HOST),
-        port: view.must(PORT),
-        store: view.has_store().then(|| store(view)),
+    Ok(Site {
+        host: s.host.value.clone(),
+        port: s.port.value,
+        store: s.has_store().then(|| store(s)).transpose()?,
         keys: KeySources {
-            api: key(API_KEY, API_KEY_FILE),
-            admin: key(ADMIN_API_KEY, ADMIN_API_KEY_FILE),
-            tenants_file: view.get(TENANT_KEYS),
+            api: key(&s.api_key, &s.api_key_file),
+            admin: key(&s.admin_api_key, &s.admin_api_key_file),
+            tenants_file: s.tenant_keys.value.clone(),
         },
-    }
+    })
 }
 
-fn store(view: &View) -> StoreConfig {
-    let bytes = |setting| (view.must::<f64>(setting) * GIB) as u64;
-    StoreConfig {
-        dir: view.must(SNAPSHOT_DIR),
-        max_disk_bytes: bytes(MAX_DISK_GB),
-        max_ram_bytes: bytes(MAX_WARM_MEMORY_GB),
-        max_warm_conversations: view.must(MAX_WARM_CONVERSATIONS),
-        warm_timeout: view.must(CONVERSATION_WARM_TIMEOUT),
-        cold_retention: view.must(CONVERSATION_COLD_RETENTION),
-        cleanup_interval: view.must(TIER_CLEANUP_INTERVAL),
-        warm_at_start: view.is_on(SNAPSHOT_AUTO_RESTORE),
-        trigger: match view.must::<String>(SNAPSHOT_TRIGGER_POLICY).as_str() {
-            "every_n_turns" => Trigger::EveryNTurns(view.must(SNAPSHOT_EVERY_N_TURNS)),
-            "on_tool_call" => Trigger::OnToolCall,
-            "manual_only" => Trigger::ManualOnly,
-            _ => Trigger::EveryTurn,
+fn store(s: &Settings) -> anyhow::Result<StoreConfig> {
+    Ok(StoreConfig {
+        dir: required(&s.snapshot_dir)?,
+        max_disk_bytes: s.max_disk_gb.value.bytes(),
+        max_ram_bytes: s.max_warm_memory_gb.value.bytes(),
+        max_warm_conversations: s.max_warm_conversations.value,
+        warm_timeout: s.conversation_warm_timeout.value.duration(),
+        cold_retention: s.conversation_cold_retention.value.duration(),
+        cleanup_interval: s.tier_cleanup_interval.value.duration(),
+        warm_at_start: s.snapshot_auto_restore.value,
+        trigger: match s.snapshot_trigger_policy.value {
+            Trigger::EveryNTurns(_) => Trigger::EveryNTurns(s.snapshot_every_n_turns.value),
+            other => other,
         },
-        min_interval: view.must(SNAPSHOT_MIN_INTERVAL_SECONDS),
-        retention_count: view.must(SNAPSHOT_RETENTION_COUNT),
-        remote: view.get(SNAPSHOT_REMOTE),
-        encryption_key_file: view.get(ENCRYPTION_KEY_FILE),
-    }
+        min_interval: s.snapshot_min_interval_seconds.value.duration(),
+        retention_count: s.snapshot_retention_count.value,
+        remote: s.snapshot_remote.value.clone(),
+        encryption_key_file: s.encryption_key_file.value.clone(),
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn captured(flags: &[(&'static Setting, &str)], variables: &[(&str, &str)]) -> Resolved {
+    fn captured(flags: &[(&'static str, &str)], variables: &[(&str, &str)]) -> Resolved {
         let host = Host {
             cores: 8,
             memory_bytes: Some(2 << 30),
-            gpu_build: false,
-            home: None,
             data_home: Some("/data".into()),
             cache_home: Some("/cache".into()),
+            ..Host::default()
         };
-        let flags = [&[(MODEL_PATH, "m")], flags].concat();
-        let flags = flags.into_iter().map(|(setting, text)| (setting, text.to_owned())).collect();
+        let flags = [&[("model_path", "m")], flags].concat();
+        let flags = flags.into_iter().map(|(key, text)| (key, text.to_owned())).collect();
         let variables = [&[("SNAPSHOT_CONTROL_DIR", "/control")], variables].concat();
         let variables = variables.into_iter().map(|(name, text)| (name.into(), text.into()));
         Raw::gather(flags, None, variables).resolve(host).unwrap()
@@ -213,7 +202,8 @@ mod tests {
 
     #[test]
     fn the_typed_configuration_is_what_the_report_shows() {
-        let asked = [(ENABLE_MEMORY_SAVER, "false"), (FPM_TRACE, "true"), (MAX_DISK_GB, "0.5")];
+        let asked =
+            [("enable_memory_saver", "false"), ("fpm_trace", "true"), ("max_disk_gb", "0.5")];
         let resolved = captured(&asked, &[]);
         let (engine, store) = (&resolved.config().engine, resolved.site().store.as_ref().unwrap());
         assert!(engine.memory_saver && !engine.forward_pass_metrics);
@@ -226,7 +216,7 @@ mod tests {
 
     #[test]
     fn a_restored_value_beats_a_flag_but_unsetting_removes_only_a_variable() {
-        let flags = [(PORT, "1"), (HOST, "localhost")];
+        let flags = [("port", "1"), ("host", "localhost")];
         let variables = [("SNAPSERVE_SNAPSHOT_DIR", "/old"), ("POD_NAME", "old"), ("POD_UID", "u")];
         let clone = captured(&flags, &variables).rebound(&pod(&[
             ("SNAPSERVE_PORT", Some("2")),
@@ -242,7 +232,7 @@ mod tests {
 
     #[test]
     fn a_restored_pod_is_validated_like_a_launch() {
-        let original = captured(&[(SINGLE_USER, "true"), (PORT, "1")], &[]);
+        let original = captured(&[("single_user", "true"), ("port", "1")], &[]);
         let rebound = |name, text| original.rebound(&pod(&[(name, Some(text))]));
         assert_eq!(rebound("SNAPSERVE_PORT", "tcp://10.0.0.1:80").unwrap().site().port, 1);
         assert!(rebound("SNAPSERVE_HOST", "0.0.0.0").unwrap().warnings()[0].contains("NO API KEY"));

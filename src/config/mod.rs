@@ -1,8 +1,8 @@
 //! Configuration is resolved once, from a raw record that never changes.
 //!
 //! ```text
-//! settings -> Raw -> View -> passes -> validate -> Resolved
-//! (the table) (asked) (parsed) (derived) (all problems at once)
+//! Raw    ->   Settings -> passes  ->  validate       ->      Resolved
+//! (as text)   (typed)     (derived)   (all problems at once)
 //! ```
 //!
 //! Only `Raw::gather` and the key readers touch a file; the rest is a function of its arguments.
@@ -14,11 +14,11 @@ mod passes;
 mod raw;
 mod resolved;
 mod restored;
+mod setting;
 pub mod settings;
 mod sglang;
 mod validate;
 mod value;
-mod view;
 
 pub use keys::Keys;
 pub use launch::Resolved;

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::settings::{self, Setting};
-use super::value::{Kind, Source, parse_switch};
+use super::settings::{self, Setting, Source, TABLE};
+use super::value::{Kind, parse_switch};
 use super::{RestoredEnv, file, sglang};
 
-/// Has no `Debug`: it may hold keys.
+/// Texts are listed by their setting's key. There is no `Debug`, because one may be a secret.
 #[derive(Clone)]
 pub struct Raw {
-    flags: Vec<(&'static Setting, String)>,
+    flags: Vec<(&'static str, String)>,
     variables: BTreeMap<String, OsString>,
-    file: Vec<(&'static Setting, String, Source)>,
+    file: Vec<(&'static str, String, Source)>,
     restored: RestoredEnv,
     pub(super) sglang: sglang::Options,
     /// What was wrong with the files, kept for the validation stage.
@@ -23,7 +23,7 @@ pub struct Raw {
 impl Raw {
     /// Reads the file that `--config`, or else `SNAPSERVE_CONFIG`, names, and SGLang's.
     pub fn gather(
-        flags: Vec<(&'static Setting, String)>,
+        flags: Vec<(&'static str, String)>,
         config_file: Option<PathBuf>,
         variables: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Self {
@@ -38,7 +38,7 @@ impl Raw {
         if let Some(path) = config_file.or_else(|| named.map(PathBuf::from)) {
             raw.read_file(&path);
         }
-        if let Some((line, _)) = raw.asked(settings::WORKER_ARGS) {
+        if let Some((line, _)) = raw.asked(&TABLE.worker_args) {
             match sglang::Options::read(&line.to_string_lossy()) {
                 Ok(options) => raw.sglang = options,
                 Err(problem) => raw.problems.push(problem),
@@ -54,11 +54,11 @@ impl Raw {
         };
         for entry in entries {
             let problem = match entry {
-                Ok((setting, _)) if self.file.iter().any(|(known, ..)| *known == setting) => {
-                    format!("{} is given twice, in two spellings", setting.key())
+                Ok((key, _)) if self.file.iter().any(|(known, ..)| *known == key) => {
+                    format!("{key} is given twice, in two spellings")
                 }
-                Ok((setting, text)) => {
-                    self.file.push((setting, text, Source::File(path.to_owned())));
+                Ok((key, text)) => {
+                    self.file.push((key, text, Source::File(path.to_owned())));
                     continue;
                 }
                 Err(problem) => problem,
@@ -80,7 +80,7 @@ impl Raw {
             Some((text, Source::Restored(name.clone())))
         });
         let flag = || {
-            let (_, text) = self.flags.iter().find(|(known, _)| *known == setting)?;
+            let (_, text) = self.flags.iter().find(|(known, _)| *known == setting.key)?;
             Some((text.into(), Source::Flag))
         };
         let variable = || {
@@ -90,7 +90,7 @@ impl Raw {
             })
         };
         let file = || {
-            let (_, text, source) = self.file.iter().find(|(known, ..)| *known == setting)?;
+            let (_, text, source) = self.file.iter().find(|(known, ..)| *known == setting.key)?;
             Some((text.into(), source.clone()))
         };
         restored.or_else(flag).or_else(variable).or_else(file)
@@ -110,7 +110,9 @@ fn meaning(setting: &Setting, name: &str, text: OsString) -> Option<OsString> {
         Kind::Secret if ours => Some(text),
         _ if text.is_empty() => None,
         // Kubernetes injects this for a Service named snapserve.
-        _ if setting == settings::PORT && text.as_encoded_bytes().starts_with(b"tcp://") => None,
+        _ if setting.key == TABLE.port.key && text.as_encoded_bytes().starts_with(b"tcp://") => {
+            None
+        }
         // Dynamo and the hub clients read anything that they do not know as "off".
         Kind::Switch if !ours => {
             Some(text.to_str().and_then(parse_switch).unwrap_or(false).to_string().into())

@@ -1,10 +1,11 @@
-//! The resolved view: the only form of configuration that the rest of the program can read.
+//! The resolved configuration: the only form of configuration that the rest of the program can read.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
+use strum::{EnumString, IntoStaticStr, VariantNames};
 
 /// Fixed for the life of the process, and shared by every clone of a pod.
 #[derive(Clone, Debug)]
@@ -80,7 +81,19 @@ pub struct SglangConfig {
     pub gms: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    EnumString,
+    IntoStaticStr,
+    VariantNames,
+)]
+#[strum(serialize_all = "snake_case")]
 pub enum CacheType {
     F16,
     F32,
@@ -89,11 +102,7 @@ pub enum CacheType {
 
 impl CacheType {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::F16 => "f16",
-            Self::F32 => "f32",
-            Self::Q8_0 => "q8_0",
-        }
+        self.into()
     }
 }
 
@@ -109,7 +118,8 @@ pub struct ServiceConfig {
     pub health_failure: HealthFailurePolicy,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub enum HealthFailurePolicy {
     LogAndContinue,
     SkipSnapshot,
@@ -144,7 +154,8 @@ pub struct StoreConfig {
 }
 
 /// Which finished turns are listed without a save.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub enum Trigger {
     EveryTurn,
     EveryNTurns(u32),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::settings;
+use super::settings::{Setting, TABLE};
 
 /// A name with text sets, a name without unsets, and an absent name changes nothing.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -10,8 +10,7 @@ pub struct RestoredEnv(BTreeMap<String, Option<String>>);
 
 impl RestoredEnv {
     pub fn allowed_names() -> Vec<String> {
-        let per_pod = settings::ALL.iter().filter(|setting| setting.per_pod);
-        per_pod.flat_map(|setting| setting.variables()).collect()
+        TABLE.all().filter(|setting| setting.per_pod).flat_map(Setting::variables).collect()
     }
 
     /// Also gives the names that were skipped for being off the allow-list.

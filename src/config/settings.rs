@@ -1,23 +1,14 @@
 //! Every setting, defined once. Flags, help, variables, file keys and the report derive from here.
 
-use super::value::Kind::{self, *};
+use std::path::PathBuf;
+use std::sync::LazyLock;
 
-/// One row of the table.
-#[derive(Debug)]
-pub struct Setting {
-    name: &'static str,
-    doc: &'static str,
-    pub group: &'static str,
-    pub kind: Kind,
-    /// Absent when there is none, or when a pass derives it.
-    pub default: Option<&'static str>,
-    /// Another spelling of the flag.
-    pub alias: Option<&'static str>,
-    /// Other programs' variables that set it, the strongest first.
-    foreign: &'static [&'static str],
-    /// It may differ between the clones of a pod.
-    pub per_pod: bool,
-}
+use secrecy::SecretString;
+use strum::{EnumString, IntoStaticStr, VariantNames};
+
+pub use super::setting::{Setting, Source};
+use super::value::{Gigabytes, Seconds, Value};
+use super::{CacheType, HealthFailurePolicy, Host, Trigger};
 
 pub const IGNORED: &str = "For Engram launch lines: passed to SGLang, else without effect";
 /// These have neither a flag nor a file key.
@@ -30,246 +21,243 @@ pub const URL_VARIABLE: &str = "SNAPSERVE_URL";
 
 const UNBOUNDED: i64 = u32::MAX as i64;
 
-impl Setting {
-    /// Its name in a file and in the report.
-    pub fn key(&self) -> String {
-        self.name.to_lowercase()
-    }
-
-    /// Its flag, without the leading dashes.
-    pub fn long(&self) -> String {
-        self.key().replace('_', "-")
-    }
-
-    pub fn has_flag(&self) -> bool {
-        self.group != ENVIRONMENT
-    }
-
-    /// The variables that set it, the strongest first.
-    pub fn variables(&self) -> Vec<String> {
-        let own = match self.foreign {
-            _ if self.has_flag() => Some(format!("{PREFIX}{}", self.name)),
-            [] => Some(self.name.to_owned()),
-            _ => None,
-        };
-        own.into_iter().chain(self.foreign.iter().map(|&name| name.to_owned())).collect()
-    }
-
-    pub fn help(&self) -> &'static str {
-        self.doc.trim()
-    }
-
-    const fn alias(self, alias: &'static str) -> Self {
-        Self { alias: Some(alias), ..self }
-    }
-
-    const fn from(self, foreign: &'static [&'static str]) -> Self {
-        Self { foreign, ..self }
-    }
-
-    const fn per_pod(self) -> Self {
-        Self { per_pod: true, ..self }
-    }
-
-    const fn or(self, default: &'static str) -> Self {
-        Self { default: Some(default), ..self }
-    }
-}
+/// The settings before anything is asked for, for code that needs only their names and their help.
+pub static TABLE: LazyLock<Settings> = LazyLock::new(|| Settings::defaults(&Host::default()));
 
 pub fn with_flags() -> impl Iterator<Item = &'static Setting> {
-    ALL.iter().copied().filter(|setting| setting.has_flag())
+    TABLE.all().filter(|setting| setting.has_flag())
 }
 
-impl PartialEq for Setting {
-    fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
+#[derive(Clone, Copy, PartialEq, EnumString, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum Worker {
+    Builtin,
+    Sglang,
+}
+
+#[derive(Clone, Copy, EnumString, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+impl Settings {
+    pub(super) fn runs_sglang(&self) -> bool {
+        self.worker.value == Worker::Sglang
+    }
+
+    /// Whether Dynamo's GPU memory service is on. Dynamo compares the variable's text exactly.
+    pub(super) fn uses_gms(&self) -> bool {
+        self.dyn_gms_use_v1.value.as_deref() == Some("true")
+    }
+
+    pub(super) fn has_store(&self) -> bool {
+        self.enable_snapshot_persistence.value && !self.runs_sglang()
     }
 }
 
+/// A row is `key: Type = default`, and then any field of `Setting` that differs from the usual.
 macro_rules! settings {
-    ($($group:expr => {
-        $($(#[doc = $doc:literal])* $name:ident: $kind:expr $(, $with:ident($($arg:expr)?))*;)*
-    })*) => {
-        $($(
-            $(#[doc = $doc])*
-            pub const $name: &Setting = &Setting {
-                name: stringify!($name),
-                doc: concat!($($doc),*),
-                group: $group,
-                kind: $kind,
-                default: None,
-                alias: None,
-                foreign: &[],
-                per_pod: false,
-            }$(.$with($($arg)?))*;
-        )*)*
+    ($host:ident; $($group:expr => {$(
+        $(#[doc = $doc:literal])* $key:ident: $type:ty = $default:expr $(, $field:ident: $is:expr)*;
+    )*})*) => {
+        #[derive(Clone)]
+        pub struct Settings {
+            $($($(#[doc = $doc])* pub $key: Setting<$type>,)*)*
+        }
 
-        pub const ALL: &[&Setting] = &[$($($name,)*)*];
+        impl Settings {
+            pub(super) fn defaults($host: &Host) -> Self {
+                Self {$($($key: Setting { $($field: $is,)* ..Setting {
+                    key: stringify!($key),
+                    help: concat!($($doc),*).trim(),
+                    group: $group,
+                    kind: <$type>::KIND.0,
+                    value_name: <$type>::KIND.1,
+                    bounds: (0, UNBOUNDED),
+                    alias: None,
+                    foreign: &[],
+                    per_pod: false,
+                    source: Source::Default,
+                    overruled: None,
+                    value: $default,
+                }},)*)*}
+            }
+
+            /// Every setting, in the table's order.
+            pub fn all(&self) -> impl Iterator<Item = &Setting> {
+                [$($(&self.$key as &Setting,)*)*].into_iter()
+            }
+
+            pub(super) fn all_mut(&mut self) -> impl Iterator<Item = &mut Setting> {
+                [$($(&mut self.$key as &mut Setting,)*)*].into_iter()
+            }
+        }
     };
 }
 
 settings! {
+    host;
     "Model" => {
         /// A hub id, a folder of safetensors or a GGUF file (required)
-        MODEL_PATH: Path("MODEL"), alias("model");
+        model_path: Option<PathBuf> = None, value_name: "MODEL", alias: Some("model");
         /// The model's name in replies [default: the model path]
-        SERVED_MODEL_NAME: Text("NAME");
+        served_model_name: Option<String> = None, value_name: "NAME";
         /// A Jinja template to use instead of the model's own
-        CHAT_TEMPLATE: Path("FILE");
+        chat_template: Option<PathBuf> = None;
         /// Where converted models are kept [default: ~/.cache/snapserve]
-        MODEL_CACHE_DIR: Path("DIR");
+        model_cache_dir: Option<PathBuf> = None, value_name: "DIR";
     }
     "Server" => {
         /// The address to listen on
-        HOST: Text("ADDRESS"), or("127.0.0.1"), per_pod();
+        host: String = "127.0.0.1".into(), value_name: "ADDRESS", per_pod: true;
         /// The port to listen on; 0 picks a free one
-        PORT: Integer(0, 65535), or("30000"), per_pod();
+        port: u16 = 30000, bounds: (0, 65535), per_pod: true;
         /// Requests that may wait for a slot before the next gets 429
-        MAX_QUEUED_REQUESTS: Integer(0, 1_000_000), or("64");
+        max_queued_requests: usize = 64, bounds: (0, 1_000_000);
         /// How long running requests may take to finish after SIGTERM
-        DRAIN_SECONDS: Seconds, or("30");
+        drain_seconds: Seconds = Seconds(30.0);
         /// Seconds without progress after which a worker that has work is restarted
-        WATCHDOG_TIMEOUT: Integer(1, UNBOUNDED), or("300");
+        watchdog_timeout: u64 = 300, bounds: (1, UNBOUNDED);
         /// Let a save without a known request take the latest anonymous one, and a lone new
         /// message continue its conversation
-        SINGLE_USER: Switch, or("false");
+        single_user: bool = false;
     }
     "Engine" => {
         /// Tokens a conversation [default: the model's trained length, up to 8192]
-        CONTEXT_LENGTH: Integer(16, 1 << 24);
+        context_length: Option<u32> = None, bounds: (16, 1 << 24);
         /// Resident slots: the requests that run at once
-        MAX_RUNNING_REQUESTS: Integer(1, 256), or("4");
+        max_running_requests: u32 = 4, bounds: (1, 256);
         /// Compute threads [default: the physical cores that this process may use]
-        THREADS: Integer(1, 512);
+        threads: u32 = host.cores, bounds: (1, 512), source: Source::Host;
         /// Layers to put on a GPU; -1 is all [default: all in a GPU build, else 0]
-        GPU_LAYERS: Integer(-1, 65535);
+        gpu_layers: i32 = if host.gpu_build { -1 } else { 0 },
+            bounds: (-1, 65535), source: Source::Host;
         /// The attention cache's number format, which is part of a state's fingerprint
-        KV_CACHE_DTYPE: Choice(&["f16", "f32", "q8_0"]), or("f16");
+        kv_cache_dtype: CacheType = CacheType::F16;
     }
     "Access" => {
         /// The key for ordinary routes, and for admin routes if they have none
-        API_KEY: Secret;
+        api_key: Option<SecretString> = None;
         /// Read the API key from a file
-        API_KEY_FILE: Path("FILE");
+        api_key_file: Option<PathBuf> = None;
         /// The key for the snapshot, cache, pause and memory routes
-        ADMIN_API_KEY: Secret;
+        admin_api_key: Option<SecretString> = None;
         /// Read the admin key from a file
-        ADMIN_API_KEY_FILE: Path("FILE");
+        admin_api_key_file: Option<PathBuf> = None;
         /// A TOML file with a key, and perhaps a disk quota, for each tenant
-        TENANT_KEYS: Path("FILE");
+        tenant_keys: Option<PathBuf> = None;
         /// A web origin whose pages may call the server; repeat it, or use commas
-        CORS_ORIGIN: List("ORIGIN");
+        cors_origin: Option<Vec<String>> = None, value_name: "ORIGIN";
     }
     "Conversation snapshots" => {
         /// Keep conversations' state after their requests end
-        ENABLE_SNAPSHOT_PERSISTENCE: Switch, or("true");
+        enable_snapshot_persistence: bool = true;
         /// The store's folder [default: ~/.local/share/snapserve/snapshots]
-        SNAPSHOT_DIR: Path("DIR"), per_pod();
+        snapshot_dir: Option<PathBuf> = None, value_name: "DIR", per_pod: true;
         /// The store's disk budget
-        MAX_DISK_GB: Gigabytes, or("20");
+        max_disk_gb: Gigabytes = Gigabytes(20.0);
         /// An s3://bucket/prefix shared by replicas, set up by the usual AWS_* variables
-        SNAPSHOT_REMOTE: Text("URL"), per_pod();
+        snapshot_remote: Option<String> = None, value_name: "URL", per_pod: true;
         /// Encrypt what is stored with the key in this file
-        ENCRYPTION_KEY_FILE: Path("FILE");
+        encryption_key_file: Option<PathBuf> = None;
         /// Which turns are listed without a save
-        SNAPSHOT_TRIGGER_POLICY:
-            Choice(&["every_turn", "every_n_turns", "on_tool_call", "manual_only"]),
-            or("every_turn");
+        snapshot_trigger_policy: Trigger = Trigger::EveryTurn;
         /// The N of every_n_turns
-        SNAPSHOT_EVERY_N_TURNS: Integer(1, UNBOUNDED), or("5");
+        snapshot_every_n_turns: u32 = 5, bounds: (1, UNBOUNDED);
         /// The least time between a conversation's automatic snapshots
-        SNAPSHOT_MIN_INTERVAL_SECONDS: Seconds, or("0");
+        snapshot_min_interval_seconds: Seconds = Seconds(0.0);
         /// Automatic turns kept for each conversation
-        SNAPSHOT_RETENTION_COUNT: Integer(1, UNBOUNDED), or("10");
+        snapshot_retention_count: usize = 10, bounds: (1, UNBOUNDED);
         /// Idle time after which automatic and cached states go
-        CONVERSATION_COLD_RETENTION: Seconds, or("604800");
+        conversation_cold_retention: Seconds = Seconds(604800.0);
         /// How long a save lives unless it gives ttl_seconds [default: for ever]
-        SNAPSHOT_TTL_SECONDS: Seconds;
+        snapshot_ttl_seconds: Option<Seconds> = None;
         /// Recompute an incompatible or damaged state unless a request says not to
-        REBUILD_STALE_STATE: Switch, or("false");
+        rebuild_stale_state: bool = false;
         /// Check every Nth state for NaN, infinity and all zeros; 0 checks none
-        SNAPSHOT_HEALTH_CHECK_INTERVAL: Integer(0, UNBOUNDED), or("0");
+        snapshot_health_check_interval: u64 = 0;
         /// What happens to a state that fails that check
-        SNAPSHOT_HEALTH_FAILURE_POLICY:
-            Choice(&["log_and_continue", "skip_snapshot"]), or("log_and_continue");
+        snapshot_health_failure_policy: HealthFailurePolicy = HealthFailurePolicy::LogAndContinue;
     }
     "RAM tier" => {
         /// Keep recently used state in RAM
-        ENABLE_MEMORY_TIERS: Switch, or("true");
+        enable_memory_tiers: bool = true;
         /// The tier's budget [default: a quarter of this process's memory, up to 10]
-        MAX_WARM_MEMORY_GB: Gigabytes;
+        max_warm_memory_gb: Gigabytes = host.ram_budget(), source: Source::Host;
         /// Conversations kept in RAM
-        MAX_WARM_CONVERSATIONS: Integer(0, UNBOUNDED), or("100");
+        max_warm_conversations: usize = 100;
         /// Idle time after which a conversation leaves RAM
-        CONVERSATION_WARM_TIMEOUT: Seconds, or("1800");
+        conversation_warm_timeout: Seconds = Seconds(1800.0);
         /// The time between sweeps for idle and expired state
-        TIER_CLEANUP_INTERVAL: Seconds, or("60");
+        tier_cleanup_interval: Seconds = Seconds(60.0);
         /// Load the latest conversations into RAM at start
-        SNAPSHOT_AUTO_RESTORE: Switch, or("true");
+        snapshot_auto_restore: bool = true;
     }
     "Pod snapshots and forward-pass metrics" => {
         /// Lay memory out so that /release_memory_occupation can give it back
-        ENABLE_MEMORY_SAVER: Switch, or("false");
+        enable_memory_saver: bool = false;
         /// Publish a record of every forward pass over ZeroMQ
-        ENABLE_FORWARD_PASS_METRICS: Switch, or("false");
+        enable_forward_pass_metrics: bool = false;
         /// Publish those records, and write them as JSON lines too
-        FPM_TRACE: Switch, or("false"), from(&["DYN_FPM_TRACE"]);
+        fpm_trace: bool = false, foreign: &["DYN_FPM_TRACE"];
     }
     "Worker" => {
         /// What runs the model
-        WORKER: Choice(&["builtin", "sglang"]), or("builtin");
+        worker: Worker = Worker::Builtin;
         /// What starts SGLang or Engram [default: python3 -m sglang.launch_server]
-        WORKER_COMMAND: Text("COMMAND");
+        worker_command: Option<String> = None, value_name: "COMMAND";
         /// SGLang's own arguments, quoted as for a shell; or write them last, after --
-        WORKER_ARGS: Text("ARGUMENTS");
+        worker_args: Option<String> = None, value_name: "ARGUMENTS";
     }
     IGNORED => {
-        TRUST_REMOTE_CODE: Switch;
-        MEM_FRACTION_STATIC: Text("VALUE");
-        MAMBA_SCHEDULER_STRATEGY: Text("VALUE");
-        DISABLE_RADIX_CACHE: Switch;
-        DISABLE_CUDA_GRAPH: Switch;
-        DISABLE_PIECEWISE_CUDA_GRAPH: Switch;
-        CONVERSATION_ACTIVE_TIMEOUT: Text("VALUE");
-        SNAPSHOT_KEEP_NAMED_BRANCHES: Switch;
-        ENABLE_CROSS_SESSION_REFS: Switch;
-        ENABLE_TIER_BACKGROUND_CLEANUP: Switch;
-        ENABLE_AGENT_TOOLS: Switch;
-        AGENT_TOOL_TIMEOUT: Text("VALUE");
-        AGENT_MAX_ITERATIONS: Text("VALUE");
-        AGENT_MAX_TOOL_CALLS_PER_ITERATION: Text("VALUE");
+        trust_remote_code: Option<bool> = None;
+        mem_fraction_static: Option<String> = None;
+        mamba_scheduler_strategy: Option<String> = None;
+        disable_radix_cache: Option<bool> = None;
+        disable_cuda_graph: Option<bool> = None;
+        disable_piecewise_cuda_graph: Option<bool> = None;
+        conversation_active_timeout: Option<String> = None;
+        snapshot_keep_named_branches: Option<bool> = None;
+        enable_cross_session_refs: Option<bool> = None;
+        enable_tier_background_cleanup: Option<bool> = None;
+        enable_agent_tools: Option<bool> = None;
+        agent_tool_timeout: Option<String> = None;
+        agent_max_iterations: Option<String> = None;
+        agent_max_tool_calls_per_iteration: Option<String> = None;
     }
     ENVIRONMENT => {
         /// The snapshot agent's control directory, which turns snapshot mode on
-        SNAPSHOT_CONTROL_DIR:
-            Path("DIR"), from(&["SNAPSHOT_CONTROL_DIR", "DYN_SNAPSHOT_CONTROL_DIR"]);
+        snapshot_control_dir: Option<PathBuf> = None,
+            value_name: "DIR", foreign: &["SNAPSHOT_CONTROL_DIR", "DYN_SNAPSHOT_CONTROL_DIR"];
         /// The exact text "true" turns the memory saver on
-        DYN_GMS_USE_V1: Text("TEXT");
+        dyn_gms_use_v1: Option<String> = None, value_name: "TEXT";
         /// The forward-pass publisher's port; setting it turns the publisher on
-        DYN_FORWARDPASS_METRIC_PORT: Integer(0, 65535), or("20380");
+        dyn_forwardpass_metric_port: Option<u16> = Some(20380), bounds: (0, 65535);
         /// The folder for forward-pass traces
-        DYN_FPM_OUTPUT_PATH: Path("DIR"), or("/tmp/dynamo-fpm");
+        dyn_fpm_output_path: PathBuf = "/tmp/dynamo-fpm".into(), value_name: "DIR";
         /// The model hub
-        HF_ENDPOINT: Text("URL"), or("https://huggingface.co");
+        hf_endpoint: String = "https://huggingface.co".into(), value_name: "URL";
         /// The hub clients' folder [default: ~/.cache/huggingface]
-        HF_HOME: Path("DIR");
+        hf_home: Option<PathBuf> = None, value_name: "DIR";
         /// Where downloads go [default: $HF_HOME/hub]
-        HF_HUB_CACHE: Path("DIR");
+        hf_hub_cache: Option<PathBuf> = None, value_name: "DIR";
         /// Use only what is downloaded already
-        HF_HUB_OFFLINE: Switch, or("false");
+        hf_hub_offline: bool = false;
         /// A token for gated and private models
-        HF_TOKEN: Secret;
+        hf_token: Option<SecretString> = None;
         /// A file that holds that token [default: $HF_HOME/token]
-        HF_TOKEN_PATH: Path("FILE");
+        hf_token_path: Option<PathBuf> = None;
         /// The format of the log on stderr; RUST_LOG filters it
-        LOG_FORMAT: Choice(&["text", "json"]), or("text"), from(&["SNAPSERVE_LOG_FORMAT"]);
+        log_format: LogFormat = LogFormat::Text, foreign: &["SNAPSERVE_LOG_FORMAT"];
         /// Shown in /server_info
-        POD_NAME: Text("NAME"), per_pod();
+        pod_name: Option<String> = None, value_name: "NAME", per_pod: true;
         /// Shown in /server_info
-        POD_NAMESPACE: Text("NAME"), per_pod();
+        pod_namespace: Option<String> = None, value_name: "NAME", per_pod: true;
         /// Shown in /server_info
-        POD_UID: Text("ID"), per_pod();
+        pod_uid: Option<String> = None, value_name: "ID", per_pod: true;
         /// Shown in /server_info
-        CONTAINER_NAME: Text("NAME"), per_pod();
+        container_name: Option<String> = None, value_name: "NAME", per_pod: true;
     }
 }

@@ -5,9 +5,10 @@ use std::net::IpAddr;
 
 use reqwest::Url;
 
-use super::settings::*;
-use super::value::{Source, closest};
-use super::view::View;
+use super::settings::{
+    CONFIG_VARIABLE, IGNORED, PREFIX, Setting, Settings, Source, TABLE, URL_VARIABLE,
+};
+use super::value::closest;
 use super::{Host, Raw, sglang};
 
 #[derive(Default)]
@@ -17,92 +18,95 @@ pub struct Findings {
     pub warnings: Vec<String>,
 }
 
-pub fn validate(view: &View, raw: &Raw, host: &Host) -> Findings {
+pub fn validate(s: &Settings, options: &sglang::Options, raw: &Raw, host: &Host) -> Findings {
     let mut found = Findings::default();
-    required(view, raw, &mut found);
-    exclusive(view, &mut found);
-    addresses(view, &mut found);
-    store(view, &mut found);
-    inline_secrets(view, raw, &mut found);
-    sglang::validate(view, &mut found);
-    overruled(view, &mut found);
-    without_effect(view, host, &mut found);
+    required(s, raw, &mut found);
+    exclusive(s, &mut found);
+    addresses(s, &mut found);
+    store(s, &mut found);
+    inline_secrets(s, raw, &mut found);
+    sglang::validate(s, options, &mut found);
+    overruled(s, &mut found);
+    without_effect(s, host, &mut found);
     mistyped_variables(raw, &mut found);
-    open_to_the_network(view, &mut found);
+    open_to_the_network(s, &mut found);
     found
 }
 
-fn required(view: &View, raw: &Raw, found: &mut Findings) {
+fn required(s: &Settings, raw: &Raw, found: &mut Findings) {
     // A file that could not be read may well name the model.
-    if raw.asked(MODEL_PATH).is_none() && raw.problems.is_empty() {
+    if raw.asked(&s.model_path).is_none() && raw.problems.is_empty() {
         found.problems.push(
             "--model-path is required: give a hub id, a folder of safetensors or a GGUF file"
                 .into(),
         );
     }
-    let folders = [(MODEL_CACHE_DIR, true), (SNAPSHOT_DIR, view.has_store())];
-    for (folder, needed) in folders {
-        if needed && !view.is_set(folder) {
+    for (folder, needed) in [(&s.model_cache_dir, true), (&s.snapshot_dir, s.has_store())] {
+        if needed && !folder.is_set() {
             let flag = folder.long();
             found.problems.push(format!("--{flag} is required: this user has no home folder"));
         }
     }
 }
 
-fn exclusive(view: &View, found: &mut Findings) {
-    let shared = "it would let one user continue another's conversation";
-    let single_user = view.is_on(SINGLE_USER);
-    let no_store = !view.is_on(ENABLE_SNAPSHOT_PERSISTENCE);
-    let pairs = [
-        (API_KEY, view.is_set(API_KEY), API_KEY_FILE, "give the key once"),
-        (ADMIN_API_KEY, view.is_set(ADMIN_API_KEY), ADMIN_API_KEY_FILE, "give the key once"),
-        (SINGLE_USER, single_user, TENANT_KEYS, shared),
-        (SINGLE_USER, single_user, SNAPSHOT_REMOTE, shared),
-        (ENABLE_SNAPSHOT_PERSISTENCE, no_store, SNAPSHOT_REMOTE, "nothing would reach the bucket"),
-    ];
-    for (one, holds, other, reason) in pairs {
-        if holds && view.is_set(other) {
-            let (one, other) = (view.entry(one).spelling(), view.entry(other).spelling());
+fn exclusive(s: &Settings, found: &mut Findings) {
+    let mut refuse = |one: &Setting, other: &Setting, reason: &str| {
+        if one.is_set() && other.is_set() {
+            let (one, other) = (one.spelling(), other.spelling());
             found.problems.push(format!("{one} cannot be used with {other}: {reason}"));
         }
+    };
+    refuse(&s.api_key, &s.api_key_file, "give the key once");
+    refuse(&s.admin_api_key, &s.admin_api_key_file, "give the key once");
+    if s.single_user.value {
+        let shared = "it would let one user continue another's conversation";
+        refuse(&s.single_user, &s.tenant_keys, shared);
+        refuse(&s.single_user, &s.snapshot_remote, shared);
+    }
+    if !s.enable_snapshot_persistence.value {
+        refuse(
+            &s.enable_snapshot_persistence,
+            &s.snapshot_remote,
+            "nothing would reach the bucket",
+        );
     }
 }
 
-fn addresses(view: &View, found: &mut Findings) {
-    let mut refuse = |setting, problem: String| {
-        found.problems.push(format!("{}: {problem}", view.entry(setting).spelling()));
+fn addresses(s: &Settings, found: &mut Findings) {
+    let mut refuse = |setting: &Setting, problem: String| {
+        found.problems.push(format!("{}: {problem}", setting.spelling()));
     };
-    let host: String = view.must(HOST);
+    let host = &s.host.value;
     let is_name = host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
     if !is_name && host.parse::<IpAddr>().is_err() {
-        refuse(HOST, format!("expected a host name or an IP address alone, got {host:?}"));
+        refuse(&s.host, format!("expected a host name or an IP address alone, got {host:?}"));
     }
-    let port: u16 = view.must(PORT);
-    if view.is_on(ENABLE_FORWARD_PASS_METRICS)
-        && port != 0
-        && view.get(DYN_FORWARDPASS_METRIC_PORT) == Some(port)
-    {
-        refuse(DYN_FORWARDPASS_METRIC_PORT, format!("{port} is the HTTP port; choose another"));
+    let (port, publisher) = (s.port.value, &s.dyn_forwardpass_metric_port);
+    if s.enable_forward_pass_metrics.value && port != 0 && publisher.value == Some(port) {
+        refuse(publisher, format!("{port} is the HTTP port; choose another"));
     }
-    for origin in view.get::<Vec<String>>(CORS_ORIGIN).unwrap_or_default() {
+    for origin in s.cors_origin.value.clone().unwrap_or_default() {
         let sent = Url::parse(&origin).ok().filter(Url::has_host).map(|url| url.origin());
         match sent.map(|sent| sent.is_tuple().then(|| sent.ascii_serialization())) {
             Some(Some(sent)) if sent != origin => {
-                refuse(CORS_ORIGIN, format!("browsers send {origin:?} as {sent:?}; write that"));
+                refuse(&s.cors_origin, format!("browsers send {origin:?} as {sent:?}; write that"));
             }
             None if origin != "*" => refuse(
-                CORS_ORIGIN,
+                &s.cors_origin,
                 format!("expected * or an origin such as https://app.example.com, got {origin:?}"),
             ),
             _ => {}
         }
     }
     // These two never quote the URL, which may hold a password.
-    if view.get::<String>(SNAPSHOT_REMOTE).is_some_and(|url| !is_plain_url(&url, &["s3"])) {
-        refuse(SNAPSHOT_REMOTE, "expected s3://bucket or s3://bucket/prefix".into());
+    if s.snapshot_remote.value.as_ref().is_some_and(|url| !is_plain_url(url, &["s3"])) {
+        refuse(&s.snapshot_remote, "expected s3://bucket or s3://bucket/prefix".into());
     }
-    if !is_plain_url(&view.must::<String>(HF_ENDPOINT), &["http", "https"]) {
-        refuse(HF_ENDPOINT, "expected an http or https URL without a password or a query".into());
+    if !is_plain_url(&s.hf_endpoint.value, &["http", "https"]) {
+        refuse(
+            &s.hf_endpoint,
+            "expected an http or https URL without a password or a query".into(),
+        );
     }
 }
 
@@ -115,34 +119,29 @@ fn is_plain_url(text: &str, schemes: &[&str]) -> bool {
     })
 }
 
-fn store(view: &View, found: &mut Findings) {
-    let positive = [
-        (MAX_DISK_GB, "to keep nothing, use --no-enable-snapshot-persistence"),
-        (SNAPSHOT_TTL_SECONDS, "leave it out to keep saves for ever"),
-        (TIER_CLEANUP_INTERVAL, "the sweep would never rest"),
+fn store(s: &Settings, found: &mut Findings) {
+    let positive: [(&Setting, _); _] = [
+        (&s.max_disk_gb, "to keep nothing, use --no-enable-snapshot-persistence"),
+        (&s.snapshot_ttl_seconds, "leave it out to keep saves for ever"),
+        (&s.tier_cleanup_interval, "the sweep would never rest"),
     ];
-    for (setting, hint) in positive {
-        if view.get(setting) == Some(0.0) {
-            let setting = view.entry(setting).spelling();
-            found.problems.push(format!("{setting} must be above 0: {hint}"));
-        }
+    for (setting, hint) in positive.into_iter().filter(|(setting, _)| setting.json() == 0) {
+        found.problems.push(format!("{} must be above 0: {hint}", setting.spelling()));
     }
 }
 
-/// A process's arguments and environment are part of its image.
-fn inline_secrets(view: &View, raw: &Raw, found: &mut Findings) {
-    if !view.is_set(SNAPSHOT_CONTROL_DIR) {
+/// A process's arguments and environment go into its pod image, so neither may hold a secret.
+fn inline_secrets(s: &Settings, raw: &Raw, found: &mut Findings) {
+    if !s.snapshot_control_dir.is_set() {
         return;
     }
     let ours = [
-        (API_KEY, "use --api-key-file, which is read after restore"),
-        (ADMIN_API_KEY, "use --admin-api-key-file, which is read after restore"),
-        (HF_TOKEN, "unset it, and download a gated model beforehand"),
+        (&s.api_key, "use --api-key-file, which is read after restore"),
+        (&s.admin_api_key, "use --admin-api-key-file, which is read after restore"),
+        (&s.hf_token, "unset it, and download a gated model beforehand"),
     ];
-    let ours = ours
-        .into_iter()
-        .filter(|(setting, _)| view.is_set(setting))
-        .map(|(setting, way_out)| (view.entry(setting).spelling(), way_out));
+    let ours = ours.into_iter().filter(|(setting, _)| setting.is_set());
+    let ours = ours.map(|(setting, way_out)| (setting.spelling(), way_out));
     let aws = raw
         .variable_names()
         .filter(|name| ["AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"].contains(name))
@@ -153,16 +152,13 @@ fn inline_secrets(view: &View, raw: &Raw, found: &mut Findings) {
 }
 
 /// One warning for each rule that overruled something.
-fn overruled(view: &View, found: &mut Findings) {
+fn overruled(s: &Settings, found: &mut Findings) {
     let mut by_rule = BTreeMap::<String, Vec<&str>>::new();
-    for entry in view.entries() {
-        if let Some(request) = entry.overruled.as_ref().filter(|asked| asked.value != entry.json())
-        {
-            let rule = match &entry.source {
-                Source::Follows(cause) => view.entry(cause).spelling(),
-                other => other.to_string(),
-            };
-            by_rule.entry(rule).or_default().push(&request.spelling);
+    for setting in s.all() {
+        if let Some((request, _)) = setting.overruled.as_ref().filter(|it| it.1 != setting.json()) {
+            let cause = s.all().find(|cause| setting.source == Source::Follows(cause.key));
+            let rule = cause.map_or_else(|| setting.source.to_string(), Setting::spelling);
+            by_rule.entry(rule).or_default().push(request);
         }
     }
     for (rule, requests) in by_rule {
@@ -170,30 +166,26 @@ fn overruled(view: &View, found: &mut Findings) {
     }
 }
 
-fn without_effect(view: &View, host: &Host, found: &mut Findings) {
-    if view.runs_sglang() {
+fn without_effect(s: &Settings, host: &Host, found: &mut Findings) {
+    if s.runs_sglang() {
         return;
     }
-    let ignored: Vec<_> = view
-        .entries()
-        .iter()
-        .filter(|entry| entry.setting.group == IGNORED && entry.source.is_asked())
-        .map(|entry| entry.spelling())
-        .collect();
+    let ignored = s.all().filter(|setting| setting.group == IGNORED && setting.is_asked());
+    let ignored: Vec<_> = ignored.map(Setting::spelling).collect();
     if !ignored.is_empty() {
         found.warnings.push(format!("no effect on the built-in worker: {}", ignored.join(", ")));
     }
-    if !host.gpu_build && view.get(GPU_LAYERS) != Some(0) {
+    if !host.gpu_build && s.gpu_layers.value != 0 {
         found.warnings.push(format!(
             "{} has no effect in a CPU build; rebuild with --features cuda, metal or vulkan",
-            view.entry(GPU_LAYERS).spelling()
+            s.gpu_layers.spelling()
         ));
     }
 }
 
-/// A variable that is ignored in silence could be the one that was to set the key.
+/// Warns of unknown variables, since a mistyped one could have been meant to set the API key.
 fn mistyped_variables(raw: &Raw, found: &mut Findings) {
-    let settings = ALL.iter().flat_map(|setting| setting.variables());
+    let settings = TABLE.all().flat_map(Setting::variables);
     let known: Vec<_> =
         settings.chain([CONFIG_VARIABLE, URL_VARIABLE].map(str::to_owned)).collect();
     for name in raw.variable_names().filter(|name| !known.iter().any(|known| known == name)) {
@@ -217,13 +209,13 @@ pub fn is_loopback(host: &str) -> bool {
     host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
-fn open_to_the_network(view: &View, found: &mut Findings) {
-    let host: String = view.must(HOST);
-    let any = |keys: &[&Setting]| keys.iter().any(|key| view.is_set(key));
-    if is_loopback(&host) || any(&[API_KEY, API_KEY_FILE, TENANT_KEYS]) {
+fn open_to_the_network(s: &Settings, found: &mut Findings) {
+    let host = &s.host.value;
+    let any = |keys: &[&Setting]| keys.iter().any(|key| key.is_set());
+    if is_loopback(host) || any(&[&s.api_key, &s.api_key_file, &s.tenant_keys]) {
         return;
     }
-    let open = match any(&[ADMIN_API_KEY, ADMIN_API_KEY_FILE]) {
+    let open = match any(&[&s.admin_api_key, &s.admin_api_key_file]) {
         true => "run the model",
         false => "run the model, and read and delete every conversation",
     };

@@ -1,13 +1,16 @@
-//! A flag, a variable and a file key all arrive as text, and one parser reads them all.
+//! The types that a setting can have. Flags, variables and file keys all arrive as text, so each
+//! type has one parser.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use secrecy::SecretString;
+pub use serde_json::Value as Json;
 use serde_json::json;
+use strum::VariantNames;
 
-use super::settings::Setting;
+use super::resolved::{CacheType, HealthFailurePolicy, Trigger};
+use super::settings::{LogFormat, Worker};
 
 pub const GIB: f64 = (1u64 << 30) as f64;
 
@@ -16,49 +19,143 @@ const MAX_AMOUNT: f64 = 3.2e9;
 
 const QUOTED: &str = "has quotes around it, which would be taken as part of it; remove them";
 
-/// What a setting accepts. The texts name the value in the help.
+/// How a value is written.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Switch,
-    /// Both bounds are allowed.
-    Integer(i64, i64),
-    Seconds,
-    Gigabytes,
     Choice(&'static [&'static str]),
-    Text(&'static str),
+    Text,
     /// Text in which a leading `~/` means the home folder.
-    Path(&'static str),
+    Path,
     /// Separated by commas.
-    List(&'static str),
+    List,
     Secret,
 }
 
-#[derive(Clone, Debug)]
-pub enum Value {
-    Switch(bool),
-    Integer(i64),
-    Number(f64),
-    Text(String),
-    List(Vec<String>),
-    Secret(SecretString),
+/// The least and the most that an integer may be.
+pub type Bounds = (i64, i64);
+
+#[derive(Clone, Copy)]
+pub struct Seconds(pub f64);
+
+#[derive(Clone, Copy)]
+pub struct Gigabytes(pub f64);
+
+impl Seconds {
+    pub fn duration(self) -> Duration {
+        Duration::from_secs_f64(self.0)
+    }
 }
 
-/// Why a setting has its value.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Source {
-    Default,
-    Flag,
-    Variable(String),
-    File(PathBuf),
-    /// A variable of the pod that this process was restored into.
-    Restored(String),
-    /// One of SGLang's own options, as it was spelled.
-    Sglang(String),
-    /// A fact about the machine or the build.
-    Host,
-    /// Derived from another setting.
-    Follows(&'static Setting),
-    SnapshotMode,
+impl Gigabytes {
+    pub fn bytes(self) -> u64 {
+        (self.0 * GIB) as u64
+    }
+}
+
+pub trait Value: Sized + Send + Sync {
+    /// The type's kind, and what the help calls such a value.
+    const KIND: (Kind, &'static str);
+    fn parse(text: &str, bounds: Bounds) -> Result<Self, String>;
+    fn show(&self) -> Json;
+}
+
+/// A `Value` of any type.
+pub trait AnyValue: Send + Sync {
+    fn assign(&mut self, text: &str, bounds: Bounds) -> Result<(), String>;
+    fn json(&self) -> Json;
+}
+
+impl<T: Value> AnyValue for T {
+    fn assign(&mut self, text: &str, bounds: Bounds) -> Result<(), String> {
+        T::parse(text, bounds).map(|value| *self = value)
+    }
+
+    fn json(&self) -> Json {
+        self.show()
+    }
+}
+
+impl<T: Value> Value for Option<T> {
+    const KIND: (Kind, &'static str) = T::KIND;
+
+    fn parse(text: &str, bounds: Bounds) -> Result<Self, String> {
+        T::parse(text, bounds).map(Some)
+    }
+
+    fn show(&self) -> Json {
+        self.as_ref().map_or(Json::Null, T::show)
+    }
+}
+
+/// Each row is: types, kind, name in the help, parser, and how the report shows a value.
+macro_rules! values {
+    ($($($type:ty),+: $kind:expr, $name:literal, $parse:expr, $show:expr;)*) => {$($(
+        impl Value for $type {
+            const KIND: (Kind, &'static str) = ($kind, $name);
+
+            fn parse(text: &str, bounds: Bounds) -> Result<Self, String> {
+                ($parse as fn(&str, Bounds) -> Result<Self, String>)(text, bounds)
+            }
+
+            fn show(&self) -> Json {
+                ($show as fn(&Self) -> Json)(self)
+            }
+        }
+    )+)*};
+}
+
+values! {
+    bool: Kind::Switch, "BOOL", switch, |on| json!(on);
+    u16, u32, i32, u64, usize: Kind::Text, "N", integer, |it| json!(it);
+    Seconds: Kind::Text, "SECONDS", |text, _| amount(text, "seconds").map(Self), |it| number(it.0);
+    Gigabytes: Kind::Text, "GIB", |text, _| amount(text, "GiB").map(Self), |it| number(it.0);
+    String: Kind::Text, "VALUE", non_empty, |text| json!(text);
+    PathBuf: Kind::Path, "FILE", non_empty, |path| json!(path.to_string_lossy());
+    Vec<String>: Kind::List, "VALUE", list, |items| json!(items);
+    SecretString: Kind::Secret, "KEY", |text, _| parse_secret(text), |_| json!("(hidden)");
+    CacheType, HealthFailurePolicy, LogFormat, Trigger, Worker:
+        Kind::Choice(Self::VARIANTS), "NAME", choice, |it| json!(<&str>::from(it));
+}
+
+fn expected(what: &str, text: &str) -> String {
+    format!("expected {what}, got {text:?}")
+}
+
+fn switch(text: &str, _: Bounds) -> Result<bool, String> {
+    parse_switch(text).ok_or_else(|| expected("true or false", text))
+}
+
+fn integer<T: TryFrom<i64>>(text: &str, (least, most): Bounds) -> Result<T, String> {
+    let number = parse_integer(text).filter(|number| (least..=most).contains(number));
+    (number.and_then(|number| number.try_into().ok()))
+        .ok_or_else(|| expected(&format!("a whole number from {least} to {most}"), text))
+}
+
+fn amount(text: &str, unit: &str) -> Result<f64, String> {
+    (text.parse().ok().filter(|number| (0.0..=MAX_AMOUNT).contains(number)))
+        .ok_or_else(|| expected(&format!("a number of {unit} from 0 to {MAX_AMOUNT}"), text))
+}
+
+fn number(amount: f64) -> Json {
+    if amount.fract() == 0.0 { json!(amount as u64) } else { json!(amount) }
+}
+
+fn non_empty<T: Value + From<String>>(text: &str, _: Bounds) -> Result<T, String> {
+    match text {
+        "" => Err(expected("a value", text)),
+        _ if T::KIND.0 == Kind::Path && is_quoted(text) => Err(format!("the path {QUOTED}")),
+        _ => Ok(text.to_owned().into()),
+    }
+}
+
+fn list(text: &str, _: Bounds) -> Result<Vec<String>, String> {
+    Ok(text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(Into::into).collect())
+}
+
+fn choice<T: std::str::FromStr + VariantNames>(text: &str, _: Bounds) -> Result<T, String> {
+    let choice = text.to_lowercase().replace('-', "_").parse();
+    choice.map_err(|_| expected(&T::VARIANTS.join(" or "), text))
 }
 
 pub fn parse_switch(text: &str) -> Option<bool> {
@@ -105,114 +202,4 @@ pub fn closest(word: &str, candidates: impl IntoIterator<Item = String>) -> Opti
         .filter(|(likeness, _)| *likeness > 0.85)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, candidate)| candidate)
-}
-
-impl Kind {
-    pub(super) fn parse(self, text: &str) -> Result<Value, String> {
-        let text = text.trim();
-        let expected = |what: &str| format!("expected {what}, got {text:?}");
-        let amount = |unit: &str| match text.parse::<f64>() {
-            Ok(number) if (0.0..=MAX_AMOUNT).contains(&number) => Ok(Value::Number(number)),
-            _ => Err(expected(&format!("a number of {unit} from 0 to {MAX_AMOUNT}"))),
-        };
-        match self {
-            Self::Switch => {
-                parse_switch(text).map(Value::Switch).ok_or_else(|| expected("true or false"))
-            }
-            Self::Integer(least, most) => parse_integer(text)
-                .filter(|number| (least..=most).contains(number))
-                .map(Value::Integer)
-                .ok_or_else(|| expected(&format!("a whole number from {least} to {most}"))),
-            Self::Seconds => amount("seconds"),
-            Self::Gigabytes => amount("GiB"),
-            Self::Choice(choices) => {
-                let choice = text.to_lowercase().replace('-', "_");
-                if choices.contains(&choice.as_str()) {
-                    Ok(Value::Text(choice))
-                } else {
-                    Err(expected(&choices.join(" or ")))
-                }
-            }
-            Self::Text(_) | Self::Path(_) if text.is_empty() => Err(expected("a value")),
-            Self::Path(_) if is_quoted(text) => Err(format!("the path {QUOTED}")),
-            Self::Text(_) | Self::Path(_) => Ok(Value::Text(text.to_owned())),
-            Self::List(_) => {
-                let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
-                Ok(Value::List(items.map(str::to_owned).collect()))
-            }
-            Self::Secret => parse_secret(text).map(Value::Secret),
-        }
-    }
-}
-
-impl Value {
-    /// For people to read: a secret shows only that it is set.
-    pub fn to_json(&self) -> serde_json::Value {
-        match self {
-            Self::Switch(on) => json!(on),
-            Self::Integer(number) => json!(number),
-            Self::Number(number) if number.fract() == 0.0 => json!(*number as u64),
-            Self::Number(number) => json!(number),
-            Self::Text(text) => json!(text),
-            Self::List(items) => json!(items),
-            Self::Secret(_) => json!("(hidden)"),
-        }
-    }
-}
-
-impl From<PathBuf> for Value {
-    fn from(path: PathBuf) -> Self {
-        Self::Text(path.to_string_lossy().into_owned())
-    }
-}
-
-impl Source {
-    /// Whether someone chose the value, as opposed to a default or a rule.
-    pub fn is_asked(&self) -> bool {
-        !matches!(self, Self::Default | Self::Host | Self::Follows(_) | Self::SnapshotMode)
-    }
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Default => f.write_str("default"),
-            Self::Flag => f.write_str("flag"),
-            Self::Variable(name) => write!(f, "environment {name}"),
-            Self::File(path) => write!(f, "file {}", path.display()),
-            Self::Restored(name) => write!(f, "restored environment {name}"),
-            Self::Sglang(spelling) => write!(f, "SGLang's {spelling}"),
-            Self::Host => f.write_str("host"),
-            Self::Follows(setting) => write!(f, "follows {}", setting.key()),
-            Self::SnapshotMode => f.write_str("snapshot mode"),
-        }
-    }
-}
-
-/// The Rust types that a value can be read as.
-pub trait FromValue: Sized {
-    fn from_value(value: &Value) -> Option<Self>;
-}
-
-macro_rules! from_value {
-    ($($($type:ty),+: $pattern:pat => $result:expr;)*) => {$($(
-        impl FromValue for $type {
-            fn from_value(value: &Value) -> Option<Self> {
-                match value {
-                    $pattern => $result,
-                    _ => None,
-                }
-            }
-        }
-    )+)*};
-}
-
-from_value! {
-    bool: Value::Switch(on) => Some(*on);
-    u16, u32, i32, u64, usize: Value::Integer(number) => (*number).try_into().ok();
-    f64: Value::Number(number) => Some(*number);
-    Duration: Value::Number(seconds) => Some(Duration::from_secs_f64(*seconds));
-    String, PathBuf: Value::Text(text) => Some(text.into());
-    Vec<String>: Value::List(items) => Some(items.clone());
-    SecretString: Value::Secret(secret) => Some(secret.clone());
 }

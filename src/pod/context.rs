@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::control::{ControlDir, RESTORE_CONTEXT};
-use crate::config::settings::SNAPSHOT_CONTROL_DIR;
+use crate::config::settings::TABLE;
 use crate::config::{RestoredEnv, parse_switch};
 use crate::sys;
 
@@ -35,7 +35,7 @@ pub fn stand_by_if_asked() -> Option<anyhow::Result<()>> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn stand_by() -> anyhow::Result<()> {
-    let path = first_set(SNAPSHOT_CONTROL_DIR.variables())
+    let path = first_set(TABLE.snapshot_control_dir.variables())
         .context("standby needs SNAPSHOT_CONTROL_DIR, where it leaves this pod's environment")?;
     // As process 1 of a container, it would ignore a signal that has no handler.
     let mut terminate = signal(SignalKind::terminate())?;

@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+
 /// Far above any settings, key or template file, and far below a model named by mistake.
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -19,15 +21,19 @@ pub fn read_text(path: impl AsRef<Path>) -> io::Result<String> {
 
 /// Drops the byte-order mark. Line endings stay as they are.
 pub fn decode_text(bytes: &[u8]) -> io::Result<Cow<'_, str>> {
-    match bytes {
-        [0xEF, 0xBB, 0xBF, rest @ ..] => utf8(rest),
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or(match bytes {
         // No text holds a NUL, so one in the first pair is half of a UTF-16 letter.
-        [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes),
-        _ => utf8(bytes),
-    }
+        [1..=255, 0, ..] => (UTF_16LE, 0),
+        [0, 1..=255, ..] => (UTF_16BE, 0),
+        _ => (UTF_8, 0),
+    });
+    encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]).ok_or_else(|| {
+        if encoding != UTF_8 {
+            return invalid("broken UTF-16 text; save it as UTF-8".to_owned());
+        }
+        let line = line_at(bytes, Encoding::utf8_valid_up_to(bytes));
+        invalid(format!("line {line} is not UTF-8, but perhaps Windows-1252; save it as UTF-8"))
+    })
 }
 
 /// The line, counted from 1, that holds the byte at `offset`.
@@ -41,22 +47,6 @@ pub fn pasted_character(c: char) -> Option<&'static str> {
         '\u{2018}'..='\u{201e}' => Some("write straight quotes for the curly ones"),
         '\u{a0}' | '\u{202f}' => Some("write a plain space for the non-breaking one"),
         _ => None,
-    }
-}
-
-fn utf8(bytes: &[u8]) -> io::Result<Cow<'_, str>> {
-    str::from_utf8(bytes).map(Cow::Borrowed).map_err(|error| {
-        let line = line_at(bytes, error.valid_up_to());
-        invalid(format!("line {line} is not UTF-8, but perhaps Windows-1252; save it as UTF-8"))
-    })
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> io::Result<Cow<'static, str>> {
-    let (pairs, rest) = bytes.as_chunks();
-    let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
-    match text {
-        Ok(text) if rest.is_empty() => Ok(Cow::Owned(text)),
-        _ => Err(invalid("broken UTF-16 text; save it as UTF-8".to_owned())),
     }
 }
 

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
-use crate::config::settings::LOG_FORMAT;
+use crate::config::settings::TABLE;
 use crate::sys::printable;
 
 /// Reads the environment itself, because the worker has no configuration yet when it starts to log.
@@ -20,7 +20,7 @@ pub fn init_logs() {
         .with_ansi(false)
         // Otherwise a failed write is reported with eprintln!, which panics for the same reason.
         .log_internal_errors(false);
-    let format = LOG_FORMAT.variables().iter().find_map(|name| env::var(name).ok());
+    let format = TABLE.log_format.variables().iter().find_map(|name| env::var(name).ok());
     if format.is_some_and(|format| format.trim().eq_ignore_ascii_case("json")) {
         logs.json().flatten_event(true).with_span_list(false).init();
     } else {

@@ -1,99 +1,85 @@
 //! What each of our settings means when SGLang is the worker: passed on, refused, or without effect.
 
-use super::RESERVED;
+use super::{Options, RESERVED};
 use crate::config::SglangConfig;
-use crate::config::settings::*;
+use crate::config::settings::{IGNORED, Setting, Settings};
 use crate::config::validate::Findings;
-use crate::config::value::Value;
-use crate::config::view::{Entry, View};
+use crate::config::value::Json;
 
-/// With the Engram flags, these are SGLang's too, under the same names.
-const PASSED_ON: [&Setting; 5] =
-    [SERVED_MODEL_NAME, CHAT_TEMPLATE, CONTEXT_LENGTH, MAX_RUNNING_REQUESTS, WATCHDOG_TIMEOUT];
-
-/// Promises that only the built-in worker can keep.
-const REFUSED: [(&Setting, &str); 3] = [
-    (TENANT_KEYS, "it shares its cache and snapshots among all callers"),
-    (SNAPSHOT_REMOTE, "nothing would reach the bucket"),
-    (ENCRYPTION_KEY_FILE, "nothing would be encrypted"),
-];
-
-/// With the store's settings.
-const WITHOUT_EFFECT: [&Setting; 8] = [
-    MODEL_CACHE_DIR,
-    SINGLE_USER,
-    THREADS,
-    GPU_LAYERS,
-    KV_CACHE_DTYPE,
-    FPM_TRACE,
-    DYN_FORWARDPASS_METRIC_PORT,
-    DYN_FPM_OUTPUT_PATH,
-];
-
-fn asked(view: &View) -> impl Iterator<Item = &Entry> {
-    view.entries().iter().filter(|entry| entry.source.is_asked())
+/// The settings that somebody chose, among those in `groups` and those with `keys`.
+fn asked<'a>(s: &'a Settings, groups: &[&str], keys: &[&str]) -> Vec<&'a Setting> {
+    let among = |setting: &Setting| groups.contains(&setting.group) || keys.contains(&setting.key);
+    s.all().filter(|setting| setting.is_asked() && among(setting)).collect()
 }
 
-fn command(view: &View) -> Option<Vec<String>> {
-    shlex::split(&view.get::<String>(WORKER_COMMAND)?).filter(|words| !words.is_empty())
+fn command(s: &Settings) -> Option<Vec<String>> {
+    shlex::split(s.worker_command.value.as_ref()?).filter(|words| !words.is_empty())
 }
 
-pub fn validate(view: &View, found: &mut Findings) {
-    let spelling = |setting| view.entry(setting).spelling();
+pub fn validate(s: &Settings, options: &Options, found: &mut Findings) {
     let problems = &mut found.problems;
-    if !view.runs_sglang() {
-        if view.is_set(WORKER_COMMAND) {
-            problems.push(format!("{} needs --worker sglang", spelling(WORKER_COMMAND)));
+    if !s.runs_sglang() {
+        if s.worker_command.is_set() {
+            problems.push(format!("{} needs --worker sglang", s.worker_command.spelling()));
         }
-        if view.is_set(WORKER_ARGS) {
+        if s.worker_args.is_set() {
             problems.push("the arguments after -- (--worker-args) need --worker sglang".into());
         }
         return;
     }
-    if command(view).is_none() {
-        let setting = spelling(WORKER_COMMAND);
+    if command(s).is_none() {
+        let setting = s.worker_command.spelling();
         problems.push(format!("{setting}: expected a command, quoted as for a shell"));
     }
     for &(flag, way_out) in RESERVED {
-        for used in view.sglang.uses(flag) {
+        for used in options.uses(flag) {
             problems.push(format!("{} cannot be passed to SGLang: {way_out}", used.spelling));
         }
     }
-    for (setting, reason) in REFUSED.into_iter().filter(|(setting, _)| view.is_set(setting)) {
-        problems.push(format!("{} cannot be used with SGLang: {reason}", spelling(setting)));
+    let builtin_only: [(&Setting, _); _] = [
+        (&s.tenant_keys, "it shares its cache and snapshots among all callers"),
+        (&s.snapshot_remote, "nothing would reach the bucket"),
+        (&s.encryption_key_file, "nothing would be encrypted"),
+    ];
+    for (setting, reason) in builtin_only.into_iter().filter(|(setting, _)| setting.is_set()) {
+        problems.push(format!("{} cannot be used with SGLang: {reason}", setting.spelling()));
     }
-    if let Some(format) = view.sglang.gms_load_format().filter(|_| view.uses_gms()) {
+    if let Some(format) = options.gms_load_format().filter(|_| s.uses_gms()) {
         problems.push(format!("DYN_GMS_USE_V1=true cannot be used with {format}: choose one"));
     }
 
-    let of_the_store = [SNAPSHOT_DIR.group, ENABLE_MEMORY_TIERS.group];
-    let idle = asked(view).filter(|entry| {
-        of_the_store.contains(&entry.setting.group) || WITHOUT_EFFECT.contains(&entry.setting)
-    });
-    let idle: Vec<_> = idle.map(Entry::spelling).collect();
-    if !idle.is_empty() {
-        found.warnings.push(format!(
-            "not passed to SGLang, whose own flags go after --: {}",
-            idle.join(", ")
-        ));
+    let store = [s.snapshot_dir.group, s.enable_memory_tiers.group];
+    let engine = [s.model_cache_dir.key, s.threads.key, s.gpu_layers.key, s.kv_cache_dtype.key];
+    let metrics = [s.fpm_trace.key, s.dyn_forwardpass_metric_port.key, s.dyn_fpm_output_path.key];
+    let unused = asked(s, &store, &[&engine[..], &metrics, &[s.single_user.key]].concat());
+    if !unused.is_empty() {
+        let unused = unused.into_iter().map(Setting::spelling).collect::<Vec<_>>().join(", ");
+        found.warnings.push(format!("not passed to SGLang, whose own flags go after --: {unused}"));
     }
 }
 
-pub fn config(view: &View) -> SglangConfig {
-    let shared = asked(view)
-        .filter(|entry| entry.setting.group == IGNORED || PASSED_ON.contains(&entry.setting));
-    let shared = shared.filter_map(|entry| {
-        let flag = format!("--{}", entry.setting.long());
-        match entry.value.as_ref()? {
-            Value::Switch(on) => on.then_some(flag),
-            Value::Text(text) => Some(format!("{flag}={text}")),
-            number => Some(format!("{flag}={}", number.to_json())),
+/// Absent for the built-in worker, which has no command.
+pub fn config(s: &Settings, options: &Options) -> Option<SglangConfig> {
+    // SGLang has these settings too, and the Engram flags, under the same names.
+    let shared = [
+        s.served_model_name.key,
+        s.chat_template.key,
+        s.context_length.key,
+        s.max_running_requests.key,
+        s.watchdog_timeout.key,
+    ];
+    let shared = asked(s, &[IGNORED], &shared).into_iter().filter_map(|setting| {
+        let flag = format!("--{}", setting.long());
+        match setting.json() {
+            Json::Bool(on) => on.then_some(flag),
+            Json::String(text) => Some(format!("{flag}={text}")),
+            number => Some(format!("{flag}={number}")),
         }
     });
-    SglangConfig {
-        command: command(view).expect("validation requires a command"),
-        arguments: shared.chain(view.sglang.arguments()).collect(),
-        file: view.sglang.file.clone(),
-        gms: view.uses_gms() || view.sglang.gms_load_format().is_some(),
-    }
+    Some(SglangConfig {
+        command: command(s)?,
+        arguments: shared.chain(options.arguments()).collect(),
+        file: options.file.clone(),
+        gms: s.uses_gms() || options.gms_load_format().is_some(),
+    })
 }

@@ -1,12 +1,8 @@
-//! Fields that take text or something richer. They are read by hand, because an untagged enum
-//! reports only that no variant matched; `Serialize` and `untagged` are there for the spec.
+//! Fields that take text or something richer. A derived untagged enum would report only that no
+//! variant matched, so `Serialize` and `untagged` are there for the spec alone.
 
-use std::fmt;
-use std::marker::PhantomData;
-
-use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
-use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_untagged::UntaggedEnumVisitor;
 use utoipa::ToSchema;
 
 #[derive(Serialize, ToSchema)]
@@ -27,25 +23,11 @@ impl TextOrList<String> {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOrList<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either<T>(PhantomData<T>);
-
-        impl<'de, T: Deserialize<'de>> Visitor<'de> for Either<T> {
-            type Value = TextOrList<T>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("text or a list")
-            }
-
-            fn visit_str<E: Error>(self, text: &str) -> Result<Self::Value, E> {
-                Ok(TextOrList::Text(text.to_owned()))
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
-                Vec::deserialize(SeqAccessDeserializer::new(items)).map(TextOrList::List)
-            }
-        }
-
-        deserializer.deserialize_any(Either(PhantomData))
+        UntaggedEnumVisitor::new()
+            .expecting("text or a list")
+            .string(|text| Ok(Self::Text(text.to_owned())))
+            .seq(|items| items.deserialize().map(Self::List))
+            .deserialize(deserializer)
     }
 }
 
@@ -58,24 +40,10 @@ pub enum TextOrObject<T> {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOrObject<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either<T>(PhantomData<T>);
-
-        impl<'de, T: Deserialize<'de>> Visitor<'de> for Either<T> {
-            type Value = TextOrObject<T>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("text or an object")
-            }
-
-            fn visit_str<E: Error>(self, text: &str) -> Result<Self::Value, E> {
-                Ok(TextOrObject::Text(text.to_owned()))
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<Self::Value, A::Error> {
-                T::deserialize(MapAccessDeserializer::new(fields)).map(TextOrObject::Object)
-            }
-        }
-
-        deserializer.deserialize_any(Either(PhantomData))
+        UntaggedEnumVisitor::new()
+            .expecting("text or an object")
+            .string(|text| Ok(Self::Text(text.to_owned())))
+            .map(|fields| fields.deserialize().map(Self::Object))
+            .deserialize(deserializer)
     }
 }

@@ -1,10 +1,8 @@
 //! Prompts as text or token ids, one or several.
 
-use std::fmt;
-
-use serde::de::value::SeqAccessDeserializer;
-use serde::de::{Error, SeqAccess, Unexpected, Visitor};
+use serde::de::{Error, Unexpected};
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_untagged::UntaggedEnumVisitor;
 use utoipa::ToSchema;
 
 use super::check::at_most;
@@ -26,46 +24,21 @@ pub enum PromptItem {
 
 impl<'de> Deserialize<'de> for PromptItem {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Item;
-
-        impl<'de> Visitor<'de> for Item {
-            type Value = PromptItem;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a token id, text or a list of token ids")
-            }
-
-            fn visit_u64<E: Error>(self, id: u64) -> Result<PromptItem, E> {
-                id.try_into()
-                    .map(PromptItem::Token)
-                    .map_err(|_| E::custom(format_args!("token id {id} is out of range")))
-            }
-
-            fn visit_i64<E: Error>(self, id: i64) -> Result<PromptItem, E> {
-                self.visit_u64(
-                    id.try_into()
-                        .map_err(|_| E::custom(format_args!("token id {id} is out of range")))?,
-                )
-            }
-
-            fn visit_f64<E: Error>(self, id: f64) -> Result<PromptItem, E> {
-                if id.fract() == 0.0 {
-                    self.visit_i64(id as i64)
-                } else {
-                    Err(E::invalid_type(Unexpected::Float(id), &self))
-                }
-            }
-
-            fn visit_str<E: Error>(self, text: &str) -> Result<PromptItem, E> {
-                Ok(PromptItem::Text(text.to_owned()))
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, ids: A) -> Result<PromptItem, A::Error> {
-                Vec::deserialize(SeqAccessDeserializer::new(ids)).map(PromptItem::Tokens)
-            }
-        }
-
-        deserializer.deserialize_any(Item)
+        const EXPECTED: &str = "a token id, text or a list of token ids";
+        let token = |id: i128| {
+            let out_of_range = |_| Error::custom(format_args!("token id {id} is out of range"));
+            id.try_into().map(Self::Token).map_err(out_of_range)
+        };
+        UntaggedEnumVisitor::new()
+            .expecting(EXPECTED)
+            .i128(token)
+            .f64(|id| match id.fract() {
+                0.0 => token((id as i64).into()),
+                _ => Err(Error::invalid_type(Unexpected::Float(id), &EXPECTED)),
+            })
+            .string(|text| Ok(Self::Text(text.to_owned())))
+            .seq(|ids| ids.deserialize().map(Self::Tokens))
+            .deserialize(deserializer)
     }
 }
 
