@@ -62,6 +62,11 @@ pub struct Error {
 }
 
 impl Error {
+    /// What is stored cannot be read now, though it may well exist.
+    pub fn is_damage_or_outage(&self) -> bool {
+        matches!(self.kind, ErrorKind::Corrupt | ErrorKind::Unavailable)
+    }
+
     /// For a panic, whose message may hold what the caller must not see.
     pub fn internal() -> Self {
         ErrorKind::Internal.because("the server failed on this request; its log has the cause")

@@ -20,6 +20,6 @@ pub use name::{BranchName, ConversationId, RequestId, Tenant};
 pub use sampling::{Constraint, FinishReason, Form, Sampling, TokenLogprob};
 pub use snapshot::{Selector, Snapshot, Tier};
 pub use state::{Checkpoint, Fingerprint, Piece, PieceRef, Span, State, StateBody, Transcript};
-pub use time::Timestamp;
+pub use time::{Clock, Timestamp};
 pub use usage::Usage;
 pub use vocabulary::{Token, TokenKind, Vocabulary};

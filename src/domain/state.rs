@@ -119,6 +119,11 @@ impl StateBody {
         spans.chain(self.checkpoints.iter().map(|checkpoint| checkpoint.piece))
     }
 
+    /// It stands for a turn whose engine state could not be kept.
+    pub fn lacks_pieces(&self) -> bool {
+        self.evaluated == 0 && self.transcript.tokens.len() > 1
+    }
+
     /// The engine bytes that it uses, shared or not.
     pub fn size_bytes(&self) -> u64 {
         self.pieces().map(|piece| piece.bytes).sum()

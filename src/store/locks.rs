@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::format::Key;
 use crate::domain::{Error, ErrorKind, Result};
@@ -17,6 +17,34 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn stalled() -> Error {
     ErrorKind::Unavailable.because("the store has waited a minute for another write; try again")
+}
+
+pub fn closed() -> Error {
+    ErrorKind::Unavailable.because("the store is closed; try again")
+}
+
+/// For a lock that is held across I/O, so that no wait is without a deadline.
+pub fn lock<T>(mutex: &Mutex<T>) -> Result<MutexGuard<'_, T>> {
+    mutex.try_lock_for(PATIENCE).ok_or_else(stalled)
+}
+
+/// A flag that threads can wait for.
+#[derive(Default)]
+pub struct Signal(Mutex<bool>, Condvar);
+
+impl Signal {
+    pub fn set(&self, raised: bool) {
+        *self.0.lock() = raised;
+        self.1.notify_all();
+    }
+
+    pub fn is_raised(&self) -> bool {
+        *self.0.lock()
+    }
+
+    pub fn wait(&self, limit: Duration) {
+        self.1.wait_while_for(&mut self.0.lock(), |raised| !*raised, limit);
+    }
 }
 
 #[derive(Default)]
@@ -83,8 +111,8 @@ impl Locks {
         Claim { locks: self, keys }
     }
 
-    /// Sleeps as one who waits, so that a write at low priority hurries.
-    pub fn stand_by(&self, time: Duration) {
+    /// Counts as a waiter meanwhile, so that a write at low priority hurries.
+    pub fn sleep_as_waiter(&self, time: Duration) {
         self.waiting.fetch_add(1, Relaxed);
         std::thread::sleep(time);
         self.waiting.fetch_sub(1, Relaxed);
@@ -92,6 +120,12 @@ impl Locks {
 
     pub fn someone_waits(&self) -> bool {
         self.waiting.load(Relaxed) > 0
+    }
+}
+
+impl Pin {
+    pub fn keys(&self) -> &[Key] {
+        &self.keys
     }
 }
 

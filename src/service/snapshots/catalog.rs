@@ -13,7 +13,7 @@ use crate::domain::{
     Tenant, Tier, Token, Usage,
 };
 use crate::service::{Service, blocking, joined};
-use crate::store::{ConversationSummary, Deleted, Page, PinnedState, TenantStore, Verified};
+use crate::store::{ConversationSummary, Deleted, Listing, PinnedState, TenantStore, Verified};
 
 const EXPORT_BUFFER: usize = 1 << 20;
 
@@ -76,7 +76,7 @@ impl Snapshots {
         conversation: ConversationId,
         limit: usize,
         cursor: Option<String>,
-    ) -> Result<Page<Snapshot>> {
+    ) -> Result<Listing<Snapshot>> {
         let mut page = self
             .in_store(move |store| store.snapshots(&conversation, limit, cursor.as_deref()))
             .await?;
@@ -88,7 +88,7 @@ impl Snapshots {
         &self,
         limit: usize,
         cursor: Option<String>,
-    ) -> Result<Page<ConversationSummary>> {
+    ) -> Result<Listing<ConversationSummary>> {
         self.in_store(move |store| store.conversations(limit, cursor.as_deref())).await
     }
 
@@ -113,7 +113,7 @@ impl Snapshots {
 
     pub async fn delete_conversation(&self, conversation: ConversationId) -> Result<Deleted> {
         self.service.registry.unstage(&self.tenant, &conversation);
-        self.service.locks.deleting(&self.tenant, &conversation);
+        
         self.delete(move |store| store.delete_conversation(&conversation)).await
     }
 

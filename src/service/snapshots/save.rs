@@ -48,7 +48,7 @@ impl Snapshots {
             }
             (_, ran) => ran.unwrap_or(fallback),
         };
-        if pinned.is_text_only() || (pinned.evaluated == 0 && pinned.transcript.tokens.len() > 1) {
+        if pinned.is_text_only() {
             return Err(ErrorKind::NotFound
                 .because("the head's state was evicted or not kept; run another turn, which computes it again"));
         }

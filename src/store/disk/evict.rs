@@ -2,21 +2,14 @@
 
 use parking_lot::MutexGuard;
 
+use super::Disk;
+use super::budgets::Shortage;
 use crate::domain::{ErrorKind, Result, Timestamp};
-use crate::store::core::Core;
 use crate::store::format::Key;
-use crate::store::locks::{PATIENCE, stalled};
+use crate::store::locks::lock;
 use crate::store::policy::eviction::{Rank, slack};
 
-/// A budget that a write would pass.
-pub struct Excess {
-    /// Absent for the whole store's.
-    pub tenant: Option<Key>,
-    pub budget: u64,
-    pub bytes: u64,
-}
-
-/// Which states may go. Those that a request holds never do.
+/// Which states may go. Those that a request pins never do.
 #[derive(Clone, Copy)]
 pub enum Reach<'a> {
     /// Not the latest turns, whose rank the index does not know until their ledger is written.
@@ -28,7 +21,7 @@ pub enum Reach<'a> {
 
 /// The right to evict. Two at once would each find the other's victims taken, and give up.
 pub struct Evictor<'a> {
-    core: &'a Core,
+    disk: &'a Disk,
     _alone: MutexGuard<'a, ()>,
 }
 
@@ -48,22 +41,14 @@ struct Tally {
     freed: Freed,
 }
 
-impl Core {
-    /// The highest rank that may leave this disk.
-    pub(super) fn evictable(&self) -> Rank {
-        if self.remote.is_some() { Rank::Kept } else { Rank::Head }
-    }
-
+impl Disk {
     pub(super) fn evictor(&self) -> Result<Evictor<'_>> {
-        Ok(Evictor {
-            core: self,
-            _alone: self.evicting.try_lock_for(PATIENCE).ok_or_else(stalled)?,
-        })
+        Ok(Evictor { disk: self, _alone: lock(&self.evicting)? })
     }
 
     /// Evicts whatever has gone unused since `since`.
     pub fn evict_idle(&self, since: Timestamp) -> Result<()> {
-        let (highest, mut skipped) = (self.evictable(), 0);
+        let (highest, mut skipped) = (self.guarantee.evicts_up_to, 0);
         loop {
             let idle = self.index.idle(since, highest, skipped)?;
             if idle.is_empty() {
@@ -76,26 +61,28 @@ impl Core {
 
 impl Evictor<'_> {
     /// Takes the first of the ways to make room that frees anything.
-    pub fn free(&self, excess: &Excess, texts: &[Key]) -> Result<Freed> {
-        let freed = self.core.collect_garbage()?
-            || self.make_room(excess, Reach::UpTo(self.core.evictable()))? == Freed::Something;
+    pub fn free(&self, shortage: &Shortage, texts: &[Key]) -> Result<Freed> {
+        let freed = self.disk.collect_garbage()?
+            || self.make_room(shortage, Reach::UpTo(self.disk.guarantee.evicts_up_to))?
+                == Freed::Something;
         if freed {
             Ok(Freed::Something)
         } else {
-            self.make_room(excess, Reach::LastResort { texts })
+            self.make_room(shortage, Reach::LastResort { texts })
         }
     }
 
-    pub fn make_room(&self, excess: &Excess, reach: Reach) -> Result<Freed> {
-        let slack = slack(excess.budget) as i64;
-        let (mut wanted, mut skipped, mut freed) = (excess.bytes as i64 + slack, 0, Freed::Nothing);
+    pub fn make_room(&self, shortage: &Shortage, reach: Reach) -> Result<Freed> {
+        let slack = slack(shortage.budget) as i64;
+        let (mut wanted, mut skipped, mut freed) =
+            (shortage.bytes as i64 + slack, 0, Freed::Nothing);
         while wanted > 0 {
             // What is freed beyond the need must be cheap: heads go only when they must.
             let (reach, goal) = match wanted > slack {
                 true => (reach, wanted - slack),
                 false => (Reach::UpTo(Rank::Owned), wanted),
             };
-            let victims = self.core.index.victims(excess.tenant, self.highest(reach), skipped)?;
+            let victims = self.disk.index.victims(shortage.tenant, self.highest(reach), skipped)?;
             if victims.is_empty() {
                 break;
             }
@@ -104,37 +91,37 @@ impl Evictor<'_> {
             skipped += tally.spared;
             freed = freed.max(tally.freed);
         }
-        Ok(if self.core.collect_garbage()? { Freed::Something } else { freed })
+        Ok(if self.disk.collect_garbage()? { Freed::Something } else { freed })
     }
 
     fn highest(&self, reach: Reach) -> Rank {
         match reach {
             Reach::UpTo(rank) => rank,
-            Reach::LastResort { .. } => self.core.evictable(),
+            Reach::LastResort { .. } => self.disk.guarantee.evicts_up_to,
         }
     }
 
     /// Evicts states in order until `goal` bytes are garbage.
     fn evict(&self, victims: Vec<Key>, reach: Reach, goal: i64) -> Result<Tally> {
-        let core = self.core;
-        let claim = core.locks.claim_free(victims.clone());
+        let disk = self.disk;
+        let claim = disk.in_use.files().claim_free(victims.clone());
         // The index may lack a save's name, and no file would be removed anyway.
-        if core.marks.any_doubt().is_some() {
+        if disk.marks.index_is_behind() {
             return Err(ErrorKind::Unavailable.because("the index is behind the disk; try again"));
         }
-        // Holders come first: a turn declares its intent before it lets go of its state.
+        // Pins are checked first, since a turn declares its intent before it drops its pin.
         let may_go = |key: Key| {
-            core.waiting.live(key).is_none()
+            disk.in_use.get(key).is_none()
                 && match reach {
-                    Reach::UpTo(_) => !core.intents.names(key),
-                    Reach::LastResort { .. } => !core.intents.keeps(key),
+                    Reach::UpTo(_) => !disk.in_use.is_being_named(key),
+                    Reach::LastResort { .. } => !disk.in_use.is_being_kept(key),
                 }
         };
         let is_ours = |key: &Key| {
             claim.keys.contains(key)
                 || matches!(reach, Reach::LastResort { texts } if texts.contains(key))
         };
-        core.index.write(|change| {
+        disk.index.write(|change| {
             let mut tally = Tally::default();
             for key in victims {
                 if tally.garbage >= goal {
@@ -143,8 +130,8 @@ impl Evictor<'_> {
                 let row = change.state(key)?;
                 match row.filter(|row| row.names.rank(true) <= self.highest(reach) && may_go(key)) {
                     Some(row) if is_ours(&key) => {
-                        change.evict(&row, core.remote.is_some())?;
-                        tally.garbage += change.settle_objects()?;
+                        change.evict(&row, disk.guarantee)?;
+                        tally.garbage += change.apply_object_changes()?;
                         tally.freed = Freed::Something;
                     }
                     Some(_) => {

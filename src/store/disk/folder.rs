@@ -15,6 +15,8 @@ use crate::sys::in_parallel;
 
 /// Flushes that wait together share one commit of the file system's journal.
 const SYNC_THREADS: usize = 8;
+pub const BALLAST: &str = "ballast";
+pub const MAX_BALLAST_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Area {
@@ -29,7 +31,7 @@ pub enum Area {
 const AREAS: [Area; 3] = [Area::Objects, Area::Ledgers, Area::Pending];
 
 pub struct Folder {
-    pub files: Arc<dyn Files>,
+    files: Arc<dyn Files>,
     root: PathBuf,
     block: u64,
     lock: Mutex<Option<File>>,
@@ -72,6 +74,10 @@ impl Folder {
         let block = lock.metadata().map_err(unusable)?.blksize().clamp(512, 4096);
         let folder = Self { files, root: root.to_owned(), block, lock: Mutex::new(Some(lock)) };
         AREAS.iter().try_for_each(|&area| make(&folder.area(area))).map_err(unusable)?;
+        // The index cannot be opened without a little room. Recovery lays the ballast again.
+        if folder.space().is_some_and(|space| space.free < MAX_BALLAST_BYTES) {
+            folder.remove(&root.join(BALLAST))?;
+        }
         Ok(folder)
     }
 
@@ -145,6 +151,10 @@ impl Folder {
         self.files.write(path, parts).map_err(failed)
     }
 
+    pub fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        self.files.rename(from, to).map_err(failed)
+    }
+
     pub fn remove(&self, path: &Path) -> Result<()> {
         self.files.remove(path).map_err(failed)
     }
@@ -158,7 +168,7 @@ impl Folder {
         let draft = self.area(Area::Pending).join(name).with_extension("new");
         self.write(&draft, parts)?;
         self.files.sync(&draft).map_err(failed)?;
-        self.files.rename(&draft, &self.root.join(name)).map_err(failed)?;
+        self.rename(&draft, &self.root.join(name))?;
         self.files.sync(&self.root).map_err(failed)
     }
 }

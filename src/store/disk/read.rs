@@ -3,17 +3,20 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Area;
-use crate::domain::{ErrorKind, Result, State};
-use crate::store::core::Core;
-use crate::store::format::{Flaw, Key, Ledger, Manifest, decode};
+use super::Disk;
+use crate::domain::{ErrorKind, Result, Timestamp};
+use crate::store::format::{Flaw, Key, Ledger, decode};
 
-impl Core {
+pub struct StoredLedger {
+    pub tenant: Key,
+    pub ledger: Ledger,
+    /// Its file is damaged, and this is the index's copy.
+    pub is_copy: bool,
+}
+
+impl Disk {
     /// Hands an object's checked payload to `take`, or says what is wrong with it.
-    pub fn try_object<T>(
-        &self,
-        key: Key,
-        take: impl FnOnce(&[u8]) -> T,
-    ) -> Result<Result<T, Flaw>> {
+    pub fn try_read<T>(&self, key: Key, take: impl FnOnce(&[u8]) -> T) -> Result<Result<T, Flaw>> {
         self.buffers.with(|buffer| {
             let length = self.folder.read(&self.folder.path(Area::Objects, key), buffer)?;
             let file = length.map(|length| &mut buffer[..length]).ok_or(Flaw::Missing);
@@ -22,8 +25,8 @@ impl Core {
     }
 
     /// Reads an object that ought to be there.
-    pub fn object<T>(&self, key: Key, what: &str, take: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        self.try_object(key, take)?.map_err(|flaw| {
+    pub fn read<T>(&self, key: Key, what: &str, take: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        self.try_read(key, take)?.map_err(|flaw| {
             self.note_flaw(key, flaw);
             flaw.about(what)
         })
@@ -49,8 +52,8 @@ impl Core {
         if self.index.missing([key])?.is_empty() {
             return Ok(());
         }
-        let _claim = self.locks.claim(vec![key])?;
-        let Ok(bytes) = self.try_object(key, |payload| self.folder.cost(payload.len()))? else {
+        let _claim = self.in_use.files().claim(vec![key])?;
+        let Ok(bytes) = self.try_read(key, |payload| self.folder.cost(payload.len()))? else {
             return Ok(());
         };
         self.folder
@@ -67,55 +70,46 @@ impl Core {
     }
 
     /// A manifest, a chunk or a page.
-    pub fn text(&self, key: Key) -> Result<Vec<u8>> {
-        self.object(key, "a file of the snapshot", <[u8]>::to_vec)
+    pub fn read_text(&self, key: Key) -> Result<Vec<u8>> {
+        self.read(key, "a file of the snapshot", <[u8]>::to_vec)
     }
 
-    /// A state, and the keys of its chunks.
-    pub fn read_state(
-        &self,
-        key: Key,
-        text: &dyn Fn(Key) -> Result<Vec<u8>>,
-    ) -> Result<(State, Vec<Key>)> {
-        let manifest: Manifest =
-            decode(&text(key)?).map_err(|it| it.about("a state's manifest"))?;
-        let chunks = manifest.chunks();
-        Ok((manifest.into_state(text)?, chunks))
-    }
-
-    /// A sealed ledger's tenant and contents.
-    pub fn open_ledger(&self, key: Key, mut file: Vec<u8>) -> Result<(Key, Ledger), Flaw> {
+    pub fn open_ledger(&self, key: Key, mut file: Vec<u8>) -> Result<StoredLedger, Flaw> {
         let (header, payload) = self.vault.open(key, &mut file)?;
-        Ok((header.tenant, decode(payload)?))
+        Ok(StoredLedger { tenant: header.tenant, ledger: decode(payload)?, is_copy: false })
     }
 
-    /// A ledger and its tenant. The index's copy stands in for a damaged file.
-    pub fn read_ledger(&self, key: Key) -> Result<Option<(Key, Ledger)>> {
-        Ok(self.read_ledger_or_copy(key)?.map(|(found, _)| found))
+    pub fn ledger_keys(&self) -> Result<impl Iterator<Item = Result<Key>> + use<>> {
+        self.folder.keys(Area::Ledgers)
     }
 
-    /// With whether it is the copy.
-    pub fn read_ledger_or_copy(&self, key: Key) -> Result<Option<((Key, Ledger), bool)>> {
+    /// The index's copy stands in for a damaged file.
+    pub fn read_ledger(&self, key: Key) -> Result<Option<StoredLedger>> {
         let mut file = Vec::new();
         if self.folder.read(&self.folder.path(Area::Ledgers, key), &mut file)?.is_none() {
             return Ok(None);
         }
         match self.open_ledger(key, file) {
-            Ok(found) => Ok(Some((found, false))),
+            Ok(found) => Ok(Some(found)),
             Err(flaw @ Flaw::Version(_)) => {
                 self.note_flaw(key, flaw);
                 Err(flaw.about("the conversation's ledger"))
             }
             Err(flaw) => {
                 self.count_damage(key, flaw);
-                let copy = self.index.ledger(key)?.map(|(_, copy)| self.open_ledger(key, copy));
-                copy.and_then(Result::ok).map(|found| Some((found, true))).ok_or_else(|| {
-                    ErrorKind::Corrupt.because(
+                match self.index.ledger(key)?.map(|(_, copy)| self.open_ledger(key, copy)) {
+                    Some(Ok(copy)) => Ok(Some(StoredLedger { is_copy: true, ..copy })),
+                    _ => Err(ErrorKind::Corrupt.because(
                         "the conversation's ledger is damaged; restore it from a backup, \
                          or delete the conversation",
-                    )
-                })
+                    )),
+                }
             }
         }
+    }
+
+    /// Sets the time at which something in a ledger next expires.
+    pub fn set_due(&self, ledger: Key, due: Option<Timestamp>) -> Result<()> {
+        self.index.write(|change| change.set_due(ledger, due))
     }
 }

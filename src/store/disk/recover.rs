@@ -7,11 +7,16 @@ use std::io::Read;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::UNIX_EPOCH;
 
+use super::Disk;
+use super::StoredLedger;
+use super::index::StateRow;
 use super::{Area, failed};
 use crate::domain::{ErrorKind, Result, Timestamp};
-use crate::store::core::Core;
-use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, Role, Scope};
-use crate::store::index::StateRow;
+use crate::store::format::{
+    Flaw, HEADER_BYTES, Header, Key, Kind, Link, Manifest, Scope, decode_page,
+};
+use crate::store::locks::Signal;
+use crate::store::state::Life;
 
 /// Present only while no server runs and no stray file is about.
 const TIDY: &str = "tidy";
@@ -24,41 +29,83 @@ struct Found {
     states: Vec<StateRow>,
 }
 
-impl Core {
-    pub fn recover(&self) -> Result<()> {
+impl Disk {
+    pub(super) fn recover(&self) -> Result<()> {
         let root = self.folder.root();
         if root.join(TIDY).exists() {
             self.folder.remove(&root.join(TIDY))?;
             self.folder.sync(&[root.to_owned()])?;
-            self.unswept.store(false, Relaxed);
+            self.needs_sweep.store(false, Relaxed);
         }
         for entry in std::fs::read_dir(self.folder.area(Area::Pending)).map_err(failed)? {
             let path = entry.map_err(failed)?.path();
             match path.file_name().and_then(|name| Key::parse(name.to_str()?)) {
-                Some(ledger) => self.marks.doubt(ledger),
+                Some(ledger) => self.suspect(ledger),
                 None => self.folder.remove(&path)?,
             }
         }
-        if self.marks.any_doubt().is_some() {
+        if self.marks.index_is_behind() {
             self.folder.sync(&[self.folder.area(Area::Pending)])?;
         }
         if !self.index.is_broken() {
-            match self.with_ballast(|| self.resolve_doubts()) {
+            match self.with_ballast(|| self.reconcile_index()) {
                 Err(error) if !self.index.is_broken() => return Err(error),
                 _ => {}
             }
         }
         if self.index.is_broken() {
             self.rebuild()?;
-            self.resolve_doubts()?;
+            self.reconcile_index()?;
         }
         self.lay_ballast();
         Ok(())
     }
 
-    pub fn leave_tidy(&self) -> Result<()> {
-        self.settle()?;
-        if self.unswept.load(Relaxed) {
+    /// Notes that the index may not know a ledger as it is on disk.
+    pub fn suspect(&self, ledger: Key) {
+        self.marks.needs_reconcile().insert(ledger);
+    }
+
+    /// Brings the index up to date with each ledger that a crash or a failed write left ahead of it.
+    pub fn reconcile_index(&self) -> Result<()> {
+        let next = || self.marks.needs_reconcile().iter().next().copied();
+        while let Some(ledger) = next() {
+            let _claim = self.in_use.files().claim(vec![ledger])?;
+            if self.marks.needs_reconcile().contains(&ledger) {
+                self.folder.sync(&[self.folder.area(Area::Ledgers)])?;
+                self.reconcile(ledger)?;
+                self.marks.place(ledger);
+                self.marks.needs_reconcile().remove(&ledger);
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the index durable, and removes the marks that this makes needless.
+    pub fn sync_index(&self) -> Result<()> {
+        let covered = self.marks.placed().clone();
+        self.index.sync()?;
+        for (ledger, changes) in covered {
+            let claim = self.in_use.files().claim_idle(vec![ledger]);
+            let unchanged = self.marks.placed().get(&ledger) == Some(&changes);
+            if !claim.keys.is_empty() && unchanged && !self.marks.index_is_behind() {
+                self.marks.placed().remove(&ledger);
+                self.folder.remove(&self.folder.path(Area::Pending, ledger))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The frequent upkeep: collects garbage, and shortens the next recovery.
+    pub fn tidy(&self) -> Result<()> {
+        self.with_ballast(|| self.collect())?;
+        let has_marks = !self.marks.placed().is_empty();
+        if has_marks { self.sync_index() } else { Ok(()) }
+    }
+
+    pub(super) fn leave_tidy(&self) -> Result<()> {
+        self.sync_index()?;
+        if self.needs_sweep.load(Relaxed) {
             return Ok(());
         }
         self.folder.write(&self.folder.root().join(TIDY), &[])
@@ -66,9 +113,9 @@ impl Core {
 
     /// Makes the index agree with one ledger's file. Files that the index did not know are checked
     /// and synced first, since a crash may have cut them short.
-    pub(super) fn reconcile(&self, key: Key) -> Result<()> {
+    fn reconcile(&self, key: Key) -> Result<()> {
         let (tenant, ledger) = match (self.read_ledger(key), self.index.ledger(key)?) {
-            (Ok(Some((tenant, ledger))), _) => (tenant, Some(ledger)),
+            (Ok(Some(StoredLedger { tenant, ledger, .. })), _) => (tenant, Some(ledger)),
             (Ok(None), Some((tenant, _))) => (tenant, None),
             (Err(error), _) if error.kind == ErrorKind::Unavailable => return Err(error),
             (Ok(None) | Err(_), _) => return Ok(()),
@@ -79,14 +126,15 @@ impl Core {
         let row = ledger.map(|ledger| self.ledger_row(&scope, &ledger));
         let (mut found, mut pages) = (Found::default(), HashMap::new());
         let mut links = row.as_ref().map(|row| row.links.clone()).unwrap_or_default();
-        while let Some((key, role)) = links.pop() {
-            if role != Role::Page {
-                let known = self.index.state(key)?.is_some_and(|row| row.whole);
+        while let Some((key, link)) = links.pop() {
+            if link != Link::Page {
+                let known = self.index.state(key)?.is_some_and(|row| row.is_whole());
                 if !known && found.states.iter().all(|row| row.key != key) {
-                    self.adopt_state(&scope, key, role == Role::Kept, &mut found)?;
+                    self.adopt_state(&scope, key, link == Link::Kept, &mut found)?;
                 }
             } else if !self.index.has_page(key)? && self.adopt_file(tenant, key, &mut found)? {
-                let Some(records) = unless_flawed(self.page(key))? else { continue };
+                let page = self.read_text(key).and_then(|bytes| decode_page(&bytes));
+                let Some(records) = unless_flawed(page)? else { continue };
                 let inside: Vec<_> = records.iter().map(|record| record.link(&scope)).collect();
                 links.extend(&inside);
                 pages.insert(key, inside);
@@ -105,7 +153,7 @@ impl Core {
                 .for_each(|&(tenant, key, bytes)| change.set_bytes(tenant, key, bytes));
             found.states.iter().try_for_each(|row| change.add_state(row.clone()))?;
             // Only the index knew when a response was last used, and a guess must not end it early.
-            response.into_iter().try_for_each(|head| change.touch(head, Timestamp::now()))?;
+            response.into_iter().try_for_each(|head| change.touch(head, self.now()))?;
             change.set_ledger((tenant, key), row.as_ref(), &pages).map(drop)
         })?;
         found.states.iter().for_each(|row| self.filter.add(&row.prefixes));
@@ -117,29 +165,29 @@ impl Core {
         if self.index.bytes(key)?.is_some() || found.files.iter().any(|file| file.1 == key) {
             return Ok(true);
         }
-        let bytes = self.try_object(key, |payload| self.folder.cost(payload.len()))?;
+        let bytes = self.try_read(key, |payload| self.folder.cost(payload.len()))?;
         found.files.extend(bytes.ok().map(|bytes| (tenant, key, bytes)));
         Ok(bytes.is_ok())
     }
 
     fn adopt_state(&self, scope: &Scope, key: Key, kept: bool, found: &mut Found) -> Result<()> {
-        let Some((state, chunks)) = unless_flawed(self.read_state(key, &|key| self.text(key)))?
+        let Some((state, chunks)) = unless_flawed(Manifest::read(key, &|key| self.read_text(key)))?
         else {
             return Ok(());
         };
-        let mut row = StateRow::of(scope, &state, chunks, Timestamp::now());
+        let mut row = StateRow::of(scope, &state, chunks, self.now());
         let mut complete = true;
         for key in row.objects() {
             complete &= self.adopt_file(scope.tenant, key, found)?;
         }
-        // A caller's save holds on to its other pieces, in case the lost one heals.
-        row.whole = complete || kept;
+        // A caller's save keeps its other pieces, in case the lost one heals.
+        row.life = if complete || kept { Life::Stored } else { Life::TextOnly };
         found.states.push(row);
         Ok(())
     }
 
     /// Builds the index from every file. The caller has the store to itself.
-    pub fn rebuild(&self) -> Result<()> {
+    pub(super) fn rebuild(&self) -> Result<()> {
         if self.folder.keys(Area::Objects)?.next().is_some() {
             tracing::warn!("the index is missing or damaged; rebuilding it from the manifests");
             // What a killed process wrote may still be only in the page cache.
@@ -167,7 +215,7 @@ impl Core {
                 Ok((header, bytes, written)) => {
                     found.files.push((header.tenant, key, bytes));
                     let Some((state, chunks)) =
-                        unless_flawed(self.read_state(key, &|key| self.text(key)))?
+                        unless_flawed(Manifest::read(key, &|key| self.read_text(key)))?
                     else {
                         continue;
                     };
@@ -182,7 +230,7 @@ impl Core {
                         .extend(complete.then(|| StateRow::of(&scope, &state, chunks, written)));
                 }
                 Err(Flaw::Version(_)) => newer.push(key),
-                Err(_) => self.unswept.store(true, Relaxed),
+                Err(_) => self.needs_sweep.store(true, Relaxed),
             }
             if found.files.len() >= BATCH {
                 learn(&mut found)?;
@@ -221,15 +269,27 @@ impl Core {
         }))
     }
 
-    /// Removes a file if the index does not know it, as when a crash cut a write short.
-    pub fn sweep_file(&self, key: Key) -> Result<()> {
+    /// Removes the files that a crash or a failed removal left about, unless it is told to `stop`.
+    pub fn sweep(&self, stop: &Signal) -> Result<()> {
+        if !self.needs_sweep.swap(false, Relaxed) {
+            return Ok(());
+        }
+        let swept = self.folder.keys(Area::Objects).and_then(|keys| {
+            let mut keys = keys.take_while(|_| !stop.is_raised());
+            keys.try_for_each(|key| self.enter().and_then(|_open| self.sweep_file(key?)))
+        });
+        self.needs_sweep.fetch_or(swept.is_err() || stop.is_raised(), Relaxed);
+        swept
+    }
+
+    fn sweep_file(&self, key: Key) -> Result<()> {
         if self.index.bytes(key)?.is_some() {
             return Ok(());
         }
-        self.resolve_doubts()?;
-        let _claim = self.locks.claim(vec![key])?;
-        if self.marks.any_doubt().is_some() {
-            self.unswept.store(true, Relaxed);
+        self.reconcile_index()?;
+        let _claim = self.in_use.files().claim(vec![key])?;
+        if self.marks.index_is_behind() {
+            self.needs_sweep.store(true, Relaxed);
         } else if self.index.bytes(key)?.is_none() && !self.index.has_newer_files()? {
             match self.peek(key)? {
                 Err(flaw @ Flaw::Version(_)) => self.note_flaw(key, flaw),

@@ -1,57 +1,23 @@
-//! Promising room to writes, within the budgets and on the disk itself.
+//! Finding room for writes, within the budgets and on the file system itself.
 
-use std::collections::HashMap;
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::evict::{Excess, Freed, Reach};
-use super::failed;
+use super::budgets::{Load, Reservation, Shortage};
+use super::evict::{Freed, Reach};
 use super::folder::Space;
-use crate::domain::{Error, ErrorKind, Result};
-use crate::store::core::Core;
+use super::{Disk, failed};
+use crate::domain::Result;
 use crate::store::format::Key;
 use crate::store::locks::{PATIENCE, stalled};
-use crate::store::policy::eviction::{Rank, headroom};
+use crate::store::policy::eviction::headroom;
 
 /// What a write leaves free on the file system, for the index to record it.
 const INDEX_MARGIN: u64 = 256 << 10;
 /// How often a write looks whether the one in its way has ended.
 const LOOK_EVERY: Duration = Duration::from_millis(5);
 
-/// Room that is promised to one write.
-pub struct Reservation<'a> {
-    core: &'a Core,
-    tenant: Key,
-    bytes: u64,
-}
-
-impl Drop for Reservation<'_> {
-    fn drop(&mut self) {
-        *self.core.reserved.lock().entry(self.tenant).or_default() -= self.bytes;
-    }
-}
-
-/// Why a write does not fit yet.
-struct Shortage {
-    excess: Excess,
-    /// No eviction could make it fit.
-    hopeless: bool,
-    /// It would fit but for writes in progress, which can be evicted once they end.
-    temporary: bool,
-}
-
-impl Shortage {
-    fn refusal(&self) -> Error {
-        let whose = self.excess.tenant.map_or("--max-disk-gb", |_| "this tenant's `max_disk_gb`");
-        ErrorKind::StorageFull.because(format!(
-            "saved snapshots and conversations fill the disk budget of {} bytes; \
-             delete some, or raise {whose}",
-            self.excess.budget
-        ))
-    }
-}
-
-impl Core {
+impl Disk {
     /// Evicts until `bytes` more fit the budgets. If they never could, nothing is evicted. It waits
     /// for other writes that are in its way. `texts` are the states that the caller has claimed
     /// only to write their text.
@@ -60,63 +26,58 @@ impl Core {
         let deadline = Instant::now() + PATIENCE;
         let (mut evictor, mut exhausted) = (None, false);
         loop {
-            let mut reserved = self.reserved.lock();
-            let Some(shortage) = self.shortage(&reserved, tenant, bytes) else {
-                *reserved.entry(tenant).or_default() += bytes;
-                return Ok(Reservation { core: self, tenant, bytes });
+            let shortage = match self.budgets.try_reserve(tenant, bytes, |it| self.load(it)) {
+                Err(shortage) if shortage.hopeless || exhausted => return Err(shortage.refusal()),
+                Err(shortage) => shortage,
+                Ok(reservation) => return Ok(reservation),
             };
-            drop(reserved);
-            if shortage.hopeless || exhausted {
-                return Err(shortage.refusal());
-            }
             // Whoever evicted meanwhile may have made the room, so look again first.
             let Some(alone) = &evictor else {
                 evictor = Some(self.evictor()?);
                 continue;
             };
-            match alone.free(&shortage.excess, texts)? {
+            match alone.free(&shortage, texts)? {
                 Freed::Something => {}
                 Freed::Nothing if !shortage.temporary => exhausted = true,
                 _ if Instant::now() > deadline => return Err(stalled()),
                 _ => {
                     // The write in the way may be waiting to evict.
                     evictor = None;
-                    self.locks.stand_by(LOOK_EVERY);
+                    self.in_use.files().sleep_as_waiter(LOOK_EVERY);
                 }
             }
         }
     }
 
-    /// Counts bytes against the budgets, whether or not they fit.
-    pub(super) fn hold_back(&self, (tenant, bytes): (Key, u64)) -> Reservation<'_> {
-        *self.reserved.lock().entry(tenant).or_default() += bytes;
-        Reservation { core: self, tenant, bytes }
+    /// Runs work that frees space, and once more with the ballast's room if the disk is full.
+    pub fn with_ballast<T>(&self, work: impl FnMut() -> Result<T>) -> Result<T> {
+        self.ballast.lend(&self.folder, work)
     }
 
-    /// The first budget that `bytes` more would pass: the tenant's, then the store's.
-    fn shortage(&self, reserved: &HashMap<Key, u64>, tenant: Key, bytes: u64) -> Option<Shortage> {
-        let whole = self.config.max_disk_bytes;
-        let fixed = headroom(whole) + self.index.file_bytes() + self.folder.overhead();
-        let own = reserved.get(&tenant).copied().unwrap_or(0);
-        let quota = self.quotas.get(&tenant).map(|&quota| (Some(tenant), quota, 0, own));
-        let mut budgets = quota.into_iter().chain([(None, whole, fixed, reserved.values().sum())]);
-        budgets.find_map(|(tenant, budget, fixed, promised)| {
-            let totals = self.index.totals(tenant);
-            let kept = if self.evictable() == Rank::Kept { 0 } else { totals.kept as u64 };
-            let wanted = totals.bytes as u64 + fixed + promised + bytes;
-            (wanted > budget).then(|| Shortage {
-                excess: Excess { tenant, budget, bytes: wanted - budget },
-                hopeless: kept + fixed + bytes > budget,
-                temporary: wanted - promised <= budget,
-            })
-        })
+    pub fn lay_ballast(&self) {
+        self.ballast.lay(&self.folder);
+    }
+
+    /// One tenant's, or the whole store's.
+    fn load(&self, tenant: Option<Key>) -> Load {
+        let overhead = match tenant {
+            Some(_) => 0,
+            None => {
+                headroom(self.budgets.limit(None))
+                    + self.index.file_bytes()
+                    + self.folder.overhead()
+            }
+        };
+        let totals = self.index.totals(tenant);
+        let kept = if self.guarantee.keeps_saves() { totals.kept as u64 } else { 0 };
+        Load { bytes: totals.bytes as u64 + overhead, fixed: kept + overhead }
     }
 
     /// Refuses a write that the file system could take only with no room left for the index.
     fn find_space(&self, bytes: u64) -> Result<()> {
         let is_short = |margin| self.folder.space().filter(|space| space.free < bytes + margin);
-        let promised: u64 = self.reserved.lock().values().sum();
-        let Some(space) = is_short(promised + headroom(self.config.max_disk_bytes)) else {
+        let promised = self.budgets.reserved();
+        let Some(space) = is_short(promised + headroom(self.budgets.limit(None))) else {
             return Ok(());
         };
         if let Err(error) = self.yield_cache(bytes + promised, space) {
@@ -125,20 +86,20 @@ impl Core {
         is_short(INDEX_MARGIN).map_or(Ok(()), |_| Err(failed(io::ErrorKind::StorageFull.into())))
     }
 
-    /// A budget can be larger than what its disk has left. Cached states then make way, but
-    /// nothing that is listed, since the shortage may be another program's and soon over.
+    /// A budget can be larger than what its file system has left. Cached states then make way.
     fn yield_cache(&self, bytes: u64, space: Space) -> Result<()> {
-        let (budget, totals) =
-            (space.size.min(self.config.max_disk_bytes), self.index.totals(None));
-        let (up_to, most) = match self.remote {
-            Some(_) => (Rank::Kept, totals.bytes),
-            None => (Rank::Owned, totals.bytes - totals.kept),
-        };
+        let (budget, load) = (space.size.min(self.budgets.limit(None)), self.load(None));
         let lacking = (bytes + headroom(budget)).saturating_sub(space.free);
-        if lacking > 0 && bytes <= space.free + most as u64 {
-            let excess = Excess { tenant: None, budget, bytes: lacking };
-            let evictor = self.evictor()?;
-            self.with_ballast(|| evictor.make_room(&excess, Reach::UpTo(up_to)))?;
+        if lacking > 0 && bytes <= space.free + load.bytes - load.fixed {
+            let shortage = Shortage {
+                tenant: None,
+                budget,
+                bytes: lacking,
+                hopeless: false,
+                temporary: false,
+            };
+            let (evictor, reach) = (self.evictor()?, Reach::UpTo(self.guarantee.yields_up_to));
+            self.with_ballast(|| evictor.make_room(&shortage, reach))?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Manifest, Slot, decode_foreign, encode};
+use super::{Manifest, StoredSelector, decode_foreign, encode};
 use crate::domain::{ConversationId, Error, ErrorKind, Result, StateId, Timestamp};
 
 const MAX_FRAME_BYTES: u32 = 64 << 20;
@@ -28,7 +28,7 @@ pub enum Frame {
 /// The part of a record that its state does not imply.
 #[derive(Serialize, Deserialize)]
 pub struct Name {
-    pub slot: Slot,
+    pub selector: StoredSelector,
     pub state: StateId,
     pub label: Option<String>,
     pub parent: Option<String>,

@@ -23,5 +23,5 @@ pub struct Collection {
     pub phase: Phase,
     pub began: Timestamp,
     /// Paths in the bucket.
-    pub doomed: BTreeSet<String>,
+    pub candidates: BTreeSet<String>,
 }

@@ -3,14 +3,15 @@
 //! names is cut into immutable pages, so that a change rewrites one page.
 
 use std::collections::HashSet;
-use std::fmt;
+
 use std::sync::Arc;
 
-use serde::de::{self, Visitor};
+use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_untagged::UntaggedEnumVisitor;
 use twox_hash::XxHash3_64;
 
-use super::{Key, Scope, encode};
+use super::{Key, Scope, decode, encode};
 use crate::domain::{BranchName, ConversationId, Result, Selector, StateId, Timestamp, Token};
 
 const PAGE_RECORDS: usize = if cfg!(any(test, fuzzing)) { 4 } else { 256 };
@@ -21,37 +22,24 @@ const REMEMBERED: usize = 32;
 /// The stored form of a selector, in the same order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(untagged)]
-pub enum Slot {
+pub enum StoredSelector {
     Turn(u32),
     Branch(BranchName),
 }
 
 /// The derived reader would first load whatever is there, reserving memory at every level of it.
-impl<'de> Deserialize<'de> for Slot {
+impl<'de> Deserialize<'de> for StoredSelector {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
-
-        impl Visitor<'_> for Either {
-            type Value = Slot;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a turn's number or a branch's name")
-            }
-
-            fn visit_u64<E: de::Error>(self, number: u64) -> Result<Slot, E> {
-                number.try_into().map(Slot::Turn).map_err(E::custom)
-            }
-
-            fn visit_str<E: de::Error>(self, name: &str) -> Result<Slot, E> {
-                name.parse().map(Slot::Branch).map_err(E::custom)
-            }
-        }
-
-        deserializer.deserialize_any(Either)
+        UntaggedEnumVisitor::new()
+            .u32(|number| Ok(Self::Turn(number)))
+            .string(|name| {
+                name.parse().map(Self::Branch).map_err(serde_untagged::de::Error::custom)
+            })
+            .deserialize(deserializer)
     }
 }
 
-impl From<&Selector> for Slot {
+impl From<&Selector> for StoredSelector {
     fn from(selector: &Selector) -> Self {
         match selector {
             Selector::Turn(number) => Self::Turn(*number),
@@ -60,11 +48,11 @@ impl From<&Selector> for Slot {
     }
 }
 
-impl From<&Slot> for Selector {
-    fn from(slot: &Slot) -> Self {
-        match slot {
-            Slot::Turn(number) => Self::Turn(*number),
-            Slot::Branch(name) => Self::Branch(name.clone()),
+impl From<&StoredSelector> for Selector {
+    fn from(selector: &StoredSelector) -> Self {
+        match selector {
+            StoredSelector::Turn(number) => Self::Turn(*number),
+            StoredSelector::Branch(name) => Self::Branch(name.clone()),
         }
     }
 }
@@ -77,7 +65,7 @@ pub fn hash_tokens(tokens: &[Token]) -> u64 {
 /// One name, with all that a listing shows, so that listing opens no state.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    pub slot: Slot,
+    pub selector: StoredSelector,
     pub state: StateId,
     pub label: Option<String>,
     pub parent: Option<String>,
@@ -95,15 +83,15 @@ pub struct Record {
 impl Record {
     /// Policy may remove it: it is neither a caller's save nor a branch.
     pub fn is_automatic(&self) -> bool {
-        !self.saved && matches!(self.slot, Slot::Turn(_))
+        !self.saved && matches!(self.selector, StoredSelector::Turn(_))
     }
 
     pub fn is_expired(&self, now: Timestamp) -> bool {
         self.expires.is_some_and(|end| end <= now)
     }
 
-    pub fn link(&self, scope: &Scope) -> (Key, Role) {
-        (scope.state(self.state), if self.is_automatic() { Role::Listed } else { Role::Kept })
+    pub fn link(&self, scope: &Scope) -> (Key, Link) {
+        (scope.state(self.state), if self.is_automatic() { Link::Listed } else { Link::Kept })
     }
 }
 
@@ -113,7 +101,7 @@ pub struct Head {
     pub token_count: u32,
     pub tokens_hash: u64,
     /// The bucket keeps only its text. What a disk keeps is in that disk's index.
-    pub hollow: bool,
+    pub text_only: bool,
 }
 
 /// What replicas need to know of a ledger's past.
@@ -151,11 +139,15 @@ pub fn remember<T>(list: &mut Vec<T>, item: T) {
 
 /// Why a ledger points at something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Role {
+pub enum Link {
     Kept = 0,
     Listed = 1,
     Head = 2,
     Page = 3,
+}
+
+pub fn decode_page(bytes: &[u8]) -> Result<Vec<Record>> {
+    decode(bytes).map_err(|flaw| flaw.about("a page of names"))
 }
 
 /// Reads a page that is not in memory.
@@ -180,7 +172,7 @@ pub struct Ledger {
 /// A run of records in order, never empty.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Page {
-    first: Slot,
+    first: StoredSelector,
     count: u32,
     automatic: u32,
     expires: Option<Timestamp>,
@@ -198,7 +190,7 @@ enum Records {
 impl Page {
     fn of(records: Vec<Record>) -> Option<Self> {
         Some(Self {
-            first: records.first()?.slot.clone(),
+            first: records.first()?.selector.clone(),
             count: records.len() as u32,
             automatic: records.iter().filter(|record| record.is_automatic()).count() as u32,
             expires: records.iter().filter_map(|record| record.expires).min(),
@@ -246,26 +238,28 @@ impl Ledger {
         self.pages.iter().filter_map(|page| page.expires).min()
     }
 
-    fn page_of(&self, slot: &Slot) -> usize {
-        self.pages.partition_point(|page| page.first <= *slot).saturating_sub(1)
+    fn page_of(&self, selector: &StoredSelector) -> usize {
+        self.pages.partition_point(|page| page.first <= *selector).saturating_sub(1)
     }
 
-    pub fn get(&self, slot: &Slot, pages: Pages) -> Result<Option<Record>> {
-        let Some(page) = self.pages.get(self.page_of(slot)) else { return Ok(None) };
-        Ok(page.load(pages)?.iter().find(|record| record.slot == *slot).cloned())
+    pub fn get(&self, selector: &StoredSelector, pages: Pages) -> Result<Option<Record>> {
+        let Some(page) = self.pages.get(self.page_of(selector)) else { return Ok(None) };
+        Ok(page.load(pages)?.iter().find(|record| record.selector == *selector).cloned())
     }
 
     pub fn insert(&mut self, record: Record, pages: Pages) -> Result<()> {
-        self.edit(self.page_of(&record.slot), pages, |records| {
-            match records.binary_search_by(|other| other.slot.cmp(&record.slot)) {
+        self.edit(self.page_of(&record.selector), pages, |records| {
+            match records.binary_search_by(|other| other.selector.cmp(&record.selector)) {
                 Ok(at) => records[at] = record,
                 Err(at) => records.insert(at, record),
             }
         })
     }
 
-    pub fn remove(&mut self, slot: &Slot, pages: Pages) -> Result<()> {
-        self.edit(self.page_of(slot), pages, |records| records.retain(|other| other.slot != *slot))
+    pub fn remove(&mut self, selector: &StoredSelector, pages: Pages) -> Result<()> {
+        self.edit(self.page_of(selector), pages, |records| {
+            records.retain(|other| other.selector != *selector)
+        })
     }
 
     fn edit(&mut self, at: usize, pages: Pages, edit: impl FnOnce(&mut Vec<Record>)) -> Result<()> {
@@ -279,15 +273,15 @@ impl Ledger {
         Ok(())
     }
 
-    /// Visits the records after `slot` in order, until `visit` answers false.
+    /// Visits the records after `selector` in order, until `visit` answers false.
     pub fn scan(
         &self,
-        after: Option<&Slot>,
+        after: Option<&StoredSelector>,
         pages: Pages,
         mut visit: impl FnMut(&Record) -> Result<bool>,
     ) -> Result<()> {
-        for page in &self.pages[after.map_or(0, |slot| self.page_of(slot))..] {
-            for record in page.load(pages)?.iter().filter(|record| Some(&record.slot) > after) {
+        for page in &self.pages[after.map_or(0, |selector| self.page_of(selector))..] {
+            for record in page.load(pages)?.iter().filter(|record| Some(&record.selector) > after) {
                 if !visit(record)? {
                     return Ok(());
                 }
@@ -302,9 +296,10 @@ impl Ledger {
         pages: Pages,
         mut accept: impl FnMut(&Record) -> Result<bool>,
     ) -> Result<Option<Record>> {
-        for page in self.pages.iter().take(self.page_of(&Slot::Turn(u32::MAX)) + 1).rev() {
+        for page in self.pages.iter().take(self.page_of(&StoredSelector::Turn(u32::MAX)) + 1).rev()
+        {
             for record in page.load(pages)?.iter().rev() {
-                if matches!(record.slot, Slot::Turn(_)) && accept(record)? {
+                if matches!(record.selector, StoredSelector::Turn(_)) && accept(record)? {
                     return Ok(Some(record.clone()));
                 }
             }
@@ -314,7 +309,7 @@ impl Ledger {
 
     /// The highest turns and the first branches, in order: all of an ordinary conversation.
     pub fn recent(&self, pages: Pages) -> Result<Vec<Record>> {
-        let last = self.page_of(&Slot::Turn(u32::MAX));
+        let last = self.page_of(&StoredSelector::Turn(u32::MAX));
         let near = self.pages.iter().take(last + 2).skip((last + 1).saturating_sub(RECENT_PAGES));
         gather(near, pages, |_| true)
     }
@@ -362,13 +357,13 @@ impl Ledger {
     }
 
     /// What it points at directly.
-    pub fn links(&self, scope: &Scope) -> Vec<(Key, Role)> {
+    pub fn links(&self, scope: &Scope) -> Vec<(Key, Link)> {
         let mut links: Vec<_> =
-            self.head.iter().map(|head| (scope.state(head.state), Role::Head)).collect();
+            self.head.iter().map(|head| (scope.state(head.state), Link::Head)).collect();
         for page in &self.pages {
             match &page.records {
                 Records::Inline(records) => links.extend(records.iter().map(|one| one.link(scope))),
-                Records::Stored(key) => links.push((*key, Role::Page)),
+                Records::Stored(key) => links.push((*key, Link::Page)),
             }
         }
         links
@@ -392,10 +387,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_list_in_place_of_a_slot_is_refused_unread() {
+    fn a_list_in_place_of_a_selector_is_refused_unread() {
         let nested = [0xdd, 0xff, 0xff, 0xff, 0xff].repeat(100);
         let mut rest = &nested[..];
-        assert!(rmp_serde::from_read::<_, Slot>(&mut rest).is_err());
+        assert!(rmp_serde::from_read::<_, StoredSelector>(&mut rest).is_err());
         assert_eq!(rest.len(), nested.len() - 5);
     }
 }

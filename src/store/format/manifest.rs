@@ -68,7 +68,17 @@ pub struct Encoded {
     pub chunks: Vec<(Key, Vec<u8>)>,
 }
 
+/// Gives a manifest, a chunk or a page by its key.
+pub type ReadText<'a> = &'a dyn Fn(Key) -> Result<Vec<u8>>;
+
 impl Manifest {
+    /// A stored state, and the keys of its chunks.
+    pub fn read(key: Key, text: ReadText) -> Result<(State, Vec<Key>)> {
+        let manifest: Self = decode(&text(key)?).map_err(|it| it.about("a state's manifest"))?;
+        let chunks = manifest.chunks();
+        Ok((manifest.into_state(text)?, chunks))
+    }
+
     pub fn chunked(state: &State, scope: &Scope) -> Encoded {
         let mut chunks = Vec::new();
         let manifest = Self::build(state, |bytes| {
@@ -131,7 +141,7 @@ impl Manifest {
     }
 
     /// Reads none of the text.
-    pub fn into_pieces(self, chunk: &dyn Fn(Key) -> Result<Vec<u8>>) -> Result<Vec<PieceRef>> {
+    pub fn into_pieces(self, chunk: ReadText) -> Result<Vec<PieceRef>> {
         items(&[self.spans.join(chunk)?, self.checkpoints.join(chunk)?].concat(), unpack)
     }
 
@@ -143,7 +153,7 @@ impl Manifest {
         self.into_state(&|_| Err(malformed())).map_err(|_| UNPARSED)
     }
 
-    pub fn into_state(self, chunk: &dyn Fn(Key) -> Result<Vec<u8>>) -> Result<State> {
+    pub fn into_state(self, chunk: ReadText) -> Result<State> {
         let join = |stream: Stream| stream.join(chunk);
         let chat = match self.chat {
             Some((messages, settings)) => Some(load_chat(&join(messages)?, &join(settings)?)?),
@@ -189,7 +199,7 @@ impl Manifest {
 }
 
 impl Stream {
-    fn join(self, chunk: &dyn Fn(Key) -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+    fn join(self, chunk: ReadText) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         for key in self.chunks {
             bytes.extend(chunk(key)?);

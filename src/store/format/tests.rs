@@ -26,9 +26,9 @@ fn variant<T>(name: &str, value: T) -> std::collections::BTreeMap<&str, T> {
     [(name, value)].into()
 }
 
-fn record(slot: Slot) -> Record {
+fn record(selector: StoredSelector) -> Record {
     Record {
-        slot,
+        selector,
         state: StateId([1; 16]),
         label: Some("label".into()),
         parent: Some("parent".into()),
@@ -48,7 +48,7 @@ fn a_ledger_and_its_pages() {
     let pages: Pages = &|_| unreachable!();
     let mut ledger = Ledger::new("c".parse().unwrap());
     ledger.head =
-        Some(Head { state: StateId([7; 16]), token_count: 8, tokens_hash: 9, hollow: true });
+        Some(Head { state: StateId([7; 16]), token_count: 8, tokens_hash: 9, text_only: true });
     ledger.turns = 10;
     ledger.unlisted = vec![(StateId([11; 16]), 12)];
     ledger.last_listed = Some(Timestamp(13));
@@ -61,7 +61,7 @@ fn a_ledger_and_its_pages() {
         deletions: 18,
         deleted: vec![StateId([19; 16])],
     };
-    ledger.insert(record(Slot::Turn(20)), pages).unwrap();
+    ledger.insert(record(StoredSelector::Turn(20)), pages).unwrap();
     let spelt = (20, bytes(1, 16), "label", "parent", true, 2, 3, 4, 5, 6, "model", "layout");
     let (head, unlisted) = ((bytes(7, 16), 8, 9, true), vec![(bytes(11, 16), 12)]);
     let sharing = (16, vec![17], true, 18, vec![bytes(19, 16)]);
@@ -69,7 +69,7 @@ fn a_ledger_and_its_pages() {
     assert_stored_as(&ledger, ("c", head, 10, unlisted, 13, 14, bytes(15, 16), sharing, [page]));
 
     for name in ["a", "b", "c", "d"] {
-        ledger.insert(record(Slot::Branch(name.parse().unwrap())), pages).unwrap();
+        ledger.insert(record(StoredSelector::Branch(name.parse().unwrap())), pages).unwrap();
     }
     let (key, _) = ledger.page_out(&Vault::new(None).scope(&Tenant::default())).remove(1);
     assert!(encode(&ledger).ends_with(&encode(&("c", 2, 0, 3, variant("k", key)))));
@@ -166,11 +166,12 @@ fn a_collection_and_the_frames_of_an_export() {
         [(Phase::Idle, "idle"), (Phase::Announced, "announced"), (Phase::Removing, "removing")];
     for (phase, name) in phases {
         let round =
-            Collection { round: 1, phase, began: Timestamp(2), doomed: ["path".into()].into() };
+            Collection { round: 1, phase, began: Timestamp(2), candidates: ["path".into()].into() };
         assert_stored_as(&round, (1, name, 2, ["path"]));
     }
-    let Record { slot, state: id, label, parent, created, expires, .. } = record(Slot::Turn(4));
-    let name = Name { slot, state: id, label, parent, created, expires };
+    let Record { selector, state: id, label, parent, created, expires, .. } =
+        record(StoredSelector::Turn(4));
+    let name = Name { selector, state: id, label, parent, created, expires };
     assert_stored_as(&Frame::Begin("c".parse().unwrap()), variant("begin", "c"));
     assert_stored_as(
         &Frame::State(Box::new(Manifest::whole(&state())), true),

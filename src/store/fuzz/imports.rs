@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use super::manifests::rich_state;
 use crate::domain::{ErrorKind, Piece, Snapshot, State, Timestamp};
 use crate::store::format::archive::{Frame, Name};
-use crate::store::format::{Manifest, Slot, decode, encode, preamble};
+use crate::store::format::{Manifest, StoredSelector, decode, encode, preamble};
 use crate::store::tests::support::{Drive, Fixture, branch, extend, listed_turn, name};
 
 const MAX_PIECE_BYTES: u64 = 4096;
@@ -18,22 +18,22 @@ thread_local! {
 
 pub fn seeds() -> Vec<Vec<Vec<u8>>> {
     let source = Fixture::new();
-    source.shelf.save_as("c", &source.shelf.chat("c", "a"), branch("b"));
-    let mut seeds = vec![vec![source.shelf.exported("c", None)]];
+    source.tenant.save_as("c", &source.tenant.chat("c", "a"), branch("b"));
+    let mut seeds = vec![vec![source.tenant.exported("c", None)]];
 
     let (first, second) = (extend(None, None, "one").0, rich_state());
     let state = |state: &State, whole| Frame::State(Box::new(Manifest::whole(state)), whole);
-    let named = |slot, parent: &str| {
+    let named = |selector, parent: &str| {
         let (label, parent) = (Some("a label".into()), Some(parent.into()));
         let (created, expires) = (Timestamp(1), Some(Timestamp(i64::MAX)));
-        Frame::Name(Name { slot, state: first.id, label, parent, created, expires })
+        Frame::Name(Name { selector, state: first.id, label, parent, created, expires })
     };
     for (whole, head) in [(true, None), (true, Some(second.id)), (false, Some(second.id))] {
         let frames = [
             Frame::Begin(name("c")),
             state(&first, true),
             state(&second, whole),
-            named(Slot::Turn(1), "c-b-b"),
+            named(StoredSelector::Turn(1), "c-b-b"),
             named((&branch("b")).into(), "c-t1"),
             Frame::End { head, names: 2 },
         ];
@@ -73,7 +73,7 @@ fn with_pieces(body: &[u8]) -> Option<(Vec<u8>, Vec<Piece>)> {
 pub fn run(parts: &[&[u8]]) -> bool {
     let file = if let [file] = parts { file.to_vec() } else { assemble(parts) };
     STORE.with(|it| {
-        let outcome = it.shelf.imported("c", &file);
+        let outcome = it.tenant.imported("c", &file);
         match &outcome {
             Ok(_) => use_and_delete(it, &file),
             Err(error) => {
@@ -81,32 +81,32 @@ pub fn run(parts: &[&[u8]]) -> bool {
                 assert!(matches!(error.kind, InvalidRequest | Incompatible), "{error:?}");
             }
         }
-        assert_eq!(it.store.core.index.totals(None), Default::default(), "something is left");
+        assert_eq!(it.disk().index().totals(None), Default::default(), "something is left");
         outcome.is_ok()
     })
 }
 
 fn use_and_delete(it: &Fixture, file: &[u8]) {
-    let shelf = &it.shelf;
-    let list = |of| shelf.snapshots(&name(of), usize::MAX, None).unwrap().items;
-    let head = |of| shelf.head(&name(of)).unwrap().map(|head| encode(&head.transcript));
+    let tenant = &it.tenant;
+    let list = |of| tenant.snapshots(&name(of), usize::MAX, None).unwrap().items;
+    let head = |of| tenant.head(&name(of)).unwrap().map(|head| encode(&head.transcript));
     let outline = |of| -> Vec<_> {
         let outline = |it: Snapshot| (it.selector, it.created, it.expires, it.size_bytes);
         list(of).into_iter().map(outline).collect()
     };
     let listed = outline("c");
     for (selector, ..) in &listed {
-        shelf.restore("c", selector.clone()).unwrap();
+        tenant.restore("c", selector.clone()).unwrap();
     }
-    shelf.imported("c", file).expect("a retry fails");
+    tenant.imported("c", file).expect("a retry fails");
     assert_eq!(outline("c"), listed);
 
-    shelf.imported("copy", &shelf.exported("c", None)).expect("its export is refused");
+    tenant.imported("copy", &tenant.exported("c", None)).expect("its export is refused");
     assert_eq!((outline("copy"), head("copy")), (listed, head("c")));
 
-    let next = shelf.chat_from(None, "c", "next", listed_turn()).id;
-    assert_eq!(shelf.head(&name("c")).unwrap().unwrap().id, next);
+    let next = tenant.chat_from(None, "c", "next", listed_turn()).id;
+    assert_eq!(tenant.head(&name("c")).unwrap().unwrap().id, next);
     for conversation in ["c", "copy"] {
-        shelf.delete_conversation(&name(conversation)).unwrap();
+        tenant.delete_conversation(&name(conversation)).unwrap();
     }
 }

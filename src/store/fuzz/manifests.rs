@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use crate::domain::{Checkpoint, Message, Result, Role, State, Tenant, Timestamp, ToolCall};
 use crate::store::format::{
-    Flaw, Identity, Key, Ledger, Manifest, Pages, Record, Scope, Slot, Vault, decode, encode,
-    preamble,
+    Flaw, Identity, Key, Ledger, Manifest, Pages, Record, Scope, StoredSelector, Vault, decode,
+    encode, preamble,
 };
 use crate::store::policy::naming::{head_of, record_of};
 use crate::store::tests::support::{branch, extend, name};
@@ -47,9 +47,9 @@ pub fn seeds() -> Vec<Vec<Vec<u8>>> {
     for turns in [1, 6] {
         let (mut ledger, state) = (Ledger::new(name("c")), rich_state());
         ledger.head = Some(head_of(&state));
-        for slot in (1..=turns).map(Slot::Turn).chain([(&branch("b")).into()]) {
-            let expires = (slot == Slot::Turn(1)).then_some(Timestamp(5));
-            let record = Record { expires, ..record_of(slot, &state, Timestamp(1)) };
+        for selector in (1..=turns).map(StoredSelector::Turn).chain([(&branch("b")).into()]) {
+            let expires = (selector == StoredSelector::Turn(1)).then_some(Timestamp(5));
+            let record = Record { expires, ..record_of(selector, &state, Timestamp(1)) };
             ledger.insert(record, &|_| missing()).unwrap();
         }
         let pages = ledger.page_out(&scope());
@@ -96,7 +96,7 @@ fn manifest(file: &[u8], chunks: &[&[u8]]) -> Option<()> {
     Some(())
 }
 
-fn records(ledger: &Ledger, after: Option<&Slot>, pages: Pages) -> Result<Vec<Record>> {
+fn records(ledger: &Ledger, after: Option<&StoredSelector>, pages: Pages) -> Result<Vec<Record>> {
     let mut records = Vec::new();
     ledger.scan(after, pages, |record| {
         records.push(record.clone());
@@ -119,8 +119,8 @@ fn ledger(file: &[u8], pages: &[&[u8]]) -> Option<()> {
     ledger.links(&scope());
     ledger.recent(&pages).unwrap();
     for record in found.iter().take(8) {
-        ledger.get(&record.slot, &pages).unwrap();
-        ledger.remove(&record.slot, &pages).unwrap();
+        ledger.get(&record.selector, &pages).unwrap();
+        ledger.remove(&record.selector, &pages).unwrap();
         ledger.insert(record.clone(), &pages).unwrap();
     }
     compare_with_a_map(&found, ledger.updated);
@@ -133,13 +133,16 @@ fn compare_with_a_map(edits: &[Record], now: Timestamp) {
     let files = RefCell::new(HashMap::<Key, Vec<u8>>::new());
     let pages = |key| Ok(decode(&files.borrow()[&key]).unwrap());
     for (index, record) in edits.iter().enumerate() {
-        if map.remove(&record.slot).is_some() {
-            ledger.remove(&record.slot, &pages).unwrap();
+        if map.remove(&record.selector).is_some() {
+            ledger.remove(&record.selector, &pages).unwrap();
         } else {
-            map.insert(record.slot.clone(), record.clone());
+            map.insert(record.selector.clone(), record.clone());
             ledger.insert(record.clone(), &pages).unwrap();
         }
-        assert_eq!(ledger.get(&record.slot, &pages).unwrap().as_ref(), map.get(&record.slot));
+        assert_eq!(
+            ledger.get(&record.selector, &pages).unwrap().as_ref(),
+            map.get(&record.selector)
+        );
         if index % 5 == 4 {
             files.borrow_mut().extend(ledger.page_out(&scope()));
             ledger = decode(&encode(&ledger)).unwrap();
@@ -148,12 +151,12 @@ fn compare_with_a_map(edits: &[Record], now: Timestamp) {
     let those = |keep: &dyn Fn(&Record) -> bool| -> Vec<Record> {
         map.values().filter(|record| keep(record)).cloned().collect()
     };
-    let after = edits.first().map(|record| &record.slot);
+    let after = edits.first().map(|record| &record.selector);
     assert_eq!(ledger.count(), map.len() as u64);
-    assert_eq!(records(&ledger, after, &pages).unwrap(), those(&|it| Some(&it.slot) > after));
+    assert_eq!(records(&ledger, after, &pages).unwrap(), those(&|it| Some(&it.selector) > after));
     assert_eq!(ledger.automatic(&pages).unwrap(), those(&Record::is_automatic));
     assert_eq!(ledger.expired(now, &pages).unwrap(), those(&|it| it.is_expired(now)));
-    let last_turn = those(&|it| matches!(it.slot, Slot::Turn(_))).pop();
+    let last_turn = those(&|it| matches!(it.selector, StoredSelector::Turn(_))).pop();
     assert_eq!(ledger.last_turn(&pages, |_| Ok(true)).unwrap(), last_turn);
 }
 

@@ -7,7 +7,26 @@ use crate::domain::Timestamp;
 /// A stored response goes this long after its last use.
 pub const RESPONSE_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
 
-/// Lower ranks go first. `Kept` never goes, unless a bucket has a copy.
+/// What a disk must keep of the states that have a name.
+#[derive(Clone, Copy, Debug)]
+pub struct Guarantee {
+    /// The highest rank that a full budget may evict.
+    pub evicts_up_to: Rank,
+    /// The highest that a full file system may. Its shortage may be another program's, and soon over.
+    pub yields_up_to: Rank,
+}
+
+impl Guarantee {
+    pub const ONLY_COPY: Self = Self { evicts_up_to: Rank::Head, yields_up_to: Rank::Owned };
+    pub const SECOND_COPY: Self = Self { evicts_up_to: Rank::Kept, yields_up_to: Rank::Kept };
+
+    /// Whether a save has all its files here for as long as it has its name.
+    pub fn keeps_saves(self) -> bool {
+        self.evicts_up_to < Rank::Kept
+    }
+}
+
+/// Lower ranks go first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
     Anonymous = 0,

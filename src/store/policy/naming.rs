@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::eviction::RESPONSE_LIFE;
 use crate::config::{StoreConfig, Trigger};
 use crate::domain::{ConversationId, ErrorKind, Result, Selector, State, StateId, Timestamp};
-use crate::store::format::{Head, Ledger, Pages, Record, Slot, hash_tokens, remember};
+use crate::store::format::{Head, Ledger, Pages, Record, StoredSelector, hash_tokens, remember};
 
 /// How a turn ended.
 #[derive(Clone, Debug, Default)]
@@ -32,13 +32,13 @@ pub struct SaveAs {
 
 /// Which finished turns are listed, and how many stay so.
 #[derive(Clone, Copy, Debug)]
-pub struct Listing {
+pub struct ListingPolicy {
     pub trigger: Trigger,
     pub min_interval: Duration,
     pub retention_count: usize,
 }
 
-impl From<&StoreConfig> for Listing {
+impl From<&StoreConfig> for ListingPolicy {
     fn from(config: &StoreConfig) -> Self {
         let StoreConfig { trigger, min_interval, retention_count, .. } = *config;
         Self { trigger, min_interval, retention_count }
@@ -46,9 +46,9 @@ impl From<&StoreConfig> for Listing {
 }
 
 pub fn snapshot_id(conversation: &ConversationId, record: &Record) -> String {
-    record.label.clone().unwrap_or_else(|| match &record.slot {
-        Slot::Turn(number) => format!("{conversation}-t{number}"),
-        Slot::Branch(name) => format!("{conversation}-b-{name}"),
+    record.label.clone().unwrap_or_else(|| match &record.selector {
+        StoredSelector::Turn(number) => format!("{conversation}-t{number}"),
+        StoredSelector::Branch(name) => format!("{conversation}-b-{name}"),
     })
 }
 
@@ -63,7 +63,7 @@ pub fn head_of(state: &State) -> Head {
         state: state.id,
         token_count: tokens.len() as u32,
         tokens_hash: hash_tokens(tokens),
-        hollow: false,
+        text_only: false,
     }
 }
 
@@ -72,14 +72,14 @@ pub fn head_at(record: &Record) -> Head {
         state: record.state,
         token_count: record.token_count,
         tokens_hash: record.tokens_hash,
-        hollow: false,
+        text_only: false,
     }
 }
 
-pub fn record_of(slot: Slot, state: &State, created: Timestamp) -> Record {
+pub fn record_of(selector: StoredSelector, state: &State, created: Timestamp) -> Record {
     let Head { token_count, tokens_hash, .. } = head_of(state);
     Record {
-        slot,
+        selector,
         state: state.id,
         label: None,
         parent: None,
@@ -102,8 +102,8 @@ pub struct Edit<'a> {
 }
 
 impl Edit<'_> {
-    pub fn get(&self, slot: &Slot) -> Result<Option<Record>> {
-        Ok(self.ledger.get(slot, self.pages)?.filter(|record| !record.is_expired(self.now)))
+    pub fn get(&self, selector: &StoredSelector) -> Result<Option<Record>> {
+        Ok(self.ledger.get(selector, self.pages)?.filter(|record| !record.is_expired(self.now)))
     }
 
     pub fn head(&self) -> Option<StateId> {
@@ -116,7 +116,7 @@ impl Edit<'_> {
 
     fn next_turn(&self) -> Result<u32> {
         let highest = match self.ledger.last_turn(self.pages, |_| Ok(true))? {
-            Some(Record { slot: Slot::Turn(number), .. }) => number,
+            Some(Record { selector: StoredSelector::Turn(number), .. }) => number,
             _ => 0,
         };
         highest.max(self.ledger.turns).checked_add(1).ok_or_else(|| {
@@ -125,15 +125,17 @@ impl Edit<'_> {
     }
 
     /// A new record, whose parent is the longest snapshot that its tokens continue.
-    fn record(&self, slot: Slot, state: &State, recent: &[Record]) -> Record {
+    fn record(&self, selector: StoredSelector, state: &State, recent: &[Record]) -> Record {
         let length = state.transcript.tokens.len() as u32;
-        let is_branch = matches!(slot, Slot::Branch(_));
+        let is_branch = matches!(selector, StoredSelector::Branch(_));
         let mut earlier: Vec<&Record> = recent
             .iter()
-            .filter(|other| other.slot != slot)
+            .filter(|other| other.selector != selector)
             .filter(|other| other.token_count < length || is_branch && other.state == state.id)
             .collect();
-        earlier.sort_by_key(|other| (other.token_count, matches!(other.slot, Slot::Turn(_))));
+        earlier.sort_by_key(|other| {
+            (other.token_count, matches!(other.selector, StoredSelector::Turn(_)))
+        });
         earlier.dedup_by(|later, kept| {
             let same = later.tokens_hash == kept.tokens_hash;
             if same {
@@ -143,7 +145,7 @@ impl Edit<'_> {
         });
         let parent =
             earlier.iter().rev().find(|it| continues(state, it.token_count, it.tokens_hash));
-        Record { parent: parent.map(|it| self.id(it)), ..record_of(slot, state, self.now) }
+        Record { parent: parent.map(|it| self.id(it)), ..record_of(selector, state, self.now) }
     }
 
     pub fn check_head(&self, expected: Option<StateId>) -> Result<()> {
@@ -156,7 +158,12 @@ impl Edit<'_> {
     }
 
     /// Moves the head, lists the turn if policy says so, and gives its number.
-    pub fn finish_turn(&mut self, state: &State, end: &TurnEnd, policy: Listing) -> Result<u32> {
+    pub fn finish_turn(
+        &mut self,
+        state: &State,
+        end: &TurnEnd,
+        policy: ListingPolicy,
+    ) -> Result<u32> {
         let number = match end.selector {
             Some(Selector::Turn(number)) => number,
             _ => self.next_turn()?,
@@ -174,9 +181,10 @@ impl Edit<'_> {
         };
         let rested = policy.min_interval.is_zero()
             || self.ledger.last_listed.is_none_or(|at| at.after(policy.min_interval) <= self.now);
-        let slot = end.selector.as_ref().map_or(Slot::Turn(number), Slot::from);
-        if triggered && rested && self.get(&slot)?.is_none_or(|there| !there.saved) {
-            let record = self.record(slot, state, &self.ledger.recent(self.pages)?);
+        let selector =
+            end.selector.as_ref().map_or(StoredSelector::Turn(number), StoredSelector::from);
+        if triggered && rested && self.get(&selector)?.is_none_or(|there| !there.saved) {
+            let record = self.record(selector, state, &self.ledger.recent(self.pages)?);
             self.ledger.insert(record, self.pages)?;
             self.ledger.last_listed = Some(self.now);
             self.retain(policy.retention_count)?;
@@ -192,7 +200,7 @@ impl Edit<'_> {
             let mut automatic = self.ledger.automatic(self.pages)?;
             automatic.sort_by_key(|record| record.created);
             for record in automatic.iter().take(excess) {
-                self.ledger.remove(&record.slot, self.pages)?;
+                self.ledger.remove(&record.selector, self.pages)?;
             }
         }
         Ok(())
@@ -201,24 +209,26 @@ impl Edit<'_> {
     pub fn save(&mut self, state: &State, save: &SaveAs) -> Result<Record> {
         let mut recent = self.ledger.recent(self.pages)?;
         recent.retain(|record| !record.is_expired(self.now));
-        let is_its_turn = |it: &&Record| it.state == state.id && matches!(it.slot, Slot::Turn(_));
+        let is_its_turn =
+            |it: &&Record| it.state == state.id && matches!(it.selector, StoredSelector::Turn(_));
         let listed = recent.iter().rfind(is_its_turn);
-        let slot = match (&save.selector, listed) {
+        let selector = match (&save.selector, listed) {
             (Some(selector), _) => selector.into(),
-            (None, Some(listed)) => listed.slot.clone(),
-            (None, None) => Slot::Turn(self.number_for(state.id)?),
+            (None, Some(listed)) => listed.selector.clone(),
+            (None, None) => StoredSelector::Turn(self.number_for(state.id)?),
         };
-        let there = self.get(&slot)?.filter(|record| record.state == state.id);
+        let there = self.get(&selector)?.filter(|record| record.state == state.id);
         // The first try may itself have moved the head.
         let repeated = there.as_ref().is_some_and(|it| it.saved) && self.head() == Some(state.id);
         if !(repeated && save.if_state == state.parent) {
             self.check_head(save.if_state)?;
         }
-        let renumbered = listed.filter(|it| !it.saved && matches!(slot, Slot::Turn(_)));
+        let renumbered =
+            listed.filter(|it| !it.saved && matches!(selector, StoredSelector::Turn(_)));
         let old = there.as_ref().or(renumbered);
         let mut record = match old {
-            Some(old) => Record { slot, ..old.clone() },
-            None => self.record(slot, state, &recent),
+            Some(old) => Record { selector, ..old.clone() },
+            None => self.record(selector, state, &recent),
         };
         record.saved = true;
         record.label = save.label.clone().or(record.label);
@@ -236,7 +246,9 @@ impl Edit<'_> {
         if advances {
             self.ledger.head = Some(head_of(state));
         }
-        if let (Slot::Turn(number), true) = (&record.slot, self.head() == Some(state.id)) {
+        if let (StoredSelector::Turn(number), true) =
+            (&record.selector, self.head() == Some(state.id))
+        {
             self.ledger.turns = *number;
         }
         Ok(record)
@@ -245,7 +257,7 @@ impl Edit<'_> {
     /// The number that an unlisted turn was told, if that is still free.
     fn number_for(&self, state: StateId) -> Result<u32> {
         match self.ledger.unlisted.iter().rfind(|(id, _)| *id == state) {
-            Some(&(_, number)) if self.get(&Slot::Turn(number))?.is_none() => Ok(number),
+            Some(&(_, number)) if self.get(&StoredSelector::Turn(number))?.is_none() => Ok(number),
             _ => self.next_turn(),
         }
     }
@@ -259,16 +271,20 @@ impl Edit<'_> {
                 self.ledger.insert(child, self.pages)?;
             }
         }
-        self.ledger.remove(&old.slot, self.pages)
+        self.ledger.remove(&old.selector, self.pages)
     }
 
     /// Adds a fork's record. A fork never replaces anything, nor adds turns to another history.
     pub fn fork(&mut self, record: Record) -> Result<Record> {
         let name = self.ledger.conversation.as_str();
-        let clash = match self.get(&record.slot)? {
+        let clash = match self.get(&record.selector)? {
             Some(there) if there.state == record.state => return Ok(there),
-            Some(_) => format!("{} of {name:?} names another state", Selector::from(&record.slot)),
-            None if matches!(record.slot, Slot::Turn(_)) && !self.ledger.is_empty() => {
+            Some(_) => {
+                format!("{} of {name:?} names another state", Selector::from(&record.selector))
+            }
+            None if matches!(record.selector, StoredSelector::Turn(_))
+                && !self.ledger.is_empty() =>
+            {
                 format!("the conversation {name:?} exists already")
             }
             None => {
@@ -284,7 +300,7 @@ impl Edit<'_> {
     pub fn expire(&mut self, now: Timestamp) -> Result<Vec<StateId>> {
         let expired = self.ledger.expired(now, self.pages)?;
         for record in &expired {
-            self.ledger.remove(&record.slot, self.pages)?;
+            self.ledger.remove(&record.selector, self.pages)?;
             self.ledger.sharing.note_deleted(record.state);
         }
         Ok(expired.into_iter().map(|record| record.state).collect())
@@ -299,11 +315,11 @@ impl Edit<'_> {
             self.ledger.head = None;
         } else if is_cold {
             for record in self.ledger.automatic(self.pages)? {
-                self.ledger.remove(&record.slot, self.pages)?;
+                self.ledger.remove(&record.selector, self.pages)?;
             }
             let named = self.ledger.recent(self.pages)?;
             if let Some(head) = &mut self.ledger.head {
-                head.hollow |= named.iter().all(|record| record.state != head.state);
+                head.text_only |= named.iter().all(|record| record.state != head.state);
             }
         }
         Ok(())
@@ -311,7 +327,7 @@ impl Edit<'_> {
 
     /// Removes a name. A head that only it named falls back to the highest turn that is left.
     pub fn delete(&mut self, record: &Record) -> Result<()> {
-        self.ledger.remove(&record.slot, self.pages)?;
+        self.ledger.remove(&record.selector, self.pages)?;
         self.ledger.sharing.note_deleted(record.state);
         self.ledger.unlisted.retain(|(id, _)| *id != record.state);
         if self.head() != Some(record.state) {
@@ -320,7 +336,8 @@ impl Edit<'_> {
         let mut fallback: Option<Record> = None;
         self.ledger.scan(None, self.pages, |other| {
             let same = other.state == record.state;
-            let better = same || matches!(other.slot, Slot::Turn(_)) || fallback.is_none();
+            let better =
+                same || matches!(other.selector, StoredSelector::Turn(_)) || fallback.is_none();
             if better && !other.is_expired(self.now) {
                 fallback = Some(other.clone());
             }

@@ -8,80 +8,80 @@ use crate::store::{TurnEnd, WritePolicy};
 
 fn source() -> Fixture {
     let it = Fixture::new();
-    it.shelf.chat("c", "one");
-    let second = it.shelf.chat("c", "two");
-    it.shelf.save_as("c", &second, branch("b"));
-    it.shelf.chat_from(Some(&second), "c", "an unlisted head", TurnEnd::default());
+    it.tenant.chat("c", "one");
+    let second = it.tenant.chat("c", "two");
+    it.tenant.save_as("c", &second, branch("b"));
+    it.tenant.chat_from(Some(&second), "c", "an unlisted head", TurnEnd::default());
     it
 }
 
 #[test]
 fn an_import_keeps_names_times_bytes_and_head_and_stays_within_its_conversation() {
     let (from, mut to) = (source(), Fixture::new());
-    let file = from.shelf.exported("c", None);
-    let imported = to.shelf.imported("copy", &file).unwrap();
+    let file = from.tenant.exported("c", None);
+    let imported = to.tenant.imported("copy", &file).unwrap();
     to.kill();
     to.reopen();
-    let originals = from.shelf.snapshots(&name("c"), 10, None).unwrap().items;
+    let originals = from.tenant.snapshots(&name("c"), 10, None).unwrap().items;
     assert_eq!(imported.len(), 3);
     for (copy, original) in imported.iter().zip(originals) {
         assert_eq!((&copy.selector, copy.created), (&original.selector, original.created));
         let (state, original) =
-            (to.shelf.pin(copy.state).unwrap(), from.shelf.pin(original.state).unwrap());
+            (to.tenant.pin(copy.state).unwrap(), from.tenant.pin(original.state).unwrap());
         assert_eq!((&state.transcript, &state.spans), (&original.transcript, &original.spans));
-        assert!(state.confined && to.shelf.find(original.keys[0], 5).unwrap().is_empty());
-        to.shelf.read_back(&state).unwrap();
+        assert!(state.confined && to.tenant.find(original.keys[0], 5).unwrap().is_empty());
+        to.tenant.read_back(&state).unwrap();
     }
     assert_eq!(imported[1].parent_snapshot.as_deref(), Some("copy-t1"));
-    let head = to.shelf.head(&name("copy")).unwrap().unwrap();
-    assert_eq!(head.transcript, from.shelf.head(&name("c")).unwrap().unwrap().transcript);
-    to.shelf.read_back(&head).unwrap();
+    let head = to.tenant.head(&name("copy")).unwrap().unwrap();
+    assert_eq!(head.transcript, from.tenant.head(&name("c")).unwrap().unwrap().transcript);
+    to.tenant.read_back(&head).unwrap();
 }
 
 #[test]
 fn importing_what_is_there_does_nothing_and_a_clash_changes_nothing() {
     let it = source();
-    let file = it.shelf.exported("c", None);
-    it.shelf.chat("taken", "something else");
+    let file = it.tenant.exported("c", None);
+    it.tenant.chat("taken", "something else");
     it.flush();
     let objects = it.files("objects");
-    assert_eq!(it.shelf.import(None, &mut &file[..], &|_| Ok(())).unwrap().len(), 3);
-    assert_eq!(kind(it.shelf.imported("taken", &file)), ErrorKind::Conflict);
-    assert_eq!((it.files("objects"), it.shelf.listed("taken").as_str()), (objects, "1"));
+    assert_eq!(it.tenant.import(None, &mut &file[..], &|_| Ok(())).unwrap().len(), 3);
+    assert_eq!(kind(it.tenant.imported("taken", &file)), ErrorKind::Conflict);
+    assert_eq!((it.files("objects"), it.tenant.listed("taken").as_str()), (objects, "1"));
 
-    it.shelf.imported("single", &it.shelf.exported("c", Some(branch("b")))).unwrap();
-    assert_eq!(it.shelf.listed("single"), "b");
-    assert_eq!(kind(it.shelf.export(&name("c"), Some(&turn(9)))), ErrorKind::NotFound);
+    it.tenant.imported("single", &it.tenant.exported("c", Some(branch("b")))).unwrap();
+    assert_eq!(it.tenant.listed("single"), "b");
+    assert_eq!(kind(it.tenant.export(&name("c"), Some(&turn(9)))), ErrorKind::NotFound);
 }
 
 #[test]
 fn a_head_without_pieces_travels_as_its_text() {
     let (from, to) = (Fixture::new(), Fixture::new());
-    let state = from.shelf.chat("c", "one").state();
+    let state = from.tenant.chat("c", "one").state();
     from.flush();
-    from.store.core.clean(Timestamp(i64::MAX)).unwrap();
-    to.shelf.imported("c", &from.shelf.exported("c", None)).unwrap();
-    let head = to.shelf.head(&name("c")).unwrap().unwrap();
+    from.clean(Timestamp(i64::MAX)).unwrap();
+    to.tenant.imported("c", &from.tenant.exported("c", None)).unwrap();
+    let head = to.tenant.head(&name("c")).unwrap().unwrap();
     assert!(head.is_text_only() && head.transcript == state.transcript);
 }
 
 #[test]
 fn a_cut_flipped_or_refused_file_leaves_nothing_behind() {
-    let (file, to) = (source().shelf.exported("c", None), Fixture::new());
+    let (file, to) = (source().tenant.exported("c", None), Fixture::new());
     for at in (0..40).chain((40..file.len()).step_by(97)).chain(file.len() - 40..file.len()) {
         let mut flipped = file.clone();
         flipped[at] ^= 0x40;
         for bad in [&flipped[..], &file[..at]] {
-            assert_eq!(kind(to.shelf.imported("c", bad)), ErrorKind::InvalidRequest, "at {at}");
+            assert_eq!(kind(to.tenant.imported("c", bad)), ErrorKind::InvalidRequest, "at {at}");
         }
     }
     assert_eq!(
-        kind(to.shelf.imported("c", &[&file[..], b"!"].concat())),
+        kind(to.tenant.imported("c", &[&file[..], b"!"].concat())),
         ErrorKind::InvalidRequest
     );
     let refuse = |_: &StateBody| Err(ErrorKind::Incompatible.because("another model"));
-    assert_eq!(kind(to.shelf.import(None, &mut &file[..], &refuse)), ErrorKind::Incompatible);
-    assert_eq!((to.files("objects").len(), to.shelf.listed("c").as_str()), (0, ""));
+    assert_eq!(kind(to.tenant.import(None, &mut &file[..], &refuse)), ErrorKind::Incompatible);
+    assert_eq!((to.files("objects").len(), to.tenant.listed("c").as_str()), (0, ""));
 }
 
 #[test]
@@ -106,14 +106,17 @@ fn a_well_formed_file_with_an_impossible_state_is_refused() {
         (|body| body.sampling.top_p = f32::NAN, "sampling"),
     ];
     let (from, to) = (Fixture::new(), Fixture::new());
-    let first = from.shelf.cache(None, None, "one");
+    let first = from.tenant.cache(None, None, "one");
     for (harm, problem) in harms {
         let (mut state, fresh) = extend(Some(&first), None, "two");
         harm(&mut state.body);
-        let held =
-            from.shelf.put(State::new(state.body, None), fresh, WritePolicy::Behind).unwrap();
-        from.shelf.save_as("c", &held, turn(1));
-        let refusal = to.shelf.imported("c", &from.shelf.exported("c", Some(turn(1)))).unwrap_err();
+        let pinned = from
+            .tenant
+            .put(State::new(state.body, None), fresh, WritePolicy::Behind, None)
+            .unwrap();
+        from.tenant.save_as("c", &pinned, turn(1));
+        let refusal =
+            to.tenant.imported("c", &from.tenant.exported("c", Some(turn(1)))).unwrap_err();
         assert!(refusal.message.contains(problem), "{refusal}");
     }
 }
@@ -127,10 +130,13 @@ fn a_small_file_that_would_take_much_memory_or_stack_is_refused() {
     for (tool, problem) in [(deep, "parse"), (wide, "2,000,000 values"), (hidden, "parse")] {
         let (mut state, fresh) = extend(None, None, "one");
         state.body.transcript.chat.as_mut().unwrap().tools.push(tool);
-        let held =
-            from.shelf.put(State::new(state.body, None), fresh, WritePolicy::Behind).unwrap();
-        from.shelf.save_as("c", &held, turn(1));
-        let refusal = to.shelf.imported("c", &from.shelf.exported("c", Some(turn(1)))).unwrap_err();
+        let pinned = from
+            .tenant
+            .put(State::new(state.body, None), fresh, WritePolicy::Behind, None)
+            .unwrap();
+        from.tenant.save_as("c", &pinned, turn(1));
+        let refusal =
+            to.tenant.imported("c", &from.tenant.exported("c", Some(turn(1)))).unwrap_err();
         assert!(refusal.message.contains(problem), "{refusal}");
     }
 }

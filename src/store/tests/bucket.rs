@@ -9,8 +9,10 @@ use parking_lot::{Mutex, MutexGuard};
 use super::support::*;
 use crate::config::StoreConfig;
 use crate::domain::{ErrorKind, Result, Tenant, Timestamp};
+use crate::store::Store;
 use crate::store::disk::RealFiles;
-use crate::store::remote::{Bucket, Collector, Condition, Entry, Remote, Tag, Timing};
+use crate::store::open::set_up;
+use crate::store::replica::{Bucket, Collector, Condition, Entry, Replica, Tag, Timing};
 
 #[derive(Default)]
 pub struct FakeBucket(Mutex<Contents>);
@@ -113,49 +115,76 @@ impl Bucket for FakeBucket {
     fn close(&self) {}
 }
 
-pub fn remote(bucket: &Arc<FakeBucket>) -> Option<Remote> {
-    Some(Remote::new(bucket.clone(), Timing::default()))
+pub struct ReplicaFixture {
+    fixture: Fixture,
+    replica: Arc<Replica>,
 }
 
-pub fn replica(bucket: &Arc<FakeBucket>) -> Fixture {
+impl std::ops::Deref for ReplicaFixture {
+    type Target = Fixture;
+
+    fn deref(&self) -> &Fixture {
+        &self.fixture
+    }
+}
+
+pub fn open_replica(
+    config: &StoreConfig,
+    bucket: &Arc<FakeBucket>,
+) -> Result<(Store, Arc<Replica>)> {
+    let setup = set_up(config, Arc::new(RealFiles))?;
+    let replica = Arc::new(Replica::open(setup, bucket.clone(), Timing::default())?);
+    Ok((Store::on(replica.clone(), config), replica))
+}
+
+pub fn replica(bucket: &Arc<FakeBucket>) -> ReplicaFixture {
     try_replica(bucket, |_| {}).unwrap()
 }
 
 pub fn try_replica(
     bucket: &Arc<FakeBucket>,
     adjust: impl FnOnce(&mut StoreConfig),
-) -> Result<Fixture> {
+) -> Result<ReplicaFixture> {
     let dir = scratch();
     let mut config = config(dir.path());
     adjust(&mut config);
-    let store = open_on(&config, Arc::new(RealFiles), remote(bucket))?;
-    Ok(Fixture { shelf: store.tenant(&Tenant::default()), store, config, dir })
+    let (store, replica) = open_replica(&config, bucket)?;
+    let fixture = Fixture { tenant: store.tenant(&Tenant::default()), store, config, dir };
+    Ok(ReplicaFixture { fixture, replica })
 }
 
-impl Fixture {
+impl ReplicaFixture {
+    pub fn reopen(&mut self, bucket: &Arc<FakeBucket>) {
+        (self.fixture.store, self.replica) = open_replica(&self.config, bucket).unwrap();
+        self.fixture.tenant = self.store.tenant(&Tenant::default());
+    }
+
     /// What the replica's background thread does every few seconds.
     pub fn poll(&self) -> Result<()> {
-        self.store.core.poll(self.store.core.remote.as_ref().unwrap())
+        self.replica.poll(&Default::default())
+    }
+
+    pub fn review(&self) -> Result<()> {
+        self.replica.review(&Default::default())
     }
 }
 
 /// A replica's collector, with a clock that the test moves.
 pub struct Sweeper {
-    store: crate::store::Store,
+    replica: Arc<Replica>,
     collector: Collector,
     clock: Instant,
     pub now: Timestamp,
 }
 
 impl Sweeper {
-    pub fn on(replica: &Fixture) -> Self {
-        let (store, collector) = (replica.store.clone(), Collector::default());
-        Self { store, collector, clock: Instant::now(), now: Timestamp::now() }
+    pub fn on(it: &ReplicaFixture) -> Self {
+        let (replica, collector) = (it.replica.clone(), Collector::default());
+        Self { replica, collector, clock: Instant::now(), now: Timestamp::now() }
     }
 
     pub fn step(&mut self) -> Result<()> {
-        let core = &self.store.core;
-        self.collector.step(core, core.remote.as_ref().unwrap(), (self.now, self.clock))
+        self.collector.step(&self.replica, &Default::default(), (self.now, self.clock))
     }
 
     pub fn wait_out_the_grace(&mut self) {

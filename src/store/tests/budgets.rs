@@ -22,13 +22,13 @@ fn text(seed: impl std::fmt::Display, kib: usize) -> String {
 fn a_turn_writes_its_own_state_and_text_however_long_the_conversation() {
     let it = Fixture::new();
     let words: String = (0..1500).map(|number| format!("{number} ")).collect();
-    it.shelf.save_as("c", &it.shelf.chat("c", &words), turn(1));
+    it.tenant.save_as("c", &it.tenant.chat("c", &words), turn(1));
     let (before, mut reported) = (disk_use(&it.config.dir.join("objects")), 0);
     for number in 0..10 {
-        let state = it.shelf.chat("c", &text(number, 64));
-        reported += it.shelf.save(&name("c"), &state, SaveAs::default()).unwrap().1;
+        let state = it.tenant.chat("c", &text(number, 64));
+        reported += it.tenant.save(&name("c"), &state, SaveAs::default()).unwrap().1;
     }
-    it.store.core.collect().unwrap();
+    it.disk().collect().unwrap();
     let added = disk_use(&it.config.dir.join("objects")) - before;
     assert!(added <= 10 * (64 << 10) * 5 / 4, "{added}");
     assert!(added <= reported && reported < added * 5 / 4, "{added} {reported}");
@@ -41,18 +41,18 @@ fn both_tiers_keep_their_budgets_under_tenfold_traffic_and_every_save_stays() {
     let mut config = config(dir.path());
     (config.max_disk_bytes, config.max_ram_bytes) = (disk, ram);
     let store = Store::open(&config, Vec::new()).unwrap();
-    let shelf = store.tenant(&Tenant::default());
-    let saved = shelf.save_as("saved", &shelf.chat("saved", &text("saved", 64)), turn(1));
+    let tenant = store.tenant(&Tenant::default());
+    let saved = tenant.save_as("saved", &tenant.chat("saved", &text("saved", 64)), turn(1));
     std::thread::scope(|scope| {
         for client in 0..2 {
-            let (shelf, config) = (&shelf, &config);
+            let (tenant, config) = (&tenant, &config);
             scope.spawn(move || {
                 for number in 0..160 {
                     let (who, words) =
                         (format!("{client}-{}", number / 8), format!("{client}{number}"));
                     match number % 2 {
-                        0 => shelf.read_back(&shelf.chat(&who, &text(words, 64))).unwrap(),
-                        _ => shelf.read_back(&shelf.cache(None, None, &text(words, 64))).unwrap(),
+                        0 => tenant.read_back(&tenant.chat(&who, &text(words, 64))).unwrap(),
+                        _ => tenant.read_back(&tenant.cache(None, None, &text(words, 64))).unwrap(),
                     };
                     assert!(disk_use(&config.dir) <= disk, "{}", disk_use(&config.dir));
                 }
@@ -61,7 +61,7 @@ fn both_tiers_keep_their_budgets_under_tenfold_traffic_and_every_save_stays() {
     });
     assert!(store.gauges().ram_bytes <= ram, "{:?}", store.gauges());
     assert!(disk_use(&config.dir) > disk / 2);
-    assert_eq!(shelf.restore("saved", turn(1)), Ok(saved.state));
+    assert_eq!(tenant.restore("saved", turn(1)), Ok(saved.state));
     store.close().unwrap();
 }
 
@@ -74,25 +74,25 @@ fn ahead_of_the_writer() -> Fixture {
 fn turns_whose_ledgers_are_unwritten_make_way_last_and_branches_never() {
     let mut it = ahead_of_the_writer();
     let end = TurnEnd { selector: Some(branch("b")), ..listed_turn() };
-    let branched = it.shelf.chat_from(None, "c", &text("branch", 64), end).id;
-    let first = it.shelf.chat("0", &text(0, 64)).id;
+    let branched = it.tenant.chat_from(None, "c", &text("branch", 64), end).id;
+    let first = it.tenant.chat("0", &text(0, 64)).id;
     for number in 0..30 {
-        it.shelf.cache(None, Some("owner"), &text(format!("unnamed {number}"), 64));
+        it.tenant.cache(None, Some("owner"), &text(format!("unnamed {number}"), 64));
     }
-    assert_eq!(it.shelf.read_back(&it.shelf.pin(first).unwrap()), Ok(Tier::Disk));
+    assert_eq!(it.tenant.read_back(&it.tenant.pin(first).unwrap()), Ok(Tier::Disk));
     for number in 1..30 {
-        it.shelf.chat(&number.to_string(), &text(number, 64));
+        it.tenant.chat(&number.to_string(), &text(number, 64));
     }
-    let saved = it.shelf.save_as("c", &it.shelf.cache(None, None, &text("saved", 128)), turn(9));
+    let saved = it.tenant.save_as("c", &it.tenant.cache(None, None, &text("saved", 128)), turn(9));
 
     it.restart();
-    assert_eq!(it.shelf.restore("c", branch("b")), Ok(branched));
-    assert_eq!(it.shelf.restore("c", turn(9)), Ok(saved.state));
+    assert_eq!(it.tenant.restore("c", branch("b")), Ok(branched));
+    assert_eq!(it.tenant.restore("c", turn(9)), Ok(saved.state));
     let is_text_only =
-        |n: u32| it.shelf.head(&name(&n.to_string())).unwrap().unwrap().is_text_only();
+        |n: u32| it.tenant.head(&name(&n.to_string())).unwrap().unwrap().is_text_only();
     assert!(is_text_only(0) && !is_text_only(29));
     let whole = (0..30).filter(|&number| !is_text_only(number)).count() as u64;
-    it.store.core.tick(Timestamp::now()).unwrap();
+    it.tick(Timestamp::now()).unwrap();
     assert_eq!(it.store.gauges().snapshots, whole + 2);
     it.assert_empties();
 }
@@ -103,34 +103,36 @@ fn unwritten_turns_that_a_branch_has_left_behind_make_way() {
     let mut latest = None;
     for number in 0..20 {
         let end = TurnEnd { selector: Some(branch("b")), ..listed_turn() };
-        latest = Some(it.shelf.chat_from(None, "c", &text(number, 64), end).id);
+        latest = Some(it.tenant.chat_from(None, "c", &text(number, 64), end).id);
     }
-    it.shelf.save_as("other", &it.shelf.cache(None, None, &text("saved", 128)), turn(1));
+    it.tenant.save_as("other", &it.tenant.cache(None, None, &text("saved", 128)), turn(1));
     it.restart();
-    assert_eq!(it.shelf.restore("c", branch("b")).ok(), latest);
+    assert_eq!(it.tenant.restore("c", branch("b")).ok(), latest);
 }
 
 #[test]
 fn a_turn_that_is_still_in_ram_does_not_make_its_ledger_due() {
     let it = Fixture::new();
-    it.shelf.chat("c", "one");
-    let core = &it.store.core;
-    core.write_ledger(&core.conversations.dirty(Duration::ZERO)[0]).unwrap();
-    assert_eq!(core.index.due(Timestamp::now()).unwrap().len(), 0);
+    it.tenant.chat("c", "one");
+    it.tenant.conversations(1, None).unwrap();
+    assert_eq!(it.disk().index().due(Timestamp::now()).unwrap().len(), 0);
 }
 
 #[test]
 fn a_save_takes_the_room_of_its_own_conversations_unwritten_turns() {
     let mut it = ahead_of_the_writer();
     for number in 0..15 {
-        it.shelf.chat_from(None, "c", &text(number, 64), listed_turn());
+        it.tenant.chat_from(None, "c", &text(number, 64), listed_turn());
     }
     // A probe is not written ahead of its save.
     let (state, fresh) = extend(None, None, &text("saved", 128));
-    let saved =
-        it.shelf.save_as("c", &it.shelf.put(state, fresh, WritePolicy::IfNamed).unwrap(), turn(99));
+    let saved = it.tenant.save_as(
+        "c",
+        &it.tenant.put(state, fresh, WritePolicy::IfNamed, None).unwrap(),
+        turn(99),
+    );
     it.restart();
-    assert_eq!(it.shelf.restore("c", turn(99)), Ok(saved.state));
+    assert_eq!(it.tenant.restore("c", turn(99)), Ok(saved.state));
     it.assert_empties();
 }
 
@@ -138,10 +140,14 @@ fn a_save_takes_the_room_of_its_own_conversations_unwritten_turns() {
 fn an_import_that_does_not_fit_is_refused_and_evicts_no_part_of_itself() {
     let source = Fixture::new();
     for number in 0..20 {
-        source.shelf.save_as("c", &source.shelf.cache(None, None, &text(number, 64)), turn(number));
+        source.tenant.save_as(
+            "c",
+            &source.tenant.cache(None, None, &text(number, 64)),
+            turn(number),
+        );
     }
     let it = ahead_of_the_writer();
-    let outcome = it.shelf.imported("c", &source.shelf.exported("c", None));
+    let outcome = it.tenant.imported("c", &source.tenant.exported("c", None));
     assert_eq!(kind(outcome), ErrorKind::StorageFull);
     it.assert_empties();
 }
@@ -150,13 +156,13 @@ fn an_import_that_does_not_fit_is_refused_and_evicts_no_part_of_itself() {
 fn save_behind<T>(it: &Fixture, obstacle: T) {
     // A probe is not written ahead of its save.
     let (state, fresh) = extend(None, None, &text("saved", 400));
-    let state = it.shelf.put(state, fresh, WritePolicy::IfNamed).unwrap();
+    let state = it.tenant.put(state, fresh, WritePolicy::IfNamed, None).unwrap();
     std::thread::scope(|scope| {
-        let save = scope.spawn(|| it.shelf.save(&name("saved"), &state, at(turn(1))));
-        while !it.store.core.locks.someone_waits() && !save.is_finished() {
+        let save = scope.spawn(|| it.tenant.save(&name("saved"), &state, at(turn(1))));
+        while !it.disk().in_use().files().someone_waits() && !save.is_finished() {
             std::thread::yield_now();
         }
-        drop((it.store.core.evicting.lock(), obstacle));
+        drop(obstacle);
         save.join().unwrap().unwrap();
     });
 }
@@ -164,26 +170,26 @@ fn save_behind<T>(it: &Fixture, obstacle: T) {
 #[test]
 fn a_save_waits_for_the_room_that_another_write_was_promised() {
     let it = Fixture::with(|config| config.max_disk_bytes = 1 << 20);
-    let tenant = it.shelf.cache(None, None, "any").0.scope.tenant;
-    save_behind(&it, it.store.core.reserve(tenant, 400 << 10, &[]).unwrap());
+    let tenant = it.tenant.cache(None, None, "any").scope().tenant;
+    save_behind(&it, it.disk().reserve(tenant, 400 << 10, &[]).unwrap());
 }
 
 #[test]
 fn a_save_waits_for_the_turns_that_another_ledgers_write_has_claimed() {
     let it = ahead_of_the_writer();
-    let turns = (0..8).map(|number| it.shelf.chat("c", &text(number, 64)).0.key).collect();
-    save_behind(&it, it.store.core.locks.claim(turns).unwrap());
+    let turns = (0..8).map(|number| it.tenant.chat("c", &text(number, 64)).key()).collect();
+    save_behind(&it, it.disk().in_use().files().claim(turns).unwrap());
 }
 
 #[test]
 fn nothing_is_evicted_while_the_index_may_lack_a_name() {
     let it = ahead_of_the_writer();
-    let cached = it.shelf.cache(None, None, &text("cached", 400));
-    let (id, scope) = (cached.id, cached.0.scope);
+    let cached = it.tenant.cache(None, None, &text("cached", 400));
+    let (id, scope) = (cached.id, cached.scope());
     drop(cached);
-    it.store.core.marks.doubt(scope.conversation(&name("c")));
-    assert_eq!(kind(it.store.core.reserve(scope.tenant, 400 << 10, &[])), ErrorKind::Unavailable);
-    assert_eq!(it.shelf.read_back(&it.shelf.pin(id).unwrap()), Ok(Tier::Disk));
+    it.disk().suspect(scope.conversation(&name("c")));
+    assert_eq!(kind(it.disk().reserve(scope.tenant, 400 << 10, &[])), ErrorKind::Unavailable);
+    assert_eq!(it.tenant.read_back(&it.tenant.pin(id).unwrap()), Ok(Tier::Disk));
 }
 
 #[test]
@@ -191,11 +197,11 @@ fn writers_that_evict_side_by_side_refuse_no_save() {
     let it = Fixture::with(|config| (config.max_disk_bytes, config.max_ram_bytes) = (2 << 20, 0));
     std::thread::scope(|scope| {
         for client in 0..4 {
-            let (shelf, who) = (&it.shelf, client.to_string());
+            let (tenant, who) = (&it.tenant, client.to_string());
             scope.spawn(move || {
                 for number in 0..200 {
-                    let state = shelf.cache(None, None, &text(format!("{who} {number}"), 64));
-                    shelf.save_as(&who, &state, turn(1));
+                    let state = tenant.cache(None, None, &text(format!("{who} {number}"), 64));
+                    tenant.save_as(&who, &state, turn(1));
                 }
             });
         }
@@ -206,21 +212,21 @@ fn writers_that_evict_side_by_side_refuse_no_save() {
 fn when_saves_fill_the_budget_a_save_is_refused_nothing_is_dropped_and_chat_goes_on() {
     let it = Fixture::with(|config| config.max_disk_bytes = 1 << 20);
     let save = |number| {
-        let state = it.shelf.cache(None, None, &text(number, 100));
-        it.shelf.save(&name("c"), &state, at(turn(number)))
+        let state = it.tenant.cache(None, None, &text(number, 100));
+        it.tenant.save(&name("c"), &state, at(turn(number)))
     };
     let saved: Vec<_> = (1..).map_while(|number| save(number).ok()).collect();
     assert!(saved.len() > 3);
     assert_eq!(kind(save(99)), ErrorKind::StorageFull);
     for (snapshot, _) in saved {
-        assert_eq!(it.shelf.restore("c", snapshot.selector), Ok(snapshot.state));
+        assert_eq!(it.tenant.restore("c", snapshot.selector), Ok(snapshot.state));
     }
 
-    it.shelf.chat("chat", &text("chat", 200));
-    assert!(it.store.core.write_behind(Duration::ZERO, DAY).is_err());
-    assert_eq!(it.shelf.read_back(&it.shelf.chat("chat", "goes on")), Ok(Tier::Ram));
+    it.tenant.chat("chat", &text("chat", 200));
+    assert!(it.store.source().conversations().write_behind(Duration::ZERO, DAY).is_err());
+    assert_eq!(it.tenant.read_back(&it.tenant.chat("chat", "goes on")), Ok(Tier::Ram));
 
-    it.shelf.delete_snapshot(&name("c"), &turn(1), None).unwrap();
+    it.tenant.delete_snapshot(&name("c"), &turn(1), None).unwrap();
     save(99).unwrap();
     assert!(disk_use(&it.config.dir) <= 1 << 20);
     assert_eq!(kind(it.store.close()), ErrorKind::StorageFull, "a head is left behind");
@@ -230,17 +236,17 @@ fn when_saves_fill_the_budget_a_save_is_refused_nothing_is_dropped_and_chat_goes
 fn on_a_full_disk_an_overwrite_fails_cleanly_and_a_delete_still_works() {
     let files = Arc::<Faulty>::default();
     let it = Fixture::on(scratch(), files.clone(), |_| {});
-    let old = it.shelf.save_as("c", &it.shelf.cache(None, None, "old"), turn(1));
-    it.shelf.save_as("c", &it.shelf.cache(None, None, "spare"), turn(2));
-    let (new, before) = (it.shelf.cache(None, None, "new"), it.files(""));
+    let old = it.tenant.save_as("c", &it.tenant.cache(None, None, "old"), turn(1));
+    it.tenant.save_as("c", &it.tenant.cache(None, None, "spare"), turn(2));
+    let (new, before) = (it.tenant.cache(None, None, "new"), it.files(""));
 
     files.arm(Fault::Once(2));
-    assert_eq!(kind(it.shelf.save(&name("c"), &new, at(turn(1)))), ErrorKind::StorageFull);
-    assert_eq!((it.files(""), it.shelf.restore("c", turn(1))), (before, Ok(old.state)));
+    assert_eq!(kind(it.tenant.save(&name("c"), &new, at(turn(1)))), ErrorKind::StorageFull);
+    assert_eq!((it.files(""), it.tenant.restore("c", turn(1))), (before, Ok(old.state)));
     files.arm(Fault::Once(1));
-    it.shelf.delete_snapshot(&name("c"), &turn(2), None).unwrap();
+    it.tenant.delete_snapshot(&name("c"), &turn(2), None).unwrap();
     assert!(files.disarm());
-    it.shelf.save_as("c", &new, turn(1));
+    it.tenant.save_as("c", &new, turn(1));
 }
 
 #[test]
@@ -248,53 +254,53 @@ fn a_ledger_that_failed_rests_before_its_next_try_and_holds_up_no_other() {
     let files = Arc::<Faulty>::default();
     let it = Fixture::on(scratch(), files.clone(), |_| {});
     let ledgers_after = |rest| {
-        let outcome = it.store.core.write_behind(Duration::ZERO, rest);
+        let outcome = it.store.source().conversations().write_behind(Duration::ZERO, rest);
         (it.files("conversations").len(), outcome.is_ok())
     };
-    it.shelf.chat("failed", "one");
+    it.tenant.chat("failed", "one");
     files.arm(Fault::From(0));
     assert_eq!(ledgers_after(DAY), (0, false));
     files.disarm();
-    it.shelf.chat("other", "one");
+    it.tenant.chat("other", "one");
     assert_eq!(ledgers_after(DAY), (1, false));
     assert_eq!(ledgers_after(Duration::ZERO), (2, true));
 }
 
 #[test]
-fn anonymous_states_go_first_then_automatic_turns_then_heads_which_stay_hollow() {
+fn anonymous_states_go_first_then_automatic_turns_then_heads_which_keep_their_text() {
     let it = Fixture::with(|config| config.max_disk_bytes = 1 << 20);
-    let first = it.shelf.chat("c", &text("first", 128)).id;
-    let head = it.shelf.chat_from(None, "c", &text("head", 128), listed_turn()).id;
-    let anonymous = it.shelf.cache(None, None, &text("anonymous", 128)).id;
+    let first = it.tenant.chat("c", &text("first", 128)).id;
+    let head = it.tenant.chat_from(None, "c", &text("head", 128), listed_turn()).id;
+    let anonymous = it.tenant.cache(None, None, &text("anonymous", 128)).id;
     it.flush();
     let (mut left, mut gone) = (vec![head, first, anonymous], Vec::new());
     for number in 1.. {
-        it.shelf.save_as("filler", &it.shelf.cache(None, None, &text(number, 32)), turn(number));
-        gone.extend(left.extract_if(.., |id| it.shelf.pin(*id).is_err()));
+        it.tenant.save_as("filler", &it.tenant.cache(None, None, &text(number, 32)), turn(number));
+        gone.extend(left.extract_if(.., |id| it.tenant.pin(*id).is_err()));
         if left.is_empty() {
             break;
         }
     }
     assert_eq!(gone, [anonymous, first, head]);
-    assert_eq!(it.shelf.listed("c"), "");
+    assert_eq!(it.tenant.listed("c"), "");
 
-    let hollow = it.shelf.head(&name("c")).unwrap().unwrap();
-    assert!(hollow.is_text_only() && hollow.id == head);
-    assert_eq!(it.shelf.find(hollow.keys[0], 5), Ok(Vec::new()));
-    it.shelf.delete_conversation(&name("filler")).unwrap();
-    it.shelf.cache(None, Some("c"), &text("head", 128));
+    let text_only = it.tenant.head(&name("c")).unwrap().unwrap();
+    assert!(text_only.is_text_only() && text_only.id == head);
+    assert_eq!(it.tenant.find(text_only.keys[0], 5), Ok(Vec::new()));
+    it.tenant.delete_conversation(&name("filler")).unwrap();
+    it.tenant.cache(None, Some("c"), &text("head", 128));
     it.store.empty_ram().unwrap();
-    assert_eq!(it.shelf.read_back(&it.shelf.head(&name("c")).unwrap().unwrap()), Ok(Tier::Disk));
+    assert_eq!(it.tenant.read_back(&it.tenant.head(&name("c")).unwrap().unwrap()), Ok(Tier::Disk));
 }
 
 #[test]
 fn states_move_down_not_out_of_a_ram_tier_without_room() {
     for ram in [0, 40 << 10] {
         let it = Fixture::with(|config| config.max_ram_bytes = ram);
-        let ids: Vec<_> = (0..20).map(|n| it.shelf.cache(None, None, &text(n, 16)).id).collect();
+        let ids: Vec<_> = (0..20).map(|n| it.tenant.cache(None, None, &text(n, 16)).id).collect();
         assert!(it.store.gauges().ram_bytes <= ram);
         for (number, id) in ids.into_iter().enumerate() {
-            it.shelf.save_as(&number.to_string(), &it.shelf.pin(id).unwrap(), turn(1));
+            it.tenant.save_as(&number.to_string(), &it.tenant.pin(id).unwrap(), turn(1));
         }
     }
 }
@@ -302,51 +308,51 @@ fn states_move_down_not_out_of_a_ram_tier_without_room() {
 #[test]
 fn probes_write_nothing_grow_nothing_and_evict_no_conversation_yet_can_be_saved() {
     let it = Fixture::with(|config| config.max_ram_bytes = 1 << 20);
-    let head = it.shelf.chat("c", &text("c", 900));
+    let head = it.tenant.chat("c", &text("c", 900));
     it.flush();
     let objects = it.files("objects");
     let probe = |number: u32| {
         let (state, fresh) = extend(None, None, &number.to_string());
-        it.shelf.put(state, fresh, WritePolicy::IfNamed).unwrap().id
+        it.tenant.put(state, fresh, WritePolicy::IfNamed, None).unwrap().id
     };
     let ids: Vec<_> = (0..3000).map(probe).collect();
     it.flush();
-    assert_eq!((it.files("objects"), it.shelf.read_back(&head)), (objects, Ok(Tier::Ram)));
+    assert_eq!((it.files("objects"), it.tenant.read_back(&head)), (objects, Ok(Tier::Ram)));
     assert!(it.store.gauges().ram_bytes <= 1 << 20);
-    assert_eq!(kind(it.shelf.pin(ids[0])), ErrorKind::NotFound);
-    it.shelf.save_as("p", &it.shelf.pin(ids[2999]).unwrap(), turn(1));
+    assert_eq!(kind(it.tenant.pin(ids[0])), ErrorKind::NotFound);
+    it.tenant.save_as("p", &it.tenant.pin(ids[2999]).unwrap(), turn(1));
 }
 
 #[test]
 fn idle_state_expires_but_saves_and_messages_stay_and_responses_last_thirty_days() {
     let it = Fixture::new();
-    let saved = it.shelf.save_as("c", &it.shelf.chat("c", "one"), turn(1));
-    it.shelf.chat("c", "two");
+    let saved = it.tenant.save_as("c", &it.tenant.chat("c", "one"), turn(1));
+    it.tenant.chat("c", "two");
     let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    it.shelf.set_head(&response, &it.shelf.cache(None, None, "stored")).unwrap();
+    it.tenant.set_head(&response, &it.tenant.cache(None, None, "stored")).unwrap();
     it.flush();
     let pass = |days| {
         let later = Timestamp::now().after(DAY * days);
-        it.store.core.clean(later).and_then(|()| it.store.core.tick(later)).unwrap();
-        it.shelf.head(&response).unwrap().map(|head| head.is_text_only())
+        it.clean(later).and_then(|()| it.tick(later)).unwrap();
+        it.tenant.head(&response).unwrap().map(|head| head.is_text_only())
     };
-    assert_eq!((pass(6), it.shelf.listed("c").as_str()), (Some(false), "1 2"));
-    assert_eq!((pass(8), it.shelf.listed("c").as_str()), (Some(true), "1"));
+    assert_eq!((pass(6), it.tenant.listed("c").as_str()), (Some(false), "1 2"));
+    assert_eq!((pass(8), it.tenant.listed("c").as_str()), (Some(true), "1"));
     assert_eq!(it.store.gauges().snapshots, 1);
     assert_eq!(pass(31), None);
-    let head = it.shelf.head(&name("c")).unwrap().unwrap();
+    let head = it.tenant.head(&name("c")).unwrap().unwrap();
     assert_eq!(head.transcript.chat.as_ref().unwrap().messages.len(), 2);
-    assert_eq!(it.shelf.restore("c", turn(1)), Ok(saved.state));
+    assert_eq!(it.tenant.restore("c", turn(1)), Ok(saved.state));
 }
 
 #[test]
 fn ram_keeps_the_latest_conversations_and_takes_back_what_was_read_from_disk() {
     let it = Fixture::with(|config| config.max_warm_conversations = 2);
-    let heads = ["a", "b", "c"].map(|who| it.shelf.chat(who, who));
+    let heads = ["a", "b", "c"].map(|who| it.tenant.chat(who, who));
     it.flush();
-    let tiers = || heads.each_ref().map(|head| it.shelf.read_back(head).unwrap());
+    let tiers = || heads.each_ref().map(|head| it.tenant.read_back(head).unwrap());
     assert_eq!(tiers(), [Tier::Disk, Tier::Ram, Tier::Ram]);
-    while it.store.core.promote_next() {}
+    while it.store.source().cache().promote_next() {}
     assert_eq!(tiers(), [Tier::Ram, Tier::Disk, Tier::Ram]);
     it.store.empty_ram().unwrap();
     assert_eq!(tiers(), [Tier::Disk; 3]);
@@ -369,17 +375,17 @@ fn turns_are_written_behind_unasked_and_warmed_at_the_next_start() {
     drop(store);
 
     let store = Store::open(&config, Vec::new()).unwrap();
-    let shelf = store.tenant(&Tenant::default());
-    eventually(&|| shelf.snapshot(&name("c"), None).unwrap().0.tier == Tier::Ram);
-    assert_eq!(shelf.find(state.keys[0], 5), Ok(vec![state.id]));
-    assert_eq!(shelf.find(prefix(&[1]), 5), Ok(Vec::new()));
+    let tenant = store.tenant(&Tenant::default());
+    eventually(&|| tenant.snapshot(&name("c"), None).unwrap().0.tier == Tier::Ram);
+    assert_eq!(tenant.find(state.keys[0], 5), Ok(vec![state.id]));
+    assert_eq!(tenant.find(prefix(&[1]), 5), Ok(Vec::new()));
 }
 
 #[test]
 fn turns_that_outrun_the_writer_wait_for_the_disk_and_none_is_forgotten() {
     let mut it = Fixture::new();
     for number in 0..1100 {
-        it.shelf.chat(&number.to_string(), "x");
+        it.tenant.chat(&number.to_string(), "x");
     }
     it.restart();
     assert_eq!(it.store.gauges().conversations, 1100);
@@ -391,14 +397,14 @@ fn an_expiry_that_is_cut_short_anywhere_is_finished_after_a_restart() {
         let files = Arc::<Faulty>::default();
         let it = Fixture::on(scratch(), files.clone(), |_| {});
         let brief = SaveAs { ttl: Some(DAY), ..at(turn(1)) };
-        it.shelf.save(&name("c"), &it.shelf.cache(None, None, "brief"), brief).unwrap();
-        it.store.core.settle().unwrap();
+        it.tenant.save(&name("c"), &it.tenant.cache(None, None, "brief"), brief).unwrap();
+        it.disk().sync_index().unwrap();
         let later = Timestamp::now().after(2 * DAY);
         files.arm(Fault::Image(operations));
-        it.store.core.tick(later).unwrap();
+        it.tick(later).unwrap();
         let Some(image) = files.take_image() else { return assert!(operations > 3) };
         let after = Fixture::on(image, Arc::new(RealFiles), |_| {});
-        after.store.core.tick(later).unwrap();
+        after.tick(later).unwrap();
         assert_eq!(after.store.gauges().snapshots, 0, "killed at operation {operations}");
     }
 }
@@ -407,21 +413,22 @@ fn an_expiry_that_is_cut_short_anywhere_is_finished_after_a_restart() {
 fn a_response_in_use_outlives_the_index_that_knew_of_its_use() {
     let mut it = Fixture::new();
     let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    it.shelf.set_head(&response, &it.shelf.cache(None, None, "stored")).unwrap();
-    let core = &it.store.core;
-    let written = |edit: &mut Edit| {
+    it.tenant.set_head(&response, &it.tenant.cache(None, None, "stored")).unwrap();
+    let source = it.store.source();
+    let mut written = |edit: &mut Edit| {
         edit.ledger.updated = edit.now.before(40 * DAY);
         Ok(())
     };
     it.flush();
-    let conversation = core.conversations.get(core.vault.scope(&Tenant::default()), &response);
-    core.change(&conversation, None, Purpose::Delete, written).unwrap();
+    let conversation =
+        source.conversations().get(it.disk().vault().scope(&Tenant::default()), &response);
+    source.change(&conversation, None, Purpose::Delete, &mut written).unwrap();
     it.store.close().unwrap();
     for file in it.files("objects") {
         File::open(file).unwrap().set_modified(SystemTime::now() - 40 * DAY).unwrap();
     }
     std::fs::remove_file(it.config.dir.join("index.sqlite")).unwrap();
     it.reopen();
-    it.store.core.tick(Timestamp::now()).unwrap();
-    assert!(it.shelf.head(&response).unwrap().is_some());
+    it.tick(Timestamp::now()).unwrap();
+    assert!(it.tenant.head(&response).unwrap().is_some());
 }

@@ -14,13 +14,13 @@ type Contents = Vec<(String, Option<StateId>, Vec<(Selector, StateId)>)>;
 /// Every conversation's head and snapshots, each of them read back.
 fn contents(it: &Fixture) -> Contents {
     let mut contents = Vec::new();
-    for summary in it.shelf.conversations(usize::MAX, None).unwrap().items {
+    for summary in it.tenant.conversations(usize::MAX, None).unwrap().items {
         let name = summary.conversation;
-        let snapshots = it.shelf.snapshots(&name, usize::MAX, None).unwrap().items.into_iter();
+        let snapshots = it.tenant.snapshots(&name, usize::MAX, None).unwrap().items.into_iter();
         let restore = |selector: Selector| {
-            (selector.clone(), it.shelf.restore(name.as_str(), selector).unwrap())
+            (selector.clone(), it.tenant.restore(name.as_str(), selector).unwrap())
         };
-        let head = it.shelf.head(&name).unwrap().map(|head| head.id);
+        let head = it.tenant.head(&name).unwrap().map(|head| head.id);
         contents.push((name.to_string(), head, snapshots.map(|it| restore(it.selector)).collect()));
     }
     contents
@@ -29,14 +29,14 @@ fn contents(it: &Fixture) -> Contents {
 /// Acknowledged saves, of which the index has synced only some.
 fn populated(files: &Arc<Faulty>) -> Fixture {
     let it = Fixture::on(scratch(), files.clone(), |config| config.max_ram_bytes = 1 << 20);
-    let mut state = it.shelf.cache(None, None, "other");
-    it.shelf.save_as("other", &state, turn(1));
-    it.store.core.settle().unwrap();
+    let mut state = it.tenant.cache(None, None, "other");
+    it.tenant.save_as("other", &state, turn(1));
+    it.disk().sync_index().unwrap();
     for number in 1..=5 {
-        state = it.shelf.cache(Some(&state), Some("c"), "turn");
-        it.shelf.save_as("c", &state, turn(number));
+        state = it.tenant.cache(Some(&state), Some("c"), "turn");
+        it.tenant.save_as("c", &state, turn(number));
     }
-    it.shelf.cache(Some(&state), None, "only cached");
+    it.tenant.cache(Some(&state), None, "only cached");
     it.store.empty_ram().unwrap();
     it
 }
@@ -75,9 +75,11 @@ fn sweep(change: impl Fn(&Fixture) -> Result<()>) {
 }
 
 fn save(it: &Fixture, how: SaveAs) -> Result<()> {
-    let (_, from) = it.shelf.snapshot(&name("c"), Some(&turn(5)))?;
+    let (_, from) = it.tenant.snapshot(&name("c"), Some(&turn(5)))?;
     let (state, fresh) = extend(Some(&from), Some("c"), "the new turn");
-    it.shelf.save(&name("c"), &it.shelf.put(state, fresh, WritePolicy::Behind)?, how).map(drop)
+    it.tenant
+        .save(&name("c"), &it.tenant.put(state, fresh, WritePolicy::Behind, None)?, how)
+        .map(drop)
 }
 
 #[test]
@@ -92,12 +94,12 @@ fn an_overwrite_leaves_the_old_snapshot_or_the_new() {
 
 #[test]
 fn a_fork_is_whole_or_absent() {
-    sweep(|it| it.shelf.fork(&name("c"), Some(&turn(3)), &name("fork"), None).map(drop));
+    sweep(|it| it.tenant.fork(&name("c"), Some(&turn(3)), &name("fork"), None).map(drop));
 }
 
 #[test]
 fn deleting_a_snapshot_is_all_or_nothing() {
-    sweep(|it| match it.shelf.delete_snapshot(&name("c"), &turn(5), None) {
+    sweep(|it| match it.tenant.delete_snapshot(&name("c"), &turn(5), None) {
         Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
         other => other,
     });
@@ -105,23 +107,23 @@ fn deleting_a_snapshot_is_all_or_nothing() {
 
 #[test]
 fn deleting_a_conversation_is_all_or_nothing() {
-    sweep(|it| it.shelf.delete_conversation(&name("c")).map(drop));
+    sweep(|it| it.tenant.delete_conversation(&name("c")).map(drop));
 }
 
 #[test]
 fn an_import_is_all_or_nothing() {
     let source = Fixture::new();
-    source.shelf.chat("c", "one");
-    source.shelf.chat("c", "two");
-    let file = source.shelf.exported("c", None);
-    sweep(|it| it.shelf.imported("imported", &file).map(drop));
+    source.tenant.chat("c", "one");
+    source.tenant.chat("c", "two");
+    let file = source.tenant.exported("c", None);
+    sweep(|it| it.tenant.imported("imported", &file).map(drop));
 }
 
 #[test]
 fn eviction_and_collection_never_touch_a_save() {
     sweep(|it| {
-        it.store.core.clean(Timestamp(i64::MAX))?;
-        it.store.core.tick(Timestamp::now())
+        it.clean(Timestamp(i64::MAX))?;
+        it.tick(Timestamp::now())
     });
 }
 
@@ -129,15 +131,15 @@ fn eviction_and_collection_never_touch_a_save() {
 fn a_file_that_the_index_forgot_in_a_power_cut_is_not_trusted_by_a_later_save() {
     let files = Arc::<Faulty>::default();
     let it = populated(&files);
-    it.store.core.settle().unwrap();
-    it.store.core.clean(Timestamp(i64::MAX)).unwrap();
-    it.store.core.collect().unwrap();
+    it.disk().sync_index().unwrap();
+    it.clean(Timestamp(i64::MAX)).unwrap();
+    it.disk().collect().unwrap();
     for cut in CUTS {
         let mut after = Fixture::on(files.image(it.dir.path(), cut), Arc::new(RealFiles), |_| {});
-        let (_, from) = after.shelf.snapshot(&name("c"), None).unwrap();
-        let again = after.shelf.cache(Some(&from), None, "only cached");
-        after.shelf.save_as("c", &again, turn(6));
+        let (_, from) = after.tenant.snapshot(&name("c"), None).unwrap();
+        let again = after.tenant.cache(Some(&from), None, "only cached");
+        after.tenant.save_as("c", &again, turn(6));
         after.restart();
-        assert_eq!(after.shelf.restore("c", turn(6)), Ok(again.id), "{cut:?}");
+        assert_eq!(after.tenant.restore("c", turn(6)), Ok(again.id), "{cut:?}");
     }
 }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use super::support::*;
 use crate::domain::{ErrorKind, State, Tier, Timestamp};
-use crate::store::disk::{Area, RealFiles};
+use crate::store::disk::RealFiles;
 
 fn piece_file(it: &Fixture, state: &State) -> PathBuf {
-    let scope = it.store.core.vault.scope(&Default::default());
-    it.store.core.folder.path(Area::Objects, scope.piece(state.spans.last().unwrap().piece.id))
+    let scope = it.disk().vault().scope(&Default::default());
+    it.config.dir.join(format!("objects/{}", scope.piece(state.spans.last().unwrap().piece.id)))
 }
 
 fn flip(path: &PathBuf, at: usize) {
@@ -23,9 +23,9 @@ fn flip(path: &PathBuf, at: usize) {
 #[test]
 fn no_flip_or_cut_of_any_file_gets_through_or_harms_another_conversation() {
     let it = Fixture::new();
-    let other = it.shelf.save_as("other", &it.shelf.chat("other", "other"), turn(1));
+    let other = it.tenant.save_as("other", &it.tenant.chat("other", "other"), turn(1));
     let spared = it.files("objects");
-    let saved = it.shelf.save_as("c", &it.shelf.chat("c", &"long ".repeat(210)), turn(1));
+    let saved = it.tenant.save_as("c", &it.tenant.chat("c", &"long ".repeat(210)), turn(1));
     it.store.empty_ram().unwrap();
     let files: Vec<_> = it.files("objects").into_iter().filter(|it| !spared.contains(it)).collect();
     assert_eq!(files.len(), 3, "a piece, a chunk and a manifest");
@@ -36,86 +36,86 @@ fn no_flip_or_cut_of_any_file_gets_through_or_harms_another_conversation() {
             (0..100).chain((100..sound.len()).step_by(sound.len() / 20)).chain([sound.len() - 1])
         {
             flip(&path, at);
-            assert_eq!(kind(it.shelf.restore("c", turn(1))), ErrorKind::Corrupt, "flip at {at}");
+            assert_eq!(kind(it.tenant.restore("c", turn(1))), ErrorKind::Corrupt, "flip at {at}");
             fs::write(&path, &sound[..at]).unwrap();
-            assert_eq!(kind(it.shelf.restore("c", turn(1))), ErrorKind::Corrupt, "cut at {at}");
+            assert_eq!(kind(it.tenant.restore("c", turn(1))), ErrorKind::Corrupt, "cut at {at}");
             fs::write(&path, &sound).unwrap();
         }
         fs::copy(&spared[0], &path).unwrap();
         assert_eq!(
-            kind(it.shelf.restore("c", turn(1))),
+            kind(it.tenant.restore("c", turn(1))),
             ErrorKind::Corrupt,
             "another file's bytes"
         );
-        assert_eq!(it.shelf.restore("other", turn(1)), Ok(other.state));
+        assert_eq!(it.tenant.restore("other", turn(1)), Ok(other.state));
         fs::write(&path, &sound).unwrap();
-        assert_eq!(it.shelf.restore("c", turn(1)), Ok(saved.state));
+        assert_eq!(it.tenant.restore("c", turn(1)), Ok(saved.state));
     }
 }
 
 #[test]
 fn a_damaged_piece_is_counted_reported_no_longer_offered_and_healed_by_the_same_bytes() {
     let mut it = Fixture::new();
-    let first = it.shelf.chat("c", "one").state();
-    let second = it.shelf.chat("c", "two").state();
+    let first = it.tenant.chat("c", "one").state();
+    let second = it.tenant.chat("c", "two").state();
     it.restart();
     flip(&piece_file(&it, &second), 500);
 
-    let verified = it.shelf.verify(None).unwrap();
+    let verified = it.tenant.verify(None).unwrap();
     let damaged: Vec<_> = verified.damaged.into_iter().map(|damaged| damaged.selector).collect();
     assert_eq!((verified.checked, damaged), (2, vec![turn(2)]));
-    assert_eq!(kind(it.shelf.restore("c", turn(2))), ErrorKind::Corrupt);
+    assert_eq!(kind(it.tenant.restore("c", turn(2))), ErrorKind::Corrupt);
     assert_eq!(it.store.gauges().damage_found, 1);
     it.restart();
-    assert_eq!(it.shelf.find(second.keys[0], 5), Ok(Vec::new()));
-    assert_eq!(it.shelf.find(first.keys[0], 5), Ok(vec![first.id]));
-    let held = it.shelf.pin(second.id).unwrap();
-    assert_eq!(kind(it.shelf.save(&name("c"), &held, at(turn(9)))), ErrorKind::Corrupt);
+    assert_eq!(it.tenant.find(second.keys[0], 5), Ok(Vec::new()));
+    assert_eq!(it.tenant.find(first.keys[0], 5), Ok(vec![first.id]));
+    let pinned = it.tenant.pin(second.id).unwrap();
+    assert_eq!(kind(it.tenant.save(&name("c"), &pinned, at(turn(9)))), ErrorKind::Corrupt);
 
-    it.shelf.cache(Some(&it.shelf.pin(first.id).unwrap()), Some("c"), "two");
+    it.tenant.cache(Some(&it.tenant.pin(first.id).unwrap()), Some("c"), "two");
     it.restart();
-    assert_eq!(it.shelf.restore("c", turn(2)), Ok(second.id));
-    assert_eq!(it.shelf.find(second.keys[0], 5), Ok(vec![second.id]));
+    assert_eq!(it.tenant.restore("c", turn(2)), Ok(second.id));
+    assert_eq!(it.tenant.find(second.keys[0], 5), Ok(vec![second.id]));
 }
 
 #[test]
 fn a_good_copy_in_ram_is_served_and_verifying_writes_it_back() {
     let mut it = Fixture::new();
-    let state = it.shelf.chat("c", "one");
+    let state = it.tenant.chat("c", "one");
     it.flush();
     fs::remove_file(piece_file(&it, &state)).unwrap();
-    assert_eq!(it.shelf.read_back(&state), Ok(Tier::Ram));
-    assert_eq!(it.shelf.verify(Some(&name("c"))).unwrap().damaged.len(), 1);
+    assert_eq!(it.tenant.read_back(&state), Ok(Tier::Ram));
+    assert_eq!(it.tenant.verify(Some(&name("c"))).unwrap().damaged.len(), 1);
     it.restart();
-    assert_eq!(it.shelf.restore("c", turn(1)), Ok(state.id));
+    assert_eq!(it.tenant.restore("c", turn(1)), Ok(state.id));
 }
 
 #[test]
 fn the_index_stands_in_for_a_damaged_ledger_and_without_it_the_conversation_can_be_deleted() {
     let mut it = Fixture::new();
-    let saved = it.shelf.save_as("c", &it.shelf.chat("c", "one"), turn(1));
+    let saved = it.tenant.save_as("c", &it.tenant.chat("c", "one"), turn(1));
     it.restart();
     flip(&it.files("conversations")[0], 100);
-    assert_eq!(it.shelf.restore("c", turn(1)), Ok(saved.state));
+    assert_eq!(it.tenant.restore("c", turn(1)), Ok(saved.state));
 
     it.store.close().unwrap();
     flip(&it.files("conversations")[0], 101);
     fs::remove_file(it.config.dir.join("index.sqlite")).unwrap();
     it.reopen();
-    assert_eq!(kind(it.shelf.restore("c", turn(1))), ErrorKind::Corrupt);
-    it.shelf.delete_conversation(&name("c")).unwrap();
+    assert_eq!(kind(it.tenant.restore("c", turn(1))), ErrorKind::Corrupt);
+    it.tenant.delete_conversation(&name("c")).unwrap();
     it.assert_empties();
 }
 
 #[test]
 fn a_page_that_cannot_be_read_fails_the_check_under_its_conversations_name() {
     let it = Fixture::new();
-    let state = it.shelf.cache(None, None, "one");
+    let state = it.tenant.cache(None, None, "one");
     for number in 1..=5 {
-        it.shelf.save_as("long", &state, turn(number));
+        it.tenant.save_as("long", &state, turn(number));
     }
     it.files("objects").iter().for_each(|file| flip(file, 100));
-    let refusal = it.shelf.verify(None).unwrap_err();
+    let refusal = it.tenant.verify(None).unwrap_err();
     assert!(refusal.message.starts_with(r#"in "long", "#), "{refusal}");
 }
 
@@ -133,11 +133,11 @@ fn a_lost_cut_or_overwritten_index_is_rebuilt_from_the_manifests() {
     for harm in harms {
         let mut it = Fixture::new();
         for number in 1..=9 {
-            it.shelf.save_as("c", &it.shelf.chat("c", "turn"), turn(number));
+            it.tenant.save_as("c", &it.tenant.chat("c", "turn"), turn(number));
         }
-        let cached = it.shelf.cache(None, None, "cached").state();
+        let cached = it.tenant.cache(None, None, "cached").state();
         it.store.close().unwrap();
-        let totals = it.store.core.index.totals(None);
+        let totals = it.disk().index().totals(None);
         let index = it.config.dir.join("index.sqlite");
         let mut bytes = fs::read(&index).unwrap();
         harm(&mut bytes);
@@ -146,10 +146,10 @@ fn a_lost_cut_or_overwritten_index_is_rebuilt_from_the_manifests() {
         it.reopen();
         // The call that comes upon damage deep in the index fails, and says to try again.
         let sound =
-            |_| it.shelf.verify(None).is_ok_and(|it| it.checked == 9 && it.damaged.is_empty());
+            |_| it.tenant.verify(None).is_ok_and(|it| it.checked == 9 && it.damaged.is_empty());
         assert!((0..2).any(sound));
-        assert_eq!(it.shelf.find(cached.keys[0], 5), Ok(vec![cached.id]));
-        assert_eq!(it.store.core.index.totals(None), totals);
+        assert_eq!(it.tenant.find(cached.keys[0], 5), Ok(vec![cached.id]));
+        assert_eq!(it.disk().index().totals(None), totals);
         it.assert_empties();
     }
 }
@@ -157,7 +157,7 @@ fn a_lost_cut_or_overwritten_index_is_rebuilt_from_the_manifests() {
 #[test]
 fn a_newer_format_is_named_and_stops_collection() {
     let mut it = Fixture::new();
-    it.shelf.save_as("c", &it.shelf.chat("c", "one"), turn(1));
+    it.tenant.save_as("c", &it.tenant.chat("c", "one"), turn(1));
     it.store.close().unwrap();
     let make_newer = |path: &PathBuf| {
         let mut bytes = fs::read(path).unwrap();
@@ -169,11 +169,10 @@ fn a_newer_format_is_named_and_stops_collection() {
     let objects = it.files("objects");
 
     it.reopen();
-    assert_eq!(kind(it.shelf.restore("c", turn(1))), ErrorKind::Incompatible);
-    let core = &it.store.core;
-    core.clean(Timestamp(i64::MAX))
-        .and_then(|()| core.collect())
-        .and_then(|()| core.sweep())
+    assert_eq!(kind(it.tenant.restore("c", turn(1))), ErrorKind::Incompatible);
+    it.clean(Timestamp(i64::MAX))
+        .and_then(|()| it.disk().collect())
+        .and_then(|()| it.disk().sweep(&Default::default()))
         .unwrap();
     assert_eq!(it.files("objects"), objects);
 
@@ -186,7 +185,7 @@ fn a_newer_format_is_named_and_stops_collection() {
 #[test]
 fn the_folder_is_private_and_a_second_server_is_refused() {
     let it = Fixture::new();
-    it.shelf.save_as("c", &it.shelf.chat("c", "one"), turn(1));
+    it.tenant.save_as("c", &it.tenant.chat("c", "one"), turn(1));
     for file in it.files("") {
         let mode = |path: &std::path::Path| path.metadata().unwrap().permissions().mode() & 0o777;
         assert_eq!((mode(&file), mode(file.parent().unwrap())), (0o600, 0o700), "{file:?}");
@@ -198,14 +197,14 @@ fn the_folder_is_private_and_a_second_server_is_refused() {
 #[test]
 fn a_save_that_is_on_disk_succeeds_although_the_index_cannot_record_it() {
     let mut it = Fixture::new();
-    it.shelf.save_as("c", &it.shelf.cache(None, None, "old"), turn(1));
-    let new = it.shelf.cache(None, None, "new");
+    it.tenant.save_as("c", &it.tenant.cache(None, None, "old"), turn(1));
+    let new = it.tenant.cache(None, None, "new");
     // A table that only the last step of a commit touches.
     let index = rusqlite::Connection::open(it.config.dir.join("index.sqlite")).unwrap();
     index.execute_batch("DROP TABLE totals").unwrap();
     drop(index);
-    it.shelf.save_as("c", &new, turn(1));
-    assert_eq!(it.shelf.restore("c", turn(1)), Ok(new.id));
+    it.tenant.save_as("c", &new, turn(1));
+    assert_eq!(it.tenant.restore("c", turn(1)), Ok(new.id));
     it.restart();
-    assert_eq!(it.shelf.restore("c", turn(1)), Ok(new.id));
+    assert_eq!(it.tenant.restore("c", turn(1)), Ok(new.id));
 }

@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use super::bucket::*;
 use super::support::*;
-use crate::domain::{ConversationId, ErrorKind, StateId, Tier, Timestamp};
+use crate::domain::{ConversationId, ErrorKind, StateId, Tier};
 use crate::store::disk::RealFiles;
 use crate::store::{SaveAs, TurnEnd};
 
-fn fleet<const N: usize>() -> (Arc<FakeBucket>, [Fixture; N]) {
+fn fleet<const N: usize>() -> (Arc<FakeBucket>, [ReplicaFixture; N]) {
     let bucket = Arc::default();
     let replicas = std::array::from_fn(|_| replica(&bucket));
     (bucket, replicas)
 }
 
 fn head(it: &Fixture, conversation: &str) -> Option<StateId> {
-    it.shelf.head(&name(conversation)).unwrap().map(|head| head.id)
+    it.tenant.head(&name(conversation)).unwrap().map(|head| head.id)
 }
 
 fn append() -> TurnEnd {
@@ -26,66 +26,69 @@ fn append() -> TurnEnd {
 #[test]
 fn a_conversation_goes_round_the_replicas_and_each_fetches_only_what_it_lacks() {
     let (bucket, replicas) = fleet::<3>();
-    replicas[0].shelf.cache(None, None, "anonymous");
+    replicas[0].tenant.cache(None, None, "anonymous");
     for number in 0..9 {
         let it = &replicas[number % 3];
         bucket.lock().fetched.clear();
-        if let Some(head) = it.shelf.head(&name("c")).unwrap() {
+        if let Some(head) = it.tenant.head(&name("c")).unwrap() {
             let pieces = || {
-                let scope = it.store.core.vault.scope(&Default::default());
+                let scope = it.disk().vault().scope(&Default::default());
                 let paths: Vec<_> =
                     head.pieces().map(|it| format!("objects/{}", scope.piece(it.id))).collect();
                 bucket.lock().fetched.iter().filter(|path| paths.contains(path)).count()
             };
             std::thread::scope(|threads| {
-                threads.spawn(|| it.shelf.read_back(&head).unwrap());
-                it.shelf.read_back(&head).unwrap();
+                threads.spawn(|| it.tenant.read_back(&head).unwrap());
+                it.tenant.read_back(&head).unwrap();
             });
             assert_eq!(pieces(), number.min(2));
         }
-        it.shelf.chat("c", "turn");
+        it.tenant.chat("c", "turn");
         it.store.empty_ram().unwrap();
     }
     assert!(!bucket.holds(b"anonymous"));
 
     let newcomer = replica(&bucket);
-    assert_eq!(newcomer.shelf.listed("c"), "1 2 3 4 5 6 7 8 9");
-    assert_eq!(newcomer.shelf.conversations(5, None).unwrap().items[0].snapshots, 9);
-    let (snapshot, state) = newcomer.shelf.snapshot(&name("c"), Some(&turn(4))).unwrap();
-    assert_eq!((snapshot.tier, newcomer.shelf.read_back(&state)), (Tier::Remote, Ok(Tier::Remote)));
+    assert_eq!(newcomer.tenant.listed("c"), "1 2 3 4 5 6 7 8 9");
+    assert_eq!(newcomer.tenant.conversations(5, None).unwrap().items[0].snapshots, 9);
+    let (snapshot, state) = newcomer.tenant.snapshot(&name("c"), Some(&turn(4))).unwrap();
+    assert_eq!(
+        (snapshot.tier, newcomer.tenant.read_back(&state)),
+        (Tier::Remote, Ok(Tier::Remote))
+    );
     newcomer.store.empty_ram().unwrap();
-    assert_eq!(newcomer.shelf.read_back(&state), Ok(Tier::Disk));
+    assert_eq!(newcomer.tenant.read_back(&state), Ok(Tier::Disk));
 }
 
 #[test]
 fn of_two_appends_on_two_replicas_one_is_refused() {
     let (bucket, [a, b]) = fleet();
-    a.shelf.chat("c", "start");
-    let running = a.shelf.begin_turn(&name("c")).unwrap();
-    let loser = a.shelf.cache(running.head(), Some("c"), "from a");
+    a.tenant.chat("c", "start");
+    let running = a.tenant.begin_turn(a.tenant.arrive(&name("c"))).unwrap();
+    let loser = a.tenant.cache(running.head(), Some("c"), "from a");
     // The rival gets in after the loser's last look at the ledger.
-    let rival = b.shelf.clone();
+    let rival = b.tenant.clone();
     bucket.lock().before_ledger = Some(Box::new(move || drop(rival.chat("c", "from b"))));
-    assert_eq!(kind(a.shelf.finish_turn(running, &loser, append())), ErrorKind::Conflict);
-    assert_eq!((head(&a, "c"), a.shelf.listed("c").as_str()), (head(&b, "c"), "1 2"));
+    assert_eq!(kind(a.tenant.finish_turn(running, &loser, append())), ErrorKind::Conflict);
+    assert_eq!((head(&a, "c"), a.tenant.listed("c").as_str()), (head(&b, "c"), "1 2"));
     assert_ne!(head(&a, "c"), Some(loser.id));
 }
 
 #[test]
 fn forks_imports_exports_and_responses_work_from_any_replica_and_list_in_pages() {
     let (_bucket, [a, b, c]) = fleet();
-    let state = a.shelf.chat("c", "one");
+    let state = a.tenant.chat("c", "one");
     let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    a.shelf.set_head(&response, &state).unwrap();
-    b.shelf.fork(&name("c"), None, &name("fork"), None).unwrap();
-    c.shelf.imported("copy", &b.shelf.exported("fork", None)).unwrap();
-    a.shelf.delete_conversation(&name("c")).unwrap();
+    a.tenant.set_head(&response, &state).unwrap();
+    b.tenant.fork(&name("c"), None, &name("fork"), None).unwrap();
+    c.tenant.imported("copy", &b.tenant.exported("fork", None)).unwrap();
+    a.tenant.delete_conversation(&name("c")).unwrap();
 
-    assert_eq!(c.shelf.restore("fork", turn(1)), Ok(state.id));
-    a.shelf.restore("copy", turn(1)).unwrap();
-    b.shelf.read_back(&b.shelf.head(&response).unwrap().unwrap()).unwrap();
-    let first = a.shelf.conversations(1, None).unwrap();
-    let second = a.shelf.conversations(1, first.next_cursor.as_deref()).unwrap();
+    assert_eq!(c.tenant.restore("fork", turn(1)), Ok(state.id));
+    a.tenant.restore("copy", turn(1)).unwrap();
+    b.tenant.read_back(&b.tenant.head(&response).unwrap().unwrap()).unwrap();
+    let first = a.tenant.conversations(1, None).unwrap();
+    let second = a.tenant.conversations(1, first.next_cursor.as_deref()).unwrap();
     let mut names = [&first, &second].map(|page| page.items[0].conversation.as_str());
     names.sort();
     assert_eq!((names, second.next_cursor.is_none()), (["copy", "fork"], true));
@@ -96,9 +99,10 @@ fn a_small_disk_only_caches_so_saves_beyond_it_all_stay() {
     let bucket = Arc::default();
     let it =
         try_replica(&bucket, |it| (it.max_disk_bytes, it.max_ram_bytes) = (1 << 20, 0)).unwrap();
-    let save = |n| it.shelf.save_as("c", &it.shelf.cache(None, None, &format!("{n:200}")), turn(n));
+    let save =
+        |n| it.tenant.save_as("c", &it.tenant.cache(None, None, &format!("{n:200}")), turn(n));
     for saved in (1..=20).map(save).collect::<Vec<_>>() {
-        assert_eq!(it.shelf.restore("c", saved.selector), Ok(saved.state));
+        assert_eq!(it.tenant.restore("c", saved.selector), Ok(saved.state));
         it.flush();
         assert!(disk_use(&it.config.dir) <= 1 << 20);
     }
@@ -107,24 +111,24 @@ fn a_small_disk_only_caches_so_saves_beyond_it_all_stay() {
 #[test]
 fn a_delete_reaches_every_replica_at_its_next_poll_and_the_bucket_in_one_round() {
     let (bucket, [a, b, away]) = fleet();
-    a.shelf.chat("c", "the first secret");
-    let second = b.shelf.chat("c", "the second secret").id;
+    a.tenant.chat("c", "the first secret");
+    let second = b.tenant.chat("c", "the second secret").id;
     for it in [&a, &b, &away] {
-        it.shelf.restore("c", turn(1)).and_then(|_| it.shelf.restore("c", turn(2))).unwrap();
+        it.tenant.restore("c", turn(1)).and_then(|_| it.tenant.restore("c", turn(2))).unwrap();
         it.flush();
     }
 
-    a.shelf.delete_snapshot(&name("c"), &turn(2), None).unwrap();
+    a.tenant.delete_snapshot(&name("c"), &turn(2), None).unwrap();
     assert!(!a.holds(b"second secret") && b.holds(b"second secret"));
     b.poll().unwrap();
     assert!(!b.holds(b"second secret") && b.holds(b"first secret"));
-    assert_eq!(kind(b.shelf.pin(second)), ErrorKind::NotFound);
+    assert_eq!(kind(b.tenant.pin(second)), ErrorKind::NotFound);
 
-    let running = b.shelf.begin_turn(&name("c")).unwrap();
-    let late = b.shelf.cache(running.head(), Some("c"), "late");
-    a.shelf.delete_conversation(&name("c")).unwrap();
-    assert_eq!(kind(b.shelf.finish_turn(running, &late, listed_turn())), ErrorKind::NotFound);
-    away.store.core.review(Timestamp::now()).unwrap();
+    let running = b.tenant.begin_turn(b.tenant.arrive(&name("c"))).unwrap();
+    let late = b.tenant.cache(running.head(), Some("c"), "late");
+    a.tenant.delete_conversation(&name("c")).unwrap();
+    assert_eq!(kind(b.tenant.finish_turn(running, &late, listed_turn())), ErrorKind::NotFound);
+    away.review().unwrap();
     Sweeper::on(&a).round();
     assert!([&a, &b, &away].iter().all(|it| !it.holds(b"secret")));
     assert_eq!([bucket.paths("objects"), bucket.paths("conversations")].concat(), [""; 0]);
@@ -133,79 +137,81 @@ fn a_delete_reaches_every_replica_at_its_next_poll_and_the_bucket_in_one_round()
 #[test]
 fn while_the_bucket_is_down_turns_go_on_saves_fail_and_the_turns_are_sent_later() {
     let (bucket, [mut a, b]) = fleet();
-    a.shelf.chat("c", "one");
-    a.shelf.chat("contested", "one");
+    a.tenant.chat("c", "one");
+    a.tenant.chat("contested", "one");
     bucket.lock().down = true;
     let offline = |it: &Fixture, conversation| {
-        let turn = it.shelf.begin_turn(&name(conversation)).unwrap();
+        let turn = it.tenant.begin_turn(it.tenant.arrive(&name(conversation))).unwrap();
         assert_eq!(kind(turn.confirm_head()), ErrorKind::Unavailable);
-        it.shelf.chat_from(turn.head(), conversation, "offline", listed_turn())
+        it.tenant.chat_from(turn.head(), conversation, "offline", listed_turn())
     };
     let (second, _) = (offline(&a, "c"), offline(&a, "contested"));
     assert_eq!(bucket.lock().failures, 1, "only the first turn waits for the bucket");
-    assert_eq!(kind(a.shelf.save(&name("c"), &second, SaveAs::default())), ErrorKind::Unavailable);
-    let running = a.shelf.begin_turn(&name("c")).unwrap();
-    assert_eq!(kind(a.shelf.finish_turn(running, &second, append())), ErrorKind::Unavailable);
+    assert_eq!(kind(a.tenant.save(&name("c"), &second, SaveAs::default())), ErrorKind::Unavailable);
+    let running = a.tenant.begin_turn(a.tenant.arrive(&name("c"))).unwrap();
+    assert_eq!(kind(a.tenant.finish_turn(running, &second, append())), ErrorKind::Unavailable);
     assert!(a.store.close().unwrap_err().message.contains("a head was not written"));
 
-    a.store = open_on(&a.config, Arc::new(RealFiles), remote(&bucket)).unwrap();
-    a.shelf = a.store.tenant(&Default::default());
+    a.reopen(&bucket);
     offline(&a, "new");
     bucket.lock().down = false;
-    let winner = b.shelf.chat("contested", "from b").id;
-    a.poll().and_then(|()| a.store.core.review(Timestamp::now())).unwrap();
-    assert_eq!(b.shelf.restore("c", turn(2)), Ok(second.id));
-    b.shelf.restore("new", turn(1)).unwrap();
+    let winner = b.tenant.chat("contested", "from b").id;
+    a.poll().and_then(|()| a.review()).unwrap();
+    assert_eq!(b.tenant.restore("c", turn(2)), Ok(second.id));
+    b.tenant.restore("new", turn(1)).unwrap();
     assert_eq!((head(&a, "contested"), head(&b, "contested")), (Some(winner), Some(winner)));
 }
 
 #[test]
 fn damage_on_either_side_is_served_and_healed_from_the_other() {
     let (bucket, [a, b]) = fleet();
-    let state = a.shelf.chat("c", "one").id;
+    let state = a.tenant.chat("c", "one").id;
     a.store.empty_ram().unwrap();
     for path in bucket.paths("objects") {
         *bucket.lock().objects.get_mut(&path).unwrap().last_mut().unwrap() ^= 1;
         let fresh = replica(&bucket);
-        assert_eq!(kind(fresh.shelf.restore("c", turn(1))), ErrorKind::Corrupt);
+        assert_eq!(kind(fresh.tenant.restore("c", turn(1))), ErrorKind::Corrupt);
         assert_eq!(fresh.store.gauges().damage_found, 1);
-        assert_eq!(a.shelf.restore("c", turn(1)), Ok(state));
-        assert_eq!(a.shelf.verify(None).unwrap().damaged.len(), 1);
-        assert_eq!(fresh.shelf.restore("c", turn(1)), Ok(state));
+        assert_eq!(a.tenant.restore("c", turn(1)), Ok(state));
+        assert_eq!(a.tenant.verify(None).unwrap().damaged.len(), 1);
+        assert_eq!(fresh.tenant.restore("c", turn(1)), Ok(state));
     }
 
-    b.shelf.restore("c", turn(1)).unwrap();
+    b.tenant.restore("c", turn(1)).unwrap();
     b.store.empty_ram().unwrap();
     b.files("objects").iter().for_each(|file| std::fs::write(file, "damaged").unwrap());
-    assert_eq!(b.shelf.restore("c", turn(1)), Ok(state));
+    assert_eq!(b.tenant.restore("c", turn(1)), Ok(state));
     b.store.empty_ram().unwrap();
-    assert_eq!((b.store.gauges().damage_found, b.shelf.verify(None).unwrap().damaged), (2, vec![]));
+    assert_eq!(
+        (b.store.gauges().damage_found, b.tenant.verify(None).unwrap().damaged),
+        (2, vec![])
+    );
 }
 
 #[test]
 fn collection_expires_names_and_cold_state_and_stops_at_a_ledger_it_cannot_read() {
     let (bucket, [a]) = fleet();
-    let saved = a.shelf.save_as("c", &a.shelf.chat("c", "saved"), turn(1));
+    let saved = a.tenant.save_as("c", &a.tenant.chat("c", "saved"), turn(1));
     let brief = SaveAs { ttl: Some(Duration::from_secs(60)), ..at(branch("brief")) };
-    a.shelf.save(&name("c"), &a.shelf.cache(None, None, "short-lived"), brief).unwrap();
-    a.shelf.chat("c", "automatic");
+    a.tenant.save(&name("c"), &a.tenant.cache(None, None, "short-lived"), brief).unwrap();
+    a.tenant.chat("c", "automatic");
     let mut sweeper = Sweeper::on(&a);
     sweeper.round();
     assert!(!bucket.holds(b"short-lived"));
-    assert_eq!(replica(&bucket).shelf.listed("c"), "1 2");
+    assert_eq!(replica(&bucket).tenant.listed("c"), "1 2");
 
     sweeper.now = sweeper.now.after(a.config.cold_retention);
     sweeper.round();
     let fresh = replica(&bucket);
-    assert_eq!((fresh.shelf.listed("c").as_str(), bucket.paths("objects").len()), ("1", 3));
-    assert_eq!(fresh.shelf.restore("c", turn(1)), Ok(saved.state));
-    assert!(fresh.shelf.head(&name("c")).unwrap().unwrap().is_text_only());
+    assert_eq!((fresh.tenant.listed("c").as_str(), bucket.paths("objects").len()), ("1", 3));
+    assert_eq!(fresh.tenant.restore("c", turn(1)), Ok(saved.state));
+    assert!(fresh.tenant.head(&name("c")).unwrap().unwrap().is_text_only());
 
     let ledger = bucket.paths("conversations").remove(0);
     bucket.lock().objects.get_mut(&ledger).unwrap()[100] ^= 1;
     sweeper.now = sweeper.now.after(a.config.cold_retention);
     assert_eq!(kind(sweeper.step()), ErrorKind::Corrupt);
-    a.shelf.delete_conversation(&name("c")).unwrap();
+    a.tenant.delete_conversation(&name("c")).unwrap();
     sweeper.round();
     assert_eq!(bucket.paths("objects"), [""; 0]);
 }
@@ -214,11 +220,11 @@ fn collection_expires_names_and_cold_state_and_stops_at_a_ledger_it_cannot_read(
 fn a_folder_of_its_own_never_becomes_a_cache_nor_the_reverse() {
     let (bucket, [cache]) = fleet();
     let own = Fixture::new();
-    for it in [&own, &cache] {
-        it.shelf.chat("c", "one");
+    for it in [&own, &*cache] {
+        it.tenant.chat("c", "one");
         it.store.close().unwrap();
     }
-    let refusal = open_on(&own.config, Arc::new(RealFiles), remote(&bucket)).err().unwrap();
+    let refusal = open_replica(&own.config, &bucket).err().unwrap();
     assert!(refusal.message.contains("in no bucket"), "{refusal}");
     let refusal = open_with(&cache.config, Arc::new(RealFiles)).err().unwrap();
     assert!(refusal.message.contains("cache of a bucket"), "{refusal}");
@@ -227,16 +233,16 @@ fn a_folder_of_its_own_never_becomes_a_cache_nor_the_reverse() {
 #[test]
 fn an_export_has_the_pieces_of_a_save_whose_state_is_also_a_cold_head() {
     let (bucket, [a]) = fleet();
-    let (other, head) = (a.shelf.cache(None, None, "other"), a.shelf.cache(None, None, "head"));
-    a.shelf.save_as("c", &head, branch("z"));
+    let (other, head) = (a.tenant.cache(None, None, "other"), a.tenant.cache(None, None, "head"));
+    a.tenant.save_as("c", &head, branch("z"));
     for number in 0..12 {
-        a.shelf.save_as("c", &other, branch(&number.to_string()));
+        a.tenant.save_as("c", &other, branch(&number.to_string()));
     }
     let mut sweeper = Sweeper::on(&a);
     sweeper.now = sweeper.now.after(a.config.cold_retention);
     sweeper.round();
     let (fresh, to) = (replica(&bucket), Fixture::new());
-    assert!(fresh.shelf.head(&name("c")).unwrap().unwrap().is_text_only());
-    to.shelf.imported("c", &fresh.shelf.exported("c", None)).unwrap();
-    to.shelf.restore("c", branch("z")).unwrap();
+    assert!(fresh.tenant.head(&name("c")).unwrap().unwrap().is_text_only());
+    to.tenant.imported("c", &fresh.tenant.exported("c", None)).unwrap();
+    to.tenant.restore("c", branch("z")).unwrap();
 }

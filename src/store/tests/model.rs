@@ -50,22 +50,22 @@ fn step() -> impl Strategy<Value = Step> {
 type Model = [BTreeMap<Selector, StateId>; 3];
 
 fn apply(it: &mut Fixture, model: &mut Model, step: Step) {
-    let shelf = it.shelf.clone();
-    let head = |c: usize| shelf.head(&name(NAMES[c])).unwrap().filter(|head| !head.is_text_only());
+    let tenant = it.tenant.clone();
+    let head = |c: usize| tenant.head(&name(NAMES[c])).unwrap().filter(|head| !head.is_text_only());
     let word = |which| if which { "x" } else { "y" };
     match step {
         Step::Turn(c, which) => {
-            shelf.chat_from(head(c).as_ref(), NAMES[c], word(which), TurnEnd::default());
+            tenant.chat_from(head(c).as_ref(), NAMES[c], word(which), TurnEnd::default());
         }
         Step::Save(c, selector, which) => {
-            let state = shelf.cache(head(c).as_ref(), None, word(which));
-            shelf.save_as(NAMES[c], &state, selector.clone());
+            let state = tenant.cache(head(c).as_ref(), None, word(which));
+            tenant.save_as(NAMES[c], &state, selector.clone());
             model[c].insert(selector, state.id);
         }
         Step::Fork(c, selector, to, b) => {
             let target = branch_name(b).parse().unwrap();
             let forked =
-                shelf.fork(&name(NAMES[c]), Some(&selector), &name(NAMES[to]), Some(&target));
+                tenant.fork(&name(NAMES[c]), Some(&selector), &name(NAMES[to]), Some(&target));
             let expected = match model[c].get(&selector).copied() {
                 None => Err(ErrorKind::NotFound),
                 Some(id) if *model[to].entry(Selector::Branch(target)).or_insert(id) == id => {
@@ -76,18 +76,18 @@ fn apply(it: &mut Fixture, model: &mut Model, step: Step) {
             assert_eq!(forked.map(|it| it.state).map_err(|error| error.kind), expected);
         }
         Step::DeleteSnapshot(c, selector) => {
-            let deleted = shelf.delete_snapshot(&name(NAMES[c]), &selector, None);
+            let deleted = tenant.delete_snapshot(&name(NAMES[c]), &selector, None);
             let expected = model[c].remove(&selector).map(drop).ok_or(ErrorKind::NotFound);
             assert_eq!(deleted.map_err(|error| error.kind), expected);
         }
         Step::DeleteConversation(c) => {
-            let deleted = shelf.delete_conversation(&name(NAMES[c])).unwrap();
+            let deleted = tenant.delete_conversation(&name(NAMES[c])).unwrap();
             assert_eq!(deleted.snapshots as usize, std::mem::take(&mut model[c]).len());
             assert!(head(c).is_none());
         }
         Step::WriteBehind => it.store.empty_ram().unwrap(),
-        Step::Evict => it.store.core.clean(Timestamp(i64::MAX)).unwrap(),
-        Step::Collect => it.store.core.tick(Timestamp::now()).unwrap(),
+        Step::Evict => it.clean(Timestamp(i64::MAX)).unwrap(),
+        Step::Collect => it.tick(Timestamp::now()).unwrap(),
         Step::Restart => it.restart(),
         Step::Kill | Step::LoseIndex => {
             it.kill();
@@ -117,7 +117,7 @@ proptest! {
         for step in steps {
             apply(&mut it, &mut model, step);
             for (name, expected) in NAMES.into_iter().zip(&model) {
-                let listed = it.shelf.snapshots(&name.parse().unwrap(), 100, None).unwrap().items;
+                let listed = it.tenant.snapshots(&name.parse().unwrap(), 100, None).unwrap().items;
                 let listed: Vec<_> = listed.into_iter().map(|it| (it.selector, it.state)).collect();
                 prop_assert_eq!(listed, expected.clone().into_iter().collect::<Vec<_>>());
             }
@@ -127,7 +127,7 @@ proptest! {
         it.restart();
         for (name, expected) in NAMES.into_iter().zip(model) {
             for (selector, id) in expected {
-                prop_assert_eq!(it.shelf.restore(name, selector), Ok(id));
+                prop_assert_eq!(it.tenant.restore(name, selector), Ok(id));
             }
         }
         it.assert_empties();

@@ -10,45 +10,45 @@ use crate::store::{SaveAs, TurnEnd};
 #[test]
 fn the_worked_table_of_turns_holds() {
     let mut it = Fixture::new();
-    let (shelf, c) = (&it.shelf, name("c"));
-    let save = |state| shelf.save(&c, state, SaveAs::default()).unwrap();
+    let (tenant, c) = (&it.tenant, name("c"));
+    let save = |state| tenant.save(&c, state, SaveAs::default()).unwrap();
 
-    shelf.cache(None, None, "anonymous");
-    assert_eq!(shelf.conversations(10, None).unwrap().items, []);
-    let first = shelf.chat("c", "one");
-    assert_eq!(shelf.listed("c"), "1");
+    tenant.cache(None, None, "anonymous");
+    assert_eq!(tenant.conversations(10, None).unwrap().items, []);
+    let first = tenant.chat("c", "one");
+    assert_eq!(tenant.listed("c"), "1");
     let ((saved, bytes), (again, no_bytes)) = (save(&first), save(&first));
-    assert_eq!((shelf.listed("c").as_str(), saved.saved), ("1", true));
+    assert_eq!((tenant.listed("c").as_str(), saved.saved), ("1", true));
     assert!(bytes > 0 && no_bytes == 0 && saved == again);
 
-    shelf.chat("c", "two");
-    assert_eq!(shelf.listed("c"), "1 2");
+    tenant.chat("c", "two");
+    assert_eq!(tenant.listed("c"), "1 2");
     // A greedy regeneration ends in the very same state.
-    let third = shelf.chat_from(Some(&first), "c", "two", listed_turn());
-    assert_eq!(shelf.listed("c"), "1 2 3");
-    shelf.save_as("c", &third, branch("b"));
-    assert_eq!(shelf.listed("c"), "1 2 3 b");
+    let third = tenant.chat_from(Some(&first), "c", "two", listed_turn());
+    assert_eq!(tenant.listed("c"), "1 2 3");
+    tenant.save_as("c", &third, branch("b"));
+    assert_eq!(tenant.listed("c"), "1 2 3 b");
     for _ in 0..2 {
-        shelf.save_as("c", &third, turn(7));
-        assert_eq!(shelf.listed("c"), "1 2 7 b");
+        tenant.save_as("c", &third, turn(7));
+        assert_eq!(tenant.listed("c"), "1 2 7 b");
     }
 
     for text in ["restored", "restored again"] {
-        let (snapshot, seventh) = shelf.snapshot(&c, None).unwrap();
+        let (snapshot, seventh) = tenant.snapshot(&c, None).unwrap();
         assert_eq!(snapshot.selector, turn(7));
-        let next = shelf.chat_from(Some(&seventh), "c", text, TurnEnd::default());
-        assert_eq!(shelf.head(&c).unwrap().unwrap().id, next.id);
-        assert_eq!(shelf.listed("c"), "1 2 7 b");
+        let next = tenant.chat_from(Some(&seventh), "c", text, TurnEnd::default());
+        assert_eq!(tenant.head(&c).unwrap().unwrap().id, next.id);
+        assert_eq!(tenant.listed("c"), "1 2 7 b");
     }
-    let head = shelf.head(&c).unwrap().unwrap();
+    let head = tenant.head(&c).unwrap().unwrap();
     assert_eq!(save(&head).0.parent_snapshot.as_deref(), Some("c-t7"));
-    assert_eq!(shelf.listed("c"), "1 2 7 8 b");
+    assert_eq!(tenant.listed("c"), "1 2 7 8 b");
 
     it.kill();
     it.reopen();
-    assert_eq!(it.shelf.listed("c"), "1 2 7 8 b");
-    assert_eq!(it.shelf.restore("c", turn(8)), Ok(head.id));
-    assert_eq!(it.shelf.snapshot(&c, None).unwrap().0.tier, Tier::Disk);
+    assert_eq!(it.tenant.listed("c"), "1 2 7 8 b");
+    assert_eq!(it.tenant.restore("c", turn(8)), Ok(head.id));
+    assert_eq!(it.tenant.snapshot(&c, None).unwrap().0.tier, Tier::Disk);
 }
 
 #[test]
@@ -64,102 +64,102 @@ fn each_trigger_lists_its_own_turns_and_a_save_keeps_the_turns_number() {
         let mut states = Vec::new();
         for number in 1..=5 {
             let end = TurnEnd { tool_call: number == 3, ..listed_turn() };
-            states.push(it.shelf.chat_from(states.last(), "c", "text", end));
+            states.push(it.tenant.chat_from(states.last(), "c", "text", end));
         }
-        assert_eq!(it.shelf.listed("c"), listed);
-        let (saved, _) = it.shelf.save(&name("c"), &states[0], SaveAs::default()).unwrap();
+        assert_eq!(it.tenant.listed("c"), listed);
+        let (saved, _) = it.tenant.save(&name("c"), &states[0], SaveAs::default()).unwrap();
         assert_eq!(saved.selector, turn(1));
-        assert_eq!(it.shelf.head(&name("c")).unwrap().unwrap().id, states[4].id);
+        assert_eq!(it.tenant.head(&name("c")).unwrap().unwrap().id, states[4].id);
     }
 }
 
 #[test]
 fn the_minimum_interval_thins_automatic_turns_only() {
     let it = Fixture::with(|config| config.min_interval = Duration::from_secs(3600));
-    it.shelf.chat("c", "one");
-    let second = it.shelf.chat("c", "two");
-    assert_eq!(it.shelf.listed("c"), "1");
-    it.shelf.save(&name("c"), &second, SaveAs::default()).unwrap();
-    assert_eq!(it.shelf.listed("c"), "1 2");
+    it.tenant.chat("c", "one");
+    let second = it.tenant.chat("c", "two");
+    assert_eq!(it.tenant.listed("c"), "1");
+    it.tenant.save(&name("c"), &second, SaveAs::default()).unwrap();
+    assert_eq!(it.tenant.listed("c"), "1 2");
 }
 
 #[test]
 fn retention_spares_saves_and_branches_and_policy_never_replaces_a_save() {
     let it = Fixture::with(|config| config.retention_count = 2);
-    let first = it.shelf.chat("c", "one");
-    it.shelf.save_as("c", &first, turn(1));
+    let first = it.tenant.chat("c", "one");
+    it.tenant.save_as("c", &first, turn(1));
     let listed_at = |selector| TurnEnd { selector: Some(selector), ..listed_turn() };
-    it.shelf.chat_from(Some(&first), "c", "aside", listed_at(branch("b")));
+    it.tenant.chat_from(Some(&first), "c", "aside", listed_at(branch("b")));
     for _ in 0..6 {
-        it.shelf.chat("c", "more");
+        it.tenant.chat("c", "more");
     }
-    assert_eq!(it.shelf.listed("c"), "1 7 8 b");
-    it.shelf.chat_from(None, "c", "usurper", listed_at(turn(1)));
-    assert_eq!(it.shelf.restore("c", turn(1)), Ok(first.id));
+    assert_eq!(it.tenant.listed("c"), "1 7 8 b");
+    it.tenant.chat_from(None, "c", "usurper", listed_at(turn(1)));
+    assert_eq!(it.tenant.restore("c", turn(1)), Ok(first.id));
 }
 
 #[test]
 fn a_snapshot_goes_when_its_time_to_live_ends() {
     let it = Fixture::new();
-    let (shelf, c) = (&it.shelf, name("c"));
+    let (tenant, c) = (&it.tenant, name("c"));
     let ttl = |selector, ttl| SaveAs { ttl: Some(ttl), ..at(selector) };
-    let first = shelf.chat("c", "one");
-    shelf.save(&c, &first, ttl(turn(1), Duration::from_secs(60))).unwrap();
-    let second = shelf.chat("c", "two");
-    shelf.save(&c, &second, ttl(turn(2), Duration::ZERO)).unwrap();
-    assert_eq!(shelf.listed("c"), "1");
-    assert_eq!(kind(shelf.restore("c", turn(2))), ErrorKind::NotFound);
+    let first = tenant.chat("c", "one");
+    tenant.save(&c, &first, ttl(turn(1), Duration::from_secs(60))).unwrap();
+    let second = tenant.chat("c", "two");
+    tenant.save(&c, &second, ttl(turn(2), Duration::ZERO)).unwrap();
+    assert_eq!(tenant.listed("c"), "1");
+    assert_eq!(kind(tenant.restore("c", turn(2))), ErrorKind::NotFound);
 
-    it.store.core.tick(Timestamp::now().after(Duration::from_secs(61))).unwrap();
-    assert_eq!((shelf.listed("c").as_str(), it.store.gauges().snapshots), ("", 0));
-    assert_eq!(kind(shelf.pin(first.id)), ErrorKind::NotFound);
-    assert_eq!(shelf.head(&c).unwrap().unwrap().id, second.id);
+    it.tick(Timestamp::now().after(Duration::from_secs(61))).unwrap();
+    assert_eq!((tenant.listed("c").as_str(), it.store.gauges().snapshots), ("", 0));
+    assert_eq!(kind(tenant.pin(first.id)), ErrorKind::NotFound);
+    assert_eq!(tenant.head(&c).unwrap().unwrap().id, second.id);
 }
 
 #[test]
 fn a_stale_if_state_or_append_is_refused_and_changes_nothing() {
     let it = Fixture::new();
-    let (shelf, c) = (&it.shelf, name("c"));
-    let first = shelf.chat("c", "one");
-    let racing = shelf.begin_turn(&c).unwrap();
-    let second = shelf.chat("c", "two");
+    let (tenant, c) = (&it.tenant, name("c"));
+    let first = tenant.chat("c", "one");
+    let racing = tenant.begin_turn(tenant.arrive(&c)).unwrap();
+    let second = tenant.chat("c", "two");
 
-    let late = shelf.cache(Some(&first), Some("c"), "late");
+    let late = tenant.cache(Some(&first), Some("c"), "late");
     let append = TurnEnd { builds_on_head: true, ..listed_turn() };
-    assert_eq!(kind(shelf.finish_turn(racing, &late, append)), ErrorKind::Conflict);
+    assert_eq!(kind(tenant.finish_turn(racing, &late, append)), ErrorKind::Conflict);
     let stale = SaveAs { if_state: Some(first.id), ..at(branch("b")) };
-    assert_eq!(kind(shelf.save(&c, &second, stale)), ErrorKind::Conflict);
-    assert_eq!(kind(shelf.delete_snapshot(&c, &turn(1), Some(first.id))), ErrorKind::Conflict);
-    assert_eq!(shelf.listed("c"), "1 2");
+    assert_eq!(kind(tenant.save(&c, &second, stale)), ErrorKind::Conflict);
+    assert_eq!(kind(tenant.delete_snapshot(&c, &turn(1), Some(first.id))), ErrorKind::Conflict);
+    assert_eq!(tenant.listed("c"), "1 2");
 
-    let third = shelf.cache(Some(&second), None, "three");
+    let third = tenant.cache(Some(&second), None, "three");
     for _ in 0..2 {
-        shelf.save(&c, &third, SaveAs { if_state: Some(second.id), ..SaveAs::default() }).unwrap();
+        tenant.save(&c, &third, SaveAs { if_state: Some(second.id), ..SaveAs::default() }).unwrap();
     }
-    assert_eq!(shelf.listed("c"), "1 2 3");
+    assert_eq!(tenant.listed("c"), "1 2 3");
 }
 
 #[test]
 fn a_fork_writes_no_state_repeats_harmlessly_and_outlives_its_parent() {
     let it = Fixture::new();
-    let (shelf, c) = (&it.shelf, name("c"));
-    let first = shelf.chat("c", "one").id;
-    shelf.chat("c", "two");
+    let (tenant, c) = (&it.tenant, name("c"));
+    let first = tenant.chat("c", "one").id;
+    tenant.chat("c", "two");
     it.flush();
     let objects = it.files("objects");
 
-    let fork = |number, to| shelf.fork(&c, Some(&turn(number)), &name(to), None);
+    let fork = |number, to| tenant.fork(&c, Some(&turn(number)), &name(to), None);
     assert_eq!(fork(1, "f").unwrap(), fork(1, "f").unwrap());
     assert_eq!(kind(fork(2, "f")), ErrorKind::Conflict);
-    let to_branch = |number| shelf.fork(&c, Some(&turn(number)), &c, Some(&"b".parse().unwrap()));
+    let to_branch = |number| tenant.fork(&c, Some(&turn(number)), &c, Some(&"b".parse().unwrap()));
     assert_eq!(to_branch(1).unwrap().parent_snapshot.as_deref(), Some("c-t1"));
     assert_eq!(kind(to_branch(2)), ErrorKind::Conflict);
     assert_eq!(it.files("objects"), objects);
 
-    let deleted = shelf.delete_conversation(&c).unwrap();
+    let deleted = tenant.delete_conversation(&c).unwrap();
     assert_eq!((deleted.snapshots, deleted.forks), (3, vec![name("f")]));
-    assert_eq!(shelf.restore("f", turn(1)), Ok(first));
-    assert_eq!(shelf.head(&name("f")).unwrap().unwrap().id, first);
+    assert_eq!(tenant.restore("f", turn(1)), Ok(first));
+    assert_eq!(tenant.head(&name("f")).unwrap().unwrap().id, first);
 }
 
 #[test]
@@ -167,19 +167,19 @@ fn listings_page_in_order_and_awkward_names_stay_apart() {
     let mut it = Fixture::new();
     let mut names = ["..", "../x", "/etc/passwd", "A", "a", "a/b", "é", &"n".repeat(255)];
     for name in names {
-        it.shelf.chat(name, name);
+        it.tenant.chat(name, name);
     }
-    let state = it.shelf.chat("a", "again");
+    let state = it.tenant.chat("a", "again");
     for selector in (3..20).map(turn).chain([branch("z"), branch("../b")]).rev() {
-        it.shelf.save_as("a", &state, selector);
+        it.tenant.save_as("a", &state, selector);
     }
     let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    it.shelf.set_head(&response, &state).unwrap();
+    it.tenant.set_head(&response, &state).unwrap();
     it.restart();
 
     let (mut seen, mut cursor) = (Vec::new(), None);
     while seen.is_empty() || cursor.is_some() {
-        let page = it.shelf.conversations(3, cursor.as_deref()).unwrap();
+        let page = it.tenant.conversations(3, cursor.as_deref()).unwrap();
         seen.extend(page.items.into_iter().map(|summary| summary.conversation.to_string()));
         cursor = page.next_cursor;
     }
@@ -187,17 +187,17 @@ fn listings_page_in_order_and_awkward_names_stay_apart() {
     assert_eq!(seen, names);
     let mut seen = Vec::new();
     while seen.is_empty() || cursor.is_some() {
-        let page = it.shelf.snapshots(&name("a"), 3, cursor.as_deref()).unwrap();
+        let page = it.tenant.snapshots(&name("a"), 3, cursor.as_deref()).unwrap();
         seen.extend(page.items.into_iter().map(|snapshot| snapshot.selector));
         cursor = page.next_cursor;
     }
     let all = [1].into_iter().chain(3..20).map(turn).chain([branch("../b"), branch("z")]);
     assert_eq!(seen, all.collect::<Vec<_>>());
-    assert_eq!(kind(it.shelf.snapshots(&name("a"), 3, Some("zz"))), ErrorKind::InvalidRequest);
+    assert_eq!(kind(it.tenant.snapshots(&name("a"), 3, Some("zz"))), ErrorKind::InvalidRequest);
     assert_eq!(files_under(it.dir.path()), it.files(""));
 
     let copy = Fixture::new();
-    copy.shelf.imported("a", &it.shelf.exported("a", None)).unwrap();
-    assert_eq!(copy.shelf.listed("a"), it.shelf.listed("a"));
-    copy.shelf.restore("a", branch("z")).unwrap();
+    copy.tenant.imported("a", &it.tenant.exported("a", None)).unwrap();
+    assert_eq!(copy.tenant.listed("a"), it.tenant.listed("a"));
+    copy.tenant.restore("a", branch("z")).unwrap();
 }

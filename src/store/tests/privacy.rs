@@ -26,7 +26,7 @@ fn key_file(dir: &tempfile::TempDir, digits: &str) -> Option<PathBuf> {
 fn a_tenant_sees_and_shares_nothing_of_another_in_any_tier() {
     let bucket = Arc::default();
     let (local, shared) = (Fixture::new(), replica(&bucket));
-    for it in [&local, &shared] {
+    for it in [&local, &*shared] {
         let [a, b] = ["a", "b"].map(|name| it.store.tenant(&tenant(name)));
         let state = a.chat("c", "the same text");
         for _tier in ["RAM", "disk"] {
@@ -57,10 +57,14 @@ fn a_tenant_at_its_quota_evicts_its_own_cache_and_is_then_refused_alone() {
     let dir = scratch();
     let store = Store::open(&config(dir.path()), vec![(tenant("small"), 300 << 10)]).unwrap();
     let [small, other] = ["small", "other"].map(|name| store.tenant(&tenant(name)));
-    let cached = [&other, &small].map(|shelf| shelf.cache(None, None, &"c".repeat(200)).id);
+    let cached = [&other, &small].map(|tenant| tenant.cache(None, None, &"c".repeat(200)).id);
     store.empty_ram().unwrap();
-    let save = |shelf: &crate::store::TenantStore, number: u32| {
-        shelf.save(&name("c"), &shelf.cache(None, None, &format!("{number:200}")), at(turn(number)))
+    let save = |tenant: &crate::store::TenantStore, number: u32| {
+        tenant.save(
+            &name("c"),
+            &tenant.cache(None, None, &format!("{number:200}")),
+            at(turn(number)),
+        )
     };
     save(&small, 1).and_then(|_| save(&small, 2)).unwrap();
     let refusal = save(&small, 3).unwrap_err();
@@ -82,9 +86,9 @@ fn with_a_key_no_text_token_name_id_or_state_shows_on_disk_or_in_the_bucket() {
             try_replica(&bucket, |it| it.encryption_key_file = key_file(&keys, digits)).unwrap();
         let (state, fresh) = extend(None, Some("the name"), "the marker");
         let piece = fresh[0].clone().into_bytes();
-        it.shelf.save_as(
+        it.tenant.save_as(
             "the name",
-            &it.shelf.chat("the name", "the marker"),
+            &it.tenant.chat("the name", "the marker"),
             branch("the branch"),
         );
         it.flush();
@@ -100,7 +104,7 @@ fn with_a_key_no_text_token_name_id_or_state_shows_on_disk_or_in_the_bucket() {
         }
         let other =
             try_replica(&bucket, |it| it.encryption_key_file = key_file(&keys, digits)).unwrap();
-        assert_eq!(other.shelf.restore("the name", branch("the branch")), Ok(state.id));
+        assert_eq!(other.tenant.restore("the name", branch("the branch")), Ok(state.id));
     }
 }
 
@@ -109,13 +113,13 @@ fn encrypted_files_are_authenticated_and_their_names_are_the_stores_own() {
     let keys = scratch();
     let [mut it, twin] =
         [(); 2].map(|()| Fixture::with(|it| it.encryption_key_file = key_file(&keys, "1")));
-    let state = it.shelf.chat("c", "one").id;
-    twin.shelf.chat("c", "one");
+    let state = it.tenant.chat("c", "one").id;
+    twin.tenant.chat("c", "one");
     twin.flush();
     it.store.close().unwrap();
     fs::remove_file(it.config.dir.join("index.sqlite")).unwrap();
     it.reopen();
-    assert_eq!(it.shelf.restore("c", turn(1)), Ok(state));
+    assert_eq!(it.tenant.restore("c", turn(1)), Ok(state));
     for path in it.files("objects") {
         assert!(twin.files("objects").iter().all(|other| other.file_name() != path.file_name()));
         let sound = fs::read(&path).unwrap();
@@ -123,7 +127,7 @@ fn encrypted_files_are_authenticated_and_their_names_are_the_stores_own() {
             let mut flipped = sound.clone();
             flipped[at] ^= 1;
             fs::write(&path, flipped).unwrap();
-            assert_eq!(kind(it.shelf.restore("c", turn(1))), ErrorKind::Corrupt, "at {at}");
+            assert_eq!(kind(it.tenant.restore("c", turn(1))), ErrorKind::Corrupt, "at {at}");
         }
         fs::write(&path, sound).unwrap();
     }
@@ -134,18 +138,21 @@ fn keys_rotate_and_a_wrong_or_missing_one_is_refused_without_harm() {
     let (keys, bucket) = (scratch(), Arc::default());
     let local = Fixture::with(|it| it.encryption_key_file = key_file(&keys, "1"));
     let shared = try_replica(&bucket, |it| it.encryption_key_file = key_file(&keys, "1")).unwrap();
-    let [state, _] = [&local, &shared].map(|it| it.shelf.chat("c", "one").id);
-    [&local, &shared].iter().for_each(|it| it.store.close().unwrap());
-    let reopen = |it: &Fixture, remote, digits: &str| -> Result<_> {
+    let [state, _] = [&local, &*shared].map(|it| it.tenant.chat("c", "one").id);
+    [&local, &*shared].iter().for_each(|it| it.store.close().unwrap());
+    let reopen = |it: &Fixture, bucket, digits: &str| -> Result<_> {
         let mut config = it.config.clone();
         config.encryption_key_file = key_file(&keys, digits);
-        let store = open_on(&config, Arc::new(RealFiles), remote)?;
+        let store = match bucket {
+            Some(bucket) => open_replica(&config, bucket)?.0,
+            None => open_with(&config, Arc::new(RealFiles))?,
+        };
         let restored = store.tenant(&Tenant::default()).restore("c", turn(1));
         store.close().and(restored)
     };
     let join = |digits: &str| {
         let fresh = try_replica(&bucket, |it| it.encryption_key_file = key_file(&keys, digits))?;
-        fresh.shelf.restore("c", turn(1))
+        fresh.tenant.restore("c", turn(1))
     };
     for open in
         [&(|digits: &str| reopen(&local, None, digits)) as &dyn Fn(&str) -> Result<_>, &join]
@@ -156,7 +163,7 @@ fn keys_rotate_and_a_wrong_or_missing_one_is_refused_without_harm() {
         assert_eq!([open("21"), open("1"), open("21"), open("2")], [(); 4].map(|()| Ok(state)));
         assert!(open("1").unwrap_err().message.contains("no key in --encryption-key-file"));
     }
-    assert_eq!(reopen(&shared, remote(&bucket), "2"), Ok(state), "it slept through the rotation");
+    assert_eq!(reopen(&shared, Some(&bucket), "2"), Ok(state), "it slept through the rotation");
 
     fs::write(local.config.dir.join("format"), "damaged").unwrap();
     assert_eq!(reopen(&local, None, "2"), Ok(state));
@@ -166,7 +173,7 @@ fn keys_rotate_and_a_wrong_or_missing_one_is_refused_without_harm() {
     assert!(reopen(&local, None, "").unwrap_err().message.contains("are lost"));
 
     let plain = Fixture::new();
-    plain.shelf.chat("c", "one");
+    plain.tenant.chat("c", "one");
     plain.store.close().unwrap();
     assert!(reopen(&plain, None, "1").unwrap_err().message.contains("made without encryption"));
 }

@@ -11,16 +11,16 @@ use super::support::*;
 use crate::domain::{ErrorKind, Selector, StateId};
 
 /// A bucket with the objects of one deleted snapshot.
-fn with_garbage() -> (Arc<FakeBucket>, Fixture) {
+fn with_garbage() -> (Arc<FakeBucket>, ReplicaFixture) {
     let bucket = Arc::default();
     let it = replica(&bucket);
-    it.shelf.save_as("old", &it.shelf.cache(None, None, "same bytes"), turn(1));
-    it.shelf.delete_conversation(&name("old")).unwrap();
+    it.tenant.save_as("old", &it.tenant.cache(None, None, "same bytes"), turn(1));
+    it.tenant.delete_conversation(&name("old")).unwrap();
     (bucket, it)
 }
 
 fn save_the_same_bytes(writer: &Fixture) -> StateId {
-    writer.shelf.save_as("c", &writer.shelf.cache(None, None, "same bytes"), turn(1)).state
+    writer.tenant.save_as("c", &writer.tenant.cache(None, None, "same bytes"), turn(1)).state
 }
 
 #[test]
@@ -30,7 +30,7 @@ fn a_save_that_begins_after_the_announcement_takes_its_objects_off_the_list() {
     sweeper.announce();
     bucket.lock().before_ledger = Some(Box::new(move || sweeper.finish()));
     let state = save_the_same_bytes(&replica(&bucket));
-    assert_eq!(replica(&bucket).shelf.restore("c", turn(1)), Ok(state));
+    assert_eq!(replica(&bucket).tenant.restore("c", turn(1)), Ok(state));
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn a_save_that_missed_the_announcement_is_seen_by_the_second_survey_of_whoever_f
             sweeper.step().unwrap();
         }
         sweeper.finish();
-        assert_eq!(replica(&bucket).shelf.restore("c", turn(1)), Ok(state));
+        assert_eq!(replica(&bucket).tenant.restore("c", turn(1)), Ok(state));
     }
 }
 
@@ -66,11 +66,11 @@ fn work(it: &Fixture, writer: u8, in_window: &RwLock<()>) -> (Possible, u32) {
         let (conversation, selector) =
             (["x", "y"][usize::from(a % 2)], branch(&format!("{writer}-{}", b % 4)));
         let (outcome, becomes) = if c % 5 < 2 {
-            (it.shelf.delete_snapshot(&name(conversation), &selector, None), None)
+            (it.tenant.delete_snapshot(&name(conversation), &selector, None), None)
         } else {
-            let state = it.shelf.cache(None, None, &format!("word {}", d % 12));
+            let state = it.tenant.cache(None, None, &format!("word {}", d % 12));
             (
-                it.shelf.save(&name(conversation), &state, at(selector.clone())).map(drop),
+                it.tenant.save(&name(conversation), &state, at(selector.clone())).map(drop),
                 Some(state.id),
             )
         };
@@ -126,7 +126,7 @@ fn racing_replicas_on_a_failing_bucket_lose_no_acknowledged_save_and_show_no_hal
     for (possible, acknowledged) in outcomes {
         assert!(acknowledged > 20, "{acknowledged}");
         for ((conversation, selector), possible) in possible {
-            let found = match judge.shelf.restore(conversation, selector.clone()) {
+            let found = match judge.tenant.restore(conversation, selector.clone()) {
                 Err(error) if error.kind == ErrorKind::NotFound => None,
                 other => Some(other.unwrap()),
             };
@@ -134,7 +134,7 @@ fn racing_replicas_on_a_failing_bucket_lose_no_acknowledged_save_and_show_no_hal
         }
     }
     for conversation in ["x", "y"] {
-        judge.shelf.delete_conversation(&name(conversation)).unwrap();
+        judge.tenant.delete_conversation(&name(conversation)).unwrap();
     }
     let mut sweeper = Sweeper::on(&judge);
     (0..3).for_each(|_| sweeper.round());

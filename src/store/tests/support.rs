@@ -12,10 +12,10 @@ use tempfile::TempDir;
 
 use crate::config::{StoreConfig, Trigger};
 use crate::domain::*;
-use crate::store::core::Core;
-use crate::store::disk::{Files, RealFiles};
-use crate::store::remote::Remote;
-use crate::store::upkeep::Upkeep;
+use crate::store::disk::{Disk, Files, RealFiles};
+use crate::store::open::set_up;
+use crate::store::standalone::Standalone;
+use crate::store::upkeep;
 use crate::store::{PinnedState, SaveAs, Store, TenantStore, TurnEnd, WritePolicy};
 
 pub const BYTES_A_TOKEN: usize = 512;
@@ -49,21 +49,12 @@ pub fn config(dir: &Path) -> StoreConfig {
 
 /// A store without background threads, so that a test decides when upkeep happens.
 pub fn open_with(config: &StoreConfig, files: Arc<dyn Files>) -> Result<Store> {
-    open_on(config, files, None)
-}
-
-pub fn open_on(
-    config: &StoreConfig,
-    files: Arc<dyn Files>,
-    remote: Option<Remote>,
-) -> Result<Store> {
-    let core = Core::open(config, Vec::new(), files, remote)?;
-    Ok(Store { upkeep: Arc::new(Upkeep::idle(&core)), core })
+    Ok(Store::on(Arc::new(Standalone::open(set_up(config, files)?)?), config))
 }
 
 pub struct Fixture {
     pub store: Store,
-    pub shelf: TenantStore,
+    pub tenant: TenantStore,
     pub config: StoreConfig,
     pub dir: TempDir,
 }
@@ -81,18 +72,17 @@ impl Fixture {
         let mut config = config(dir.path());
         adjust(&mut config);
         let store = open_with(&config, files).unwrap();
-        Self { shelf: store.tenant(&Tenant::default()), store, config, dir }
+        Self { tenant: store.tenant(&Tenant::default()), store, config, dir }
     }
 
     /// Stops as `kill -9` would: nothing more is written.
     pub fn kill(&self) {
-        self.store.core.index.close();
-        self.store.core.folder.unlock();
+        self.disk().release();
     }
 
     pub fn reopen(&mut self) {
         self.store = open_with(&self.config, Arc::new(RealFiles)).unwrap();
-        self.shelf = self.store.tenant(&Tenant::default());
+        self.tenant = self.store.tenant(&Tenant::default());
     }
 
     pub fn restart(&mut self) {
@@ -101,7 +91,19 @@ impl Fixture {
     }
 
     pub fn flush(&self) {
-        self.store.core.flush().unwrap();
+        self.store.source().conversations().flush().unwrap();
+    }
+
+    pub fn disk(&self) -> &Disk {
+        self.store.source().disk()
+    }
+
+    pub fn tick(&self, now: Timestamp) -> Result<()> {
+        upkeep::tick(self.store.source(), now)
+    }
+
+    pub fn clean(&self, now: Timestamp) -> Result<()> {
+        upkeep::clean(self.store.source(), &self.config, now)
     }
 
     pub fn files(&self, area: &str) -> Vec<PathBuf> {
@@ -110,19 +112,19 @@ impl Fixture {
 
     /// Deletes and evicts everything, and checks that no byte is left over.
     pub fn assert_empties(&self) {
-        for summary in self.shelf.conversations(usize::MAX, None).unwrap().items {
-            self.shelf.delete_conversation(&summary.conversation).unwrap();
+        for summary in self.tenant.conversations(usize::MAX, None).unwrap().items {
+            self.tenant.delete_conversation(&summary.conversation).unwrap();
         }
         self.store.empty_ram().unwrap();
-        let core = &self.store.core;
-        core.clean(Timestamp(i64::MAX)).unwrap();
-        core.tick(Timestamp::now()).unwrap();
-        core.sweep().unwrap();
+
+        self.clean(Timestamp(i64::MAX)).unwrap();
+        self.tick(Timestamp::now()).unwrap();
+        self.disk().sweep(&Default::default()).unwrap();
         for area in ["objects", "conversations"] {
             assert_eq!(self.files(area), Vec::<PathBuf>::new());
         }
-        assert_eq!(core.index.totals(None), Default::default());
-        assert_eq!(core.ram.bytes(), 0);
+        assert_eq!(self.disk().index().totals(None), Default::default());
+        assert_eq!(self.store.gauges().ram_bytes, 0);
     }
 
     /// Whether any file of the store holds these bytes.
@@ -219,7 +221,7 @@ pub fn extend(from: Option<&State>, owner: Option<&str>, text: &str) -> (State, 
     (State::new(body, from.map(|state| state.id)), vec![piece])
 }
 
-/// What the service does with a shelf, in short.
+/// What the service does with a store, in short.
 pub trait Drive {
     fn cache(&self, from: Option<&PinnedState>, owner: Option<&str>, text: &str) -> PinnedState;
     /// A whole turn, on top of the head if that has its pieces.
@@ -243,8 +245,8 @@ pub trait Drive {
 
 impl Drive for TenantStore {
     fn cache(&self, from: Option<&PinnedState>, owner: Option<&str>, text: &str) -> PinnedState {
-        let (state, fresh) = extend(from.map(|held| &**held), owner, text);
-        self.put(state, fresh, WritePolicy::Behind).unwrap()
+        let (state, fresh) = extend(from.map(|pinned| &**pinned), owner, text);
+        self.put(state, fresh, WritePolicy::Behind, None).unwrap()
     }
 
     fn chat(&self, conversation: &str, text: &str) -> PinnedState {
@@ -259,7 +261,7 @@ impl Drive for TenantStore {
         text: &str,
         end: TurnEnd,
     ) -> PinnedState {
-        let turn = self.begin_turn(&name(conversation)).unwrap();
+        let turn = self.begin_turn(self.arrive(&name(conversation))).unwrap();
         let state = self.cache(from, Some(conversation), text);
         self.finish_turn(turn, &state, end).unwrap();
         state

@@ -1,0 +1,181 @@
+//! The RAM tier and the write queue, in front of the disk. A new state is found here from the
+//! moment that it is put, and leaves the queue only once the disk's index has it.
+
+mod deleting;
+mod queue;
+mod ram;
+mod reading;
+mod writing;
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub use self::deleting::Ancestors;
+use self::queue::WriteQueue;
+use self::ram::{Ram, User};
+pub use self::reading::{Deliver, Lacking};
+use super::disk::{Disk, DiskSettings, Folder};
+use super::format::{Key, Manifest, Scope, Vault};
+use super::locks::Signal;
+use super::state::{Life, PinnedState};
+use crate::config::StoreConfig;
+use crate::domain::{Piece, Result, State, StateId, Usage};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WritePolicy {
+    /// For a probe, which is not worth a write.
+    IfNamed,
+    /// Shortly after the reply.
+    Behind,
+}
+
+pub struct Cache {
+    disk: Disk,
+    ram: Arc<Ram>,
+    queue: WriteQueue,
+    /// Locked while a state is written behind.
+    writing: Mutex<()>,
+    /// Pieces to bring from the disk into RAM.
+    promotions: Mutex<VecDeque<(Vec<Key>, User)>>,
+    has_promotions: Signal,
+    has_writes: Signal,
+}
+
+impl Cache {
+    pub fn open(
+        config: &StoreConfig,
+        folder: Folder,
+        vault: Vault,
+        settings: DiskSettings,
+    ) -> Result<Self> {
+        let ram = Arc::new(Ram::new(config.max_ram_bytes, config.max_warm_conversations));
+        let copies = ram.clone();
+        let disk = Disk::open(folder, vault, settings, move |key| copies.forget(key))?;
+        let (queue, writing, promotions, has_promotions, has_writes) = Default::default();
+        Ok(Self { disk, ram, queue, writing, promotions, has_promotions, has_writes })
+    }
+
+    pub fn disk(&self) -> &Disk {
+        &self.disk
+    }
+
+    pub fn has_promotions(&self) -> &Signal {
+        &self.has_promotions
+    }
+
+    pub fn has_writes(&self) -> &Signal {
+        &self.has_writes
+    }
+
+    /// Takes a state in. Its pieces that are not in `fresh` belong to a state that the caller pins.
+    pub fn put(&self, scope: Scope, state: State, fresh: Vec<Piece>, life: Life) -> PinnedState {
+        let in_use = self.disk.in_use();
+        let pinned = match life {
+            // A cell of its own, since an equal state may live on elsewhere.
+            Life::Deleted => {
+                PinnedState::new(scope, state.into(), Arc::new(life.into()), Some(in_use.files()))
+            }
+            _ => in_use.pin(scope, state.into()),
+        };
+        let mut fresh: HashMap<_, _> =
+            fresh.into_iter().map(|it| (scope.piece(it.reference().id), it)).collect();
+        let dirty = pinned.piece_keys().iter().filter_map(|&key| match fresh.remove(&key) {
+            Some(piece) => Some((key, self.ram.add_dirty(scope.tenant, key, piece.into_bytes()))),
+            None => Some((key, self.ram.dirty(key)?)),
+        });
+        *pinned.dirty() = dirty.collect();
+        self.enqueue(&pinned, life);
+        pinned
+    }
+
+    /// Adds a piece that came from elsewhere to a state. `enqueue` then has it written.
+    pub fn add_piece(&self, state: &PinnedState, key: Key, bytes: Vec<u8>) {
+        let piece = self.ram.add_dirty(state.scope().tenant, key, bytes);
+        state.dirty().insert(key, piece);
+    }
+
+    /// Makes a state findable. It waits for the disk only if RAM is full.
+    pub fn enqueue(&self, state: &PinnedState, life: Life) {
+        if !state.is_text_only() {
+            self.disk.in_use().replace(state);
+            self.queue.add(state, life);
+            self.make_room();
+        }
+        if life == Life::Queued {
+            self.has_writes.set(true);
+        }
+    }
+
+    /// A state of which this replica has at least the text.
+    pub fn pin(&self, scope: &Scope, id: StateId) -> Result<Option<PinnedState>> {
+        let (disk, key) = (&self.disk, scope.state(id));
+        disk.note_use(key);
+        if let Some(pinned) = disk.in_use().get(key) {
+            return Ok(Some(pinned));
+        }
+        // In this order: a delete or an eviction that the second look at the index misses
+        // finds the state's life and its pins in place.
+        let life = disk.in_use().life(key);
+        if disk.index().state(key)?.is_none_or(|row| row.life == Life::Absent) {
+            return Ok(None);
+        }
+        let read = Manifest::read(key, &|key| disk.read_text(key)).map(|(state, _)| {
+            PinnedState::new(*scope, state.into(), life, Some(disk.in_use().files()))
+        });
+        let Some(row) = disk.index().state(key)? else { return Ok(None) };
+        Ok(Some(if row.is_whole() { disk.in_use().share(read?) } else { read?.text_only() }))
+    }
+
+    /// The states that were stored under a prefix, newest first.
+    pub fn find(&self, scope: &Scope, prefix: Key, limit: usize) -> Result<Vec<StateId>> {
+        let mut found = self.queue.find(prefix);
+        let stored = self.disk.find(scope, prefix, limit)?;
+        found.extend(Vec::from_iter(stored.into_iter().filter(|id| !found.contains(id))));
+        found.truncate(limit);
+        Ok(found)
+    }
+
+    /// A state's pieces that are not in RAM. Nothing, if this replica does not have it whole.
+    pub fn pieces_outside_ram(&self, state: Key) -> Result<Option<Vec<Key>>> {
+        let pieces = match self.queue.get(state) {
+            Some(queued) => Some(queued.piece_keys().to_vec()),
+            None => self.disk.index().state(state)?.filter(|it| it.is_whole()).map(|it| it.pieces),
+        };
+        Ok(pieces.map(|all| all.into_iter().filter(|&key| self.ram.peek(key).is_none()).collect()))
+    }
+
+    /// One tenant's, or the whole store's.
+    pub fn usage(&self, tenant: Option<Key>) -> Usage {
+        let whole = || (self.ram.bytes(), self.ram.dirty_bytes());
+        let (ram_bytes, pending_bytes) = tenant.map_or_else(whole, |it| self.ram.share_of(it));
+        Usage { ram_bytes, pending_bytes, ram_budget: self.ram.budget(), ..self.disk.usage(tenant) }
+    }
+
+    /// What these states take, with all that they share.
+    pub fn usage_of(&self, tenant: Key, states: impl Iterator<Item = Key>) -> Result<Usage> {
+        let mut objects = HashSet::new();
+        for key in states {
+            objects.extend(self.queue.get(key).iter().flat_map(|it| it.piece_keys()).copied());
+            objects.extend(self.disk.index().state(key)?.iter().flat_map(|row| row.objects()));
+        }
+        let mut usage =
+            Usage { disk_bytes: 0, ram_budget: self.ram.budget(), ..self.disk.usage(Some(tenant)) };
+        for key in objects {
+            let ram = self.ram.peek(key).map_or(0, |it| it.len() as u64);
+            let disk = self.disk.index().bytes(key)?;
+            usage.ram_bytes += ram;
+            usage.pending_bytes += if disk.is_none() { ram } else { 0 };
+            usage.disk_bytes += disk.unwrap_or(0);
+        }
+        Ok(usage)
+    }
+
+    /// Empties RAM of all but the states that wait for the disk.
+    pub fn clear(&self) {
+        while self.queue.drop_oldest(Life::Probe) || self.queue.drop_oldest(Life::Stranded) {}
+        self.promotions.lock().clear();
+        self.ram.clear();
+    }
+}

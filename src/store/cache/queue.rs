@@ -1,0 +1,133 @@
+//! The write queue: states that the disk's index does not know yet.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use hashlink::LinkedHashMap;
+use parking_lot::Mutex;
+
+use crate::domain::StateId;
+use crate::store::format::Key;
+use crate::store::state::{Life, PinnedState};
+
+#[derive(Default)]
+pub struct WriteQueue(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    /// For `Probe`, `Queued` and `Stranded`, their states in order of arrival.
+    queues: [LinkedHashMap<Key, Entry>; 3],
+    prefixes: HashMap<Key, Vec<StateId>>,
+    probe_bytes: u64,
+}
+
+struct Entry {
+    state: PinnedState,
+    since: Instant,
+    probe_bytes: u64,
+}
+
+fn prefixes(state: &PinnedState) -> impl Iterator<Item = Key> {
+    state.keys.iter().map(|&prefix| state.scope().prefix(prefix))
+}
+
+impl Table {
+    fn get(&self, key: Key) -> Option<&PinnedState> {
+        self.queues.iter().find_map(|queue| Some(&queue.get(&key)?.state))
+    }
+
+    fn remove(&mut self, key: Key) -> Option<PinnedState> {
+        let entry = self.queues.iter_mut().find_map(|queue| queue.remove(&key))?;
+        self.probe_bytes -= entry.probe_bytes;
+        for prefix in prefixes(&entry.state) {
+            let states = self.prefixes.entry(prefix).or_default();
+            states.retain(|&id| id != entry.state.id);
+            if states.is_empty() {
+                self.prefixes.remove(&prefix);
+            }
+        }
+        Some(entry.state)
+    }
+
+    fn insert(&mut self, state: PinnedState, life: Life) {
+        if !state.set_life(life) {
+            return;
+        }
+        let dirty = state.dirty().values().map(|piece| piece.bytes.len() as u64).sum();
+        let probe_bytes = if life == Life::Probe { dirty } else { 0 };
+        self.probe_bytes += probe_bytes;
+        prefixes(&state).for_each(|prefix| self.prefixes.entry(prefix).or_default().push(state.id));
+        let entry = Entry { state, since: Instant::now(), probe_bytes };
+        self.queues[life as usize].insert(entry.state.key(), entry);
+    }
+}
+
+impl WriteQueue {
+    /// A state that was to be written stays so, even if it comes again as a probe.
+    pub fn add(&self, state: &PinnedState, life: Life) {
+        let mut table = self.0.lock();
+        if !state.is_deleted() {
+            let old = table.remove(state.key()).map(|old| old.life());
+            let is_due = matches!(old, Some(Life::Queued | Life::Stranded));
+            table.insert(state.clone(), if is_due { Life::Queued } else { life });
+        }
+    }
+
+    /// Moves a state that is here to the end of another queue.
+    pub fn requeue(&self, key: Key, life: Life) {
+        let mut table = self.0.lock();
+        if let Some(state) = table.remove(key) {
+            table.insert(state, life);
+        }
+    }
+
+    pub fn get(&self, key: Key) -> Option<PinnedState> {
+        self.0.lock().get(key).cloned()
+    }
+
+    /// It is on disk now. A later `put` of the same state may have brought other bytes, and stays.
+    pub fn written(&self, state: &PinnedState) {
+        let mut table = self.0.lock();
+        if table.get(state.key()).is_some_and(|it| it.is_same_pin(state) && it.dirty().is_empty()) {
+            table.remove(state.key());
+            state.set_life(Life::Stored);
+        }
+    }
+
+    pub fn drop_if_deleted(&self, key: Key) {
+        let mut table = self.0.lock();
+        if table.get(key).is_some_and(PinnedState::is_deleted) {
+            table.remove(key);
+        }
+    }
+
+    pub fn drop_oldest(&self, life: Life) -> bool {
+        let mut table = self.0.lock();
+        let oldest = table.queues[life as usize].keys().next().copied();
+        oldest.and_then(|key| table.remove(key)).is_some()
+    }
+
+    pub fn count(&self, life: Life) -> usize {
+        self.0.lock().queues[life as usize].len()
+    }
+
+    pub fn keys(&self, life: Life) -> Vec<Key> {
+        self.0.lock().queues[life as usize].keys().copied().collect()
+    }
+
+    pub fn probe_bytes(&self) -> u64 {
+        self.0.lock().probe_bytes
+    }
+
+    /// The next state to write, if it has waited for `age`.
+    pub fn next(&self, age: Duration) -> Option<Key> {
+        let table = self.0.lock();
+        let (key, entry) = table.queues[Life::Queued as usize].front()?;
+        (entry.since.elapsed() >= age).then_some(*key)
+    }
+
+    /// Newest first.
+    pub fn find(&self, prefix: Key) -> Vec<StateId> {
+        self.0.lock().prefixes.get(&prefix).into_iter().flatten().rev().copied().collect()
+    }
+}

@@ -1,0 +1,190 @@
+//! The bucket as the store's source of truth.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Replica;
+use super::collector::Collector;
+use crate::domain::{ErrorKind, PieceRef, Result, StateId, Tier, Timestamp};
+use crate::store::cache::{Deliver, Lacking};
+use crate::store::conversations::{Conversation, Conversations, Current};
+use crate::store::disk::Purpose;
+use crate::store::format::{Key, Scope};
+use crate::store::locks::Signal;
+use crate::store::source::{Change, Job, Listed, Source, report};
+use crate::store::state::PinnedState;
+
+/// How often a stored response's use is noted in the bucket, to prolong its life.
+const USE_NOTED_EVERY: Duration = Duration::from_secs(24 * 3600);
+/// Well within the life of a notice.
+const REVIEW_EVERY: Duration = Duration::from_secs(6 * 3600);
+/// Beyond this, unsent turns wait for their conversation's next use or the next review.
+const MAX_UNSENT: usize = 1024;
+
+impl Source for Replica {
+    fn conversations(&self) -> &Conversations {
+        &self.conversations
+    }
+
+    fn check_reachable(&self) -> Result<()> {
+        self.client.check_reachable()
+    }
+
+    fn refresh(&self, conversation: &Arc<Conversation>) -> Result<()> {
+        let (_writing, mut current) = conversation.lock_for_writing()?;
+        self.sync(conversation, &mut current).map(drop)
+    }
+
+    fn change(
+        &self,
+        conversation: &Arc<Conversation>,
+        state: Option<&PinnedState>,
+        purpose: Purpose,
+        change: Change,
+    ) -> Result<u64> {
+        let (_writing, mut current) = conversation.lock_for_writing()?;
+        self.change_in_bucket(conversation, &mut current, state, purpose, change)
+    }
+
+    fn record_turn(
+        &self,
+        conversation: &Arc<Conversation>,
+        state: &PinnedState,
+        needs_latest: bool,
+        change: Change,
+    ) -> Result<()> {
+        let reachable = if needs_latest { Ok(()) } else { self.check_reachable() };
+        match reachable
+            .and_then(|()| self.change(conversation, Some(state), Purpose::Foreground, change))
+        {
+            Err(error) if error.is_damage_or_outage() && !needs_latest => {
+                tracing::debug!(%error, "a turn stays on this replica for now");
+            }
+            other => return other.map(drop),
+        }
+        self.conversations.change_behind(conversation, state, |edit| {
+            let old = edit.ledger.clone();
+            change(edit)?;
+            edit.ledger.sharing.ahead |= *edit.ledger != old;
+            Ok(())
+        })?;
+        let mut unsent = self.unsent.lock();
+        if unsent.len() < MAX_UNSENT {
+            unsent.insert(conversation.key, conversation.clone());
+        }
+        Ok(())
+    }
+
+    fn use_response(&self, response: &Arc<Conversation>) -> Result<()> {
+        self.check_reachable()?;
+        let noted = self.change(response, None, Purpose::Foreground, &mut |edit| {
+            if !edit.ledger.is_empty() && edit.ledger.updated.after(USE_NOTED_EVERY) < edit.now {
+                edit.ledger.updated = edit.now;
+            }
+            Ok(())
+        });
+        noted.map(drop)
+    }
+
+    fn erase(&self, conversation: &Arc<Conversation>) -> Result<Vec<Key>> {
+        self.conversations.erase(conversation, || self.erase_in_bucket(conversation))
+    }
+
+    fn list(&self, tenant: Key, after: &[u8], limit: usize) -> Result<Vec<Listed>> {
+        self.list_bucket(tenant, after, limit)
+    }
+
+    fn named(
+        &self,
+        scope: Scope,
+        id: StateId,
+        text_only: bool,
+        current: &Current,
+    ) -> Result<PinnedState> {
+        let in_use = self.disk().in_use();
+        let state = match self.cache().pin(&scope, id).map(|it| it.or_else(|| current.pending(id)))
+        {
+            Ok(Some(state)) if text_only || !state.is_text_only() => return Ok(state),
+            Ok(Some(text)) => in_use.pin(scope, text.state()),
+            Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
+            _ => self.conversations.read_state(scope, id)?,
+        };
+        Ok(if text_only { state.text_only() } else { in_use.share(state) })
+    }
+
+    fn tier(&self, state: Key) -> Result<Option<Tier>> {
+        Ok(Some(match self.cache().pieces_outside_ram(state)? {
+            Some(pieces) if pieces.is_empty() => Tier::Ram,
+            Some(pieces) if self.disk().index().missing(pieces.clone())?.is_empty() => Tier::Disk,
+            _ => Tier::Remote,
+        }))
+    }
+
+    fn fetch(
+        &self,
+        state: &PinnedState,
+        pieces: &[PieceRef],
+        lacking: Vec<Lacking>,
+        deliver: Deliver,
+    ) -> Result<()> {
+        self.check_reachable()?;
+        let wanted: Vec<_> = lacking.iter().map(|(at, _)| pieces[*at]).collect();
+        self.fetch_pieces(state, &wanted, &|at, bytes| deliver(lacking[at].0, bytes))
+    }
+
+    fn verify(&self, state: &PinnedState, sound: &mut HashSet<Key>) -> Result<()> {
+        self.check_in_bucket(state, sound)
+    }
+
+    /// Ledgers expire when the bucket is collected.
+    fn expire(&self, _: Timestamp) -> Result<()> {
+        Ok(())
+    }
+
+    /// Two threads, so that a stalled bucket delays no work on the disk, nor a survey a poll.
+    fn jobs(self: Arc<Self>) -> Vec<Job> {
+        let other = self.clone();
+        vec![
+            ("store-watch", Box::new(move |stop| other.watch(stop))),
+            ("store-collect", Box::new(move |stop| self.collect(stop))),
+        ]
+    }
+
+    fn close(&self) -> Result<()> {
+        let sent = self.send_unsent();
+        if let Err(error) = self.conversations.flush() {
+            tracing::debug!(%error, "the folder does not cache the latest states");
+        }
+        self.client.close();
+        sent
+    }
+}
+
+impl Replica {
+    /// Hears of other replicas' deletes, and finds out when an outage is over.
+    fn watch(&self, stop: &Signal) {
+        let mut last = Ok(());
+        while !stop.is_raised() {
+            report(&mut last, self.poll(stop));
+            stop.wait(self.timing.poll);
+        }
+    }
+
+    fn collect(&self, stop: &Signal) {
+        let (mut collector, mut last, mut reviewed) = (Collector::default(), Ok(()), None);
+        while !stop.is_raised() {
+            let mut work = || {
+                if reviewed.is_none_or(|at: Instant| at.elapsed() >= REVIEW_EVERY) {
+                    self.review(stop)?;
+                    reviewed = Some(Instant::now());
+                }
+                collector.step(self, stop, (self.disk().now(), Instant::now()))
+            };
+            if self.check_reachable().is_ok() {
+                report(&mut last, work());
+            }
+            stop.wait(if last.is_ok() { self.timing.poll } else { self.timing.window });
+        }
+    }
+}

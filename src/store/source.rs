@@ -1,0 +1,134 @@
+//! The source of truth: this server's folder, or a bucket that replicas share. Whatever differs
+//! between the two is behind this trait.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::cache::{Cache, Deliver, Lacking};
+use super::conversations::{Conversation, Conversations, Current};
+use super::disk::{Disk, DiskSettings, Folder, Purpose};
+use super::format::{Key, Ledger, Scope, Secret, Vault};
+use super::locks::Signal;
+use super::policy::eviction::Guarantee;
+use super::policy::naming::Edit;
+use super::state::PinnedState;
+use crate::config::StoreConfig;
+use crate::domain::{Clock, PieceRef, Result, StateId, Tenant, Tier, Timestamp};
+
+/// A change to a ledger. It may run more than once, each time on a newer ledger.
+pub type Change<'a> = &'a mut dyn FnMut(&mut Edit) -> Result<()>;
+
+/// A thread's name and its work, which goes on until the signal is raised.
+pub type Job = (&'static str, Box<dyn FnOnce(&Signal) + Send>);
+
+/// A conversation's place in a listing, and its ledger unless that cannot be read.
+pub struct Listed {
+    pub position: Vec<u8>,
+    pub ledger: Option<Ledger>,
+}
+
+/// What either source is opened with.
+pub struct Setup {
+    pub config: StoreConfig,
+    pub folder: Folder,
+    pub keys: Vec<Secret>,
+    pub quotas: Vec<(Tenant, u64)>,
+    pub clock: Clock,
+}
+
+pub trait Source: Send + Sync {
+    /// This replica's copies.
+    fn conversations(&self) -> &Conversations;
+
+    fn cache(&self) -> &Cache {
+        self.conversations().cache()
+    }
+
+    fn disk(&self) -> &Disk {
+        self.cache().disk()
+    }
+
+    /// Fails at once while the source is known to be away.
+    fn check_reachable(&self) -> Result<()>;
+
+    /// Brings this replica's copy of a ledger up to date.
+    fn refresh(&self, conversation: &Arc<Conversation>) -> Result<()>;
+
+    /// Changes a ledger durably, together with `state`, or not at all. Gives the bytes written.
+    fn change(
+        &self,
+        conversation: &Arc<Conversation>,
+        state: Option<&PinnedState>,
+        purpose: Purpose,
+        change: Change,
+    ) -> Result<u64>;
+
+    /// Applies a change that moves the head to `state`. Unless it `needs_latest` head, it goes
+    /// through while the source is away.
+    fn record_turn(
+        &self,
+        conversation: &Arc<Conversation>,
+        state: &PinnedState,
+        needs_latest: bool,
+        change: Change,
+    ) -> Result<()>;
+
+    /// Refreshes a stored response, and prolongs its life.
+    fn use_response(&self, response: &Arc<Conversation>) -> Result<()>;
+
+    /// Removes a ledger, even a damaged one, and gives the states that lost their last name.
+    fn erase(&self, conversation: &Arc<Conversation>) -> Result<Vec<Key>>;
+
+    /// Up to `limit` of a tenant's conversations after a position, without its stored responses.
+    fn list(&self, tenant: Key, after: &[u8], limit: usize) -> Result<Vec<Listed>>;
+
+    /// A state that a ledger names. `text_only` is what the ledger says of it.
+    fn named(
+        &self,
+        scope: Scope,
+        id: StateId,
+        text_only: bool,
+        current: &Current,
+    ) -> Result<PinnedState>;
+
+    /// Where a named state's slowest piece is, or nothing if it has lost them.
+    fn tier(&self, state: Key) -> Result<Option<Tier>>;
+
+    /// Delivers those of `pieces` that this replica lacks, which are at least one.
+    fn fetch(
+        &self,
+        state: &PinnedState,
+        pieces: &[PieceRef],
+        lacking: Vec<Lacking>,
+        deliver: Deliver,
+    ) -> Result<()>;
+
+    /// Checks and heals the copies of a state that are not on this disk, except those in `sound`.
+    fn verify(&self, state: &PinnedState, sound: &mut HashSet<Key>) -> Result<()>;
+
+    /// Drops the names that have expired by `now`, unless a job of the source's own does that.
+    fn expire(&self, now: Timestamp) -> Result<()>;
+
+    fn jobs(self: Arc<Self>) -> Vec<Job>;
+
+    /// Makes every head durable in the source, or fails. The caller has the store to itself.
+    fn close(&self) -> Result<()>;
+}
+
+impl Setup {
+    pub fn open_cache(self, secret: Option<Secret>, guarantee: Guarantee) -> Result<Cache> {
+        let Self { config, folder, quotas, clock, .. } = self;
+        let settings = DiskSettings { budget: config.max_disk_bytes, quotas, guarantee, clock };
+        Cache::open(&config, folder, Vault::new(secret), settings)
+    }
+}
+
+/// Logs a job's failure when it begins, not at every try.
+pub fn report(last: &mut Result<()>, outcome: Result<()>) {
+    if let Err(error) = &outcome
+        && outcome != *last
+    {
+        tracing::warn!(%error, "the store's background work failed");
+    }
+    *last = outcome;
+}

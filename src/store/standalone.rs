@@ -1,0 +1,179 @@
+//! A server whose own folder is the source of truth.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::cache::{Ancestors, Deliver, Lacking};
+use super::conversations::{Conversation, Conversations, Current};
+use super::disk::{Disk, Purpose};
+use super::format::{Identity, Key, Scope};
+use super::locks::PATIENCE;
+use super::policy::eviction::{Guarantee, RESPONSE_LIFE};
+use super::source::{Change, Job, Listed, Setup, Source};
+use super::state::PinnedState;
+use crate::domain::{ErrorKind, PieceRef, Result, StateId, Tier, Timestamp};
+use crate::sys::random_bytes;
+
+pub struct Standalone(Conversations);
+
+impl Standalone {
+    pub fn open(setup: Setup) -> Result<Self> {
+        let secret = match setup.folder.identity(false)? {
+            Some(found) if found.shared => {
+                return Err(ErrorKind::InvalidRequest.because(
+                    "the snapshot folder is the cache of a bucket; give --snapshot-remote, or \
+                     another --snapshot-dir",
+                ));
+            }
+            Some(found) => found.unlock(&setup.keys, "the snapshot folder")?,
+            None => (!setup.keys.is_empty()).then(random_bytes),
+        };
+        setup.folder.set_identity(&Identity::new(false, secret.as_ref(), &setup.keys))?;
+        let cache = setup.open_cache(secret, Guarantee::ONLY_COPY)?;
+        Ok(Self(Conversations::new(cache, Box::new(Disk::read_text))))
+    }
+
+    /// Drops a ledger's expired names, and its automatic turns whose state was evicted.
+    fn expire_ledger(&self, key: Key, now: Timestamp) -> Result<()> {
+        let (disk, cache) = (self.disk(), self.cache());
+        let Some(conversation) = self.0.find(key)? else { return disk.set_due(key, None) };
+        let (scope, mut due) = (conversation.scope, None);
+        let look = self.0.view(&conversation, |edit, _| Ok((edit.head(), edit.ledger.updated)))?;
+        if let ((Some(head), updated), true) = (look, conversation.id.is_response()) {
+            disk.record_uses()?;
+            let used = disk.index().state(scope.state(head))?.map(|row| row.used);
+            let lapses = used.unwrap_or(now).max(updated).after(RESPONSE_LIFE);
+            if lapses <= now {
+                let states = [self.erase(&conversation)?, cache.owned_by(key)?].concat();
+                return cache.delete(states, Ancestors::Stay);
+            }
+            due = Some(lapses);
+        }
+        let mut expired = Vec::new();
+        self.change(&conversation, None, Purpose::Delete, &mut |edit| {
+            let listed = edit.ledger.count();
+            expired = edit.expire(now)?;
+            for record in edit.ledger.automatic(edit.pages)? {
+                if self.tier(scope.state(record.state))?.is_none() {
+                    edit.ledger.remove(&record.selector, edit.pages)?;
+                }
+            }
+            // A changed ledger must stay due until its commit, which gives it its next date.
+            if edit.ledger.count() == listed {
+                disk.set_due(key, edit.ledger.next_expiry().or(due))?;
+            }
+            Ok(())
+        })?;
+        cache.delete(expired.into_iter().map(|id| scope.state(id)).collect(), Ancestors::Stay)
+    }
+}
+
+impl Source for Standalone {
+    fn conversations(&self) -> &Conversations {
+        &self.0
+    }
+
+    fn check_reachable(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn refresh(&self, _: &Arc<Conversation>) -> Result<()> {
+        Ok(())
+    }
+
+    fn change(
+        &self,
+        conversation: &Arc<Conversation>,
+        state: Option<&PinnedState>,
+        purpose: Purpose,
+        change: Change,
+    ) -> Result<u64> {
+        let (_writing, mut current) = conversation.lock_for_writing()?;
+        // A retry must not answer from a change that an earlier failure left unsynced.
+        self.disk().reconcile_index()?;
+        let mut ledger = self.0.load(conversation, &mut current)?;
+        self.0.apply(&mut ledger, purpose, change)?;
+        Ok(self.0.replace(conversation, &mut current, ledger, state, purpose)?.bytes)
+    }
+
+    fn record_turn(
+        &self,
+        conversation: &Arc<Conversation>,
+        state: &PinnedState,
+        _: bool,
+        change: Change,
+    ) -> Result<()> {
+        self.0.change_behind(conversation, state, change)
+    }
+
+    /// The index records the use of its state.
+    fn use_response(&self, _: &Arc<Conversation>) -> Result<()> {
+        Ok(())
+    }
+
+    fn erase(&self, conversation: &Arc<Conversation>) -> Result<Vec<Key>> {
+        self.0.erase(conversation, || Ok(()))
+    }
+
+    fn list(&self, tenant: Key, after: &[u8], limit: usize) -> Result<Vec<Listed>> {
+        self.0.catch_up(tenant);
+        let disk = self.disk();
+        let read = |(key, position, copy)| {
+            let stored = disk
+                .open_ledger(key, copy)
+                .map_or_else(|_| disk.read_ledger(key), |it| Ok(Some(it)));
+            Ok(Listed { position, ledger: stored?.map(|it| it.ledger) })
+        };
+        disk.index().listing(tenant, after, limit)?.into_iter().map(read).collect()
+    }
+
+    fn named(&self, scope: Scope, id: StateId, _: bool, current: &Current) -> Result<PinnedState> {
+        // The index may not know yet of a save that has answered.
+        let caught_up = self.disk().reconcile_index();
+        match self.cache().pin(&scope, id)?.or_else(|| current.pending(id)) {
+            Some(state) => Ok(state),
+            None => {
+                caught_up.map_err(|error| ErrorKind::Unavailable.because(error.message))?;
+                Ok(self.0.read_state(scope, id)?.text_only())
+            }
+        }
+    }
+
+    fn tier(&self, state: Key) -> Result<Option<Tier>> {
+        let on_disk = self.cache().pieces_outside_ram(state)?;
+        Ok(on_disk.map(|pieces| if pieces.is_empty() { Tier::Ram } else { Tier::Disk }))
+    }
+
+    fn fetch(
+        &self,
+        _: &PinnedState,
+        _: &[PieceRef],
+        lacking: Vec<Lacking>,
+        _: Deliver,
+    ) -> Result<()> {
+        lacking.into_iter().next().map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    fn verify(&self, _: &PinnedState, _: &mut HashSet<Key>) -> Result<()> {
+        Ok(())
+    }
+
+    fn expire(&self, now: Timestamp) -> Result<()> {
+        let (disk, mut outcome) = (self.disk(), Ok(()));
+        for key in disk.index().due(now)? {
+            if let Err(error) = disk.with_ballast(|| self.expire_ledger(key, now)) {
+                disk.set_due(key, Some(now.after(PATIENCE)))?;
+                outcome = Err(error);
+            }
+        }
+        outcome
+    }
+
+    fn jobs(self: Arc<Self>) -> Vec<Job> {
+        Vec::new()
+    }
+
+    fn close(&self) -> Result<()> {
+        self.0.flush()
+    }
+}

@@ -1,0 +1,116 @@
+//! The states that eviction and deletion must take care with: those that a request pins, and those
+//! that are about to get a name which the index does not know yet.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use weak_table::WeakValueHashMap;
+
+use super::Life;
+use super::pinned::{Pinned, PinnedState};
+use crate::domain::{Result, State};
+use crate::store::format::{Key, Scope};
+use crate::store::locks::{Locks, Pin};
+
+#[derive(Default)]
+pub struct InUse {
+    files: Arc<Locks>,
+    named: Arc<Locks>,
+    kept: Arc<Locks>,
+    states: Mutex<States>,
+}
+
+#[derive(Default)]
+struct States {
+    pinned: WeakValueHashMap<Key, Weak<Pinned>>,
+    lives: WeakValueHashMap<Key, Weak<Mutex<Life>>>,
+}
+
+/// A name on its way to the index. It lasts until the index has it, or it is given up.
+pub struct Intent {
+    _named: Pin,
+    kept: Option<Pin>,
+}
+
+impl Intent {
+    /// For a state whose kept name has moved on to another.
+    pub fn allow_eviction(&mut self) {
+        self.kept = None;
+    }
+}
+
+impl InUse {
+    /// The pins and claims on the store's files.
+    pub fn files(&self) -> &Arc<Locks> {
+        &self.files
+    }
+
+    /// The cell that all users of a state share. A state that comes back after a delete gets a new one.
+    pub fn life(&self, key: Key) -> Arc<Mutex<Life>> {
+        self.states.lock().lives.entry(key).or_insert_with(|| Arc::new(Mutex::new(Life::Stored)))
+    }
+
+    /// A pin of its own, which nobody else finds until it is shared.
+    pub fn pin(&self, scope: Scope, state: Arc<State>) -> PinnedState {
+        let life = self.life(scope.state(state.id));
+        PinnedState::new(scope, state, life, Some(&self.files))
+    }
+
+    pub fn get(&self, key: Key) -> Option<PinnedState> {
+        self.states.lock().pinned.get(&key).map(PinnedState)
+    }
+
+    /// Makes this the pin that `get` gives.
+    pub fn replace(&self, state: &PinnedState) {
+        let mut states = self.states.lock();
+        if !state.is_deleted() && !state.is_text_only() {
+            states.pinned.insert(state.key(), state.0.clone());
+        }
+    }
+
+    /// Gives the pin that others share already, or else lets them share this one.
+    pub fn share(&self, state: PinnedState) -> PinnedState {
+        let mut states = self.states.lock();
+        if state.is_deleted() || state.is_text_only() {
+            return state;
+        }
+        PinnedState(states.pinned.entry(state.key()).or_insert(state.0))
+    }
+
+    pub fn owned_by(&self, conversation: Key) -> Vec<Key> {
+        let pinned: Vec<_> = self.states.lock().pinned.values().map(PinnedState).collect();
+        let owned = pinned.iter().filter(|state| state.owner_key() == Some(conversation));
+        owned.map(PinnedState::key).collect()
+    }
+
+    /// Shields a state from deletes under other names. A `kept` name also forbids its eviction.
+    pub fn intend(&self, state: &PinnedState, kept: bool) -> Result<Intent> {
+        let (_no_delete, key) = (self.states.lock(), state.key());
+        state.check_alive()?;
+        Ok(Intent {
+            kept: kept.then(|| self.kept.pin(vec![key])),
+            _named: self.named.pin(vec![key]),
+        })
+    }
+
+    pub fn is_being_named(&self, state: Key) -> bool {
+        self.named.is_pinned(state)
+    }
+
+    pub fn is_being_kept(&self, state: Key) -> bool {
+        self.kept.is_pinned(state)
+    }
+
+    /// Marks a state as deleted for all who use it, unless it is being named. Says whether it did.
+    pub fn delete(&self, key: Key) -> bool {
+        let mut states = self.states.lock();
+        if self.is_being_named(key) {
+            return false;
+        }
+        if let Some(life) = states.lives.remove(&key) {
+            *life.lock() = Life::Deleted;
+        }
+        states.pinned.remove(&key);
+        true
+    }
+}

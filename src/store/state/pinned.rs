@@ -1,0 +1,146 @@
+//! A state in use. While it is pinned, its pieces are neither evicted nor collected.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::Life;
+use crate::domain::{ErrorKind, Result, State};
+use crate::store::format::{Key, Scope};
+use crate::store::locks::{Locks, Pin};
+
+pub type Bytes = Arc<Vec<u8>>;
+
+/// A piece that may be nowhere but in RAM. It counts towards `total` while a state uses it.
+pub struct DirtyPiece {
+    pub bytes: Bytes,
+    pub tenant: Key,
+    total: Arc<AtomicU64>,
+}
+
+impl DirtyPiece {
+    pub fn new(bytes: Vec<u8>, tenant: Key, total: &Arc<AtomicU64>) -> Self {
+        total.fetch_add(bytes.len() as u64, Relaxed);
+        Self { bytes: Arc::new(bytes), tenant, total: total.clone() }
+    }
+}
+
+impl Drop for DirtyPiece {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.bytes.len() as u64, Relaxed);
+    }
+}
+
+#[derive(Clone)]
+pub struct PinnedState(pub(super) Arc<Pinned>);
+
+pub(super) struct Pinned {
+    state: Arc<State>,
+    scope: Scope,
+    key: Key,
+    /// Shared by everyone who uses the state, so that a delete reaches them all.
+    life: Arc<Mutex<Life>>,
+    /// Absent for a state of which only the text is at hand.
+    pieces: Option<Pin>,
+    dirty: Mutex<HashMap<Key, Arc<DirtyPiece>>>,
+    fetching: Mutex<()>,
+}
+
+impl PinnedState {
+    /// Pins the state's pieces in `locks`. Without that, it is text only.
+    pub(in crate::store) fn new(
+        scope: Scope,
+        state: Arc<State>,
+        life: Arc<Mutex<Life>>,
+        locks: Option<&Arc<Locks>>,
+    ) -> Self {
+        let keys = || state.pieces().map(|piece| scope.piece(piece.id)).collect();
+        let pieces = locks.filter(|_| !state.lacks_pieces()).map(|locks| locks.pin(keys()));
+        let (key, (dirty, fetching)) = (scope.state(state.id), Default::default());
+        Self(Arc::new(Pinned { state, scope, key, life, pieces, dirty, fetching }))
+    }
+
+    pub fn state(&self) -> Arc<State> {
+        self.0.state.clone()
+    }
+
+    /// The same state without a pin on its pieces. It still learns of a delete.
+    pub fn text_only(&self) -> Self {
+        Self::new(self.0.scope, self.state(), self.0.life.clone(), None)
+    }
+
+    pub fn is_text_only(&self) -> bool {
+        self.0.pieces.is_none()
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.life() == Life::Deleted
+    }
+
+    pub(in crate::store) fn life(&self) -> Life {
+        *self.0.life.lock()
+    }
+
+    /// Says whether it took effect, which it does not after a delete.
+    pub(in crate::store) fn set_life(&self, new: Life) -> bool {
+        let mut life = self.0.life.lock();
+        *life = if *life == Life::Deleted { *life } else { new };
+        *life == new
+    }
+
+    pub(in crate::store) fn check_alive(&self) -> Result<()> {
+        if self.is_deleted() {
+            return Err(ErrorKind::NotFound.because("that state was deleted; send the turn again"));
+        }
+        Ok(())
+    }
+
+    pub(in crate::store) fn key(&self) -> Key {
+        self.0.key
+    }
+
+    pub(in crate::store) fn scope(&self) -> Scope {
+        self.0.scope
+    }
+
+    /// The key of the conversation whose turn made it.
+    pub(in crate::store) fn owner_key(&self) -> Option<Key> {
+        self.owner.as_ref().map(|owner| self.0.scope.conversation(owner))
+    }
+
+    /// The keys of its pieces, in their order. None if it is text only.
+    pub(in crate::store) fn piece_keys(&self) -> &[Key] {
+        self.0.pieces.as_ref().map_or(&[], Pin::keys)
+    }
+
+    pub(in crate::store) fn dirty(&self) -> MutexGuard<'_, HashMap<Key, Arc<DirtyPiece>>> {
+        self.0.dirty.lock()
+    }
+
+    /// Readers that fetch its pieces from elsewhere take turns, so that each piece comes once.
+    pub(in crate::store) fn lock_for_fetching(&self) -> MutexGuard<'_, ()> {
+        self.0.fetching.lock()
+    }
+
+    pub(in crate::store) fn is_same_pin(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Deref for PinnedState {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.0.state
+    }
+}
+
+impl fmt::Debug for PinnedState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PinnedState({}, {:?})", self.id, self.life())
+    }
+}

@@ -1,0 +1,70 @@
+//! States by id and by prefix, and their bytes.
+
+use super::turns::Turn;
+use super::{TenantStore, evicted};
+use crate::domain::{Piece, PieceRef, PrefixKey, Result, State, StateId, Tier};
+use crate::store::cache::WritePolicy;
+use crate::store::format::Flaw;
+use crate::store::state::{Life, PinnedState};
+
+impl TenantStore {
+    /// Takes in a state, and the `turn` that made it if any. Its pieces that are not in `fresh`
+    /// belong to a state that the caller pins. It waits for the disk only if RAM is full.
+    pub fn put(
+        &self,
+        state: State,
+        fresh: Vec<Piece>,
+        policy: WritePolicy,
+        turn: Option<&Turn>,
+    ) -> Result<PinnedState> {
+        let _open = self.disk().enter()?;
+        let life = match policy {
+            _ if turn.is_some_and(Turn::outlived_a_delete) => Life::Deleted,
+            WritePolicy::IfNamed => Life::Probe,
+            WritePolicy::Behind => Life::Queued,
+        };
+        Ok(self.source.cache().put(self.scope, state, fresh, life))
+    }
+
+    /// A state whose pieces are there. None of them is read.
+    pub fn pin(&self, id: StateId) -> Result<PinnedState> {
+        let _open = self.disk().enter()?;
+        self.source
+            .cache()
+            .pin(&self.scope, id)?
+            .filter(|it| !it.is_text_only())
+            .ok_or_else(evicted)
+    }
+
+    /// The states that were stored under a prefix, newest first.
+    pub fn find(&self, prefix: PrefixKey, limit: usize) -> Result<Vec<StateId>> {
+        self.source.cache().find(&self.scope, self.scope.prefix(prefix), limit)
+    }
+
+    /// Hands the checked bytes of each of `pieces` to `sink`, with its index, in any order and
+    /// perhaps from several threads. Gives the slowest tier that it used.
+    pub fn read(
+        &self,
+        state: &PinnedState,
+        pieces: &[PieceRef],
+        sink: &(dyn Fn(usize, &[u8]) + Sync),
+    ) -> Result<Tier> {
+        let _open = self.disk().enter()?;
+        if state.is_text_only() {
+            return Err(evicted());
+        }
+        let deliver = |at: usize, bytes: &[u8]| {
+            if bytes.len() as u64 != pieces[at].bytes {
+                return Err(Flaw::Damaged("it has another size").about("a piece of the state"));
+            }
+            sink(at, bytes);
+            Ok(())
+        };
+        match self.source.cache().read(state, pieces, &deliver)? {
+            (tier, lacking) if lacking.is_empty() => Ok(tier),
+            (_, lacking) => {
+                self.source.fetch(state, pieces, lacking, &deliver).map(|()| Tier::Remote)
+            }
+        }
+    }
+}

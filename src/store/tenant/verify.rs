@@ -1,0 +1,140 @@
+//! Checking a tenant's snapshots, and mending what can be mended.
+
+use std::collections::{HashMap, HashSet};
+
+use super::TenantStore;
+use super::inspect::BATCH;
+use crate::domain::{ConversationId, Error, ErrorKind, Result, Selector};
+use crate::store::disk::{Commit, Purpose};
+use crate::store::format::{Key, Record};
+
+/// How many sound pieces a check remembers, so that shared ones are read once.
+const REMEMBERED: usize = 1 << 16;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Verified {
+    pub checked: u64,
+    pub damaged: Vec<Damaged>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Damaged {
+    pub conversation: ConversationId,
+    pub selector: Selector,
+    pub problem: String,
+}
+
+/// What a check has read so far.
+#[derive(Default)]
+struct Seen {
+    on_disk: HashMap<Key, Result<()>>,
+    sound_elsewhere: HashSet<Key>,
+}
+
+fn is_flaw(error: &Error) -> bool {
+    matches!(error.kind, ErrorKind::Corrupt | ErrorKind::Incompatible)
+}
+
+impl TenantStore {
+    /// Reads every snapshot's files wherever they are kept, and checks them. A damaged file
+    /// is reported, and written again if this replica has a good copy.
+    pub fn verify(&self, conversation: Option<&ConversationId>) -> Result<Verified> {
+        let (mut verified, mut seen) = (Verified::default(), Seen::default());
+        let mut check = |it: &ConversationId| self.check_conversation(it, &mut verified, &mut seen);
+        match conversation {
+            Some(conversation) => check(conversation)?,
+            None => self.each_conversation(check)?,
+        }
+        // A ledger that was found damaged waits to be written again.
+        let _open = self.disk().enter()?;
+        self.source.conversations().catch_up(self.scope.tenant);
+        Ok(verified)
+    }
+
+    fn each_conversation(
+        &self,
+        mut visit: impl FnMut(&ConversationId) -> Result<()>,
+    ) -> Result<()> {
+        let mut cursor = None;
+        loop {
+            let page = self.conversations(BATCH, cursor.as_deref())?;
+            page.items.iter().try_for_each(|summary| visit(&summary.conversation))?;
+            cursor = page.next_cursor;
+            if cursor.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn check_conversation(
+        &self,
+        conversation: &ConversationId,
+        verified: &mut Verified,
+        seen: &mut Seen,
+    ) -> Result<()> {
+        let checked = self.each_record(conversation, |record| {
+            verified.checked += 1;
+            match self.check(conversation, &record, seen) {
+                Err(error) if is_flaw(&error) => {
+                    let (conversation, selector) =
+                        (conversation.clone(), (&record.selector).into());
+                    verified.damaged.push(Damaged {
+                        conversation,
+                        selector,
+                        problem: error.message,
+                    });
+                    Ok(())
+                }
+                other => other,
+            }
+        });
+        checked.map_err(|error| match is_flaw(&error) {
+            true => error.kind.because(format!("in {:?}, {error}", conversation.as_str())),
+            false => error,
+        })
+    }
+
+    fn check(&self, conversation: &ConversationId, record: &Record, seen: &mut Seen) -> Result<()> {
+        let (disk, key) = (self.disk(), self.scope.state(record.state));
+        let _open = self.disk().enter()?;
+        if seen.on_disk.len() + seen.sound_elsewhere.len() > REMEMBERED {
+            *seen = Seen::default();
+        }
+        let pinned = self.source.conversations().view(
+            &self.conversation(conversation),
+            |edit, current| {
+                let still_there =
+                    edit.get(&record.selector)?.is_some_and(|it| it.state == record.state);
+                still_there
+                    .then(|| self.source.named(self.scope, record.state, false, current))
+                    .transpose()
+            },
+        )?;
+        let Some(pinned) = pinned else { return Ok(()) };
+        let mut outcome = Ok(());
+        for key in self.disk().index().state(key)?.iter().flat_map(|row| row.objects()) {
+            let is_expected = match disk.guarantee().keeps_saves() {
+                true => !pinned.dirty().contains_key(&key),
+                false => disk.index().bytes(key)?.is_some(),
+            };
+            if is_expected {
+                let read = || {
+                    disk.read(key, "a file of the snapshot", |_| ())?;
+                    disk.note_sound(self.scope.tenant, key)
+                };
+                outcome = outcome.and(seen.on_disk.entry(key).or_insert_with(read).clone());
+            }
+        }
+        outcome = self.source.verify(&pinned, &mut seen.sound_elsewhere).and(outcome);
+        if outcome.is_err()
+            && let Err(error) = self.source.cache().commit(&mut Commit::new(
+                self.scope,
+                Purpose::Foreground,
+                vec![pinned],
+            ))
+        {
+            tracing::debug!(%error, "a damaged snapshot has no good copy");
+        }
+        outcome
+    }
+}
