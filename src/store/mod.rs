@@ -33,7 +33,6 @@ mod tests {
 mod upkeep;
 
 pub use cache::WritePolicy;
-pub use conversations::Arrival;
 pub use format::read_keys;
 pub use open::Store;
 pub use policy::naming::{SaveAs, TurnEnd};

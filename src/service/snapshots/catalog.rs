@@ -113,7 +113,7 @@ impl Snapshots {
 
     pub async fn delete_conversation(&self, conversation: ConversationId) -> Result<Deleted> {
         self.service.registry.unstage(&self.tenant, &conversation);
-        
+
         self.delete(move |store| store.delete_conversation(&conversation)).await
     }
 

@@ -149,7 +149,7 @@ impl Outcome {
     fn put(&self, store: &TenantStore, cut: Cut) -> Result<PinnedState> {
         let policy = if self.is_probe() { WritePolicy::IfNamed } else { WritePolicy::Behind };
         let turn = self.run.lock.as_ref().and_then(|lock| lock.turn.as_ref());
- store.put(self.state(&cut), cut.fresh, policy, turn)
+        store.put(self.state(&cut), cut.fresh, policy, turn)
     }
 
     fn state(&self, cut: &Cut) -> State {

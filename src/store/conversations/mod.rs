@@ -10,7 +10,7 @@ use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 use weak_table::WeakValueHashMap;
 
-pub use self::conversation::{Conversation, Current, Epoch, Arrival};
+pub use self::conversation::{Arrival, Conversation, Current, Epoch};
 use super::cache::Cache;
 use super::disk::{Commit, Committed, Disk, Purpose};
 use super::format::{Key, Ledger, Link, Manifest, Record, Scope, decode_page};

@@ -7,13 +7,12 @@ use std::ops::Range;
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use twox_hash::{XxHash3_64, XxHash3_128};
 
-use super::identity::Secret;
+use super::preamble::{Flaw, check_preamble, preamble};
 use super::{Key, Scope};
-use crate::domain::{Error, ErrorKind, Tenant};
+use crate::domain::Tenant;
 use crate::sys::random_bytes;
 
-const MAGIC: &[u8; 8] = b"SNAPSERV";
-const VERSION: u16 = 1;
+pub type Secret = [u8; 32];
 
 pub const HEADER_BYTES: usize = 88;
 const KIND: usize = 12;
@@ -33,50 +32,6 @@ pub enum Kind {
     Page = 4,
     Ledger = 5,
     Collection = 6,
-}
-
-/// Why stored bytes cannot be used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flaw {
-    Missing,
-    Damaged(&'static str),
-    Version(u16),
-}
-
-impl Flaw {
-    pub fn about(self, what: &str) -> Error {
-        let way_out = "send `rebuild: true` to recompute the state, or delete it";
-        match self {
-            Self::Missing => ErrorKind::Corrupt.because(format!("{what} is missing; {way_out}")),
-            Self::Damaged(how) => {
-                ErrorKind::Corrupt.because(format!("{what} is damaged ({how}); {way_out}"))
-            }
-            Self::Version(found) => ErrorKind::Incompatible.because(format!(
-                "{what} has `format_version` {found} and this build reads {VERSION}; \
-                 use the newer snapserve that wrote it"
-            )),
-        }
-    }
-}
-
-/// How every file starts. The version is repeated, inverted, to tell damage from a newer format.
-pub fn preamble() -> [u8; 12] {
-    let mut bytes = [0; 12];
-    bytes[..8].copy_from_slice(MAGIC);
-    bytes[8..10].copy_from_slice(&VERSION.to_le_bytes());
-    bytes[10..].copy_from_slice(&(!VERSION).to_le_bytes());
-    bytes
-}
-
-pub fn check_preamble(file: &[u8]) -> Result<(), Flaw> {
-    let Some(&[a, b, c, d]) = file.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk()) else {
-        return Err(Flaw::Damaged("it does not start with snapserve's magic number"));
-    };
-    match u16::from_le_bytes([a, b]) {
-        version if version != !u16::from_le_bytes([c, d]) => Err(Flaw::Damaged("bad version")),
-        VERSION => Ok(()),
-        version => Err(Flaw::Version(version)),
-    }
 }
 
 /// What a file says of itself, before any check.

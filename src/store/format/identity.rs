@@ -9,12 +9,10 @@ use base64::Engine;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::envelope::cipher;
+use super::envelope::{Secret, cipher};
 use super::{Flaw, Key, check_preamble, decode, encode, preamble};
 use crate::domain::{Error, ErrorKind, Result};
 use crate::sys::{decode_text, random_bytes};
-
-pub type Secret = [u8; 32];
 
 /// Not the preamble, which changes with the version while the secret stays.
 const WRAP_LABEL: &str = "snapserve 1 wrapped secret";

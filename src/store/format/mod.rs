@@ -13,15 +13,17 @@ mod identity;
 mod key;
 mod ledger;
 mod manifest;
+mod preamble;
 #[cfg(test)]
 mod tests;
 
 pub use codec::{decode, decode_foreign, encode};
 pub use collection::{Collection, Phase};
-pub use envelope::{Flaw, HEADER_BYTES, Header, Kind, Vault, check_preamble, preamble};
-pub use identity::{Identity, Secret, read_keys};
+pub use envelope::{HEADER_BYTES, Header, Kind, Secret, Vault};
+pub use identity::{Identity, read_keys};
 pub use key::{Key, Scope};
 pub use ledger::{
     Head, Ledger, Link, Pages, Record, StoredSelector, decode_page, hash_tokens, remember,
 };
-pub use manifest::{Manifest, ReadText};
+pub use manifest::Manifest;
+pub use preamble::{Flaw, check_preamble, preamble};

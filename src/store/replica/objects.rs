@@ -11,8 +11,8 @@ use super::paths::object_path;
 use crate::domain::{PieceId, PieceRef, Result};
 use crate::store::cache::Deliver;
 use crate::store::format::{Flaw, Header, Key, Kind, Manifest};
-use crate::store::state::{Bytes, Life, PinnedState};
 use crate::store::source::Source;
+use crate::store::state::{Bytes, Life, PinnedState};
 
 use crate::sys::in_parallel;
 

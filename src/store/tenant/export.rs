@@ -12,8 +12,8 @@ use crate::domain::{ConversationId, Result, Selector, StateId};
 use crate::store::conversations::Current;
 use crate::store::format::archive::{Frame, Name, unwritable, write_frame};
 use crate::store::format::{Manifest, Record, preamble};
-use crate::store::state::PinnedState;
 use crate::store::policy::naming::Edit;
+use crate::store::state::PinnedState;
 
 pub struct Export {
     store: TenantStore,

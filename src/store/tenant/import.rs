@@ -14,8 +14,8 @@ use crate::store::disk::{Commit, Purpose};
 use crate::store::format::archive::{Frame, Name, invalid, read_bytes, read_frame, unreadable};
 use crate::store::format::{Flaw, Key, Record, StoredSelector, check_preamble, preamble};
 use crate::store::locks::Pin;
-use crate::store::state::{Intent, PinnedState};
 use crate::store::policy::naming::{head_at, record_of};
+use crate::store::state::{Intent, PinnedState};
 
 const MAX_PIECE_BYTES: u64 = 4 << 30;
 const MAX_STATES: usize = 200_000;

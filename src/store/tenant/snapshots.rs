@@ -9,8 +9,8 @@ use crate::store::cache::Ancestors;
 use crate::store::conversations::Current;
 use crate::store::disk::Purpose;
 use crate::store::format::{Record, StoredSelector, decode_foreign, encode};
-use crate::store::state::PinnedState;
 use crate::store::policy::naming::{Edit, SaveAs, snapshot_id};
+use crate::store::state::PinnedState;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Deleted {

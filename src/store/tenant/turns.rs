@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::TenantStore;
 use crate::domain::{ConversationId, Error, ErrorKind, Result, StateId};
 use crate::store::cache::Ancestors;
-use crate::store::conversations::{Conversation, Current, Epoch, Arrival};
+use crate::store::conversations::{Arrival, Conversation, Current, Epoch};
 use crate::store::policy::naming::{Edit, TurnEnd, head_of};
 use crate::store::state::PinnedState;
 

@@ -2,7 +2,7 @@
 
 use super::support::*;
 use crate::domain::ErrorKind::NotFound;
-use crate::store::SaveAs;
+use crate::store::{SaveAs, WritePolicy};
 
 #[test]
 fn deleting_a_conversation_leaves_no_trace_of_it_in_any_file() {
@@ -59,7 +59,10 @@ fn a_delete_voids_the_turn_that_is_running() {
         let (tenant, c) = (&it.tenant, name("c"));
         let head = tenant.chat("c", "secret");
         let running = tenant.begin_turn(tenant.arrive(&c)).unwrap();
-        let put = || tenant.cache(Some(&head), Some("c"), "more");
+        let put = || {
+            let (state, fresh) = extend(Some(&head), Some("c"), "more");
+            tenant.put(state, fresh, WritePolicy::Behind, Some(&running)).unwrap()
+        };
         let early = put_first.then(put);
         tenant.delete_conversation(&c).unwrap();
         let state = early.unwrap_or_else(put);
