@@ -15,9 +15,10 @@ from .process import Failure, program
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument(
-        "llama_server", type=program, help="built natively, as docs/performance.md says"
+        "llama_server", nargs="?", type=program, help="built natively, as docs/performance.md says"
     )
     parser.add_argument("--snapserve", type=program, default=SNAPSERVE)
+    parser.add_argument("--baseline", type=program, help="another snapserve, to compare with")
     parser.add_argument("--threads", type=int, default=2, help="for both servers (default: 2)")
     parser.add_argument(
         "--folder",
@@ -29,10 +30,15 @@ def arguments() -> argparse.Namespace:
         "--only",
         nargs="*",
         choices=experiments.NAMES,
-        default=experiments.NAMES,
+        default=experiments.FOR_THE_PAGE,
         help="run these, and keep the other figures of the last run",
     )
-    return parser.parse_args()
+    given = parser.parse_args()
+    if not given.llama_server and set(given.only) - experiments.WITHOUT_LLAMA_SERVER:
+        parser.error("these experiments need the path of llama-server")
+    if "baseline" in given.only and not given.baseline:
+        parser.error("--only baseline needs --baseline")
+    return given
 
 
 def main() -> None:
@@ -40,6 +46,7 @@ def main() -> None:
     lab = Lab(
         snapserve=given.snapserve,
         llama_server=given.llama_server,
+        baseline=given.baseline,
         threads=given.threads,
         cache=given.folder / "models",
         scratch=given.folder / "stores",
@@ -51,6 +58,8 @@ def main() -> None:
         record.write_text(json.dumps(results))
         medians = (f"{label} {statistics.median(it):.4g}" for label, it in samples.items())
         print(f"[{time.monotonic() - began:4.0f} s] {key}: {', '.join(medians)}", flush=True)
+    if given.only and set(given.only) <= set(experiments.PRINTED):
+        return
     if missing := page.missing(results):
         print(f"The manual is unchanged, because these have never run: {' '.join(missing)}")
     else:

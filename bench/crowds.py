@@ -41,14 +41,15 @@ def streams(arena: Arena, start: Conversation, count: int, rounds: int) -> Sampl
 
 
 def take_turn(
-    arena: Arena, server: Server, before: Conversation, slot: int, reply: int
+    arena: Arena, server: Server, before: Conversation, slot: int, reply: int, save: bool = True
 ) -> Conversation:
     """Brings a conversation back, answers it and saves it. snapserve restores by itself."""
     if isinstance(server, Peer):
         server.load(before, slot)
     prompt = before.tokens + arena.lab.tokens(NEW_TOKENS)
     answer = server.complete(before.name, prompt, NEW_TOKENS + 1, reply, slot)
-    server.save(before.name, slot)
+    if save:
+        server.save(before.name, slot)
     return Conversation(before.name, prompt + answer)
 
 
@@ -62,15 +63,16 @@ def branches(
     return [take_turn(arena, server, fork, 0, 1) for fork in forks]
 
 
-def sixteen(arena: Arena, start: Conversation, rounds: int) -> Samples:
+def sixteen(arena: Arena, start: Conversation, rounds: int, save: bool = True) -> Samples:
     """Turns a second. Two clients go round eight conversations each, on two slots."""
-    arena.ours.start("--max-running-requests", "2")
+    for build in arena.builds:
+        build.start("--max-running-requests", "2")
 
     def trial(server: Server, conversations: list[Conversation]) -> float:
         def client(slot: int) -> None:
             for index in range(slot, len(conversations), 2):
                 conversations[index] = take_turn(
-                    arena, server, conversations[index], slot, REPLY_TOKENS
+                    arena, server, conversations[index], slot, REPLY_TOKENS, save
                 )
 
         server.vacate()

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from . import crowds, fleet, growth, turns
+from . import crowds, durability, fleet, growth, turns
+from .durability import compared
 from .lab import Lab, Samples
 
 LENGTH = 4000
@@ -50,14 +51,44 @@ ALONE: dict[str, Callable[[Lab], Results]] = {
     "scale": lambda lab: iter([("scale", growth.scale(lab, STORE_SIZES, rounds=21))]),
 }
 
-NAMES = [*SHARED, *ALONE]
+
+def against_baseline(lab: Lab) -> Results:
+    arena = turns.Arena(lab, lab.smollm2, [])
+    start, _ = arena.prefill("start", LENGTH, None)
+    steps: dict[str, Callable[[], Samples]] = {
+        "turn": lambda: durability.named_turns(arena, start, rounds=61),
+        "save": lambda: arena.saves(start, rounds=21),
+        "resumed": lambda: durability.resumed_turns(arena, start, rounds=21),
+        # Without saves, which would make a turn durable on any build.
+        "sixteen": lambda: crowds.sixteen(arena, start, rounds=5, save=False),
+    }
+    return ((f"baseline/{name}", compared(step(), "baseline")) for name, step in steps.items())
+
+
+def hybrid_save(lab: Lab) -> Results:
+    arena = turns.Arena(lab, lab.hybrid, ["default"])
+    start, _ = arena.prefill("start", LENGTHS[0], None)
+    yield "hybrid-save", compared(arena.saves(start, rounds=15), "default")
+
+
+# These only print their results. The page has no table for them.
+PRINTED: dict[str, Callable[[Lab], Results]] = {
+    "baseline": against_baseline,
+    "hybrid-save": hybrid_save,
+    "long": lambda lab: iter([("long", durability.long_conversation(lab, 2000, rounds=21))]),
+    "idle": lambda lab: iter([("idle", durability.crowded_disk(lab, clients=60, follow_ups=5))]),
+}
+
+FOR_THE_PAGE = [*SHARED, *ALONE]
+NAMES = [*FOR_THE_PAGE, *PRINTED]
+WITHOUT_LLAMA_SERVER = {"baseline", "long", "idle"}
 
 
 def run(lab: Lab, wanted: list[str]) -> Results:
     if any(name in wanted for name in SHARED):
         with lab.experiment():
             yield from shared(lab, wanted)
-    for name, experiment in ALONE.items():
+    for name, experiment in (ALONE | PRINTED).items():
         if name in wanted:
             with lab.experiment():
                 yield from experiment(lab)

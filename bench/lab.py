@@ -58,6 +58,8 @@ class Lab:
     # Emptied after each experiment.
     scratch: Path
     llama_server: Path = Path("llama-server")
+    # Another snapserve binary, for the experiments that compare two.
+    baseline: Path | None = None
     random: Random = field(default_factory=lambda: Random(0))
     calls: Iterator[int] = field(default_factory=itertools.count)
     running: ExitStack = field(default_factory=ExitStack)
@@ -73,6 +75,14 @@ class Lab:
         server = Ours(self.snapserve, str(model), self.threads, self.scratch / folder, self.cache)
         self.running.callback(server.stop)
         return server
+
+    def builds(self, model: Path) -> list[Ours]:
+        """snapserve, and the baseline if there is one."""
+        servers = [self.ours(model)]
+        if self.baseline:
+            servers.append(replace(self, snapserve=self.baseline).ours(model, "baseline"))
+            servers[-1].name = "baseline"
+        return servers
 
     def peer(self, model: Path, setting: str) -> Peer:
         server = Peer(self.llama_server, model, self.threads, self.scratch / setting, setting)
@@ -97,6 +107,12 @@ class Lab:
         path = self.cache / "hybrid.gguf"
         if not path.exists():
             models.write_hybrid(path, self.smollm2)
+        return path
+
+    def tiny_hybrid(self, vocabulary: int = models.TINY.vocabulary) -> Path:
+        path = self.cache / f"tiny-hybrid-{vocabulary}.gguf"
+        if not path.exists():
+            models.write_hybrid(path, self.smollm2, replace(models.TINY, vocabulary=vocabulary))
         return path
 
     def small(self, heads: int) -> Path:

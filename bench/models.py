@@ -93,6 +93,8 @@ class HybridShape:
 
 # Granite 4.0 H 350M: 28 Mamba2 layers and 4 attention layers.
 GRANITE = HybridShape(768, 2048, 32, {10, 13, 17, 27}, key_heads=4, state=128, vocabulary=100_352)
+# All its tokens but one are single bytes, so a chat has one tokenisation.
+TINY = HybridShape(64, 64, 3, {1}, key_heads=1, state=32, vocabulary=253)
 
 
 def write_hybrid(path: Path, donor: Path, shape: HybridShape = GRANITE) -> None:

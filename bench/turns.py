@@ -20,10 +20,13 @@ class Arena:
 
     def __init__(self, lab: Lab, model: Path, settings: list[str]) -> None:
         self.lab, self.model = lab, model
-        self.ours = lab.ours(model)
-        self.ours.start(*ONE_SLOT)
+        # It is measured against llama-server in these settings, or else against the baseline.
+        self.builds = [lab.ours(model)] if settings else lab.builds(model)
+        self.ours = self.builds[0]
+        for build in self.builds:
+            build.start(*ONE_SLOT)
         self.peers = [lab.peer(model, setting) for setting in settings]
-        self.servers: list[Server] = [self.ours, *self.peers]
+        self.servers: list[Server] = [*self.builds, *self.peers]
         # A server's first pass touches its weights and buffers.
         for server in self.servers:
             server.complete("warm-up", lab.tokens(64), 64, 1, 0)
@@ -108,7 +111,7 @@ class Arena:
 
     def saves(self, start: Conversation, rounds: int) -> Samples:
         """A save follows its turn at once. Bytes are all that the process wrote for both."""
-        servers: list[Server] = [self.ours, self.peers[0]]
+        servers = self.servers[:2]
         name = f"{start.name}-saved"
         tokens = {server.name: self.lab.branch(server, start, name).tokens for server in servers}
         written: Samples = {f"{server.name}/bytes": [] for server in servers}
