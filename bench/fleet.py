@@ -51,11 +51,19 @@ def start_bucket(lab: Lab) -> str:
     bucket = f"http://127.0.0.1:{ports['filer']}/buckets/bench/"
     for _ in range(300):
         with suppress(OSError):
-            urlopen(Request(f"{bucket}ready", b"bytes", method="PUT"), timeout=10).close()
             socket.create_connection(("127.0.0.1", ports["s3"])).close()
+            # Its first few writes can stall for longer than a server waits.
+            for _ in range(3):
+                urlopen(Request(f"{bucket}ready", bytes(4096), method="PUT"), timeout=30).close()
             return f"http://127.0.0.1:{ports['s3']}"
         time.sleep(0.2)
     raise Failure("SeaweedFS did not start")
+
+
+def bucket_environment(endpoint: str) -> dict[str, str]:
+    """None of the caller's own cloud settings may reach a server."""
+    own = {name: it for name, it in os.environ.items() if not name.startswith("AWS_")}
+    return own | CREDENTIALS | {"AWS_ENDPOINT_URL": endpoint}
 
 
 class Store:
@@ -94,9 +102,7 @@ class Store:
 
 
 def costs(lab: Lab, length: int, rounds: int) -> Samples:
-    # None of the caller's own cloud settings may reach these servers.
-    environment = {name: it for name, it in os.environ.items() if not name.startswith("AWS_")}
-    environment |= CREDENTIALS | {"AWS_ENDPOINT_URL": start_bucket(lab)}
+    environment = bucket_environment(start_bucket(lab))
     key_file, prompt = lab.scratch / "store.key", lab.tokens(length - 1)
     key_file.write_text(secrets.token_hex(32))
     with mock.patch.dict(os.environ, environment, clear=True):

@@ -57,18 +57,26 @@ class Process:
         self.log = folder.with_suffix(".log")
         self.child: subprocess.Popen[bytes] | None = None
         self.port = 0
+        self.environment: dict[str, str] | None = None
         folder.mkdir(parents=True, exist_ok=True)
 
-    def start(self, *flags: str) -> float:
-        """Starts it anew, and returns the seconds until it was healthy."""
+    def launch(self, *flags: str) -> subprocess.Popen[bytes]:
         self.stop()
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         command = [*self.command, *flags, "--host", "127.0.0.1", "--port", str(self.port)]
-        began = time.perf_counter()
         with self.log.open("ab") as log:
-            self.child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        while self.child.poll() is None and time.perf_counter() < began + PATIENCE_SECONDS:
+            self.child = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self.environment
+            )
+        return self.child
+
+    def start(self, *flags: str) -> float:
+        """Starts it anew, and returns the seconds until it was healthy."""
+        self.stop()
+        began = time.perf_counter()
+        child = self.launch(*flags)
+        while child.poll() is None and time.perf_counter() < began + PATIENCE_SECONDS:
             if self.is_healthy():
                 return time.perf_counter() - began
             time.sleep(0.01)
@@ -91,21 +99,20 @@ class Process:
                 child.kill()
 
     @contextmanager
-    def request(self, path: str, body: Json | bytes | None) -> Iterator[HTTPResponse]:
+    def request(
+        self, path: str, body: Json | bytes | None, key: str | None = None, method: str = "POST"
+    ) -> Iterator[HTTPResponse]:
         with closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)) as link:
-            if body is None:
-                link.request("GET", path)
-            else:
-                link.request(
-                    "POST", path, body if isinstance(body, bytes) else json.dumps(body).encode()
-                )
+            data = json.dumps(body).encode() if isinstance(body, dict) else body
+            headers = {"Authorization": f"Bearer {key}"} if key else {}
+            link.request("GET" if body is None else method, path, data, headers)
             response = link.getresponse()
             if response.status != 200:
                 raise Refused(f"{self.name} {path}", response.status, response.read())
             yield response
 
-    def call(self, path: str, body: Json | bytes | None = None) -> Json:
-        with self.request(path, body) as response:
+    def call(self, path: str, body: Json | bytes | None = None, key: str | None = None) -> Json:
+        with self.request(path, body, key) as response:
             reply: Json = json.loads(response.read() or "{}")
             return reply
 

@@ -1,5 +1,6 @@
 """Keeps a server under mixed traffic and faults, and fails on a wrong answer, a lost save, an error
-that the manual does not promise, or growth."""
+that the manual does not promise, or growth. With --history it kills the server itself instead, and
+fails if anything that a client was told is lost or applied twice."""
 
 import argparse
 import sys
@@ -11,17 +12,15 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from threading import Event
 
-from .. import models
 from ..lab import DEV_CACHE, SNAPSERVE, Lab
 from ..process import Failure, Process, expect, program
+from . import kills
 from .client import Client, total
 from .faults import Disk, Faults
 from .levels import SPARED, STRETCHES, Levels
 from .oracle import TOLERANCE, Oracle
 
 CLIENTS, ACTIONS_A_SECOND, SECONDS_BETWEEN_FAULTS = 6, 2, 5
-# All its tokens but one are single bytes, so a chat has one tokenisation, here and in the oracle.
-SHAPE = models.HybridShape(64, 64, 3, {1}, key_heads=1, state=32, vocabulary=253)
 # More clients than slots, and budgets so small that every tier is used and evicted from.
 FLAGS = ["--enable-memory-saver", "--max-warm-memory-gb", "0.006", "--max-disk-gb", "0.05"]
 DISK_MEGABYTES = 96
@@ -31,6 +30,10 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
     parser.add_argument("--snapserve", type=program, default=SNAPSERVE)
     parser.add_argument("--minutes", type=float, default=30, help="(default: 30)")
+    history = parser.add_argument_group("the history check")
+    history.add_argument("--history", nargs="*", choices=kills.SETUPS, help="(default: both)")
+    history.add_argument("--kills", type=int, default=1000, help="for each (default: 1000)")
+    history.add_argument("--seed", type=int, default=0, help="(default: 0)")
     return parser.parse_args()
 
 
@@ -85,8 +88,7 @@ def listed(tally: Counter[str]) -> str:
 
 
 def soak(lab: Lab, minutes: float) -> None:
-    model = lab.scratch / "hybrid.gguf"
-    models.write_hybrid(model, lab.smollm2, SHAPE)
+    model = lab.tiny_hybrid()
     disk = Disk(lab.scratch / "disk", DISK_MEGABYTES)
     server, oracle = lab.ours(model, "disk/store"), Oracle(lab.ours(model, "oracle"))
     server.log = lab.scratch / "server.log"
@@ -108,12 +110,26 @@ def soak(lab: Lab, minutes: float) -> None:
     delete_everything(server)
 
 
+def check_history(lab: Lab, setups: list[str], count: int, seed: int) -> None:
+    violations = 0
+    for setup in setups:
+        with lab.running:
+            violations += kills.check(lab, setup, count, seed)
+    if violations:
+        raise Failure(f"{violations} violations")
+
+
 def main() -> None:
-    given, scratch = arguments(), Path(tempfile.mkdtemp(prefix="snapserve-soak-"))
+    given = arguments()
+    # Not in /tmp, which may be no real disk.
+    scratch = Path(tempfile.mkdtemp(prefix="soak-", dir=DEV_CACHE))
     lab = Lab(given.snapserve, 1, DEV_CACHE / "bench" / "models", scratch)
     try:
         with lab.running:
-            soak(lab, given.minutes)
+            if given.history is None:
+                soak(lab, given.minutes)
+            else:
+                check_history(lab, given.history or kills.SETUPS, given.kills, given.seed)
     except Failure as failure:
         sys.exit(f"soak: {failure}\nThe logs are in {scratch}")
     print(f"\nPassed. The logs are in {scratch}")
