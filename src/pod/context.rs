@@ -7,7 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -40,12 +41,42 @@ async fn stand_by() -> anyhow::Result<()> {
     // As process 1 of a container, it would ignore a signal that has no handler.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut child_ended = signal(SignalKind::child())?;
     let context = ContextFile { env: allowed(|name| env::var(name).ok()) };
     ControlDir { path: path.into() }.write(RESTORE_CONTEXT, &serde_json::to_vec(&context)?)?;
     tracing::info!("standing by for the snapshot agent to restore into this pod");
-    tokio::select! {
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
+
+    // The clone is left to process 1, whose exit would kill it before it had drained.
+    let (mut stopping, mut clean) = (false, true);
+    loop {
+        tokio::select! {
+            _ = terminate.recv() => signal_children(Signal::TERM),
+            _ = interrupt.recv() => signal_children(Signal::INT),
+            _ = child_ended.recv(), if stopping => {}
+        }
+        stopping = true;
+        loop {
+            match wait(WaitOptions::NOHANG) {
+                Ok(Some((_, status))) => clean &= status.exit_status() == Some(0),
+                Ok(None) => break,
+                // No child is left.
+                Err(_) => {
+                    ensure!(
+                        clean,
+                        "the restored server did not stop cleanly; its log has the cause"
+                    );
+                    return Ok(());
+                }
+            }
+        }
+    }
+}
+
+/// Not the whole container: the clone needs its worker while it drains.
+fn signal_children(signal: Signal) {
+    let children = fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
+    for child in children.split_whitespace().filter_map(|id| Pid::from_raw(id.parse().ok()?)) {
+        kill_process(child, signal).ok();
     }
 }
 

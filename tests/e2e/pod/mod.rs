@@ -4,6 +4,7 @@ mod agent;
 mod criu;
 mod forward_passes;
 mod memory_saver;
+mod standby;
 
 use std::collections::HashSet;
 use std::fs;
