@@ -1,5 +1,5 @@
-//! What the store asks of an object store. Every call blocks, and has a deadline. A call that
-//! fails may still have taken effect.
+//! What the store asks of an object store. Every call blocks, and fails if it stalls. A call
+//! that fails may still have taken effect.
 
 use crate::domain::Result;
 

@@ -1,16 +1,17 @@
 //! An S3-compatible bucket. It has a runtime of its own, so that no connection outlives the store.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{
-    BackoffConfig, Error as S3Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
-    UpdateVersion,
+    BackoffConfig, ClientConfigKey, Error as S3Error, ObjectStore, ObjectStoreExt, PutMode,
+    RetryConfig, UpdateVersion,
 };
 use parking_lot::RwLock;
 use tokio::runtime::{Builder, Runtime};
@@ -19,18 +20,26 @@ use super::bucket::{Bucket, Condition, Entry, Tag};
 use crate::domain::{Error, ErrorKind, Result};
 use crate::sys::read_text;
 
-/// For one call, its retries included, before the allowance for its bytes.
-const DEADLINE: Duration = Duration::from_secs(5);
-const SLOWEST_BYTES_A_SECOND: u64 = 2 << 20;
+/// How long the bucket may be silent.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Ends an upload that is never answered by a bucket that answers others.
+const SLOWEST_BYTES_A_SECOND: u64 = 16 << 10;
+/// Collection trusts a ledger to land within its window.
+const LONGEST_CONDITIONAL_WRITE: Duration = Duration::from_secs(30);
+/// Written during a long upload, and never read.
+const PROBE: &str = "probe";
 
-type Variables = HashMap<String, String>;
-type Client = PrefixStore<AmazonS3>;
+/// In order, so that of two names for one setting the same one always wins.
+type Variables = BTreeMap<String, String>;
+
+struct Client {
+    /// Gives up on a reply whose bytes stop coming.
+    reader: PrefixStore<AmazonS3>,
+    /// Does not, because that clock also runs while a request is being sent.
+    writer: PrefixStore<AmazonS3>,
+}
 
 pub struct S3(RwLock<Option<(Runtime, Client)>>);
-
-fn deadline(bytes: u64) -> Duration {
-    DEADLINE + Duration::from_secs(bytes / SLOWEST_BYTES_A_SECOND)
-}
 
 fn misconfigured(problem: impl std::fmt::Display) -> Error {
     ErrorKind::InvalidRequest.because(format!("--snapshot-remote: {problem}"))
@@ -54,9 +63,9 @@ fn explain(error: S3Error) -> Error {
     })
 }
 
-/// Fills in keys from an AWS credentials file. Without any, the client would ask the cloud's
-/// metadata address, which it may do only when told to.
-fn find_credentials(variables: &mut Variables) -> Result<()> {
+/// The profile in an AWS credentials file, if the keys are to come from there. Without any, the
+/// client would ask the cloud's metadata address, which it may do only when told to.
+fn profile(variables: &Variables) -> Result<Variables> {
     let has = |names: &[&str]| names.iter().all(|name| variables.contains_key(*name));
     let is = |name: &str, value: &str| {
         variables.get(name).is_some_and(|it| it.eq_ignore_ascii_case(value))
@@ -64,27 +73,31 @@ fn find_credentials(variables: &mut Variables) -> Result<()> {
     if has(&["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"])
         || has(&["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"])
     {
-        return Ok(());
+        return Ok(Variables::new());
     }
     let from_platform = has(&["AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"])
         || has(&["AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"])
         || is("AWS_EC2_METADATA_DISABLED", "false")
         || is("AWS_SKIP_SIGNATURE", "true");
+    let no_keys =
+        |problem: &str| from_platform.then(Variables::new).ok_or_else(|| misconfigured(problem));
     let usual = variables.get("HOME").map(|home| PathBuf::from(home).join(".aws/credentials"));
     let named = variables.get("AWS_SHARED_CREDENTIALS_FILE").map(PathBuf::from);
     let Some(file) = named.or(usual.filter(|file| file.exists())) else {
-        return if from_platform {
-            Ok(())
-        } else {
-            Err(misconfigured(
-                "no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or \
-                 AWS_SHARED_CREDENTIALS_FILE, or AWS_EC2_METADATA_DISABLED=false to ask the \
-                 instance's metadata service",
-            ))
-        };
+        return no_keys(
+            "no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or \
+             AWS_SHARED_CREDENTIALS_FILE, or AWS_CONTAINER_CREDENTIALS_FULL_URI and \
+             AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE, or AWS_EC2_METADATA_DISABLED=false to ask \
+             the instance's metadata service",
+        );
     };
-    let text = read_text(&file)
-        .map_err(|error| misconfigured(format_args!("cannot read {}: {error}", file.display())))?;
+    let text = match read_text(&file) {
+        // The manifests name a file whether or not the Secret has one.
+        Err(error) if error.kind() == io::ErrorKind::NotFound && from_platform => String::new(),
+        read => {
+            read.map_err(|error| misconfigured(format!("cannot read {}: {error}", file.display())))?
+        }
+    };
     let profile = variables.get("AWS_PROFILE").map_or("default", String::as_str).to_owned();
     let section = text.lines().map(str::trim).skip_while(|line| *line != format!("[{profile}]"));
     let settings = section.skip(1).take_while(|line| !line.starts_with('['));
@@ -94,11 +107,25 @@ fn find_credentials(variables: &mut Variables) -> Result<()> {
         .collect();
     if !["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"].iter().all(|name| found.contains_key(*name))
     {
-        let problem = format!("{} has no keys for the profile {profile:?}", file.display());
-        return if from_platform { Ok(()) } else { Err(misconfigured(problem)) };
+        return no_keys(&format!("{} has no keys for the profile {profile:?}", file.display()));
     }
-    variables.extend(found);
-    Ok(())
+    Ok(found)
+}
+
+/// The variables' settings, and the profile's where no variable is about the same thing.
+fn settings(variables: Variables) -> Result<Vec<(Setting, String)>> {
+    let parse = |names: Variables| -> Vec<(Setting, String)> {
+        let known = |(name, value): (String, _)| Some((name.to_lowercase().parse().ok()?, value));
+        names.into_iter().filter_map(known).collect()
+    };
+    let subject = |setting: &Setting| match setting {
+        Setting::DefaultRegion => Setting::Region,
+        Setting::S3Endpoint => Setting::Endpoint,
+        other => *other,
+    };
+    let (mut filed, given) = (parse(profile(&variables)?), parse(variables));
+    filed.retain(|(setting, _)| given.iter().all(|(other, _)| subject(other) != subject(setting)));
+    Ok([filed, given].concat())
 }
 
 impl S3 {
@@ -107,30 +134,34 @@ impl S3 {
         let place =
             url.strip_prefix("s3://").ok_or_else(|| misconfigured("use s3://bucket/prefix"))?;
         let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
-        let mut variables: Variables = std::env::vars_os()
+        let variables: Variables = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
             .filter(|(name, value)| {
                 (name.starts_with("AWS_") || name == "HOME") && !value.is_empty()
             })
             .collect();
-        find_credentials(&mut variables)?;
+        let settings = settings(variables)?;
 
-        let is_plain = |(name, value): (&String, &String)| {
-            name.starts_with("AWS_ENDPOINT") && value.starts_with("http://")
+        let is_plain = |(setting, value): &(Setting, String)| {
+            matches!(setting, Setting::Endpoint | Setting::S3Endpoint)
+                && value.starts_with("http://")
         };
-        let mut builder = AmazonS3Builder::new().with_allow_http(variables.iter().any(is_plain));
-        for (name, value) in variables {
-            if let Ok(setting) = name.to_lowercase().parse() {
-                builder = builder.with_config(setting, value);
-            }
+        let mut builder = AmazonS3Builder::new().with_allow_http(settings.iter().any(is_plain));
+        for (setting, value) in settings {
+            builder = builder.with_config(setting, value);
         }
         let backoff =
             BackoffConfig { init_backoff: Duration::from_millis(50), ..Default::default() };
         let builder = builder
             .with_bucket_name(bucket)
-            .with_retry(RetryConfig { backoff, max_retries: 3, retry_timeout: DEADLINE })
+            .with_retry(RetryConfig { backoff, max_retries: 3, retry_timeout: PATIENCE })
             // The deadlines here are the ones that count.
-            .with_config("aws_timeout".parse().map_err(misconfigured)?, "1h");
+            .with_config(Setting::Client(ClientConfigKey::Timeout), "24h");
+        let silence = Setting::Client(ClientConfigKey::ReadTimeout);
+        let reader = builder.clone().with_config(silence, format!("{PATIENCE:?}"));
+        let reader = reader.build().map_err(misconfigured)?;
+        let writer = builder.with_credentials(reader.credentials().clone());
+        let writer = writer.build().map_err(misconfigured)?;
         let runtime = Builder::new_multi_thread()
             .worker_threads(2)
             .thread_name("store-bucket")
@@ -138,8 +169,8 @@ impl S3 {
             .build()
             .map_err(away)?;
         let prefix = Path::parse(prefix).map_err(misconfigured)?;
-        let client = PrefixStore::new(builder.build().map_err(misconfigured)?, prefix);
-        Ok(Self(RwLock::new(Some((runtime, client)))))
+        let [reader, writer] = [reader, writer].map(|it| PrefixStore::new(it, prefix.clone()));
+        Ok(Self(RwLock::new(Some((runtime, Client { reader, writer })))))
     }
 
     fn run<T>(&self, call: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
@@ -149,8 +180,20 @@ impl S3 {
     }
 }
 
-async fn within<T>(bytes: u64, call: impl Future<Output = T>) -> Result<T> {
-    let limit = deadline(bytes);
+impl Client {
+    /// Ends once the bucket takes no writes. An upload's own progress cannot be seen, because the
+    /// system buffers megabytes of it; the system does drop a connection that is stuck for 30 s.
+    async fn stalled(&self) -> Error {
+        loop {
+            tokio::time::sleep(PATIENCE).await;
+            if let Err(error) = within(PATIENCE, self.writer.put(&PROBE.into(), "?".into())).await {
+                return error;
+            }
+        }
+    }
+}
+
+async fn within<T>(limit: Duration, call: impl Future<Output = T>) -> Result<T> {
     tokio::time::timeout(limit, call)
         .await
         .map_err(|_| away(format_args!("no answer in {limit:?}")))
@@ -166,17 +209,19 @@ fn unless_absent<T>(outcome: Result<T, S3Error>) -> Result<Option<T>> {
 impl Bucket for S3 {
     fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Tag)>> {
         self.run(async |client| {
-            let Some(reply) = unless_absent(within(0, client.get(&path.into())).await?)? else {
+            let Some(reply) =
+                unless_absent(within(PATIENCE, client.reader.get(&path.into())).await?)?
+            else {
                 return Ok(None);
             };
-            let (size, tag) = (reply.meta.size, reply.meta.e_tag.clone().unwrap_or_default());
-            Ok(Some((within(size, reply.bytes()).await?.map_err(explain)?.into(), tag)))
+            let tag = reply.meta.e_tag.clone().unwrap_or_default();
+            Ok(Some((reply.bytes().await.map_err(explain)?.into(), tag)))
         })
     }
 
     fn head(&self, path: &str) -> Result<Option<Tag>> {
         self.run(async |client| {
-            let about = unless_absent(within(0, client.head(&path.into())).await?)?;
+            let about = unless_absent(within(PATIENCE, client.reader.head(&path.into())).await?)?;
             Ok(about.map(|about| about.e_tag.unwrap_or_default()))
         })
     }
@@ -189,9 +234,19 @@ impl Bucket for S3 {
                 PutMode::Update(UpdateVersion { e_tag: tag.cloned(), version: None })
             }
         };
+        let mut limit = PATIENCE + Duration::from_secs(bytes.len() as u64 / SLOWEST_BYTES_A_SECOND);
+        if mode != PutMode::Overwrite {
+            limit = limit.min(LONGEST_CONDITIONAL_WRITE);
+        }
         self.run(async |client| {
-            let (path, size) = (path.into(), bytes.len() as u64);
-            match within(size, client.put_opts(&path, bytes.into(), mode.into())).await? {
+            let path = path.into();
+            let upload = client.writer.put_opts(&path, bytes.into(), mode.into());
+            let outcome = tokio::select! {
+                biased;
+                outcome = within(limit, upload) => outcome?,
+                error = client.stalled() => return Err(error),
+            };
+            match outcome {
                 Err(S3Error::AlreadyExists { .. } | S3Error::Precondition { .. }) => Ok(false),
                 other => other.map(|_| true).map_err(explain),
             }
@@ -202,30 +257,34 @@ impl Bucket for S3 {
         self.run(async |client| {
             let folder = folder.into();
             let listing = match after {
-                "" => client.list(Some(&folder)),
-                _ => client.list_with_offset(Some(&folder), &after.into()),
+                "" => client.reader.list(Some(&folder)),
+                _ => client.reader.list_with_offset(Some(&folder), &after.into()),
             };
             let entries = listing.take(limit).map_ok(|about| Entry {
                 path: about.location.into(),
                 bytes: about.size,
                 tag: about.e_tag.unwrap_or_default(),
             });
-            within(0, entries.try_collect()).await?.map_err(explain)
+            entries.try_collect().await.map_err(explain)
         })
     }
 
     fn delete(&self, paths: &[String]) -> Result<()> {
         let paths: Vec<_> = paths.iter().map(|path| Ok(Path::from(path.as_str()))).collect();
         self.run(async |client| {
-            let outcomes = client.delete_stream(stream::iter(paths).boxed()).collect::<Vec<_>>();
-            within(0, outcomes).await?.into_iter().try_for_each(|it| unless_absent(it).map(drop))
+            let outcomes =
+                client.writer.delete_stream(stream::iter(paths).boxed()).collect::<Vec<_>>();
+            within(PATIENCE, outcomes)
+                .await?
+                .into_iter()
+                .try_for_each(|it| unless_absent(it).map(drop))
         })
     }
 
     fn close(&self) {
         if let Some((runtime, client)) = self.0.write().take() {
             drop(client);
-            runtime.shutdown_timeout(DEADLINE);
+            runtime.shutdown_timeout(PATIENCE);
         }
     }
 }
@@ -244,9 +303,7 @@ mod tests {
     use super::*;
 
     fn credentials(given: &[(&str, &str)]) -> Result<Variables> {
-        let mut variables =
-            given.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-        find_credentials(&mut variables).map(|()| variables)
+        profile(&given.iter().map(|&(name, value)| (name.into(), value.into())).collect())
     }
 
     #[test]
