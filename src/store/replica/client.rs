@@ -3,6 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -11,6 +12,7 @@ use super::paths::{IDENTITY, object_path};
 use crate::domain::{Error, ErrorKind, Result};
 use crate::store::disk::Disk;
 use crate::store::format::{Flaw, HEADER_BYTES, Identity, Key};
+use crate::sys::random_bytes;
 
 /// How many calls one operation makes at once.
 pub const CONNECTIONS: usize = 8;
@@ -43,11 +45,29 @@ impl Client {
     pub fn identity(&self, offer: &Identity) -> Result<(Identity, Tag)> {
         let mut found = self.bucket.get(IDENTITY)?;
         if found.is_none() {
-            self.bucket.put(IDENTITY, offer.to_bytes(), Condition::Is(None))?;
+            self.replace_identity(offer, None)?;
             found = self.bucket.get(IDENTITY)?;
         }
         let (bytes, tag) = found.ok_or_else(contended)?;
         Ok((Identity::from_bytes(&bytes).map_err(|flaw| flaw.about("the bucket's `format`"))?, tag))
+    }
+
+    /// Says false if another replica wrote first. Refuses a bucket that denies a met condition.
+    fn replace_identity(&self, new: &Identity, old: Option<&Tag>) -> Result<bool> {
+        // Writes that merely overlap may all be denied, so one denial proves nothing.
+        for _ in 0..6 {
+            if self.bucket.put(IDENTITY, new.to_bytes(), Condition::Is(old))? {
+                return Ok(true);
+            }
+            if self.bucket.get(IDENTITY)?.map(|(_, tag)| tag).as_ref() != old {
+                return Ok(false);
+            }
+            std::thread::sleep(Duration::from_millis(u8::from_le_bytes(random_bytes()).into()));
+        }
+        Err(ErrorKind::Unsupported.because(
+            "the bucket refuses a write whose If-Match or If-None-Match is met, as some do when \
+             an ETag is in quotes; use an object store with conditional writes",
+        ))
     }
 
     /// Refuses another store's bucket. One that is away is checked when it comes back.
@@ -82,9 +102,10 @@ impl Client {
                 ));
             }
         }
-        if !theirs.is_like(ours)
-            && !self.bucket.put(IDENTITY, ours.to_bytes(), Condition::Is(Some(&tag)))?
-        {
+        if theirs.is_like(ours) {
+            // Changes nothing. If another replica wrote first, its condition was honoured.
+            self.replace_identity(&theirs, Some(&tag))?;
+        } else if !self.replace_identity(ours, Some(&tag))? {
             return Err(contended());
         }
         Ok(())
