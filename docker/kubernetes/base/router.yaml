@@ -46,8 +46,9 @@ spec:
               value: snapserve-replicas.$(POD_NAMESPACE).svc.cluster.local
           ports:
             - {name: http, containerPort: 30000}
+            - {name: probe, containerPort: 30001}
           livenessProbe:
-            httpGet: {path: /router_health, port: http}
+            httpGet: {path: /router_health, port: probe}
           # A replica answers this one, so a new router takes no traffic before it has found them.
           startupProbe:
             httpGet: {path: /live, port: http}
@@ -58,7 +59,8 @@ spec:
               sleep: {seconds: 10}
           resources:
             requests: {cpu: 100m, memory: 256Mi}
-            limits: {memory: 2Gi}
+            # This goes with maxconn in haproxy.cfg.
+            limits: {memory: 5Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
