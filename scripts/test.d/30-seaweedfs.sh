@@ -9,6 +9,6 @@ if have weed; then
 elif have micromamba; then
     conda_install seaweedfs seaweedfs=4.18
 else
-    leave_out "fleet::privacy:: fleet::replicas:: format::a_bucket" \
+    leave_out "fleet::privacy:: fleet::replicas:: start_up::a_real_bucket format::a_bucket" \
         "they need SeaweedFS's weed, or micromamba (https://mamba.readthedocs.io) to install it"
 fi

@@ -1,8 +1,13 @@
 //! Replicas that share a real S3-compatible bucket; tenants; encryption.
 
+mod credentials;
+mod mock_bucket;
 mod privacy;
 mod replicas;
+mod router;
 mod seaweed;
+mod start_up;
+mod transfers;
 
 pub use seaweed::Seaweed;
 
