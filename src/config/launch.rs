@@ -163,6 +163,7 @@ fn store(s: &Settings) -> anyhow::Result<StoreConfig> {
         max_warm_conversations: s.max_warm_conversations.value,
         warm_timeout: s.conversation_warm_timeout.value.duration(),
         cold_retention: s.conversation_cold_retention.value.duration(),
+        conversation_retention: s.conversation_retention.value.map(Seconds::duration),
         cleanup_interval: s.tier_cleanup_interval.value.duration(),
         warm_at_start: s.snapshot_auto_restore.value,
         trigger: match s.snapshot_trigger_policy.value {

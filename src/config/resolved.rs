@@ -141,6 +141,7 @@ pub struct StoreConfig {
     pub warm_timeout: Duration,
     /// Idle time after which automatic and cached states go.
     pub cold_retention: Duration,
+    pub conversation_retention: Option<Duration>,
     pub cleanup_interval: Duration,
     /// Load the latest conversations into RAM at start.
     pub warm_at_start: bool,

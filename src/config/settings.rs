@@ -172,6 +172,8 @@ settings! {
         snapshot_retention_count: usize = 10, bounds: (1, UNBOUNDED);
         /// Idle time after which automatic and cached states go
         conversation_cold_retention: Seconds = Seconds(604800.0);
+        /// Idle time after which a conversation that holds no save is deleted [default: for ever]
+        conversation_retention: Option<Seconds> = None;
         /// How long a save lives unless it gives ttl_seconds [default: for ever]
         snapshot_ttl_seconds: Option<Seconds> = None;
         /// Recompute an incompatible or damaged state unless a request says not to

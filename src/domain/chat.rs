@@ -31,6 +31,21 @@ pub struct Message {
     pub tool_call_id: Option<String>,
 }
 
+impl Chat {
+    /// About what its text takes in memory.
+    pub fn bytes(&self) -> usize {
+        let message = |it: &Message| {
+            let calls =
+                it.tool_calls.iter().flat_map(|call| [&call.id, &call.name, &call.arguments]);
+            let fields = [&it.name, &it.reasoning, &it.tool_call_id].into_iter().flatten();
+            size_of::<Message>()
+                + fields.chain(calls).chain([&it.content]).map(String::len).sum::<usize>()
+        };
+        let settings = serde_json::to_vec(&(&self.tools, &self.template_arguments));
+        self.messages.iter().map(message).sum::<usize>() + settings.map_or(0, |json| json.len())
+    }
+}
+
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
         Self {

@@ -61,5 +61,6 @@ pub struct Snapshot {
     pub model_name: String,
     /// The fingerprint's `layout`.
     pub layout: String,
-    pub tier: Tier,
+    /// Absent when only its messages and tokens are left, from which it is computed again.
+    pub tier: Option<Tier>,
 }

@@ -65,7 +65,7 @@ impl Vocabulary {
     }
 
     pub fn spell(&self, tokens: &[Token]) -> Vec<u8> {
-        tokens.iter().flat_map(|&token| self.spelling(token)).copied().collect()
+        Vec::from_iter(tokens.iter().map(|&token| self.spelling(token))).concat()
     }
 
     /// Tokens for a fragment of one token, longest first. A tokenizer cannot do this: it would add

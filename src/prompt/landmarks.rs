@@ -17,14 +17,34 @@ pub struct Landmarks {
 }
 
 impl Template {
-    /// Costs three renders of the chat and one of its system prompt.
     pub fn landmarks(&self, chat: &Chat, rendered: &str) -> Landmarks {
         let useful = |offset: Option<usize>| offset.filter(|&offset| offset > 0);
+        let [start, end] = self
+            .by_latest_messages(chat, rendered)
+            .unwrap_or_else(|| self.last_message(chat, rendered));
         Landmarks {
             system_end: useful(self.system_end(chat, rendered)),
-            last_message_start: useful(self.last_message_start(chat, rendered)),
-            last_message_end: useful(self.last_message_end(chat, rendered)),
+            last_message_start: useful(start),
+            last_message_end: useful(end),
         }
+    }
+
+    /// Costs three renders of the chat.
+    fn last_message(&self, chat: &Chat, rendered: &str) -> [Option<usize>; 2] {
+        [self.last_message_start(chat, rendered), self.last_message_end(chat, rendered)]
+    }
+
+    /// The same from the system prompt and the last two questions alone, if they end alike.
+    fn by_latest_messages(&self, chat: &Chat, rendered: &str) -> Option<[Option<usize>; 2]> {
+        let all = &chat.messages;
+        let from = (0..all.len()).filter(|&at| all[at].role == Role::User).nth_back(1)?;
+        let system = all.iter().take_while(|message| message.role == Role::System);
+        let short = with_messages(chat, system.chain(&all[from..]).cloned().collect());
+        let text = self.render(&short, true).ok()?;
+        let [start, end] = self
+            .last_message(&short, &text)
+            .map(|at| Some(rendered.strip_suffix(&text[at?..])?.len()));
+        start.and(end).map(|_| [start, end])
     }
 
     fn system_end(&self, chat: &Chat, rendered: &str) -> Option<usize> {

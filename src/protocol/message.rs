@@ -44,7 +44,7 @@ pub enum Command {
     Ping,
 }
 
-/// A command to the running jobs, with no reply of its own.
+/// A command with no reply of its own.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Signal {
     /// Finish a job where it stands, through the usual path.
@@ -54,6 +54,8 @@ pub enum Signal {
     Proceed(CallId),
     /// Stop or restart all evaluation. Jobs stay in their slots.
     Freeze(bool),
+    /// Empty an idle slot.
+    Clear(u32),
 }
 
 pub trait Call: Into<AnyCall> + 'static {

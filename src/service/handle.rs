@@ -4,15 +4,21 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use tokio::sync::Semaphore;
+
 use super::builtin::Builtin;
 use super::lifecycle::Control;
 use super::model::ModelInfo;
+use super::room::Room;
 use super::task::blocking;
 use super::turn::{ConversationLocks, Queue, Registry};
 use crate::config::{Config, ServiceConfig};
 use crate::domain::{Chat, Result, Token};
 use crate::model::ModelFile;
 use crate::telemetry::ForwardPasses;
+
+const TRANSFERS: usize = 16;
+const STORE_CALLS: usize = 256;
 
 #[derive(Clone)]
 pub struct Service(Arc<Shared>);
@@ -24,6 +30,12 @@ pub struct Shared {
     pub(super) registry: Registry,
     pub(super) locks: ConversationLocks,
     pub(super) queue: Queue,
+    /// For requests that run or wait for a slot.
+    pub(super) room: Room,
+    /// For imports and exports, which hold a thread for as long as their client likes.
+    pub(super) transfers: Room,
+    /// Leaves threads for generation while calls to the store wait for a disk or a bucket.
+    pub(super) store_calls: Arc<Semaphore>,
     /// Counts states, for the health check of every Nth.
     pub(super) captures: AtomicU64,
 }
@@ -59,6 +71,9 @@ impl Service {
             registry: Registry::default(),
             locks: ConversationLocks::default(),
             queue,
+            room: Room::new(config.engine.slots as usize + config.service.max_queued),
+            transfers: Room::new(TRANSFERS),
+            store_calls: Arc::new(Semaphore::new(STORE_CALLS)),
             captures: AtomicU64::new(0),
         })))
     }

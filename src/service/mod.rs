@@ -7,6 +7,7 @@ mod model;
 mod reply;
 mod request;
 mod reuse;
+mod room;
 pub mod sglang;
 mod snapshots;
 mod task;

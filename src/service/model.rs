@@ -10,6 +10,7 @@ use crate::layout::Layout;
 use crate::model::ModelFile;
 use crate::prompt::Template;
 use crate::protocol::Ready;
+use crate::supervisor::is_cache_unrotated;
 use crate::sys::read_text;
 
 pub struct ModelInfo {
@@ -50,7 +51,12 @@ impl ModelInfo {
             fingerprint: Fingerprint {
                 weights: file.weights,
                 tokenizer: file.tokenizer,
-                cache_type: config.engine.cache_type.name().to_owned(),
+                cache_type: match config.engine.cache_type.name() {
+                    quantised if quantised.starts_with('q') && is_cache_unrotated() => {
+                        format!("{quantised} unrotated")
+                    }
+                    name => name.to_owned(),
+                },
                 layout: ready.layout.describe(),
             },
             layout: ready.layout,

@@ -97,13 +97,6 @@ impl Locks {
         Ok(Claim { locks: self, keys })
     }
 
-    /// Claims those of `keys` that nobody claims.
-    pub fn claim_free(&self, mut keys: Vec<Key>) -> Claim<'_> {
-        let mut table = self.table.lock();
-        keys.retain(|&key| table.claims.insert(key));
-        Claim { locks: self, keys }
-    }
-
     /// Claims those of `keys` that nobody pins or claims.
     pub fn claim_idle(&self, mut keys: Vec<Key>) -> Claim<'_> {
         let mut table = self.table.lock();

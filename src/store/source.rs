@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::cache::{Cache, Deliver, Lacking};
-use super::conversations::{Conversation, Conversations, Current};
+use super::conversations::{Conversation, Conversations};
 use super::disk::{Disk, DiskSettings, Folder, Purpose};
 use super::format::{Key, Ledger, Scope, Secret, Vault};
 use super::locks::Signal;
@@ -63,8 +63,11 @@ pub trait Source: Send + Sync {
         change: Change,
     ) -> Result<u64>;
 
-    /// Applies a change that moves the head to `state`. Unless it `needs_latest` head, it goes
-    /// through while the source is away.
+    /// Fails if it is known that a turn could not be recorded now.
+    fn check_room(&self, tenant: Key) -> Result<()>;
+
+    /// Durably applies a change that moves the head to `state`, whose pieces may follow later.
+    /// Unless it `needs_latest` head, it goes through while the source is away.
     fn record_turn(
         &self,
         conversation: &Arc<Conversation>,
@@ -72,6 +75,12 @@ pub trait Source: Send + Sync {
         needs_latest: bool,
         change: Change,
     ) -> Result<()>;
+
+    /// Notes a turn that was answered although it could not be recorded.
+    fn note_unrecorded(&self, conversation: &Arc<Conversation>, change: Change) -> Result<()>;
+
+    /// The stored responses that were turns of a conversation.
+    fn responses_of(&self, conversation: &Conversation) -> Result<Vec<Arc<Conversation>>>;
 
     /// Refreshes a stored response, and prolongs its life.
     fn use_response(&self, response: &Arc<Conversation>) -> Result<()>;
@@ -83,16 +92,13 @@ pub trait Source: Send + Sync {
     fn list(&self, tenant: Key, after: &[u8], limit: usize) -> Result<Vec<Listed>>;
 
     /// A state that a ledger names. `text_only` is what the ledger says of it.
-    fn named(
-        &self,
-        scope: Scope,
-        id: StateId,
-        text_only: bool,
-        current: &Current,
-    ) -> Result<PinnedState>;
+    fn named(&self, scope: Scope, id: StateId, text_only: bool) -> Result<PinnedState>;
 
     /// Where a named state's slowest piece is, or nothing if it has lost them.
     fn tier(&self, state: Key) -> Result<Option<Tier>>;
+
+    /// Whether an automatic turn has made way for others.
+    fn is_evicted(&self, state: Key) -> Result<bool>;
 
     /// Delivers those of `pieces` that this replica lacks, which are at least one.
     fn fetch(

@@ -2,19 +2,23 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::cache::{Ancestors, Deliver, Lacking};
-use super::conversations::{Conversation, Conversations, Current};
+use super::conversations::{Conversation, Conversations};
 use super::disk::{Disk, Purpose};
 use super::format::{Identity, Key, Scope};
 use super::locks::PATIENCE;
 use super::policy::eviction::{Guarantee, RESPONSE_LIFE};
 use super::source::{Change, Job, Listed, Setup, Source};
-use super::state::PinnedState;
+use super::state::{Life, PinnedState};
 use crate::domain::{ErrorKind, PieceRef, Result, StateId, Tier, Timestamp};
 use crate::sys::random_bytes;
 
-pub struct Standalone(Conversations);
+pub struct Standalone {
+    conversations: Conversations,
+    retention: Option<Duration>,
+}
 
 impl Standalone {
     pub fn open(setup: Setup) -> Result<Self> {
@@ -29,16 +33,21 @@ impl Standalone {
             None => (!setup.keys.is_empty()).then(random_bytes),
         };
         setup.folder.set_identity(&Identity::new(false, secret.as_ref(), &setup.keys))?;
+        let retention = setup.config.conversation_retention;
         let cache = setup.open_cache(secret, Guarantee::ONLY_COPY)?;
-        Ok(Self(Conversations::new(cache, Box::new(Disk::read_text))))
+        Ok(Self { conversations: Conversations::new(cache, Box::new(Disk::read_text)), retention })
     }
 
     /// Drops a ledger's expired names, and its automatic turns whose state was evicted.
     fn expire_ledger(&self, key: Key, now: Timestamp) -> Result<()> {
         let (disk, cache) = (self.disk(), self.cache());
-        let Some(conversation) = self.0.find(key)? else { return disk.set_due(key, None) };
+        let Some(conversation) = self.conversations.find(key)? else {
+            return disk.set_due(key, None);
+        };
         let (scope, mut due) = (conversation.scope, None);
-        let look = self.0.view(&conversation, |edit, _| Ok((edit.head(), edit.ledger.updated)))?;
+        let look = self
+            .conversations
+            .view(&conversation, |edit| Ok((edit.head(), edit.ledger.updated)))?;
         if let ((Some(head), updated), true) = (look, conversation.id.is_response()) {
             disk.record_uses()?;
             let used = disk.index().state(scope.state(head))?.map(|row| row.used);
@@ -54,7 +63,7 @@ impl Standalone {
             let listed = edit.ledger.count();
             expired = edit.expire(now)?;
             for record in edit.ledger.automatic(edit.pages)? {
-                if self.tier(scope.state(record.state))?.is_none() {
+                if self.is_evicted(scope.state(record.state))? {
                     edit.ledger.remove(&record.selector, edit.pages)?;
                 }
             }
@@ -66,11 +75,26 @@ impl Standalone {
         })?;
         cache.delete(expired.into_iter().map(|id| scope.state(id)).collect(), Ancestors::Stay)
     }
+
+    /// Deletes a conversation that has been idle since `since`, unless a call is using it.
+    fn end_idle(&self, key: Key, since: Timestamp) -> Result<()> {
+        let Some(conversation) = self.conversations.find(key)? else { return Ok(()) };
+        let mut ended = false;
+        self.change(&conversation, None, Purpose::Delete, &mut |edit| {
+            if Arc::strong_count(&conversation) == 1 {
+                edit.end_if_idle(since);
+                ended = edit.ledger.is_empty();
+            }
+            Ok(())
+        })?;
+        let states = if ended { self.cache().owned_by(key)? } else { Vec::new() };
+        self.cache().delete(states, Ancestors::Stay)
+    }
 }
 
 impl Source for Standalone {
     fn conversations(&self) -> &Conversations {
-        &self.0
+        &self.conversations
     }
 
     fn check_reachable(&self) -> Result<()> {
@@ -88,12 +112,11 @@ impl Source for Standalone {
         purpose: Purpose,
         change: Change,
     ) -> Result<u64> {
-        let (_writing, mut current) = conversation.lock_for_writing()?;
-        // A retry must not answer from a change that an earlier failure left unsynced.
-        self.disk().reconcile_index()?;
-        let mut ledger = self.0.load(conversation, &mut current)?;
-        self.0.apply(&mut ledger, purpose, change)?;
-        Ok(self.0.replace(conversation, &mut current, ledger, state, purpose)?.bytes)
+        self.conversations.change(conversation, state, purpose, change)
+    }
+
+    fn check_room(&self, tenant: Key) -> Result<()> {
+        self.conversations.check_room(tenant)
     }
 
     fn record_turn(
@@ -103,7 +126,15 @@ impl Source for Standalone {
         _: bool,
         change: Change,
     ) -> Result<()> {
-        self.0.change_behind(conversation, state, change)
+        self.conversations.record_turn(conversation, state, change)
+    }
+
+    fn note_unrecorded(&self, conversation: &Arc<Conversation>, change: Change) -> Result<()> {
+        self.conversations.amend(conversation, change)
+    }
+
+    fn responses_of(&self, conversation: &Conversation) -> Result<Vec<Arc<Conversation>>> {
+        self.conversations.responses_of(conversation.key)
     }
 
     /// The index records the use of its state.
@@ -112,11 +143,10 @@ impl Source for Standalone {
     }
 
     fn erase(&self, conversation: &Arc<Conversation>) -> Result<Vec<Key>> {
-        self.0.erase(conversation, || Ok(()))
+        self.conversations.erase(conversation, || Ok(()))
     }
 
     fn list(&self, tenant: Key, after: &[u8], limit: usize) -> Result<Vec<Listed>> {
-        self.0.catch_up(tenant);
         let disk = self.disk();
         let read = |(key, position, copy)| {
             let stored = disk
@@ -127,14 +157,14 @@ impl Source for Standalone {
         disk.index().listing(tenant, after, limit)?.into_iter().map(read).collect()
     }
 
-    fn named(&self, scope: Scope, id: StateId, _: bool, current: &Current) -> Result<PinnedState> {
+    fn named(&self, scope: Scope, id: StateId, _: bool) -> Result<PinnedState> {
         // The index may not know yet of a save that has answered.
         let caught_up = self.disk().reconcile_index();
-        match self.cache().pin(&scope, id)?.or_else(|| current.pending(id)) {
+        match self.cache().pin(&scope, id)? {
             Some(state) => Ok(state),
             None => {
                 caught_up.map_err(|error| ErrorKind::Unavailable.because(error.message))?;
-                Ok(self.0.read_state(scope, id)?.text_only())
+                Ok(self.conversations.read_state(scope, id)?.text_only())
             }
         }
     }
@@ -142,6 +172,11 @@ impl Source for Standalone {
     fn tier(&self, state: Key) -> Result<Option<Tier>> {
         let on_disk = self.cache().pieces_outside_ram(state)?;
         Ok(on_disk.map(|pieces| if pieces.is_empty() { Tier::Ram } else { Tier::Disk }))
+    }
+
+    fn is_evicted(&self, state: Key) -> Result<bool> {
+        let row = self.disk().index().state(state)?;
+        Ok(row.is_some_and(|row| matches!(row.life, Life::Evicted | Life::Absent)))
     }
 
     fn fetch(
@@ -166,6 +201,11 @@ impl Source for Standalone {
                 outcome = Err(error);
             }
         }
+        if let Some(since) = self.retention.map(|retention| now.before(retention)) {
+            for key in disk.index().unsaved(since)? {
+                outcome = outcome.and(disk.with_ballast(|| self.end_idle(key, since)));
+            }
+        }
         outcome
     }
 
@@ -174,6 +214,6 @@ impl Source for Standalone {
     }
 
     fn close(&self) -> Result<()> {
-        self.0.flush()
+        self.conversations.flush()
     }
 }

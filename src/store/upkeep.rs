@@ -68,7 +68,8 @@ impl Drop for Upkeep {
 
 /// The work of every second.
 pub fn tick(source: &dyn Source, now: Timestamp) -> Result<()> {
-    source.disk().record_uses().and(source.expire(now)).and(source.disk().tidy())
+    let held = source.conversations().write_held();
+    held.and(source.disk().record_uses()).and(source.expire(now)).and(source.disk().tidy())
 }
 
 /// The work of `--tier-cleanup-interval`.
@@ -83,15 +84,15 @@ pub fn clean(source: &dyn Source, config: &StoreConfig, now: Timestamp) -> Resul
 }
 
 fn write(source: &dyn Source, config: &StoreConfig, stop: &Signal) {
-    let (conversations, cache, disk) = (source.conversations(), source.cache(), source.disk());
+    let (cache, disk) = (source.cache(), source.disk());
     let (mut ticked, mut cleaned) = (Instant::now(), Instant::now());
     let mut last = [Ok(()), Ok(()), Ok(())];
     while !stop.is_raised() {
-        let idle = cache.is_idle() && (last[0].is_err() || conversations.is_idle());
-        let pause = if idle { TICK.min(config.cleanup_interval) } else { Duration::ZERO };
+        let pause =
+            if cache.is_idle() { TICK.min(config.cleanup_interval) } else { Duration::ZERO };
         cache.has_writes().wait(pause.max(WRITE_DELAY / 2));
         cache.has_writes().set(false);
-        let written = disk.enter().and_then(|_open| conversations.write_behind(WRITE_DELAY, TICK));
+        let written = disk.enter().and_then(|_open| cache.write_behind(WRITE_DELAY));
         report(&mut last[0], written);
         if cleaned.elapsed() >= config.cleanup_interval {
             report(&mut last[1], disk.enter().and_then(|_open| clean(source, config, disk.now())));

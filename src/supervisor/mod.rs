@@ -6,4 +6,4 @@ mod spawn;
 
 pub use backoff::Backoff;
 pub use link::{Link, PassObserver, Replies};
-pub use spawn::{Spawned, spawn};
+pub use spawn::{Spawned, is_cache_unrotated, spawn};

@@ -3,10 +3,13 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
+use std::sync::{LazyLock, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use tokio::process::Command;
+use tokio::process::{Child, Command};
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
 
 use super::{Link, PassObserver};
 use crate::protocol::{Launch, Ready};
@@ -15,6 +18,29 @@ use crate::sys::{SharedMemory, Window};
 /// The worker needs no key, and reads no setting from its environment.
 const WITHHELD: [&str; 3] = ["SNAPSERVE_", "AWS_", "HF_"];
 const PASSED_ON: &str = "SNAPSERVE_LOG";
+
+/// The one variable of the engine's that changes what a state's bytes mean.
+const UNROTATED: &str = "LLAMA_ATTN_ROT_DISABLE";
+
+/// The thread that starts every worker. A worker is killed when the *thread* that started it ends,
+/// as the runtime's threads may.
+static PARENT: LazyLock<mpsc::Sender<Spawn>> = LazyLock::new(|| {
+    let (sender, requests) = mpsc::channel::<Spawn>();
+    std::thread::spawn(move || {
+        for (mut command, runtime, started) in requests {
+            let _runtime = runtime.enter();
+            started.send(command.spawn()).ok();
+        }
+    });
+    sender
+});
+
+type Spawn = (Command, Handle, oneshot::Sender<std::io::Result<Child>>);
+
+/// Whether the engine stores a quantised cache without its usual rotation.
+pub fn is_cache_unrotated() -> bool {
+    std::env::var(UNROTATED).is_ok_and(|value| value.trim().parse().is_ok_and(|it: i32| it != 0))
+}
 
 pub struct Spawned {
     pub link: Link,
@@ -45,10 +71,10 @@ pub async fn spawn(
     if ["GOMP_SPINCOUNT", "OMP_WAIT_POLICY"].iter().all(|name| std::env::var_os(name).is_none()) {
         command.env("GOMP_SPINCOUNT", "10000");
     }
-    let child = command.spawn().context("cannot start the worker")?;
-    // It holds the worker's end of the socket, which must close when the worker dies.
-    drop(command);
-
+    command.env(UNROTATED, if is_cache_unrotated() { "1" } else { "0" });
+    let (started, child) = oneshot::channel();
+    PARENT.send((command, Handle::current(), started)).ok();
+    let child = child.await?.context("cannot start the worker")?;
     ours.set_nonblocking(true)?;
     let link =
         Link::open(child, tokio::net::UnixStream::from_std(ours)?, watchdog, on_pass.clone());

@@ -106,6 +106,9 @@ impl Loop<'_> {
                 find(&mut self.sequences, id).into_iter().for_each(|it| it.paused = false)
             }
             Input::Signal(Signal::Freeze(frozen)) => self.frozen = frozen,
+            Input::Signal(Signal::Clear(slot)) => {
+                self.runtime.slots().map_or(Ok(()), |(slots, _)| slots.context.truncate(slot, 0))?
+            }
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 mod commands;
 mod config;
+mod durability;
 mod fleet;
 mod generation;
 mod http;

@@ -73,7 +73,8 @@ pub struct ConversationDeleted {
 
 /// Delete a conversation
 ///
-/// Removes its text and state from every tier, except what a fork or a shared prefix still needs.
+/// Removes its text, state and stored responses from every tier, except what a fork or a shared
+/// prefix still needs. The `rid` of a recent anonymous request deletes that request's state.
 #[utoipa::path(
     post, path = "/delete_conversation", tag = "Snapshots",
     request_body(content = ConversationFields, example = json!({"conversation_id": "demo"})),

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::check::within;
-use crate::domain::{ConversationId, Selector, Snapshot, Timestamp};
+use crate::domain::{ConversationId, Selector, Snapshot, Tier, Timestamp};
 use crate::http::error::ApiResult;
 use crate::http::limits;
 
@@ -29,7 +29,8 @@ pub struct Record {
     parent_snapshot: Option<String>,
     /// The state's bytes, shared with other snapshots or not.
     size_bytes: u64,
-    /// `resident`, `ram`, `disk` or `remote`.
+    /// `resident`, `ram`, `disk` or `remote`. `none`: only its text is left, and its next use
+    /// computes it again.
     tier: &'static str,
 }
 
@@ -72,7 +73,7 @@ impl From<Snapshot> for Record {
             layer_config: LayerConfig { layout: snapshot.layout },
             parent_snapshot: snapshot.parent_snapshot,
             size_bytes: snapshot.size_bytes,
-            tier: snapshot.tier.name(),
+            tier: snapshot.tier.map_or("none", Tier::name),
         }
     }
 }

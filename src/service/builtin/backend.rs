@@ -143,14 +143,20 @@ impl Backend for Builtin {
 
     /// Empties the slots and the RAM tier. Every resident state is in the store already.
     async fn flush_cache(&self) -> Result<()> {
-        self.worker().slots.forget(|_| true);
+        self.worker().forget(|_| true);
         let store = self.store.read().clone();
         blocking(move || store.map_or(Ok(()), |store| store.empty_ram())).await
     }
 
     async fn sample(&self, greedy: bool) -> Result<Vec<Token>> {
         let worker = self.worker();
-        worker.sample(worker.slots.reserve().await.take(|_| false), greedy, SAMPLE_TOKENS).await
+        worker
+            .sample(
+                worker.slots.reserve(&Tenant::default()).await.take(|_| false),
+                greedy,
+                SAMPLE_TOKENS,
+            )
+            .await
     }
 
     /// A token of another request counts. Without one, a token is generated in a free slot.

@@ -2,19 +2,31 @@
 //!
 //! A lease is the only way to a slot or its lane, so nothing touches either after its release.
 
+use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::oneshot;
 
 use crate::domain::{State, Tenant};
 use crate::sys::Window;
 
 pub struct Slots {
-    permits: Arc<Semaphore>,
+    line: Mutex<Line>,
     /// Least recently used first.
     idle: Mutex<Vec<Slot>>,
+}
+
+#[derive(Default)]
+struct Line {
+    /// Idle slots that nobody has reserved.
+    free: usize,
+    /// In order of arrival.
+    waiting: Vec<(Tenant, oneshot::Sender<Reservation>)>,
+    /// When each tenant last got a slot.
+    served: HashMap<Tenant, Instant>,
 }
 
 pub struct Slot {
@@ -33,26 +45,42 @@ pub struct Resident {
 
 impl Slots {
     pub fn new(lanes: Vec<Window>) -> Arc<Self> {
-        let permits = Arc::new(Semaphore::new(lanes.len()));
+        let line = Mutex::new(Line { free: lanes.len(), ..Line::default() });
         let idle =
             (0..).zip(lanes).map(|(index, lane)| Slot { index, lane, resident: None }).collect();
-        Arc::new(Self { permits, idle: Mutex::new(idle) })
+        Arc::new(Self { line, idle: Mutex::new(idle) })
     }
 
-    /// Waits, first come first served, until some slot is free.
-    pub async fn reserve(self: &Arc<Self>) -> Reservation {
-        let permit =
-            self.permits.clone().acquire_owned().await.expect("the semaphore is never closed");
-        Reservation { slots: self.clone(), _permit: permit }
+    /// Waits until some slot is free. Tenants take turns, and each one's requests keep their order.
+    pub async fn reserve(self: &Arc<Self>, tenant: &Tenant) -> Reservation {
+        let (sender, reservation) = oneshot::channel();
+        self.line.lock().waiting.push((tenant.clone(), sender));
+        self.serve_next();
+        reservation.await.expect("a waiter leaves the line only when it is served or gone")
+    }
+
+    fn serve_next(self: &Arc<Self>) {
+        let mut line = self.line.lock();
+        line.waiting.retain(|(_, waiter)| !waiter.is_closed());
+        let next = (0..line.waiting.len()).min_by_key(|&at| line.served.get(&line.waiting[at].0));
+        if let Some(at) = next.filter(|_| line.free > 0) {
+            let (tenant, waiter) = line.waiting.remove(at);
+            line.free -= 1;
+            line.served.insert(tenant, Instant::now());
+            drop(line);
+            // If the waiter has just left, dropping its reservation serves the next.
+            waiter.send(Reservation { slots: self.clone() }).ok();
+        }
     }
 
     pub fn try_reserve(self: &Arc<Self>) -> Option<Reservation> {
-        let permit = self.permits.clone().try_acquire_owned().ok()?;
-        Some(Reservation { slots: self.clone(), _permit: permit })
+        let mut line = self.line.lock();
+        line.free = line.free.checked_sub(1).filter(|_| line.waiting.is_empty())?;
+        Some(Reservation { slots: self.clone() })
     }
 
     pub fn free(&self) -> usize {
-        self.permits.available_permits()
+        self.line.lock().free
     }
 
     pub fn residents(&self, tenant: &Tenant) -> Vec<Arc<State>> {
@@ -64,14 +92,16 @@ impl Slots {
             .collect()
     }
 
-    /// Empties the idle slots whose state is `gone`, and gives their lanes' pages back.
-    pub fn forget(&self, gone: impl Fn(&Resident) -> bool) {
+    /// Empties the idle slots whose state is `gone`, and gives their lanes' pages back. `clear` is
+    /// told of each empty slot while nobody can take it.
+    pub fn forget(&self, gone: impl Fn(&Resident) -> bool, clear: impl Fn(u32)) {
         for slot in self.idle.lock().iter_mut() {
             slot.resident.take_if(|resident| gone(resident));
-            if slot.resident.is_none()
-                && let Err(error) = slot.lane.discard()
-            {
-                tracing::warn!(%error, "cannot free a lane of shared memory");
+            if slot.resident.is_none() {
+                clear(slot.index);
+                if let Err(error) = slot.lane.discard() {
+                    tracing::warn!(%error, "cannot free a lane of shared memory");
+                }
             }
         }
     }
@@ -80,7 +110,13 @@ impl Slots {
 /// The right to one slot, not yet chosen.
 pub struct Reservation {
     pub slots: Arc<Slots>,
-    _permit: OwnedSemaphorePermit,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.slots.line.lock().free += 1;
+        self.slots.serve_next();
+    }
 }
 
 impl Reservation {
@@ -96,7 +132,7 @@ impl Reservation {
         };
         let position = (0..idle.len())
             .min_by_key(|&i| cost(&idle[i]))
-            .expect("a permit stands for an idle slot");
+            .expect("a reservation stands for an idle slot");
         let slot = Some(idle.remove(position));
         drop(idle);
         Lease { slot, reservation: self }

@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use tokio::sync::Mutex;
 
-use super::slots::{Lease, Slots};
-use crate::domain::{Result, Sampling, Token};
-use crate::protocol::{Call, Decoding, Detokenize, Goal, Job, JobEvent, Origin, Start, Tokenize};
+use super::slots::{Lease, Resident, Slots};
+use crate::domain::{Result, Sampling, Tenant, Token};
+use crate::protocol::{
+    Call, Decoding, Detokenize, Goal, Job, JobEvent, Origin, Signal, Start, Tokenize,
+};
 use crate::service::joined;
 use crate::service::lifecycle::SAMPLE_PROMPT;
+use crate::store::TenantStore;
 use crate::supervisor::Link;
 use crate::sys::{Window, random_bytes};
 
@@ -24,6 +27,18 @@ pub struct Worker {
 impl Worker {
     pub fn new(link: Link, lanes: Vec<Window>) -> Arc<Self> {
         Arc::new(Self { link, slots: Slots::new(lanes), long_text: Arc::default() })
+    }
+
+    /// Empties the idle slots whose state is `gone`, here and in the engine.
+    pub fn forget(&self, gone: impl Fn(&Resident) -> bool) {
+        self.slots.forget(gone, |slot| self.link.signal(Signal::Clear(slot)));
+    }
+
+    /// Empties the idle slots whose state the store no longer has. This blocks.
+    pub fn forget_deleted(&self, tenant: &Tenant, store: &TenantStore) {
+        let mut gone = self.slots.residents(tenant);
+        gone.retain(|state| store.pin(state.id).is_err());
+        self.forget(|it| it.tenant == *tenant && gone.iter().any(|state| state.id == it.state.id));
     }
 
     pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::phase::{Change, Lifecycle, Phase};
-use crate::domain::{ErrorKind, Result};
+use crate::domain::{Error, ErrorKind, Result};
 
 /// An aborted request ends with the forward pass that it is in.
 const ABORT_DEADLINE: Duration = Duration::from_secs(60);
@@ -26,9 +26,7 @@ struct Shared {
 impl Admission {
     /// Lets a request in, unless the phase forbids it or `limit` are in flight.
     pub fn admit(&self, limit: usize) -> Result<Admitted> {
-        let mut outcome = Err(ErrorKind::Overloaded.because(format!(
-            "{limit} requests are running or queued; retry, or raise --max-queued-requests"
-        )));
+        let mut outcome = Err(queue_is_full(limit));
         self.0.send_if_modified(|shared| {
             match shared.lifecycle.admits() {
                 Err(refusal) => outcome = Err(refusal),
@@ -68,6 +66,12 @@ impl Admission {
         let stuck = ErrorKind::Unavailable.because("requests did not stop when they were aborted");
         self.idle_within(ABORT_DEADLINE).await.then_some(()).ok_or(stuck)
     }
+}
+
+pub fn queue_is_full(limit: usize) -> Error {
+    ErrorKind::Overloaded.because(format!(
+        "{limit} requests are running or queued; retry, or raise --max-queued-requests"
+    ))
 }
 
 /// A request's place among those in flight.

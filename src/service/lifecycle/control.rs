@@ -32,8 +32,6 @@ pub struct Control {
     /// Only `Control` may pause, release, restart or stop it.
     pub backend: Arc<dyn Backend>,
     admission: Admission,
-    /// Requests that may be running or queued.
-    capacity: usize,
     operation: Arc<Mutex<()>>,
     instance_id: Arc<str>,
     /// Replaces `instance_id` once this process has been restored from a pod's snapshot.
@@ -53,7 +51,7 @@ impl Control {
             metrics: Arc::new(Metrics::new()),
             backend,
             admission: Admission::default(),
-            capacity: config.engine.slots as usize + config.service.max_queued,
+
             operation: Arc::default(),
             instance_id: instance_id.into(),
             clone_id: Arc::default(),
@@ -86,8 +84,8 @@ impl Control {
         self.admission.in_flight()
     }
 
-    pub fn admit(&self) -> Result<Admitted> {
-        self.admission.admit(self.capacity)
+    pub fn admit(&self, limit: usize) -> Result<Admitted> {
+        self.admission.admit(limit)
     }
 
     pub async fn health_generate(&self) -> Result<()> {

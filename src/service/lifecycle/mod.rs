@@ -5,7 +5,7 @@ mod backend;
 mod control;
 mod phase;
 
-pub use admission::{Admission, Admitted};
+pub use admission::{Admission, Admitted, queue_is_full};
 pub use backend::{Backend, SAMPLE_PROMPT, SAMPLE_TOKENS, WorkerFacts};
 pub use control::{Control, new_instance_id};
 pub use phase::{MemoryTag, PauseMode, Tags};

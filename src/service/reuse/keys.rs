@@ -66,7 +66,7 @@ pub fn keys(state: &StateBody, vocabulary: &Vocabulary) -> Vec<PrefixKey> {
 
 /// The transcript as a client would send it back, and the length of that text before each token.
 /// A reply matches whole or not at all, so a position inside one counts as its end.
-fn spell(transcript: &Transcript, vocabulary: &Vocabulary) -> (Vec<u8>, Vec<usize>) {
+pub fn spell(transcript: &Transcript, vocabulary: &Vocabulary) -> (Vec<u8>, Vec<usize>) {
     let (mut text, mut offsets) = (Vec::new(), vec![0]);
     let mut replies = transcript.replies.iter().peekable();
     while let position = offsets.len() - 1

@@ -7,9 +7,9 @@ mod resume;
 mod search;
 
 pub use capture::{Capture, Cut};
-pub use keys::keys;
-pub use matching::shared_length;
+pub use keys::{keys, spell};
 #[cfg(test)]
 pub use matching::tests::state as test_state;
+pub use matching::{Fit, fit, shared_length};
 pub use resume::{Base, Resumer, Resumption};
 pub use search::{Candidate, Search};

@@ -21,13 +21,25 @@ pub enum Base<S> {
     Cold(MissReason),
     /// The best that can be found. This state is the first guess, and a miss is no error.
     Search(Option<S>),
-    /// The caller named this state. It is recomputed if it is text only, or damaged and `rebuild`.
+    /// The caller named this state. If it is text only, the best that is left serves. It is
+    /// recomputed if it is damaged and `rebuild`.
     Named {
         state: S,
         rebuild: bool,
     },
     /// This state, or an error.
     Exactly(S),
+}
+
+impl<S> Base<S> {
+    pub fn state(&self) -> Option<&S> {
+        match self {
+            Self::Cold(_) | Self::Search(None) => None,
+            Self::Search(Some(state)) | Self::Named { state, .. } | Self::Exactly(state) => {
+                Some(state)
+            }
+        }
+    }
 }
 
 pub struct Resumption {
@@ -73,6 +85,9 @@ impl Resumer<'_> {
             Base::Search(head) => {
                 let residents = self.store.is_none().then(|| slot.slots.residents(self.tenant));
                 self.search.automatic(head, self.store.as_ref(), residents.unwrap_or_default())
+            }
+            Base::Named { state, .. } if !required => {
+                self.search.automatic(Some(state), self.store.as_ref(), Vec::new())
             }
             Base::Named { state, .. } | Base::Exactly(state) => self.search.exactly(state)?,
         };

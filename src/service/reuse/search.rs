@@ -74,8 +74,15 @@ impl Search<'_> {
         if let Some(head) = head {
             if head.fingerprint != self.model.fingerprint {
                 found.passed_over = Some(MissReason::Incompatible);
+            } else if head.lacks_pieces() {
+                found.passed_over = Some(MissReason::Evicted);
             }
-            self.consider(&mut found, head.state(), Some(head));
+            // No prefix finds the earlier turns of an imported conversation.
+            let parent = head.parent.filter(|_| head.is_text_only()).zip(store);
+            let parent = parent.and_then(|(parent, store)| store.pin(parent).ok());
+            for state in [head].into_iter().chain(parent) {
+                self.consider(&mut found, state.state(), Some(state));
+            }
         }
         for state in others {
             self.consider(&mut found, state, None);

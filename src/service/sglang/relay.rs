@@ -15,6 +15,8 @@ use crate::service::lifecycle::{Admitted, Control};
 pub struct Relay {
     pub control: Control,
     sglang: Arc<Sglang>,
+    /// Requests that may be running or queued.
+    capacity: usize,
 }
 
 /// SGLang's reply, with its body still to come. Dropping it disconnects, which SGLang notices.
@@ -41,7 +43,8 @@ impl Relay {
         instance_id: String,
     ) -> anyhow::Result<Self> {
         let sglang = Arc::new(Sglang::start(Launch::new(config, asked)).await?);
-        Ok(Self { control: Control::start(sglang.clone(), config, instance_id), sglang })
+        let capacity = config.engine.slots as usize + config.service.max_queued;
+        Ok(Self { control: Control::start(sglang.clone(), config, instance_id), sglang, capacity })
     }
 
     /// A request that `needs_model` is admitted first. SGLang's front end answers any other by
@@ -52,7 +55,7 @@ impl Relay {
         body: Option<Vec<u8>>,
         needs_model: bool,
     ) -> Result<Relayed> {
-        let admitted = needs_model.then(|| self.control.admit()).transpose()?;
+        let admitted = needs_model.then(|| self.control.admit(self.capacity)).transpose()?;
         let request = self.sglang.process().link.request(path, body);
         Ok(Relayed { response: unless_aborted(admitted.as_ref(), request.send()).await?, admitted })
     }

@@ -1,21 +1,11 @@
 //! The snapshot operations that need no slot: they go to the store, off the async threads.
 
-use std::io::{self, BufWriter};
-
-use bytes::Bytes;
-use futures_util::StreamExt;
-use futures_util::stream::{self, BoxStream};
-use tokio::io::AsyncRead;
-use tokio_util::io::{ReaderStream, SyncIoBridge};
-
 use crate::domain::{
     BranchName, ConversationId, Error, ErrorKind, RequestId, Result, Selector, Snapshot, StateId,
     Tenant, Tier, Token, Usage,
 };
-use crate::service::{Service, blocking, joined};
+use crate::service::{Service, blocking};
 use crate::store::{ConversationSummary, Deleted, Listing, PinnedState, TenantStore, Verified};
-
-const EXPORT_BUFFER: usize = 1 << 20;
 
 pub struct Stats {
     pub usage: Usage,
@@ -39,7 +29,8 @@ impl Snapshots {
         work: impl FnOnce(TenantStore) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let store = self.service.builtin.store(&self.tenant)?;
-        blocking(move || work(store)).await
+        let permit = self.service.store_calls.clone().acquire_owned().await;
+        blocking(move || (work(store), permit).0).await
     }
 
     /// Corrects the tier of snapshots that a slot holds, which the store cannot know.
@@ -47,7 +38,7 @@ impl Snapshots {
         let residents = self.service.builtin.worker().slots.residents(&self.tenant);
         for snapshot in snapshots {
             if residents.iter().any(|state| state.id == snapshot.state) {
-                snapshot.tier = Tier::Resident;
+                snapshot.tier = snapshot.tier.and(Some(Tier::Resident));
             }
         }
     }
@@ -99,6 +90,7 @@ impl Snapshots {
         to: ConversationId,
         branch: Option<BranchName>,
     ) -> Result<Snapshot> {
+        let _whole = self.make_whole(&from, selector.clone()).await?;
         self.in_store(move |store| store.fork(&from, selector.as_ref(), &to, branch.as_ref())).await
     }
 
@@ -114,7 +106,14 @@ impl Snapshots {
     pub async fn delete_conversation(&self, conversation: ConversationId) -> Result<Deleted> {
         self.service.registry.unstage(&self.tenant, &conversation);
 
-        self.delete(move |store| store.delete_conversation(&conversation)).await
+        let anonymous = self.service.registry.take_anonymous(&self.tenant, &conversation);
+        self.delete(move |store| {
+            let is_cached = anonymous.is_some_and(|state| store.pin(state).is_ok());
+            let deleted = store.delete_conversation(&conversation)?;
+            anonymous.into_iter().try_for_each(|state| store.delete_state(state))?;
+            Ok(Deleted { existed: deleted.existed || is_cached, ..deleted })
+        })
+        .await
     }
 
     /// Deletes from the store, and then from the slots whatever the store no longer has.
@@ -122,15 +121,9 @@ impl Snapshots {
         &self,
         delete: impl FnOnce(&TenantStore) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (slots, owner) = (self.service.builtin.worker().slots.clone(), self.tenant.clone());
+        let (worker, tenant) = (self.service.builtin.worker(), self.tenant.clone());
         self.in_store(move |store| {
-            let deleted = delete(&store)?;
-            let mut gone = slots.residents(&owner);
-            gone.retain(|state| store.pin(state.id).is_err());
-            slots.forget(|resident| {
-                resident.tenant == owner && gone.iter().any(|state| state.id == resident.state.id)
-            });
-            Ok(deleted)
+            delete(&store).inspect(|_| worker.forget_deleted(&tenant, &store))
         })
         .await
     }
@@ -138,42 +131,6 @@ impl Snapshots {
     pub async fn delete_response(&self, id: &RequestId) -> Result<()> {
         self.service.builtin.response(&self.tenant, id).await?;
         self.delete_conversation(ConversationId::of_response(id)).await.map(drop)
-    }
-
-    pub async fn export(
-        &self,
-        conversation: ConversationId,
-        selector: Option<Selector>,
-    ) -> Result<BoxStream<'static, Result<Bytes>>> {
-        let export =
-            self.in_store(move |store| store.export(&conversation, selector.as_ref())).await?;
-        let (reader, writer) = tokio::io::duplex(EXPORT_BUFFER);
-        let broken = |error: io::Error| {
-            ErrorKind::Unavailable.because(format!("the export was cut short: {error}"))
-        };
-        let mut writer = BufWriter::new(SyncIoBridge::new(writer));
-        let writing = tokio::task::spawn_blocking(move || {
-            export.write_to(&mut writer)?;
-            io::Write::flush(&mut writer).map_err(broken)
-        });
-        // A failure half-way ends the stream with an error, so the file cannot pass for whole.
-        let verdict =
-            stream::once(joined(writing)).filter_map(async |outcome| outcome.err().map(Err));
-        let chunks = ReaderStream::with_capacity(reader, EXPORT_BUFFER)
-            .map(move |chunk| chunk.map_err(broken));
-        Ok(chunks.chain(verdict).boxed())
-    }
-
-    pub async fn import(
-        &self,
-        conversation: Option<ConversationId>,
-        body: impl AsyncRead + Send + Unpin + 'static,
-    ) -> Result<Vec<Snapshot>> {
-        let (model, mut body) = (self.service.model().clone(), SyncIoBridge::new(body));
-        let import = move |store: TenantStore| {
-            store.import(conversation.as_ref(), &mut body, &|state| model.accept_import(state))
-        };
-        self.in_store(import).await
     }
 
     pub async fn verify(&self, conversation: Option<ConversationId>) -> Result<Verified> {

@@ -1,4 +1,5 @@
-//! A restore loads the state or fails. It recomputes only when asked to, and then says so.
+//! A restore loads the state or fails. It recomputes only when asked to, or when a turn is text
+//! only, and then says so.
 
 use std::time::Duration;
 
@@ -35,19 +36,29 @@ impl Snapshots {
         let began = ticket.arrived;
         // The snapshot is chosen after the wait, so it is none that was deleted meanwhile.
         let mut lock = Some(ticket.admitted.unless_aborted(ticket.lock(&conversation)).await?);
-        let (snapshot, state) = self.pin(conversation.clone(), selector).await?;
+        let (mut snapshot, mut state) = self.pin(conversation.clone(), selector).await?;
 
         if let Some((input, output)) = continuation {
             let (id, output) = (conversation, Box::new(output));
             let request = Request::Continue { id, state, input, output, rebuild };
+            let before = lock.as_ref().and_then(|it| Some(it.turn.as_ref()?.head()?.id));
             let generation = start(ticket, request, lock).await?;
             let restore_time = began.elapsed();
             let done = generation.completion().await?;
-            let head = done.turn.as_ref().map_or(snapshot.state, |turn| turn.state_id);
+            let head =
+                done.turn.as_ref().map_or(before.unwrap_or(snapshot.state), |turn| turn.state_id);
             let (rid, reuse, completion) = (done.rid.clone(), done.reuse, Some(done));
             return Ok(Restored { rid, head, snapshot, restore_time, reuse, completion });
         }
 
+        let mut repaired = None;
+        if state.is_text_only() && state.fingerprint == self.service.model().fingerprint {
+            drop(lock);
+            let (_whole, cost) = self.repair(&conversation, state).await?;
+            repaired = Some(ReuseReport { miss_reason: Some(MissReason::Evicted), ..cost });
+            lock = Some(ticket.admitted.unless_aborted(ticket.lock(&conversation)).await?);
+            (snapshot, state) = self.pin(conversation.clone(), Some(snapshot.selector)).await?;
+        }
         let request = Request::Load(conversation.clone(), state.clone());
         let acquire = plan_and_acquire(&ticket, request, &mut lock);
         let (head, reuse) = match ticket.admitted.unless_aborted(acquire).await {
@@ -63,7 +74,7 @@ impl Snapshots {
             }
             acquired => (state.id, joined(tokio::spawn(load(acquired?.0, state))).await?),
         };
-        let rid = rid.unwrap_or_else(|| mint(""));
+        let (rid, reuse) = (rid.unwrap_or_else(|| mint("")), repaired.unwrap_or(reuse));
         self.service.registry.stage(&self.tenant, &conversation, &rid);
         Ok(Restored { rid, head, snapshot, restore_time: began.elapsed(), reuse, completion: None })
     }

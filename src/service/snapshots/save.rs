@@ -6,7 +6,7 @@ use tokio::sync::oneshot;
 
 use super::catalog::{Snapshots, unnamed};
 use crate::domain::{ConversationId, ErrorKind, RequestId, Result, Selector, Snapshot, StateId};
-use crate::service::blocking;
+
 use crate::service::turn::{Finished, Request, Ticket, mint, no_head, start};
 use crate::store::{PinnedState, SaveAs};
 
@@ -22,7 +22,7 @@ pub struct SaveRequest {
 pub struct Saved {
     pub snapshot: Snapshot,
     pub written_bytes: u64,
-    /// A probe's few tokens had left RAM, and were computed again.
+    /// Only its text was left, and its state was computed again.
     pub recomputed: bool,
 }
 
@@ -35,10 +35,11 @@ struct Subject {
 
 impl Snapshots {
     pub async fn save(&self, request: SaveRequest) -> Result<Saved> {
-        let (began, store) = (Instant::now(), self.service.builtin.store(&self.tenant)?);
-        let SaveRequest { rid, conversation, selector, label, ttl, if_state } = request;
+        let began = self.service.builtin.store(&self.tenant).map(|_| Instant::now())?;
+        let SaveRequest { rid, conversation, selector, label, ttl, mut if_state } = request;
         let fallback = conversation.clone().or(rid.as_ref().map(Into::into)).ok_or_else(unnamed)?;
-        let Subject { pinned, named, recomputed } = self.subject(rid.as_ref(), &fallback).await?;
+        let Subject { mut pinned, named, mut recomputed } =
+            self.subject(rid.as_ref(), &fallback).await?;
         let conversation = match (conversation, named.conversation) {
             (Some(asked), Some(ran)) if asked != ran => {
                 let (ran, asked) = (ran.as_str(), asked.as_str());
@@ -49,13 +50,13 @@ impl Snapshots {
             (_, ran) => ran.unwrap_or(fallback),
         };
         if pinned.is_text_only() {
-            return Err(ErrorKind::NotFound
-                .because("the head's state was evicted or not kept; run another turn, which computes it again"));
+            (pinned, recomputed) = (self.repair(&conversation, pinned).await?.0, true);
+            if_state = if_state.map(|id| if id == named.state { pinned.id } else { id });
         }
         let (state, ttl) = (pinned.id, ttl.or(self.service.config.default_ttl));
         let save = SaveAs { selector, label, ttl, if_state, unfinished: named.unfinished };
         let (snapshot, written_bytes) =
-            blocking(move || store.save(&conversation, &pinned, save)).await?;
+            self.in_store(move |store| store.save(&conversation, &pinned, save)).await?;
         for state in [named.state, state] {
             self.service.registry.saved(&self.tenant, state);
         }
@@ -91,7 +92,7 @@ impl Snapshots {
 
         let named = rid.map_or_else(|| conversation.clone(), Into::into);
         let id = named.clone();
-        let head = self.in_store(move |store| store.head(&id));
+        let head = self.in_store(move |store| store.latest_turn(&id));
         let pinned = head.await?.ok_or_else(|| match rid {
             None => no_head(conversation),
             Some(rid) => ErrorKind::NotFound.because(format!(

@@ -1,20 +1,22 @@
 //! Gets a planned request what it needs: its prompt's tokens, a slot, and the state to start from.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::lock::ConversationLock;
 use super::plan::{Commit, Settings, TurnPlan, Work};
 use super::prompt::{Preparer, Prompt, Rendered};
-use crate::domain::{ConversationId, ErrorKind, RequestId, Result, Sampling, Tenant};
+use crate::domain::{ConversationId, Error, ErrorKind, RequestId, Result, Sampling, Tenant};
 use crate::prompt::ReplyParser;
 use crate::protocol::{Decoding, Goal, Job};
 use crate::service::builtin::Worker;
 use crate::service::lifecycle::Admitted;
-use crate::service::reuse::{Resumer, Resumption, Search};
+use crate::service::reuse::{Resumer, Resumption, Search, fit};
+use crate::service::room::Place;
 use crate::service::{MissReason, ModelInfo, Output, Service, blocking};
 use crate::store::PinnedState;
 use crate::sys::random_bytes;
+use crate::telemetry::Metrics;
 
 /// An admitted request. It counts as in flight until every copy is dropped.
 #[derive(Clone)]
@@ -24,17 +26,26 @@ pub struct Ticket {
     pub rid: RequestId,
     pub arrived: Instant,
     pub admitted: Arc<Admitted>,
+    /// The state that a repair made, so that it is not evicted before its caller has it.
+    pub repaired: Arc<OnceLock<PinnedState>>,
 }
 
 impl Ticket {
     pub fn admit(service: &Service, tenant: &Tenant, rid: RequestId) -> Result<Self> {
-        let (admitted, arrived) = (Arc::new(service.control.admit()?), Instant::now());
-        Ok(Self { service: service.clone(), tenant: tenant.clone(), rid, arrived, admitted })
+        let (admitted, arrived) = (Arc::new(service.control.admit(usize::MAX)?), Instant::now());
+        Ok(Self {
+            service: service.clone(),
+            tenant: tenant.clone(),
+            rid,
+            arrived,
+            admitted,
+            repaired: Arc::default(),
+        })
     }
 
     pub async fn lock(&self, conversation: &ConversationId) -> Result<ConversationLock> {
         let store = self.service.builtin.store(&self.tenant).ok();
-        self.service.locks.lock(&self.tenant, conversation, store).await
+        self.service.locks.lock(&self.tenant, conversation, store, self.service.room.capacity).await
     }
 }
 
@@ -49,41 +60,58 @@ pub struct Acquired {
     pub work: Work,
     pub commit: Commit,
     pub settings: Settings,
+    /// Given up with the slot.
+    pub _place: Place,
     /// Released after the slot.
     pub lock: Option<ConversationLock>,
     /// Dropped last, so that a drain waits until the slot is back.
     pub ticket: Ticket,
 }
 
-pub async fn acquire(ticket: Ticket, plan: TurnPlan<PinnedState>) -> Result<(Acquired, Job)> {
+pub async fn acquire(
+    ticket: Ticket,
+    _place: Place,
+    plan: TurnPlan<PinnedState>,
+) -> Result<(Acquired, Job)> {
     let TurnPlan { prompt, base, work, commit, output, settings } = plan;
     let Settings { sampling, salt, must_reuse, .. } = settings;
     let (preparer, room) = (Preparer::new(&ticket.service), u32::from(work == Work::Generate));
-    let mut prompt = preparer.prepare(prompt).await?;
+    let known = base.state().filter(|it| it.salt == salt).map(PinnedState::state);
+    let mut prompt = preparer.prepare(prompt, known).await?;
     let Preparer { model, worker } = preparer;
     model.check_prompt_length(prompt.tokens.len(), room)?;
     let (mut decoding, parser) = decoding(&model, output, sampling, prompt.rendered.take())?;
 
     let waiting = (work != Work::Load).then(|| ticket.service.queue.join(prompt.tokens.len()));
-    let reservation = worker.slots.reserve().await;
+    let reservation = worker.slots.reserve(&ticket.tenant).await;
     drop(waiting);
 
     // The search comes after the queue, because the requests ahead may store what this one needs.
     blocking(move || {
         let Ticket { service, tenant, .. } = &ticket;
         let (store, metrics) = (service.builtin.store(tenant).ok(), &service.control.metrics);
+        if let Some(store) = store.as_ref().filter(|_| commit.must_be_recorded()) {
+            store.check_room().inspect_err(|error| report_unrecorded(metrics, error))?;
+        }
+        // A state that lost its pieces still says in which tokens its replies were sampled.
+        if let Some(lost) =
+            base.state().filter(|it| it.is_text_only() && it.fingerprint == model.fingerprint)
+        {
+            prompt.adopt(&fit(lost, &prompt.tokens, prompt.respell, &model.vocabulary));
+        }
         let (tokens, respell) = (&prompt.tokens, prompt.respell);
         let search = Search { model: &model, tokens, respell, room, salt };
         let resumer = Resumer { search, tenant, store, metrics };
         let resumption = resumer.resume(base, reservation)?;
         if let Some((base, _)) = &resumption.from {
-            (prompt.tokens, prompt.replies) = (base.fit.tokens.clone(), base.fit.replies.clone());
+            prompt.adopt(&base.fit);
         } else if must_reuse {
             let reason: &str = resumption.miss.unwrap_or(MissReason::NoState).into();
             return Err(ErrorKind::ReuseUnavailable.because(format!(
                 "no stored state fits this prompt ({reason}); send `reuse: \"auto\"` to compute it"
             )));
         }
+        model.check_prompt_length(prompt.tokens.len(), room)?;
         let (start, length) = (resumption.start, prompt.tokens.len() as u32);
         decoding.max_tokens = decoding.max_tokens.min(model.context_length - length);
         let goal = match work {
@@ -96,11 +124,26 @@ pub async fn acquire(ticket: Ticket, plan: TurnPlan<PinnedState>) -> Result<(Acq
         let capture = !matches!(commit, Commit::Nothing);
         let job = Job { start, tokens: prompt.tokens.clone(), checkpoints, goal, capture };
         let lock = None;
-        let run =
-            Acquired { worker, resumption, prompt, parser, work, commit, settings, lock, ticket };
+        let run = Acquired {
+            worker,
+            resumption,
+            prompt,
+            parser,
+            work,
+            commit,
+            settings,
+            _place,
+            lock,
+            ticket,
+        };
         Ok((run, job))
     })
     .await
+}
+
+pub fn report_unrecorded(metrics: &Metrics, error: &Error) {
+    tracing::warn!(%error, "the store refuses a turn");
+    metrics.failed("turn", error.kind);
 }
 
 /// How the reply is sampled, and how it is read. A bad format is refused even if nothing is sampled.

@@ -4,23 +4,25 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::acquire::{Acquired, Ticket};
+use super::acquire::Acquired;
 use super::plan::{Commit, Work};
+use super::record::Recorder;
 use super::registry::Finished;
 use crate::config::HealthFailurePolicy;
 use crate::domain::{
-    ConversationId, ErrorKind, FinishReason, Message, Result, Selector, State, StateBody,
-    Transcript,
+    ConversationId, ErrorKind, FinishReason, Message, Result, State, StateBody, Transcript,
 };
 use crate::protocol::Progress;
 use crate::service::TurnReport;
 use crate::service::builtin::Resident;
 use crate::service::reuse::{Candidate, Capture, Cut, keys};
-use crate::store::{PinnedState, TenantStore, TurnEnd, WritePolicy};
+use crate::store::{PinnedState, TenantStore, WritePolicy};
 
 /// A *probe* is an anonymous request of at most this many tokens, at most one of them sampled, as a
 /// load balancer sends. Its state is not worth a disk write.
 const PROBE_TOKENS: usize = 64;
+/// Its messages stay in memory, and may hold text that the template does not print.
+const PROBE_BYTES: usize = 2 << 10;
 
 /// What a job has done.
 pub struct Outcome {
@@ -37,17 +39,11 @@ pub struct Committed {
     pub turn: Result<Option<TurnReport>>,
 }
 
-/// A loaded state becomes the head as a turn does, so that this fails after a delete.
 pub fn commit_load(mut run: Acquired, state: &PinnedState) -> Result<()> {
-    let (tenant, turn) =
-        (run.ticket.tenant.clone(), run.lock.as_mut().and_then(|lock| lock.turn.take()));
-    // An unlisted turn needs no free number.
-    let selector = Some(Selector::Turn(0));
-    let end = TurnEnd { selector, tool_call: false, listed: false, builds_on_head: false };
+    let tenant = run.ticket.tenant.clone();
     let store = run.ticket.service.builtin.store(&tenant)?;
-    store.finish_turn(turn.expect("the snapshot came from a store"), state, end)?;
     run.resumption.lease.resident = Some(Resident { tenant, state: state.state(), probe: false });
-    Ok(())
+    Recorder::new(run, store).load(state)
 }
 
 impl Outcome {
@@ -60,7 +56,7 @@ impl Outcome {
         self.put(&self.store()?, self.cut()?)
     }
 
-    /// The slot, and then the conversation's lock, are released as it returns.
+    /// The slot is released before the turn is recorded, and the conversation's lock after.
     pub fn commit(mut self) -> Committed {
         let nothing = Committed { saveable: None, turn: Ok(None) };
         if matches!(self.run.commit, Commit::Nothing) {
@@ -72,25 +68,40 @@ impl Outcome {
             }
             return nothing;
         };
-        match self.cut().and_then(|cut| self.put(&store, cut)) {
-            Ok(state) => {
-                self.leave_resident(state.state());
-                let conversation = self.run.commit.conversation().cloned();
-                let finished =
-                    Finished { conversation, state: state.id, unfinished: self.aborted() };
-                let saveable = Some((finished, self.is_probe().then(|| state.state())));
-                Committed { saveable, turn: self.record(&store, &state, true) }
+        let mut saveable = None;
+        let state =
+            match self.cut().and_then(|cut| self.put(&store, cut)) {
+                Ok(state) => {
+                    self.leave_resident(state.state());
+                    let conversation = self.run.commit.conversation().cloned();
+                    let finished =
+                        Finished { conversation, state: state.id, unfinished: self.aborted() };
+                    saveable = Some((finished, self.is_probe().then(|| state.state())));
+                    Ok(state)
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "this request's state is not kept");
+                    self.run.ticket.service.control.metrics.failed("keep", error.kind);
+                    // The conversation must still move on, or its next append would lose this turn.
+                    self.progress.evaluated = 0;
+                    match self.run.commit {
+                        Commit::Cache => return nothing,
+                        Commit::Replace(..) => Err(ErrorKind::NotFound
+                            .because(format!("the turn is text only, and {error}"))),
+                        _ => self.put(&store, Cut::default()),
+                    }
+                }
+            };
+        let (aborted, tool_call) = (self.aborted(), !self.message.tool_calls.is_empty());
+        let recorder = Recorder::new(self.run, store);
+        let turn = state.and_then(|state| match aborted {
+            true => {
+                recorder.abandon(&state);
+                Ok(None)
             }
-            Err(error) => {
-                tracing::warn!(%error, "this request's state is not kept");
-                self.run.ticket.service.control.metrics.failed("keep", error.kind);
-                // The conversation must still move on, or its next append would lose this turn.
-                self.progress.evaluated = 0;
-                let text_only = self.owner().and_then(|_| self.put(&store, Cut::default()).ok());
-                let record = |state| self.record(&store, &state, false);
-                Committed { turn: text_only.map_or(Ok(None), record), ..nothing }
-            }
-        }
+            false => recorder.record(&state, tool_call),
+        });
+        Committed { saveable, turn }
     }
 
     fn store(&self) -> Result<TenantStore> {
@@ -113,7 +124,9 @@ impl Outcome {
     fn is_probe(&self) -> bool {
         let brief =
             self.progress.tokens.len() <= PROBE_TOKENS.min(self.run.prompt.tokens.len() + 1);
-        brief && self.finish.is_some() && matches!(self.run.commit, Commit::Cache)
+        let is_small =
+            || self.run.prompt.chat.as_ref().is_none_or(|chat| chat.bytes() <= PROBE_BYTES);
+        brief && is_small() && self.finish.is_some() && matches!(self.run.commit, Commit::Cache)
     }
 
     fn leave_resident(&mut self, state: Arc<State>) {
@@ -187,53 +200,5 @@ impl Outcome {
             chat.messages.push(self.message.clone());
         }
         Transcript { tokens, replies, chat }
-    }
-
-    /// Names the state as its response and as its conversation's head. A state without its pieces
-    /// is not `listable` as a snapshot.
-    fn record(
-        &mut self,
-        store: &TenantStore,
-        state: &PinnedState,
-        listable: bool,
-    ) -> Result<Option<TurnReport>> {
-        if let Some(response) = self.response().filter(|_| !self.aborted()) {
-            store.set_head(&response, state)?;
-        }
-        let turn = self.run.lock.as_mut().and_then(|lock| lock.turn.take());
-        let Some((turn, conversation)) = turn.zip(self.run.commit.conversation().cloned()) else {
-            return Ok(None);
-        };
-        if self.aborted() {
-            store.abandon_turn(turn, state);
-            // A delete empties idle slots only, so this slot is checked here.
-            self.run.resumption.lease.resident.take_if(|_| store.pin(state.id).is_err());
-            return Ok(None);
-        }
-        let (selector, listed, builds_on_head) = match &self.run.commit {
-            Commit::Turn(next) | Commit::Response(Some(next)) => {
-                (next.selector.clone(), listable, next.builds_on_head)
-            }
-            _ => (None, false, false),
-        };
-        let tool_call = !self.message.tool_calls.is_empty();
-        let end = TurnEnd { selector, tool_call, listed, builds_on_head };
-        let Ticket { service, tenant, .. } = &self.run.ticket;
-        match store.finish_turn(turn, state, end) {
-            Ok(turn_number) => {
-                service.registry.head_moved(tenant, &conversation);
-                Ok(Some(TurnReport { conversation, state_id: state.id, turn_number }))
-            }
-            Err(error) if error.kind == ErrorKind::Conflict => Err(error),
-            // The next append would follow the old head, so the caller must know.
-            Err(error) if error.kind == ErrorKind::Unavailable && builds_on_head => Err(error),
-            // The conversation was deleted, or the store failed. The reply stands, with no `state_id`.
-            Err(error) => {
-                tracing::warn!(%error, "this turn is not recorded");
-                service.control.metrics.failed("turn", error.kind);
-                self.run.resumption.lease.resident = None;
-                Ok(None)
-            }
-        }
     }
 }

@@ -9,7 +9,9 @@ mod lock;
 mod plan;
 mod prompt;
 mod queue;
+mod record;
 mod registry;
+mod seams;
 mod start;
 
 pub use acquire::Ticket;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::history;
 use crate::domain::{
     ConversationId, Digest, Error, ErrorKind, Fingerprint, Result, Sampling, Selector, State,
+    StateId,
 };
 use crate::service::reuse::Base;
 use crate::service::{
@@ -28,6 +29,8 @@ pub enum Request<S> {
     Load(ConversationId, S),
     /// Computes a state again: a stale snapshot's, to be the head, or a probe's, for a save.
     Recompute(Option<ConversationId>, Arc<State>),
+    /// Computes a state that is text only again, to take over its names.
+    Repair(ConversationId, S),
 }
 
 /// What the server knows as a request is planned. An error here counts only if the plan needs it.
@@ -39,6 +42,8 @@ pub struct Facts<'a, S> {
     pub head: Option<S>,
     /// Why `head` may not be the true one.
     pub head_confirmed: Result<()>,
+    /// Fails if a later turn than `head` was answered without being recorded.
+    pub head_is_latest: Result<()>,
     /// A restore of the conversation has just been staged for its next request.
     pub staged: bool,
     /// The stored response that `previous_response_id` names.
@@ -92,6 +97,8 @@ pub enum Commit {
     Cache,
     /// It becomes the head, and is not listed as a snapshot.
     Head(ConversationId),
+    /// It takes over the names of this state, which lost its pieces.
+    Replace(ConversationId, StateId),
     Turn(NextTurn),
     /// It is stored under the response's id, and may be a conversation's turn as well.
     Response(Option<NextTurn>),
@@ -106,10 +113,20 @@ pub struct NextTurn {
 }
 
 impl Commit {
+    /// The server may have the only copy, or the caller set a condition. So the request fails if
+    /// it cannot be recorded, where a turn with its whole history is answered all the same.
+    pub fn must_be_recorded(&self) -> bool {
+        match self {
+            Self::Nothing | Self::Cache | Self::Head(_) => false,
+            Self::Turn(turn) => turn.builds_on_head,
+            Self::Replace(..) | Self::Response(_) => true,
+        }
+    }
+
     /// The conversation whose head moves.
     pub fn conversation(&self) -> Option<&ConversationId> {
         match self {
-            Self::Head(conversation) => Some(conversation),
+            Self::Head(conversation) | Self::Replace(conversation, _) => Some(conversation),
             Self::Turn(turn) | Self::Response(Some(turn)) => Some(&turn.conversation),
             Self::Nothing | Self::Cache | Self::Response(None) => None,
         }
@@ -140,6 +157,13 @@ pub fn plan<S: Clone + Deref<Target = State>>(
             let mut plan = after(&state, nothing, Output::default(), Some(false), &facts)?;
             (plan.base, plan.settings.history) = (Base::Exactly(state), History::Full);
             Ok(TurnPlan { work: Work::Load, commit: Commit::Head(id), ..plan })
+        }
+        Request::Repair(id, state) => {
+            let (nothing, old) = (Input::Tokens(Vec::new()), state.id);
+            let mut plan = after(&state, nothing, Output::default(), Some(false), &facts)?;
+            (plan.prompt, plan.settings.sampling) =
+                (PromptPlan::Again(Arc::new((*state).clone())), state.sampling);
+            Ok(TurnPlan { work: Work::Ingest, commit: Commit::Replace(id, old), ..plan })
         }
         Request::Recompute(id, state) => {
             let (prompt, off) = (PromptPlan::Again(state.clone()), MissReason::Disabled);
@@ -209,7 +233,7 @@ fn head_to_append_to<'a, S>(turn: &TurnOptions, facts: &'a Facts<'_, S>) -> Resu
         ErrorKind::InvalidRequest.because("`history: \"append\"` needs a `conversation_id`");
     let conversation = turn.conversation.as_ref().ok_or(unnamed)?;
     facts.has_store.then_some(()).ok_or_else(no_store)?;
-    facts.head_confirmed.clone()?;
+    facts.head_confirmed.clone().and(facts.head_is_latest.clone())?;
     facts.head.as_ref().ok_or_else(|| no_head(conversation))
 }
 

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use super::history;
 use super::plan::PromptPlan;
+use super::seams::{known_start, seam_before};
 use crate::domain::{Chat, ErrorKind, Result, State, Token, TokenKind, Transcript};
 use crate::prompt::Landmarks;
 use crate::service::builtin::Worker;
-use crate::service::reuse::shared_length;
+use crate::service::reuse::{Fit, shared_length};
 use crate::service::{History, Input, ModelInfo, Service, blocking};
 use crate::store::PinnedState;
 
@@ -40,6 +41,13 @@ pub struct CheckpointPositions {
 }
 
 impl Prompt {
+    /// Takes the tokens in which a state's replies were sampled, unless it has more of them already.
+    pub fn adopt(&mut self, fit: &Fit) {
+        if fit.tokens != self.tokens || fit.replies.len() > self.replies.len() {
+            (self.tokens, self.replies) = (fit.tokens.clone(), fit.replies.clone());
+        }
+    }
+
     fn raw(tokens: Vec<Token>, respell: bool) -> Self {
         // One checkpoint before the last token lets the same prompt be sent again.
         let checkpoints = CheckpointPositions { from_start: None, from_end: vec![1] };
@@ -57,28 +65,38 @@ impl Preparer {
         Self { model: service.model().clone(), worker: service.builtin.worker() }
     }
 
-    pub async fn prepare(&self, plan: PromptPlan<PinnedState>) -> Result<Prompt> {
+    /// What a chat has in common with the `known` state is not tokenised again.
+    pub async fn prepare(
+        &self,
+        plan: PromptPlan<PinnedState>,
+        known: Option<Arc<State>>,
+    ) -> Result<Prompt> {
         match plan {
-            PromptPlan::Whole(input) => self.whole(input).await,
-            PromptPlan::After(state, input) => self.after(&state, input).await,
+            PromptPlan::Whole(input) => self.whole(input, known).await,
+            PromptPlan::After(state, input) => self.after(&state, input, known).await,
             PromptPlan::Again(state) => self.again(&state).await,
         }
     }
 
-    async fn whole(&self, input: Input) -> Result<Prompt> {
+    async fn whole(&self, input: Input, known: Option<Arc<State>>) -> Result<Prompt> {
         match input {
             Input::Tokens(tokens) => {
                 self.model.vocabulary.check(&tokens).map(|()| Prompt::raw(tokens, false))
             }
             Input::Text(text) => Ok(Prompt::raw(self.tokenize(text, true).await?, true)),
-            Input::Chat(chat) => self.chat(chat).await,
+            Input::Chat(chat) => self.chat(chat, known).await,
         }
     }
 
-    async fn after(&self, state: &State, input: Input) -> Result<Prompt> {
+    async fn after(
+        &self,
+        state: &State,
+        input: Input,
+        known: Option<Arc<State>>,
+    ) -> Result<Prompt> {
         let (added, rendered) = match (input, &state.transcript.chat) {
             (Input::Chat(new), Some(stored)) => {
-                return self.chat(history::append(stored, new)).await;
+                return self.chat(history::append(stored, new), known).await;
             }
             (Input::Chat(chat), None) => {
                 let text = self.model.template()?.render_continuation(&chat)?;
@@ -121,7 +139,7 @@ impl Preparer {
             Input::Chat(chat) => {
                 return Ok(history::guess(state.transcript.chat.as_ref(), &chat.messages));
             }
-            raw => self.whole(raw.clone()).await?.tokens,
+            raw => self.whole(raw.clone(), None).await?.tokens,
         };
         // The first prompt's last token may merge with the reply's first.
         let first = state.transcript.replies.first();
@@ -130,29 +148,45 @@ impl Preparer {
         Ok(if repeats { History::Full } else { History::Append })
     }
 
-    async fn chat(&self, chat: Chat) -> Result<Prompt> {
+    async fn chat(&self, chat: Chat, known: Option<Arc<State>>) -> Result<Prompt> {
         let model = self.model.clone();
-        let (chat, text, landmarks) = blocking(move || {
+        let (chat, text, landmarks, known) = blocking(move || {
             let template = model.template()?;
             let text = template.render(&chat, true)?;
             model.check_text_length(&text)?;
             let landmarks = (!model.layout.rewinds()).then(|| template.landmarks(&chat, &text));
-            Ok((chat, text, landmarks))
+            let known = known
+                .filter(|it| it.fingerprint == model.fingerprint && it.transcript.chat.is_some());
+            let known = known.and_then(|it| known_start(&it.transcript, &text, &model.vocabulary));
+            Ok((chat, text, landmarks, known))
         })
         .await?;
-        let tokens = self.tokenize(text.clone(), false).await?;
-        let position = async |offset: usize| {
-            let before = text[..text.floor_char_boundary(offset)].to_owned();
-            self.tokenize(before, false).await.map(|before| shared_length(&before, &tokens) as u32)
+        let (mut tokens, offset) = known.unwrap_or_default();
+        let rest = self.tokenize(text[offset..].to_owned(), false).await?;
+        match tokens.pop() {
+            Some(seam) if rest.first() != Some(&seam) => {
+                tokens = self.tokenize(text.clone(), false).await?
+            }
+            _ => tokens.extend(rest),
+        }
+        // How many of the tokens the text before `end` shares, if they meet at `(index, start)`.
+        let position = async |(index, start): (usize, usize), end: usize| {
+            let before =
+                self.tokenize(text[start..text.floor_char_boundary(end)].to_owned(), false);
+            before.await.map(|before| (index + shared_length(&before, &tokens[index..])) as u32)
         };
         let mut checkpoints = CheckpointPositions::default();
         if let Some(Landmarks { system_end, last_message_start, last_message_end }) = landmarks {
             if let Some(offset) = system_end {
-                checkpoints.from_start = Some(position(offset).await?);
+                checkpoints.from_start = Some(position((0, 0), offset).await?);
             }
             let end = last_message_end.unwrap_or(text.len());
             for offset in last_message_start.into_iter().chain([end]) {
-                checkpoints.from_end.push((tokens.len() as u32 - position(offset).await?).max(1));
+                let seam =
+                    seam_before(offset, &text, &tokens, &self.model.vocabulary).unwrap_or_default();
+                checkpoints
+                    .from_end
+                    .push((tokens.len() as u32 - position(seam, offset).await?).max(1));
             }
         }
         let rendered = Some(Rendered { chat: chat.clone(), text });

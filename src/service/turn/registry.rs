@@ -15,6 +15,7 @@ use crate::sys::random_bytes;
 
 /// Ten minutes are promised from the end of a stream, which a slow client sees later than we do.
 const SAVEABLE: Duration = Duration::from_secs(12 * 60);
+const MAX_PROBES: usize = 1 << 17;
 const STAGED: Duration = Duration::from_secs(60);
 
 /// A rid and a conversation of the same name are the same thing to a save and to a restore.
@@ -93,6 +94,15 @@ impl Registry {
         self.0.lock().probes.0.remove(&(tenant.clone(), state));
     }
 
+    /// The state of the anonymous request of this name, which is no longer kept here.
+    pub fn take_anonymous(&self, tenant: &Tenant, rid: &ConversationId) -> Option<StateId> {
+        let (mut requests, name) = (self.0.lock(), (tenant.clone(), rid.clone()));
+        let state = requests.finished.get(&name).filter(|it| it.conversation.is_none())?.state;
+        requests.probes.0.remove(&(tenant.clone(), state));
+        requests.latest.take_if(|latest| latest.state == state);
+        Some(state)
+    }
+
     /// A conversation's head moved, so its name no longer means an earlier request or a staged restore.
     pub fn head_moved(&self, tenant: &Tenant, conversation: &ConversationId) {
         let (mut requests, name) = (self.0.lock(), (tenant.clone(), conversation.clone()));
@@ -140,6 +150,9 @@ impl InFlight {
         let mut requests = self.registry.0.lock();
         if let Some(state) = probe {
             requests.probes.insert((self.name.0.clone(), state.id), state, SAVEABLE);
+            if requests.probes.0.len() > MAX_PROBES {
+                requests.probes.0.pop_front();
+            }
         }
         requests.latest = finished.conversation.is_none().then(|| finished.clone());
         requests.finished.insert(self.name.clone(), finished, SAVEABLE);

@@ -12,6 +12,7 @@ use super::prompt::Preparer;
 use super::registry::mint;
 use crate::domain::{Error, Result};
 use crate::protocol::Job;
+use crate::service::lifecycle::queue_is_full;
 use crate::service::{GenerateRequest, Generation, History, Service};
 use crate::store::{PinnedState, Turn};
 
@@ -37,7 +38,7 @@ pub async fn start(
     let (conversation, output) = match &request {
         Request::Generate(request) => (request.turn.conversation.clone(), Some(&request.output)),
         Request::Continue { id, output, .. } => (Some(id.clone()), Some(&**output)),
-        Request::Load(id, _) => (Some(id.clone()), None),
+        Request::Load(id, _) | Request::Repair(id, _) => (Some(id.clone()), None),
         Request::Recompute(id, _) => (id.clone(), None),
     };
     let in_flight = ticket.service.registry.begin(&ticket.tenant, &ticket.rid, conversation)?;
@@ -79,6 +80,8 @@ pub async fn plan_and_acquire(
     {
         *lock = Some(ticket.lock(id).await?);
     }
+    let place = service.room.enter(tenant, lock.as_ref().is_some_and(|lock| lock.has_waited));
+    let place = place.ok_or_else(|| queue_is_full(service.room.capacity))?;
     let turn = lock.as_ref().and_then(|lock| lock.turn.as_ref());
     let mut facts = Facts {
         fingerprint: &service.model().fingerprint,
@@ -87,6 +90,7 @@ pub async fn plan_and_acquire(
         has_store: service.builtin.store(tenant).is_ok(),
         head: turn.and_then(Turn::head).cloned(),
         head_confirmed: turn.map_or(Ok(()), Turn::confirm_head),
+        head_is_latest: turn.map_or(Ok(()), Turn::confirm_latest),
         staged: false,
         previous: Ok(None),
         guess: Ok(History::Full),
@@ -101,6 +105,6 @@ pub async fn plan_and_acquire(
             facts.guess = Preparer::new(service).guess(head, input).await;
         }
     }
-    let (run, job) = acquire(ticket.clone(), plan(request, facts)?).await?;
+    let (run, job) = acquire(ticket.clone(), place, plan(request, facts)?).await?;
     Ok((Acquired { lock: lock.take(), ..run }, job))
 }

@@ -121,9 +121,10 @@ impl Cache {
         if disk.index().state(key)?.is_none_or(|row| row.life == Life::Absent) {
             return Ok(None);
         }
-        let read = Manifest::read(key, &|key| disk.read_text(key)).map(|(state, _)| {
-            PinnedState::new(*scope, state.into(), life, Some(disk.in_use().files()))
-        });
+        let from_disk = || Manifest::read(key, &|key| disk.read_text(key)).map(|it| it.0.into());
+        let text = disk.in_use().text(key).map_or_else(from_disk, Ok);
+        let read =
+            text.map(|text| PinnedState::new(*scope, text, life, Some(disk.in_use().files())));
         let Some(row) = disk.index().state(key)? else { return Ok(None) };
         Ok(Some(if row.is_whole() { disk.in_use().share(read?) } else { read?.text_only() }))
     }
@@ -141,14 +142,19 @@ impl Cache {
     pub fn pieces_outside_ram(&self, state: Key) -> Result<Option<Vec<Key>>> {
         let pieces = match self.queue.get(state) {
             Some(queued) => Some(queued.piece_keys().to_vec()),
-            None => self.disk.index().state(state)?.filter(|it| it.is_whole()).map(|it| it.pieces),
+            None => self
+                .disk
+                .index()
+                .files(state)?
+                .filter(|it| it.0.is_whole())
+                .map(|(_, [_, pieces])| pieces),
         };
         Ok(pieces.map(|all| all.into_iter().filter(|&key| self.ram.peek(key).is_none()).collect()))
     }
 
     /// One tenant's, or the whole store's.
     pub fn usage(&self, tenant: Option<Key>) -> Usage {
-        let whole = || (self.ram.bytes(), self.ram.dirty_bytes());
+        let whole = || (self.ram.bytes(), self.pending_bytes());
         let (ram_bytes, pending_bytes) = tenant.map_or_else(whole, |it| self.ram.share_of(it));
         Usage { ram_bytes, pending_bytes, ram_budget: self.ram.budget(), ..self.disk.usage(tenant) }
     }
@@ -158,7 +164,7 @@ impl Cache {
         let mut objects = HashSet::new();
         for key in states {
             objects.extend(self.queue.get(key).iter().flat_map(|it| it.piece_keys()).copied());
-            objects.extend(self.disk.index().state(key)?.iter().flat_map(|row| row.objects()));
+            objects.extend(self.disk.index().files(key)?.into_iter().flat_map(|it| it.1.concat()));
         }
         let mut usage =
             Usage { disk_bytes: 0, ram_budget: self.ram.budget(), ..self.disk.usage(Some(tenant)) };

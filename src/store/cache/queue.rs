@@ -19,12 +19,14 @@ struct Table {
     queues: [LinkedHashMap<Key, Entry>; 3],
     prefixes: HashMap<Key, Vec<StateId>>,
     probe_bytes: u64,
+    text_bytes: u64,
 }
 
 struct Entry {
     state: PinnedState,
     since: Instant,
     probe_bytes: u64,
+    text_bytes: u64,
 }
 
 fn prefixes(state: &PinnedState) -> impl Iterator<Item = Key> {
@@ -39,6 +41,7 @@ impl Table {
     fn remove(&mut self, key: Key) -> Option<PinnedState> {
         let entry = self.queues.iter_mut().find_map(|queue| queue.remove(&key))?;
         self.probe_bytes -= entry.probe_bytes;
+        self.text_bytes -= entry.text_bytes;
         for prefix in prefixes(&entry.state) {
             let states = self.prefixes.entry(prefix).or_default();
             states.retain(|&id| id != entry.state.id);
@@ -55,9 +58,11 @@ impl Table {
         }
         let dirty = state.dirty().values().map(|piece| piece.bytes.len() as u64).sum();
         let probe_bytes = if life == Life::Probe { dirty } else { 0 };
+        let text_bytes = state.transcript.chat.as_ref().map_or(0, |chat| chat.bytes() as u64);
         self.probe_bytes += probe_bytes;
+        self.text_bytes += text_bytes;
         prefixes(&state).for_each(|prefix| self.prefixes.entry(prefix).or_default().push(state.id));
-        let entry = Entry { state, since: Instant::now(), probe_bytes };
+        let entry = Entry { state, since: Instant::now(), probe_bytes, text_bytes };
         self.queues[life as usize].insert(entry.state.key(), entry);
     }
 }
@@ -117,6 +122,11 @@ impl WriteQueue {
 
     pub fn probe_bytes(&self) -> u64 {
         self.0.lock().probe_bytes
+    }
+
+    /// What the messages of the waiting states take.
+    pub fn text_bytes(&self) -> u64 {
+        self.0.lock().text_bytes
     }
 
     /// The next state to write, if it has waited for `age`.

@@ -75,13 +75,14 @@ impl Cache {
     pub fn promote_latest(&self, limit: usize) -> Result<()> {
         let (index, mut bytes) = (self.disk.index(), 0);
         for head in index.latest_heads(limit.min(MAX_PROMOTIONS) as u32)? {
-            for &piece in &head.pieces {
+            let Some((head, [_, pieces])) = index.files(head)? else { continue };
+            for &piece in &pieces {
                 bytes += index.bytes(piece)?.unwrap_or(0);
             }
             if bytes > self.ram.budget() {
                 break;
             }
-            self.promote(head.pieces, User { tenant: head.tenant, conversation: head.owner });
+            self.promote(pieces, User { tenant: head.tenant, conversation: head.owner });
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Cache;
 use super::ram::User;
-use crate::domain::{Error, ErrorKind, Result};
+use crate::domain::{ErrorKind, Result};
 use crate::store::disk::{Commit, Committed, Purpose};
 use crate::store::format::Key;
 use crate::store::policy::eviction::probe_allowance;
@@ -18,7 +18,11 @@ impl Cache {
     pub fn commit(&self, commit: &mut Commit) -> Result<Committed> {
         for state in &commit.states {
             let in_ram = |&key: &Key| Some((key, self.in_ram(state, key)?));
-            commit.pieces.extend(state.piece_keys().iter().filter_map(in_ram));
+            let keys = match commit.purpose {
+                Purpose::Background => state.dirty().keys().copied().collect(),
+                _ => state.piece_keys().to_vec(),
+            };
+            commit.pieces.extend(keys.iter().filter_map(in_ram));
         }
         let committed = self.disk.commit(commit)?;
         for state in commit.states.iter().filter(|it| committed.indexed && !it.is_text_only()) {
@@ -33,10 +37,29 @@ impl Cache {
         Ok(committed)
     }
 
+    /// Runs a write of a turn's text. Stranded states may pin evicted files, and then make way.
+    pub fn for_turn<T>(&self, mut write: impl FnMut() -> Result<T>) -> Result<T> {
+        match write() {
+            Err(error)
+                if error.kind == ErrorKind::StorageFull
+                    && self.disk.index().totals(None).garbage > 0 =>
+            {
+                while self.queue.drop_oldest(Life::Stranded) {}
+                write()
+            }
+            outcome => outcome,
+        }
+    }
+
     /// A state that has been named must be written, even a probe.
     pub fn schedule(&self, state: Key) {
         self.queue.requeue(state, Life::Queued);
         self.has_writes.set(true);
+    }
+
+    /// What is nowhere but in RAM.
+    pub(super) fn pending_bytes(&self) -> u64 {
+        self.ram.dirty_bytes() + self.queue.text_bytes()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -65,11 +88,15 @@ impl Cache {
         outcome
     }
 
-    /// Writes every state that waits, and gives those that failed.
-    pub fn flush(&self) -> Vec<(Key, Error)> {
-        let waiting = [Life::Stranded, Life::Queued].map(|life| self.queue.keys(life)).concat();
-        let failure = |key| Some((key, self.write(key, Purpose::Foreground).err()?));
-        waiting.into_iter().filter_map(failure).collect()
+    /// Writes every state that waits. Fails if a conversation's could not be written.
+    pub fn flush(&self) -> Result<()> {
+        let mut outcome = Ok(());
+        for key in [Life::Stranded, Life::Queued].map(|life| self.queue.keys(life)).concat() {
+            let is_owned = self.queue.get(key).is_some_and(|state| state.owner.is_some());
+            let written = self.write(key, Purpose::Foreground);
+            outcome = if is_owned { outcome.and(written) } else { outcome };
+        }
+        outcome
     }
 
     /// Drops copies that have been idle for `timeout`, and tries failed writes again.
@@ -81,7 +108,7 @@ impl Cache {
     /// Brings RAM within its budget: by dropping what is expendable, then by writing.
     pub(super) fn make_room(&self) {
         self.drop_expendable();
-        while (self.ram.dirty_bytes() > self.ram.budget()
+        while (self.pending_bytes() > self.ram.budget()
             || self.queue.count(Life::Queued) > MAX_WAITING)
             && let Some(key) = self.queue.next(Duration::ZERO)
         {
@@ -98,7 +125,7 @@ impl Cache {
             || self.ram.bytes() > budget && queue.probe_bytes() > probe_allowance(budget))
             && queue.drop_oldest(Life::Probe)
         {}
-        while (queue.count(Life::Stranded) > MAX_WAITING || self.ram.dirty_bytes() > budget)
+        while (queue.count(Life::Stranded) > MAX_WAITING || self.pending_bytes() > budget)
             && queue.drop_oldest(Life::Stranded)
         {}
         self.ram.trim();

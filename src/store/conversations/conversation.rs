@@ -1,20 +1,18 @@
-//! One conversation in use: its locks, its ledger, and its epoch.
+//! One conversation in use: its lock, its ledger, and its epoch.
 
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::domain::{ConversationId, ErrorKind, Result, StateId};
+use crate::domain::{ConversationId, ErrorKind, Result};
 use crate::store::format::{Key, Ledger, Scope};
 use crate::store::locks::lock;
-use crate::store::state::{Intent, PinnedState};
 
 pub struct Conversation {
     pub id: ConversationId,
     pub scope: Scope,
     pub key: Key,
-    /// Locked for the whole of a write, and before `current`.
-    writing: Mutex<()>,
+    /// Locked for the whole of a write.
     current: Mutex<Current>,
     epoch: Mutex<Epoch>,
 }
@@ -23,10 +21,8 @@ pub struct Conversation {
 pub struct Current {
     /// Absent until it is read.
     pub(super) ledger: Option<Ledger>,
-    /// The text of the states that only the ledger in memory names.
-    pub(super) pending: Vec<(PinnedState, Intent)>,
-    /// How many changes the disk has not seen.
-    pub(super) unwritten: u64,
+    /// The disk has an older one.
+    pub(super) is_unwritten: bool,
 }
 
 /// Counts a conversation's deletes, so that a turn can tell whether there was one under it.
@@ -64,8 +60,8 @@ impl Arrival {
 
 impl Conversation {
     pub(super) fn new(scope: Scope, id: ConversationId) -> Self {
-        let (writing, current, epoch) = Default::default();
-        Self { key: scope.conversation(&id), id, scope, writing, current, epoch }
+        let (current, epoch) = Default::default();
+        Self { key: scope.conversation(&id), id, scope, current, epoch }
     }
 
     pub fn epoch(&self) -> Epoch {
@@ -80,22 +76,14 @@ impl Conversation {
         self.epoch.lock().wholes += 1;
     }
 
-    pub(super) fn lock(&self) -> Result<MutexGuard<'_, Current>> {
+    pub fn lock(&self) -> Result<MutexGuard<'_, Current>> {
         lock(&self.current)
-    }
-
-    pub fn lock_for_writing(&self) -> Result<(MutexGuard<'_, ()>, MutexGuard<'_, Current>)> {
-        Ok((lock(&self.writing)?, self.lock()?))
     }
 }
 
 impl Current {
-    /// The text of a state that is named here but is not on disk yet.
-    pub fn pending(&self, id: StateId) -> Option<PinnedState> {
-        self.texts().into_iter().find(|text| text.id == id)
-    }
-
-    pub(super) fn texts(&self) -> Vec<PinnedState> {
-        self.pending.iter().map(|(text, _)| text.clone()).collect()
+    /// Makes a ledger current that is not on the disk, for as long as the conversation is in use.
+    pub fn hold(&mut self, ledger: Ledger) {
+        *self = Self { ledger: Some(ledger), is_unwritten: true };
     }
 }

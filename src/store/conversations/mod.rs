@@ -1,29 +1,23 @@
-//! This replica's copy of each conversation in use. Turns change its ledger in memory and are
-//! written behind, while a caller's change is durable before anyone can see it.
+//! This replica's copy of each conversation in use. A change is durable before anyone can see it.
 
 mod conversation;
 
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
 
-use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 use weak_table::WeakValueHashMap;
 
 pub use self::conversation::{Arrival, Conversation, Current, Epoch};
 use super::cache::Cache;
 use super::disk::{Commit, Committed, Disk, Purpose};
-use super::format::{Key, Ledger, Link, Manifest, Record, Scope, decode_page};
+use super::format::{Key, Ledger, Manifest, Record, Scope, decode_page};
 use super::policy::naming::Edit;
 use super::state::PinnedState;
-use crate::domain::{ConversationId, Error, ErrorKind, Result, StateId};
+use crate::domain::{ConversationId, ErrorKind, Result, StateId};
 
-/// Conversations whose turns wait for the disk. Beyond this a turn writes its ledger itself.
-const CROWDED: usize = 256;
-/// Reached only while writes fail. Beyond this the oldest are given up.
-const MAX_DIRTY: usize = 1024;
-/// Unwritten states of one conversation, beyond which those that lost their name are let go.
-const MAX_PENDING: usize = 32;
+/// A manifest, a ledger and a few chunks.
+const TURN_BYTES: u64 = 24 << 10;
 
 /// Gives a manifest, a chunk or a page, from the disk or from wherever else it is kept.
 pub type ReadText = Box<dyn Fn(&Disk, Key) -> Result<Vec<u8>> + Send + Sync>;
@@ -32,20 +26,13 @@ pub struct Conversations {
     cache: Cache,
     read_text: ReadText,
     open: Mutex<WeakValueHashMap<Key, Weak<Conversation>>>,
-    /// The oldest first.
-    dirty: Mutex<LinkedHashMap<Key, Dirty>>,
-}
-
-/// A conversation whose ledger waits for the disk.
-struct Dirty {
-    conversation: Arc<Conversation>,
-    since: Instant,
-    failed: Option<(Instant, Error)>,
+    /// Those whose ledger the disk refused, though it must not be forgotten.
+    unwritten: Mutex<HashMap<Key, Arc<Conversation>>>,
 }
 
 impl Conversations {
     pub fn new(cache: Cache, read_text: ReadText) -> Self {
-        Self { cache, read_text, open: Mutex::default(), dirty: Mutex::default() }
+        Self { cache, read_text, open: Mutex::default(), unwritten: Mutex::default() }
     }
 
     pub fn cache(&self) -> &Cache {
@@ -68,6 +55,12 @@ impl Conversations {
             .map(|it| self.get(vault.scope_of(it.tenant), &it.ledger.conversation)))
     }
 
+    /// The stored responses on this disk that were turns of a conversation.
+    pub fn responses_of(&self, conversation: Key) -> Result<Vec<Arc<Conversation>>> {
+        let keys = self.cache.disk().index().responses_of(conversation)?;
+        keys.into_iter().filter_map(|key| self.find(key).transpose()).collect()
+    }
+
     pub fn page(&self, key: Key) -> Result<Vec<Record>> {
         decode_page(&(self.read_text)(self.cache.disk(), key)?)
     }
@@ -85,7 +78,7 @@ impl Conversations {
         {
             match stored.is_copy {
                 // Written again, so that the index is not the only place that has it.
-                true => self.stage(conversation, current, stored.ledger, None)?,
+                true => self.write_or_hold(conversation, current, stored.ledger),
                 false => current.ledger = Some(stored.ledger),
             }
         }
@@ -120,73 +113,94 @@ impl Conversations {
     pub fn view<T>(
         &self,
         conversation: &Arc<Conversation>,
-        look: impl FnOnce(&Edit, &Current) -> Result<T>,
+        look: impl FnOnce(&Edit) -> Result<T>,
     ) -> Result<T> {
         let mut current = conversation.lock()?;
-        self.edit(&mut self.load(conversation, &mut current)?, |edit| look(edit, &current))
+        self.edit(&mut self.load(conversation, &mut current)?, |edit| look(edit))
     }
 
-    /// Changes the ledger in memory to name `state`, and has it written behind if the disk keeps up.
-    pub fn change_behind(
+    /// Changes this disk's ledger durably, together with `state`. Gives the bytes written.
+    pub fn change(
+        &self,
+        conversation: &Arc<Conversation>,
+        state: Option<&PinnedState>,
+        purpose: Purpose,
+        change: impl FnOnce(&mut Edit) -> Result<()>,
+    ) -> Result<u64> {
+        let mut current = conversation.lock()?;
+        // A retry must not answer from a change that an earlier failure left unsynced.
+        self.cache.disk().reconcile_index()?;
+        let mut ledger = self.load(conversation, &mut current)?;
+        self.apply(&mut ledger, purpose, change)?;
+        Ok(self.replace(conversation, &mut current, ledger, state, purpose)?.bytes)
+    }
+
+    /// Makes a turn's text and its ledger durable, and has its pieces written behind.
+    pub fn record_turn(
         &self,
         conversation: &Arc<Conversation>,
         state: &PinnedState,
+        mut change: impl FnMut(&mut Edit) -> Result<()>,
+    ) -> Result<()> {
+        let (text, mut current) = (state.text_only(), conversation.lock()?);
+        self.cache.disk().reconcile_index()?;
+        let mut ledger = self.load(conversation, &mut current)?;
+        self.apply(&mut ledger, Purpose::Turn, &mut change)?;
+        self.cache.for_turn(|| {
+            self.replace(conversation, &mut current, ledger.clone(), Some(&text), Purpose::Turn)
+        })?;
+        self.cache.schedule(state.key());
+        Ok(())
+    }
+
+    /// Fails if the disk has no room for an ordinary turn.
+    pub fn check_room(&self, tenant: Key) -> Result<()> {
+        self.cache
+            .for_turn(|| self.cache.disk().reserve(tenant, TURN_BYTES, Purpose::Turn).map(drop))
+    }
+
+    /// Makes a change that takes no room, and must hold even if the disk refuses it.
+    pub fn amend(
+        &self,
+        conversation: &Arc<Conversation>,
         change: impl FnOnce(&mut Edit) -> Result<()>,
     ) -> Result<()> {
         let mut current = conversation.lock()?;
         let mut ledger = self.load(conversation, &mut current)?;
-        if !self.apply(&mut ledger, Purpose::Foreground, change)? {
-            return Ok(());
-        }
-        self.stage(conversation, &mut current, ledger, Some(state))?;
-        drop(current);
-        let is_crowded = self.dirty.lock().len() > CROWDED;
-        if is_crowded && let Err(error) = self.write(conversation) {
-            tracing::debug!(%error, "a turn waits in memory for the disk");
+        if self.apply(&mut ledger, Purpose::Foreground, change)? {
+            self.write_or_hold(conversation, &mut current, ledger);
         }
         Ok(())
     }
 
-    /// Takes a ledger that is not on this disk as the current one.
-    pub fn stage(
+    /// Makes `ledger` the current one. If the disk refuses it, it stays in memory for a later try.
+    pub fn write_or_hold(
         &self,
         conversation: &Arc<Conversation>,
         current: &mut Current,
         ledger: Ledger,
-        state: Option<&PinnedState>,
-    ) -> Result<()> {
-        if let Some(state) = state {
-            let (disk, links) = (self.cache.disk(), ledger.links(&conversation.scope));
-            let keeps = |key| disk.guarantee().keeps_saves() && links.contains(&(key, Link::Kept));
-            let intent = disk.in_use().intend(state, keeps(state.key()))?;
-            if current.pending.len() >= MAX_PENDING {
-                let named = ledger.recent(&|key| self.page(key))?;
-                current.pending.retain(|(text, _)| named.iter().any(|it| it.state == text.id));
-            }
-            current.pending.retain(|(text, _)| text.id != state.id);
-            let replaced = current.pending.iter_mut().filter(|(text, _)| !keeps(text.key()));
-            replaced.for_each(|(_, intent)| intent.allow_eviction());
-            current.pending.push((state.text_only(), intent));
-            self.cache.schedule(state.key());
+    ) {
+        current.hold(ledger);
+        self.unwritten.lock().insert(conversation.key, conversation.clone());
+        if let Err(error) = self.write(conversation, current) {
+            tracing::warn!(%error, conversation = %conversation.key, "a ledger waits in memory for the disk");
         }
-        current.ledger = Some(ledger);
-        current.unwritten += 1;
-        let mut dirty = self.dirty.lock();
-        if !dirty.contains_key(&conversation.key) {
-            let (conversation, since) = (conversation.clone(), Instant::now());
-            dirty.insert(conversation.key, Dirty { conversation, since, failed: None });
-        }
-        if dirty.len() > MAX_DIRTY
-            && let Some((key, _)) = dirty.pop_front()
-        {
-            tracing::warn!(conversation = %key, "turns that the disk did not take are forgotten");
-        }
-        self.cache.has_writes().set(true);
-        Ok(())
+    }
+
+    fn write(&self, conversation: &Conversation, current: &mut Current) -> Result<()> {
+        let Some(ledger) = current.ledger.clone() else { return Ok(()) };
+        let write = || self.replace(conversation, current, ledger.clone(), None, Purpose::Delete);
+        self.cache.disk().with_ballast(write).map(drop)
+    }
+
+    /// Tries again the ledgers that the disk refused.
+    pub fn write_held(&self) -> Result<()> {
+        let held: Vec<_> = self.unwritten.lock().values().cloned().collect();
+        held.iter().try_for_each(|it| self.write(it, &mut *it.lock()?))
     }
 
     /// Writes `ledger` together with `state`, and makes it the current one. The caller has locked
-    /// the conversation for writing.
+    /// the conversation.
     pub fn replace(
         &self,
         conversation: &Conversation,
@@ -195,19 +209,18 @@ impl Conversations {
         state: Option<&PinnedState>,
         purpose: Purpose,
     ) -> Result<Committed> {
-        let mut states = current.texts();
-        let pending: Vec<_> = states.iter().map(PinnedState::key).collect();
-        states.retain(|text| !ledger.is_empty() && state.is_none_or(|state| state.id != text.id));
-        states.extend(state.cloned());
-        let mut commit = Commit::new(conversation.scope, purpose, states);
-        if current.unwritten > 0 || current.ledger.as_ref() != Some(&ledger) {
+        let mut commit =
+            Commit::new(conversation.scope, purpose, state.cloned().into_iter().collect());
+        if current.is_unwritten || current.ledger.as_ref() != Some(&ledger) {
             self.attach(&mut commit, &mut ledger)?;
         }
         let committed = self.cache.commit(&mut commit);
         if commit.published {
-            self.set_written(conversation, current, ledger);
+            *current =
+                Current { ledger: Some(ledger).filter(|it| !it.is_empty()), is_unwritten: false };
+            self.unwritten.lock().remove(&conversation.key);
         }
-        committed.map(|it| Committed { unnamed: [it.unnamed, pending].concat(), ..it })
+        committed
     }
 
     /// Removes the ledger, even a damaged one, once `first` has succeeded. Gives the states that
@@ -217,14 +230,14 @@ impl Conversations {
         conversation: &Arc<Conversation>,
         first: impl FnOnce() -> Result<()>,
     ) -> Result<Vec<Key>> {
-        let (_writing, mut current) = conversation.lock_for_writing()?;
+        let mut current = conversation.lock()?;
         match self.load(conversation, &mut current) {
             Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
             _ => first()?,
         }
         conversation.note_erased();
         let empty = Ledger::new(conversation.id.clone());
-        current.unwritten += 1;
+        current.is_unwritten = true;
         Ok(self.replace(conversation, &mut current, empty, None, Purpose::Delete)?.unnamed)
     }
 
@@ -241,81 +254,11 @@ impl Conversations {
         Ok(())
     }
 
-    fn set_written(&self, conversation: &Conversation, current: &mut Current, ledger: Ledger) {
-        *current =
-            Current { ledger: Some(ledger).filter(|it| !it.is_empty()), ..Current::default() };
-        self.dirty.lock().remove(&conversation.key);
-    }
-
-    /// Writes the changes that are only in memory. Further turns do not wait for it.
-    fn write(&self, conversation: &Conversation) -> Result<()> {
-        let (_writing, current) = conversation.lock_for_writing()?;
-        let (states, unwritten) = (current.texts(), current.unwritten);
-        let Some(mut ledger) = current.ledger.clone().filter(|_| unwritten > 0) else {
-            return Ok(());
-        };
-        drop(current);
-        let mut commit = Commit::new(conversation.scope, Purpose::Foreground, states);
-        let written =
-            self.attach(&mut commit, &mut ledger).and_then(|()| self.cache.commit(&mut commit));
-        if let (Err(error), Some(dirty)) = (&written, self.dirty.lock().get_mut(&conversation.key))
-        {
-            dirty.failed = Some((Instant::now(), error.clone()));
-        }
-        written?;
-        let mut current = conversation.lock()?;
-        if current.unwritten == unwritten {
-            self.set_written(conversation, &mut current, ledger);
-        }
-        Ok(())
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.dirty.lock().is_empty()
-    }
-
-    /// Writes what has waited at least `age`: states first, so that their ledgers find them whole.
-    /// A ledger whose write has failed waits for `rest`, or every turn would retry them all.
-    pub fn write_behind(&self, age: Duration, rest: Duration) -> Result<()> {
-        let waited = |it: &Dirty| (it.conversation.clone(), it.failed.clone());
-        let dirty: Vec<_> =
-            self.dirty.lock().values().filter(|it| it.since.elapsed() >= age).map(waited).collect();
-        let mut outcome = self.cache.write_behind(age);
-        for (conversation, failed) in dirty {
-            outcome = outcome.and(match failed {
-                Some((at, error)) if at.elapsed() < rest => Err(error),
-                _ => self.write(&conversation),
-            });
-        }
-        outcome
-    }
-
-    /// Lets the index see the turns that finished a moment ago. A full disk must not stop a look.
-    pub fn catch_up(&self, tenant: Key) {
-        if let Err(error) = self.write_dirty(Some(tenant)) {
-            tracing::debug!(%error, "a conversation's latest turns are not in this listing");
-        }
-    }
-
-    fn write_dirty(&self, tenant: Option<Key>) -> Result<()> {
-        let mut dirty: Vec<_> =
-            self.dirty.lock().values().map(|it| it.conversation.clone()).collect();
-        dirty.retain(|it| tenant.is_none_or(|tenant| it.scope.tenant == tenant));
-        dirty.iter().map(|it| self.write(it)).fold(Ok(()), Result::and)
-    }
-
-    /// Writes every state and ledger that waits. Fails if a head could not be written.
+    /// Writes every state and ledger that waits. Fails if a conversation's could not be written.
     pub fn flush(&self) -> Result<()> {
-        let (failures, disk) = (self.cache.flush(), self.cache.disk());
-        if let Err(error) = disk.record_uses() {
+        if let Err(error) = self.cache.disk().record_uses() {
             tracing::debug!(%error, "the latest uses of states are not recorded");
         }
-        self.write_dirty(None)?;
-        for (key, error) in failures {
-            if disk.index().state(key)?.is_some_and(|row| row.names.heads > 0 && !row.is_whole()) {
-                return Err(error);
-            }
-        }
-        Ok(())
+        self.cache.flush().and(self.write_held())
     }
 }

@@ -8,19 +8,24 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::index::{LedgerRow, StateRow};
 use super::{Area, Disk};
-use crate::domain::{Result, Timestamp};
+use crate::domain::Result;
 use crate::store::format::{
-    Flaw, Header, Key, Kind, Ledger, Link, Manifest, Scope, decode_page, encode,
+    Flaw, HEADER_BYTES, Header, Key, Kind, Ledger, Link, Manifest, Scope, decode_page,
 };
 use crate::store::locks::Claim;
 use crate::store::policy::eviction::RESPONSE_LIFE;
-use crate::store::state::{Bytes, Life, PinnedState};
-use crate::sys::gently;
+use crate::store::state::{Bytes, PinnedState};
+use crate::sys::{gently, in_parallel};
+
+const LARGE_BYTES: usize = 4 << 20;
+const LARGE_WRITERS: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     /// A caller waits.
     Foreground,
+    /// A caller waits for the text of a turn, which may use the room that is set aside for it.
+    Turn,
     /// Nobody waits, so it yields the CPU.
     Background,
     /// It frees space, so it may use the budget's headroom.
@@ -94,9 +99,7 @@ impl Disk {
         let _room = if bytes == 0 || commit.purpose == Purpose::Delete {
             self.budgets.overdraw(commit.scope.tenant, bytes)
         } else {
-            let texts: Vec<_> =
-                set.rows.iter().filter(|it| !it.is_whole()).map(|it| it.key).collect();
-            self.reserve(commit.scope.tenant, bytes, &texts)?
+            self.reserve(commit.scope.tenant, bytes, commit.purpose)?
         };
 
         let written = self.write_files(&set, &writes, commit);
@@ -141,33 +144,31 @@ impl Disk {
             let Some((key, row)) = &set.ledger else { return Ok(Vec::new()) };
             let unnamed = change.set_ledger((tenant, *key), row.as_ref(), &set.pages)?;
             for row in set.rows.iter().filter(|row| !row.is_whole()) {
-                match change.state(row.key)?.filter(|row| !row.is_whole()) {
-                    // Text alone is kept only for a name, and policy may have dropped that already.
-                    Some(row) if !row.names.any() => change.replace_state(Some(&row), None)?,
-                    // A turn that lost its pieces before its ledger was written leaves the listing.
-                    Some(row) if row.names.listed > 0 && self.in_use.get(row.key).is_none() => {
-                        change.set_due(*key, Some(Timestamp(0)))?
-                    }
-                    _ => {}
-                }
+                // Text alone is kept only for a name.
+                let nameless =
+                    change.state(row.key)?.filter(|it| !it.is_whole() && !it.names.any());
+                change.replace_state(nameless.as_ref(), None)?;
             }
             Ok(unnamed)
         })
     }
 
     fn write_set(&self, commit: &mut Commit) -> Result<WriteSet> {
-        let (scope, now) = (commit.scope, self.now());
+        let (scope, now) = (commit.scope, self.use_time());
         let mut set = WriteSet::default();
         for pinned in &commit.states {
             let text = Manifest::chunked(pinned, &scope);
             let chunks = text.chunks.iter().map(|(key, _)| *key).collect();
-            let life = if pinned.is_text_only() { Life::TextOnly } else { Life::Stored };
-            let row = StateRow { life, ..StateRow::of(&scope, pinned, chunks, now) };
+            let pieces = (!pinned.is_text_only()).then(|| pinned.piece_keys().to_vec());
+            let row = StateRow::of(&scope, pinned, chunks, pieces, now);
             set.objects.insert(row.key, (Kind::State, Some(Arc::new(text.manifest))));
             for (key, bytes) in text.chunks {
                 set.objects.insert(key, (Kind::Chunk, Some(Arc::new(bytes))));
             }
-            set.objects.extend(pinned.piece_keys().iter().map(|&key| (key, (Kind::Piece, None))));
+            // Nobody is promised a write behind, so it does not look for each inherited piece.
+            let promised =
+                pinned.piece_keys().iter().filter(|_| commit.purpose != Purpose::Background);
+            set.objects.extend(promised.map(|&key| (key, (Kind::Piece, None))));
             set.rows.push(row);
         }
         for (key, bytes) in &commit.pieces {
@@ -186,19 +187,21 @@ impl Disk {
     }
 
     pub(super) fn ledger_row(&self, scope: &Scope, ledger: &Ledger) -> LedgerRow {
-        let (name, payload) = (&ledger.conversation, encode(ledger));
-        let header =
-            Header { kind: Kind::Ledger, tenant: scope.tenant, key: scope.conversation(name) };
+        let (name, copy) = (&ledger.conversation, self.vault.seal_ledger(scope, ledger));
+        let (key, head) = (scope.conversation(name), ledger.head.as_ref());
         let lapses = name.is_response().then(|| ledger.updated.after(RESPONSE_LIFE));
-        let position = if self.vault.encrypts() { &header.key.0 } else { name.as_str().as_bytes() };
+        let position = if self.vault.encrypts() { &key.0 } else { name.as_str().as_bytes() };
         LedgerRow {
             position: (!name.is_response()).then(|| position.to_vec()),
             origin: ledger.origin,
+            response: head.filter(|_| name.is_response()).map(|head| scope.state(head.state)),
+            has_saves: ledger.has_saves(),
+            ahead: ledger.sharing.ahead,
             updated: ledger.updated,
             due: ledger.next_expiry().into_iter().chain(lapses).min(),
-            bytes: self.folder.cost(payload.len()),
+            bytes: self.folder.cost(copy.len() - HEADER_BYTES),
             snapshots: ledger.count(),
-            copy: self.vault.seal(header, &payload).parts().concat(),
+            copy,
             links: ledger.links(scope),
         }
     }
@@ -237,22 +240,27 @@ impl Disk {
         writes: &[(Header, &Bytes)],
         commit: &mut Commit,
     ) -> Result<()> {
-        let mut unsynced: Vec<PathBuf> =
-            writes.iter().map(|(header, _)| self.folder.path(Area::Objects, header.key)).collect();
-        let next = AtomicUsize::new(0);
-        let write_until = |stop: &dyn Fn() -> bool| -> Result<()> {
-            while !stop()
-                && let Some((header, bytes)) = writes.get(next.load(Relaxed))
-            {
-                let path = &unsynced[next.fetch_add(1, Relaxed)];
-                self.folder.write(path, &self.vault.seal(*header, bytes).parts())?;
-            }
-            Ok(())
+        let path = |at: usize| self.folder.path(Area::Objects, writes[at].0.key);
+        let write = |at: usize| {
+            self.folder.write(&path(at), &self.vault.seal(writes[at].0, writes[at].1).parts())
         };
+        let next = AtomicUsize::new(0);
         if commit.purpose == Purpose::Background && !writes.is_empty() {
-            gently(|| write_until(&|| self.in_use.files().someone_waits()))?;
+            gently(|| {
+                while next.load(Relaxed) < writes.len() && !self.in_use.files().someone_waits() {
+                    write(next.fetch_add(1, Relaxed))?;
+                }
+                Ok(())
+            })?;
         }
-        write_until(&|| false)?;
+        // A large file is synced as soon as it is written, while another is still being copied.
+        let (large, small): (Vec<_>, Vec<_>) =
+            (next.load(Relaxed)..writes.len()).partition(|&at| writes[at].1.len() >= LARGE_BYTES);
+        small.iter().try_for_each(|&at| write(at))?;
+        in_parallel(LARGE_WRITERS, large.len(), |at| {
+            write(large[at]).and_then(|()| self.folder.sync(&[path(large[at])]))
+        })?;
+        let mut unsynced: Vec<_> = (0..next.into_inner()).chain(small).map(path).collect();
         if !writes.is_empty() {
             unsynced.push(self.folder.area(Area::Objects));
         }
@@ -271,7 +279,8 @@ impl Disk {
         let path = self.folder.path(Area::Ledgers, *key);
         match row {
             Some(_) => self.folder.rename(&self.draft(*key), &path)?,
-            None => self.folder.remove(&path)?,
+            // Until the index forgets it too, its copy there stands in, so that must be the latest.
+            None => self.index.sync().and_then(|()| self.folder.remove(&path))?,
         }
         commit.published = true;
         self.folder.sync(&[self.folder.area(Area::Ledgers)])

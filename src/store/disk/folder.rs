@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
@@ -35,6 +36,8 @@ pub struct Folder {
     root: PathBuf,
     block: u64,
     lock: Mutex<Option<File>>,
+    /// For each area, how many syncs of it have begun, and the latest that succeeded.
+    syncs: [(AtomicU64, Mutex<u64>); 3],
 }
 
 /// The file system's bytes.
@@ -72,7 +75,8 @@ impl Folder {
         })?;
         // Network file systems report their transfer size here.
         let block = lock.metadata().map_err(unusable)?.blksize().clamp(512, 4096);
-        let folder = Self { files, root: root.to_owned(), block, lock: Mutex::new(Some(lock)) };
+        let (lock, syncs) = (Mutex::new(Some(lock)), Default::default());
+        let folder = Self { files, root: root.to_owned(), block, lock, syncs };
         AREAS.iter().try_for_each(|&area| make(&folder.area(area))).map_err(unusable)?;
         // The index cannot be opened without a little room. Recovery lays the ballast again.
         if folder.space().is_some_and(|space| space.free < MAX_BALLAST_BYTES) {
@@ -133,6 +137,7 @@ impl Folder {
     /// The keys in an area, read as they are asked for.
     pub fn keys(&self, area: Area) -> Result<impl Iterator<Item = Result<Key>> + use<>> {
         Ok(fs::read_dir(self.area(area)).map_err(failed)?.filter_map(|entry| match entry {
+            Ok(entry) if entry.file_type().is_ok_and(|it| it.is_dir()) => None,
             Ok(entry) => entry.file_name().to_str().and_then(Key::parse).map(Ok),
             Err(error) => Some(Err(failed(error))),
         }))
@@ -160,7 +165,22 @@ impl Folder {
     }
 
     pub fn sync(&self, paths: &[PathBuf]) -> Result<()> {
-        in_parallel(SYNC_THREADS, paths.len(), |at| self.files.sync(&paths[at]).map_err(failed))
+        in_parallel(SYNC_THREADS, paths.len(), |at| self.sync_one(&paths[at]).map_err(failed))
+    }
+
+    /// Callers that wait for an area at the same time share one sync of it.
+    fn sync_one(&self, path: &Path) -> io::Result<()> {
+        let Some(area) = AREAS.into_iter().find(|&area| self.area(area) == path) else {
+            return self.files.sync(path);
+        };
+        let (begun, done) = &self.syncs[area as usize];
+        let (before, mut done) = (begun.load(SeqCst), done.lock());
+        if *done <= before {
+            let number = begun.fetch_add(1, SeqCst) + 1;
+            self.files.sync(path)?;
+            *done = number;
+        }
+        Ok(())
     }
 
     /// Replaces a small file beside the areas, durably.

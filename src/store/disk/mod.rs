@@ -19,7 +19,7 @@ mod room;
 mod search;
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
@@ -57,6 +57,7 @@ pub struct Disk {
     on_remove: Box<dyn Fn(Key) + Send + Sync>,
     /// The latest uses of states, which the index has yet to record.
     uses: Mutex<HashMap<Key, Timestamp>>,
+    latest_use: AtomicI64,
     evicting: Mutex<()>,
     collecting: Mutex<()>,
     damage_found: AtomicU64,
@@ -97,6 +98,7 @@ impl Disk {
             clock,
             on_remove: Box::new(on_remove),
             uses: Mutex::default(),
+            latest_use: AtomicI64::new(0),
             evicting: Mutex::default(),
             collecting: Mutex::default(),
             damage_found: AtomicU64::new(0),

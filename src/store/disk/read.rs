@@ -10,7 +10,7 @@ use crate::store::format::{Flaw, Key, Ledger, decode};
 pub struct StoredLedger {
     pub tenant: Key,
     pub ledger: Ledger,
-    /// Its file is damaged, and this is the index's copy.
+    /// Its file is damaged or missing, and this is the index's copy.
     pub is_copy: bool,
 }
 
@@ -83,29 +83,34 @@ impl Disk {
         self.folder.keys(Area::Ledgers)
     }
 
-    /// The index's copy stands in for a damaged file.
+    /// The index's copy stands in for a file that is damaged or missing.
     pub fn read_ledger(&self, key: Key) -> Result<Option<StoredLedger>> {
         let mut file = Vec::new();
-        if self.folder.read(&self.folder.path(Area::Ledgers, key), &mut file)?.is_none() {
-            return Ok(None);
-        }
-        match self.open_ledger(key, file) {
-            Ok(found) => Ok(Some(found)),
+        let length = self.folder.read(&self.folder.path(Area::Ledgers, key), &mut file)?;
+        let flaw = match length.ok_or(Flaw::Missing).and_then(|_| self.open_ledger(key, file)) {
+            Ok(found) => return Ok(Some(found)),
             Err(flaw @ Flaw::Version(_)) => {
                 self.note_flaw(key, flaw);
-                Err(flaw.about("the conversation's ledger"))
+                return Err(flaw.about("the conversation's ledger"));
             }
-            Err(flaw) => {
-                self.count_damage(key, flaw);
-                match self.index.ledger(key)?.map(|(_, copy)| self.open_ledger(key, copy)) {
-                    Some(Ok(copy)) => Ok(Some(StoredLedger { is_copy: true, ..copy })),
-                    _ => Err(ErrorKind::Corrupt.because(
-                        "the conversation's ledger is damaged; restore it from a backup, \
-                         or delete the conversation",
-                    )),
-                }
+            Err(flaw) => flaw,
+        };
+        let copy = self.index.ledger(key)?.and_then(|(_, copy)| self.open_ledger(key, copy).ok());
+        if flaw == Flaw::Missing {
+            // Without its head's text it was deleted, and the index is from before that.
+            let head = |it: &StoredLedger| {
+                Some(self.vault.scope_of(it.tenant).state(it.ledger.head.as_ref()?.state))
+            };
+            let text =
+                copy.as_ref().and_then(head).map(|key| self.folder.length(Area::Objects, key));
+            if text.transpose()?.flatten().is_none() {
+                return Ok(None);
             }
         }
+        self.count_damage(key, flaw);
+        let lost = "the conversation's ledger is damaged; restore it from a backup, or delete the conversation";
+        let copy = copy.ok_or_else(|| ErrorKind::Corrupt.because(lost))?;
+        Ok(Some(StoredLedger { is_copy: true, ..copy }))
     }
 
     /// Sets the time at which something in a ledger next expires.

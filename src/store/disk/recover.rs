@@ -1,5 +1,5 @@
-//! Bringing the index back in line with the files: a few ledgers after a crash, or all of them
-//! when the index is lost.
+//! Bringing the index back in line with the files: the ledgers that differ from it after a crash,
+//! or everything when it is lost.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -11,16 +11,17 @@ use super::Disk;
 use super::StoredLedger;
 use super::index::StateRow;
 use super::{Area, failed};
-use crate::domain::{ErrorKind, Result, Timestamp};
+use crate::domain::{ErrorKind, Result, StateId, Timestamp};
 use crate::store::format::{
     Flaw, HEADER_BYTES, Header, Key, Kind, Link, Manifest, Scope, decode_page,
 };
 use crate::store::locks::Signal;
-use crate::store::state::Life;
+use crate::sys::in_parallel;
 
 /// Present only while no server runs and no stray file is about.
 const TIDY: &str = "tidy";
 const BATCH: usize = 512;
+const READERS: usize = 4;
 
 /// Files and states that the index is about to learn.
 #[derive(Default)]
@@ -40,6 +41,7 @@ impl Disk {
         for entry in std::fs::read_dir(self.folder.area(Area::Pending)).map_err(failed)? {
             let path = entry.map_err(failed)?.path();
             match path.file_name().and_then(|name| Key::parse(name.to_str()?)) {
+                _ if path.is_dir() => {}
                 Some(ledger) => self.suspect(ledger),
                 None => self.folder.remove(&path)?,
             }
@@ -48,7 +50,8 @@ impl Disk {
             self.folder.sync(&[self.folder.area(Area::Pending)])?;
         }
         if !self.index.is_broken() {
-            match self.with_ballast(|| self.reconcile_index()) {
+            match self.compare_ledgers().and_then(|()| self.with_ballast(|| self.reconcile_index()))
+            {
                 Err(error) if !self.index.is_broken() => return Err(error),
                 _ => {}
             }
@@ -59,6 +62,23 @@ impl Disk {
         }
         self.lay_ballast();
         Ok(())
+    }
+
+    /// Finds the ledgers that differ from the index without a mark, as when either was put back
+    /// from a backup. Trusting the index about them could remove files that they use.
+    fn compare_ledgers(&self) -> Result<()> {
+        let mut keys = self.index.ledger_keys()?;
+        keys.extend(self.folder.keys(Area::Ledgers)?.collect::<Result<Vec<_>>>()?);
+        keys.sort_unstable();
+        keys.dedup();
+        in_parallel(READERS, keys.len(), |at| {
+            let mut file = Vec::new();
+            self.folder.read(&self.folder.path(Area::Ledgers, keys[at]), &mut file)?;
+            if self.index.ledger(keys[at])?.is_none_or(|(_, copy)| copy != file) {
+                self.suspect(keys[at]);
+            }
+            Ok(())
+        })
     }
 
     /// Notes that the index may not know a ledger as it is on disk.
@@ -121,16 +141,26 @@ impl Disk {
             (Ok(None) | Err(_), _) => return Ok(()),
         };
         let scope = self.vault.scope_of(tenant);
-        let response = ledger.as_ref().filter(|ledger| ledger.conversation.is_response());
-        let response = response.and_then(|it| Some(scope.state(it.head.as_ref()?.state)));
-        let row = ledger.map(|ledger| self.ledger_row(&scope, &ledger));
+        let mut row = ledger.as_ref().map(|ledger| self.ledger_row(&scope, ledger));
+        let is_saved = |id| {
+            let records = ledger
+                .as_ref()
+                .map(|it| it.naming(&[id], &|key| decode_page(&self.read_text(key)?)));
+            records.is_some_and(|records| records.map_or(true, |all| all.iter().any(|it| it.saved)))
+        };
+        let (mut file, response) = (Vec::new(), row.as_ref().and_then(|row| row.response));
+        self.folder.read(&self.folder.path(Area::Ledgers, key), &mut file)?;
+        // The file's own bytes, since sealing it again takes another nonce.
+        if let Some(row) = row.as_mut().filter(|_| self.open_ledger(key, file.clone()).is_ok()) {
+            row.copy = file;
+        }
         let (mut found, mut pages) = (Found::default(), HashMap::new());
         let mut links = row.as_ref().map(|row| row.links.clone()).unwrap_or_default();
         while let Some((key, link)) = links.pop() {
             if link != Link::Page {
                 let known = self.index.state(key)?.is_some_and(|row| row.is_whole());
                 if !known && found.states.iter().all(|row| row.key != key) {
-                    self.adopt_state(&scope, key, link == Link::Kept, &mut found)?;
+                    self.adopt_state(&scope, key, is_saved, &mut found)?;
                 }
             } else if !self.index.has_page(key)? && self.adopt_file(tenant, key, &mut found)? {
                 let page = self.read_text(key).and_then(|bytes| decode_page(&bytes));
@@ -170,18 +200,25 @@ impl Disk {
         Ok(bytes.is_ok())
     }
 
-    fn adopt_state(&self, scope: &Scope, key: Key, kept: bool, found: &mut Found) -> Result<()> {
+    fn adopt_state(
+        &self,
+        scope: &Scope,
+        key: Key,
+        is_saved: impl Fn(StateId) -> bool,
+        found: &mut Found,
+    ) -> Result<()> {
         let Some((state, chunks)) = unless_flawed(Manifest::read(key, &|key| self.read_text(key)))?
         else {
             return Ok(());
         };
-        let mut row = StateRow::of(scope, &state, chunks, self.now());
-        let mut complete = true;
-        for key in row.objects() {
+        let pieces: Vec<_> = state.pieces().map(|piece| scope.piece(piece.id)).collect();
+        let mut complete = !state.lacks_pieces();
+        for &key in chunks.iter().chain([&key]).chain(&pieces) {
             complete &= self.adopt_file(scope.tenant, key, found)?;
         }
         // A caller's save keeps its other pieces, in case the lost one heals.
-        row.life = if complete || kept { Life::Stored } else { Life::TextOnly };
+        let pieces = (complete || is_saved(state.id)).then_some(pieces);
+        let row = StateRow::of(scope, &state, chunks, pieces, self.now());
         found.states.push(row);
         Ok(())
     }
@@ -220,14 +257,17 @@ impl Disk {
                         continue;
                     };
                     let scope = self.vault.scope_of(header.tenant);
-                    let mut complete = true;
-                    for piece in state.pieces() {
-                        let length = self.folder.length(Area::Objects, scope.piece(piece.id))?;
+                    let pieces: Vec<_> =
+                        state.pieces().map(|piece| scope.piece(piece.id)).collect();
+                    let mut complete = !state.lacks_pieces();
+                    for (piece, &key) in state.pieces().zip(&pieces) {
+                        let length = self.folder.length(Area::Objects, key)?;
                         complete &= length == Some(HEADER_BYTES as u64 + piece.bytes);
                     }
-                    found
-                        .states
-                        .extend(complete.then(|| StateRow::of(&scope, &state, chunks, written)));
+                    found.states.extend(
+                        complete
+                            .then(|| StateRow::of(&scope, &state, chunks, Some(pieces), written)),
+                    );
                 }
                 Err(Flaw::Version(_)) => newer.push(key),
                 Err(_) => self.needs_sweep.store(true, Relaxed),
@@ -287,6 +327,9 @@ impl Disk {
             return Ok(());
         }
         self.reconcile_index()?;
+        if let Some(tenant) = self.index.user_of(key)? {
+            self.note_sound(tenant, key)?;
+        }
         let _claim = self.in_use.files().claim(vec![key])?;
         if self.marks.index_is_behind() {
             self.needs_sweep.store(true, Relaxed);

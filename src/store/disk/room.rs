@@ -4,13 +4,13 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::budgets::{Load, Reservation, Shortage};
-use super::evict::{Freed, Reach};
+use super::commit::Purpose;
 use super::folder::Space;
 use super::{Disk, failed};
 use crate::domain::Result;
 use crate::store::format::Key;
 use crate::store::locks::{PATIENCE, stalled};
-use crate::store::policy::eviction::headroom;
+use crate::store::policy::eviction::{headroom, text_margin};
 
 /// What a write leaves free on the file system, for the index to record it.
 const INDEX_MARGIN: u64 = 256 << 10;
@@ -19,14 +19,19 @@ const LOOK_EVERY: Duration = Duration::from_millis(5);
 
 impl Disk {
     /// Evicts until `bytes` more fit the budgets. If they never could, nothing is evicted. It waits
-    /// for other writes that are in its way. `texts` are the states that the caller has claimed
-    /// only to write their text.
-    pub fn reserve(&self, tenant: Key, bytes: u64, texts: &[Key]) -> Result<Reservation<'_>> {
+    /// for other writes that are in its way.
+    pub fn reserve(&self, tenant: Key, bytes: u64, purpose: Purpose) -> Result<Reservation<'_>> {
         self.find_space(bytes)?;
         let deadline = Instant::now() + PATIENCE;
         let (mut evictor, mut exhausted) = (None, false);
+        let load = |of| {
+            let Load { bytes, fixed } = self.load(of);
+            let margin =
+                if purpose == Purpose::Turn { 0 } else { text_margin(self.budgets.limit(of)) };
+            Load { bytes: bytes + margin, fixed: fixed + margin }
+        };
         loop {
-            let shortage = match self.budgets.try_reserve(tenant, bytes, |it| self.load(it)) {
+            let shortage = match self.budgets.try_reserve(tenant, bytes, load) {
                 Err(shortage) if shortage.hopeless || exhausted => return Err(shortage.refusal()),
                 Err(shortage) => shortage,
                 Ok(reservation) => return Ok(reservation),
@@ -36,9 +41,11 @@ impl Disk {
                 evictor = Some(self.evictor()?);
                 continue;
             };
-            match alone.free(&shortage, texts)? {
-                Freed::Something => {}
-                Freed::Nothing if !shortage.temporary => exhausted = true,
+            match self.collect_garbage()?
+                || alone.make_room(&shortage, self.guarantee.evicts_up_to)?
+            {
+                true => {}
+                false if !shortage.temporary => exhausted = true,
                 _ if Instant::now() > deadline => return Err(stalled()),
                 _ => {
                     // The write in the way may be waiting to evict.
@@ -98,8 +105,8 @@ impl Disk {
                 hopeless: false,
                 temporary: false,
             };
-            let (evictor, reach) = (self.evictor()?, Reach::UpTo(self.guarantee.yields_up_to));
-            self.with_ballast(|| evictor.make_room(&shortage, reach))?;
+            let evictor = self.evictor()?;
+            self.with_ballast(|| evictor.make_room(&shortage, self.guarantee.yields_up_to))?;
         }
         Ok(())
     }

@@ -1,7 +1,9 @@
 //! Finding stored states by prefix, and remembering when each was last used.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::Disk;
-use crate::domain::{Result, StateId};
+use crate::domain::{Result, StateId, Timestamp};
 use crate::store::format::{Key, Scope};
 
 const MAX_UNRECORDED_USES: usize = 16 << 10;
@@ -29,10 +31,16 @@ impl Disk {
         })
     }
 
+    /// The time, but never before an earlier use, so that a clock's step back evicts nothing new.
+    pub(super) fn use_time(&self) -> Timestamp {
+        let later = |last: i64| self.now().0.max(last + 1);
+        Timestamp(later(self.latest_use.update(Relaxed, Relaxed, later)))
+    }
+
     pub fn note_use(&self, state: Key) {
         let mut uses = self.uses.lock();
         if uses.len() < MAX_UNRECORDED_USES {
-            uses.insert(state, self.now());
+            uses.insert(state, self.use_time());
         }
     }
 

@@ -58,8 +58,9 @@ impl From<&StoredSelector> for Selector {
 }
 
 pub fn hash_tokens(tokens: &[Token]) -> u64 {
-    let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
-    XxHash3_64::oneshot(&bytes)
+    XxHash3_64::oneshot(
+        Vec::from_iter(tokens.iter().map(|token| token.to_le_bytes())).as_flattened(),
+    )
 }
 
 /// One name, with all that a listing shows, so that listing opens no state.
@@ -167,6 +168,27 @@ pub struct Ledger {
     pub origin: Option<Key>,
     pub sharing: Sharing,
     pages: Vec<Page>,
+    #[serde(default, skip_serializing_if = "Extra::is_empty")]
+    pub extra: Extra,
+}
+
+/// What version 2 adds. A ledger that has none of it is written as version 1.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Extra {
+    /// A turn that was answered but could not be recorded, so the head is not the latest turn.
+    pub unrecorded: Option<StateId>,
+    /// The states of records whose pieces never reached the bucket.
+    pub text_only: Vec<StateId>,
+    /// The turns that the bucket has not seen, oldest first.
+    pub unsent: Vec<StateId>,
+    /// The bucket's head before the first of them.
+    pub unsent_after: Option<StateId>,
+}
+
+impl Extra {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// A run of records in order, never empty.
@@ -218,6 +240,7 @@ impl Ledger {
             origin: None,
             sharing: Sharing::default(),
             pages: Vec::new(),
+            extra: Extra::default(),
         }
     }
 
@@ -232,6 +255,11 @@ impl Ledger {
 
     pub fn automatic_count(&self) -> usize {
         self.pages.iter().map(|page| page.automatic as usize).sum()
+    }
+
+    /// Whether it names anything that policy may not remove.
+    pub fn has_saves(&self) -> bool {
+        self.pages.iter().any(|page| page.count > page.automatic)
     }
 
     pub fn next_expiry(&self) -> Option<Timestamp> {
@@ -314,6 +342,12 @@ impl Ledger {
         gather(near, pages, |_| true)
     }
 
+    /// The records that name one of `states`.
+    pub fn naming(&self, states: &[StateId], pages: Pages) -> Result<Vec<Record>> {
+        let all = self.pages.iter().filter(|_| !states.is_empty());
+        gather(all, pages, |record| states.contains(&record.state))
+    }
+
     pub fn automatic(&self, pages: Pages) -> Result<Vec<Record>> {
         gather(self.pages.iter().filter(|page| page.automatic > 0), pages, Record::is_automatic)
     }
@@ -358,8 +392,9 @@ impl Ledger {
 
     /// What it points at directly.
     pub fn links(&self, scope: &Scope) -> Vec<(Key, Link)> {
-        let mut links: Vec<_> =
-            self.head.iter().map(|head| (scope.state(head.state), Link::Head)).collect();
+        // An unsent turn's text is the only copy, and is kept as a head's is.
+        let heads = self.head.iter().map(|head| &head.state).chain(&self.extra.unsent);
+        let mut links: Vec<_> = heads.map(|&state| (scope.state(state), Link::Head)).collect();
         for page in &self.pages {
             match &page.records {
                 Records::Inline(records) => links.extend(records.iter().map(|one| one.link(scope))),

@@ -97,8 +97,9 @@ impl Manifest {
 
     fn build(state: &State, mut stream: impl FnMut(Vec<u8>) -> Stream) -> Self {
         let Transcript { tokens, replies, chat } = &state.transcript;
-        let words =
-            |words: &mut dyn Iterator<Item = u32>| words.flat_map(u32::to_le_bytes).collect();
+        let words = |words: &[u32]| {
+            Vec::from_iter(words.iter().map(|it| it.to_le_bytes())).into_flattened()
+        };
         let sampling = state.sampling;
         Self {
             id: state.id,
@@ -121,15 +122,21 @@ impl Manifest {
             owner: state.owner.clone(),
             salt: state.salt,
             confined: state.confined,
-            tokens: stream(words(&mut tokens.iter().copied())),
-            replies: stream(words(&mut replies.iter().flat_map(|reply| [reply.start, reply.end]))),
+            tokens: stream(words(tokens)),
+            replies: stream(words(&Vec::from_iter(
+                replies.iter().flat_map(|it| [it.start, it.end]),
+            ))),
             spans: stream(pack(state.spans.iter().map(|span| (span.end, span.piece)))),
             checkpoints: stream(pack(state.checkpoints.iter().map(|at| (at.at, at.piece)))),
             keys: stream(state.keys.iter().flat_map(|key| key.0).collect()),
             chat: chat.as_ref().map(|chat| {
-                let messages = chat.messages.iter().flat_map(|message| encode(&store(message)));
+                let mut messages = Vec::new();
+                for message in &chat.messages {
+                    rmp_serde::encode::write(&mut messages, &store(message))
+                        .expect("it is plain data");
+                }
                 let settings = encode(&(&chat.tools, &chat.template_arguments));
-                (stream(messages.collect()), stream(settings))
+                (stream(messages), stream(settings))
             }),
         }
     }
@@ -225,10 +232,13 @@ fn word(bytes: &[u8]) -> u32 {
 }
 
 fn pack(pieces: impl Iterator<Item = (u32, PieceRef)>) -> Vec<u8> {
-    let item = |(at, piece): (u32, PieceRef)| {
-        [&at.to_le_bytes()[..], &piece.id.0, &piece.bytes.to_le_bytes()].concat()
-    };
-    pieces.flat_map(item).collect()
+    let mut bytes = Vec::new();
+    for (at, piece) in pieces {
+        bytes.extend(at.to_le_bytes());
+        bytes.extend(piece.id.0);
+        bytes.extend(piece.bytes.to_le_bytes());
+    }
+    bytes
 }
 
 fn unpack(item: &[u8; PLACED_PIECE_BYTES]) -> PieceRef {

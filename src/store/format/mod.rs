@@ -2,8 +2,7 @@
 //! ones, and are the same on disk and in a bucket.
 //!
 //! A struct is stored as an array and a variant under its name. So the order of fields, and every
-//! name and number given here, is frozen: `tests` spells them out. A change takes a new version,
-//! with types of its own beside these.
+//! name and number given here, is frozen: `tests` spells them out. A change takes a new version.
 
 pub mod archive;
 mod codec;

@@ -3,7 +3,8 @@
 use crate::domain::{Error, ErrorKind};
 
 const MAGIC: &[u8; 8] = b"SNAPSERV";
-const VERSION: u16 = 1;
+/// The newest that this build reads. A file has the oldest version that can hold its contents.
+const VERSION: u16 = 2;
 
 /// Why stored bytes cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +23,7 @@ impl Flaw {
                 ErrorKind::Corrupt.because(format!("{what} is damaged ({how}); {way_out}"))
             }
             Self::Version(found) => ErrorKind::Incompatible.because(format!(
-                "{what} has `format_version` {found} and this build reads {VERSION}; \
+                "{what} has `format_version` {found} and this build reads up to {VERSION}; \
                  use the newer snapserve that wrote it"
             )),
         }
@@ -31,10 +32,14 @@ impl Flaw {
 
 /// The version is repeated, inverted, to tell damage from a newer format.
 pub fn preamble() -> [u8; 12] {
+    preamble_of(1)
+}
+
+pub(super) fn preamble_of(version: u16) -> [u8; 12] {
     let mut bytes = [0; 12];
     bytes[..8].copy_from_slice(MAGIC);
-    bytes[8..10].copy_from_slice(&VERSION.to_le_bytes());
-    bytes[10..].copy_from_slice(&(!VERSION).to_le_bytes());
+    bytes[8..10].copy_from_slice(&version.to_le_bytes());
+    bytes[10..].copy_from_slice(&(!version).to_le_bytes());
     bytes
 }
 
@@ -44,7 +49,7 @@ pub fn check_preamble(file: &[u8]) -> Result<(), Flaw> {
     };
     match u16::from_le_bytes([a, b]) {
         version if version != !u16::from_le_bytes([c, d]) => Err(Flaw::Damaged("bad version")),
-        VERSION => Ok(()),
+        1..=VERSION => Ok(()),
         version => Err(Flaw::Version(version)),
     }
 }

@@ -1,4 +1,4 @@
-//! Version 1, spelt out: each stored type against the tuple that it must encode as, with no two
+//! The format, spelt out: each stored type against the tuple that it must encode as, with no two
 //! fields alike. A failure here is a change to the stored format, and the tuple is what is right.
 
 use serde::Serialize;
@@ -7,7 +7,7 @@ use serde_bytes::ByteBuf;
 use serde_json::json;
 
 use super::archive::{Frame, Name};
-use super::ledger::Sharing;
+use super::ledger::{Extra, Sharing};
 use super::*;
 use crate::domain::{self, *};
 
@@ -71,8 +71,23 @@ fn a_ledger_and_its_pages() {
     for name in ["a", "b", "c", "d"] {
         ledger.insert(record(StoredSelector::Branch(name.parse().unwrap())), pages).unwrap();
     }
-    let (key, _) = ledger.page_out(&Vault::new(None).scope(&Tenant::default())).remove(1);
+    let vault = Vault::new(None);
+    let scope = vault.scope(&Tenant::default());
+    let (key, _) = ledger.page_out(&scope).remove(1);
     assert!(encode(&ledger).ends_with(&encode(&("c", 2, 0, 3, variant("k", key)))));
+    assert_eq!(vault.seal_ledger(&scope, &ledger)[8], 1);
+
+    let id = |byte| StateId([byte; 16]);
+    ledger.extra = Extra {
+        unrecorded: Some(id(21)),
+        text_only: vec![id(22)],
+        unsent: vec![id(23)],
+        unsent_after: Some(id(24)),
+    };
+    let extra = (bytes(21, 16), [bytes(22, 16)], [bytes(23, 16)], bytes(24, 16));
+    assert!(encode(&ledger).ends_with(&encode(&extra)));
+    assert_eq!(decode(&encode(&ledger)), Ok(ledger.clone()));
+    assert_eq!(vault.seal_ledger(&scope, &ledger)[8], 2);
 }
 
 fn state() -> State {

@@ -26,7 +26,7 @@ impl Guarantee {
     }
 }
 
-/// Lower ranks go first.
+/// How strongly a state is named.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
     Anonymous = 0,
@@ -60,10 +60,16 @@ impl Names {
     }
 }
 
-/// Within a rank, the lowest score goes first. A state counts as a tenth of a second younger for
-/// each token, up to a day, so what is cheap to recompute goes before what is dear.
-pub fn score(used: Timestamp, tokens: u32) -> i64 {
-    used.after((Duration::from_millis(100) * tokens).min(Duration::from_secs(24 * 3600))).0
+/// The lowest score goes first, whatever its rank. A state that just one other has continued is
+/// superseded, and counts as an hour older: its conversation has moved on.
+pub fn score(used: Timestamp, rank: Rank, children: u32) -> i64 {
+    let is_superseded = children == 1 && rank < Rank::Head;
+    used.before(Duration::from_secs(if is_superseded { 3600 } else { 0 })).0
+}
+
+/// The part of a budget that only turns' text may take, so that pieces cannot crowd it out.
+pub fn text_margin(budget: u64) -> u64 {
+    (budget / 32).min(64 << 20)
 }
 
 /// The part of the disk budget that is set aside for the index's log and for deleting.

@@ -52,7 +52,7 @@ pub fn snapshot_id(conversation: &ConversationId, record: &Record) -> String {
     })
 }
 
-fn continues(state: &State, token_count: u32, tokens_hash: u64) -> bool {
+pub fn continues(state: &State, token_count: u32, tokens_hash: u64) -> bool {
     let start = state.transcript.tokens.get(..token_count as usize);
     start.is_some_and(|start| hash_tokens(start) == tokens_hash)
 }
@@ -125,7 +125,7 @@ impl Edit<'_> {
     }
 
     /// A new record, whose parent is the longest snapshot that its tokens continue.
-    fn record(&self, selector: StoredSelector, state: &State, recent: &[Record]) -> Record {
+    pub fn record(&self, selector: StoredSelector, state: &State, recent: &[Record]) -> Record {
         let length = state.transcript.tokens.len() as u32;
         let is_branch = matches!(selector, StoredSelector::Branch(_));
         let mut earlier: Vec<&Record> = recent
@@ -168,7 +168,7 @@ impl Edit<'_> {
             Some(Selector::Turn(number)) => number,
             _ => self.next_turn()?,
         };
-        self.ledger.head = Some(head_of(state));
+        self.move_head(state);
         if !end.listed || self.ledger.conversation.is_response() {
             return Ok(number);
         }
@@ -179,30 +179,51 @@ impl Edit<'_> {
             Trigger::OnToolCall => end.tool_call,
             Trigger::ManualOnly => false,
         };
-        let rested = policy.min_interval.is_zero()
-            || self.ledger.last_listed.is_none_or(|at| at.after(policy.min_interval) <= self.now);
+        let resting = |at: Timestamp| (at..at.after(policy.min_interval)).contains(&self.now);
+        let rested = !self.ledger.last_listed.is_some_and(resting);
         let selector =
             end.selector.as_ref().map_or(StoredSelector::Turn(number), StoredSelector::from);
         if triggered && rested && self.get(&selector)?.is_none_or(|there| !there.saved) {
             let record = self.record(selector, state, &self.ledger.recent(self.pages)?);
             self.ledger.insert(record, self.pages)?;
             self.ledger.last_listed = Some(self.now);
-            self.retain(policy.retention_count)?;
+            self.retain(number, policy.retention_count)?;
         } else {
             remember(&mut self.ledger.unlisted, (state.id, number));
         }
         Ok(number)
     }
 
-    fn retain(&mut self, count: usize) -> Result<()> {
-        let excess = self.ledger.automatic_count().saturating_sub(count);
-        if excess > 0 {
+    pub fn move_head(&mut self, state: &State) {
+        self.ledger.head = Some(head_of(state));
+        self.ledger.extra.unrecorded = None;
+    }
+
+    /// Keeps the `count` automatic turns that lead up to `latest`, so that no clock has a say.
+    fn retain(&mut self, latest: u32, count: usize) -> Result<()> {
+        if self.ledger.automatic_count() > count {
             let mut automatic = self.ledger.automatic(self.pages)?;
-            automatic.sort_by_key(|record| record.created);
-            for record in automatic.iter().take(excess) {
+            let is_later = |it: &Record| it.selector > StoredSelector::Turn(latest);
+            automatic.sort_by_key(|it| !is_later(it));
+            for record in &automatic[..automatic.len() - count] {
                 self.ledger.remove(&record.selector, self.pages)?;
             }
         }
+        Ok(())
+    }
+
+    /// Points the names of a state that lost its pieces at the same tokens, computed again.
+    pub fn replace_state(&mut self, old: StateId, new: &State) -> Result<()> {
+        for record in self.ledger.naming(&[old], self.pages)? {
+            let Record { selector, label, parent, saved, created, expires, .. } = record;
+            let fresh = record_of(selector, new, created);
+            self.ledger.insert(Record { label, parent, saved, expires, ..fresh }, self.pages)?;
+        }
+        if self.head() == Some(old) {
+            self.ledger.head = Some(head_of(new));
+        }
+        self.ledger.unlisted.iter_mut().filter(|it| it.0 == old).for_each(|it| it.0 = new.id);
+        self.ledger.extra.text_only.retain(|&id| id != old);
         Ok(())
     }
 
@@ -243,7 +264,9 @@ impl Edit<'_> {
                 || continues(state, head.token_count, head.tokens_hash);
             follows && !save.unfinished
         });
-        if advances {
+        if self.ledger.extra.unrecorded == Some(state.id) {
+            self.move_head(state);
+        } else if advances {
             self.ledger.head = Some(head_of(state));
         }
         if let (StoredSelector::Turn(number), true) =
@@ -306,14 +329,23 @@ impl Edit<'_> {
         Ok(expired.into_iter().map(|record| record.state).collect())
     }
 
+    /// Empties a ledger that holds no save, and has not changed since `since`.
+    pub fn end_if_idle(&mut self, since: Timestamp) {
+        if self.ledger.updated < since && !self.ledger.has_saves() {
+            *self.ledger = Ledger::new(self.ledger.conversation.clone());
+        }
+    }
+
     /// What time does to a ledger in a bucket, which has no budget to evict by.
-    pub fn lapse(&mut self, now: Timestamp, cold_retention: Duration) -> Result<()> {
-        let idle_for = |time| self.ledger.updated.after(time) <= now;
-        let (is_cold, is_over) = (idle_for(cold_retention), idle_for(RESPONSE_LIFE));
+    pub fn lapse(&mut self, now: Timestamp, config: &StoreConfig) -> Result<()> {
+        let life = match self.ledger.conversation.is_response() {
+            true => Some(RESPONSE_LIFE),
+            false => config.conversation_retention,
+        };
+        let is_cold = self.ledger.updated.after(config.cold_retention) <= now;
         self.expire(now)?;
-        if is_over && self.ledger.conversation.is_response() {
-            self.ledger.head = None;
-        } else if is_cold {
+        life.into_iter().for_each(|life| self.end_if_idle(now.before(life)));
+        if is_cold {
             for record in self.ledger.automatic(self.pages)? {
                 self.ledger.remove(&record.selector, self.pages)?;
             }
@@ -343,7 +375,8 @@ impl Edit<'_> {
             }
             Ok(fallback.as_ref().is_none_or(|found| found.state != record.state))
         })?;
-        self.ledger.head = fallback.as_ref().map(head_at);
+        let text_only = |it: &Record| self.ledger.extra.text_only.contains(&it.state);
+        self.ledger.head = fallback.map(|it| Head { text_only: text_only(&it), ..head_at(&it) });
         Ok(())
     }
 }

@@ -24,7 +24,7 @@ const REMOVAL_WAIT: Duration = Duration::from_secs(5);
 
 impl Replica {
     /// The collection's state, no older than `age`.
-    pub(super) fn observe(&self, age: Duration) -> Result<Arc<Observation>> {
+    pub fn observe(&self, age: Duration) -> Result<Arc<Observation>> {
         let (at, known) = (Instant::now(), self.collection.lock().clone());
         let blank =
             |phase| Collection { round: 0, phase, began: Timestamp(0), candidates: [].into() };

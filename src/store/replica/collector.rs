@@ -11,14 +11,14 @@ use super::Replica;
 use super::bucket::Tag;
 use super::client::{CONNECTIONS, LISTING_PAGE, contended};
 use super::ledgers::{Fetched, is_tombstone, stamp};
-use super::paths::{CONVERSATIONS, OBJECTS, RESPONSES, key_in};
+use super::paths::{CONVERSATIONS, OBJECTS, OWNERS, RESPONSES, key_in};
 use crate::domain::{ErrorKind, Result, Timestamp};
 use crate::store::disk::Purpose;
 use crate::store::format::{Collection, Flaw, Key, Manifest, Phase, Scope, decode};
 use crate::store::locks::Signal;
 use crate::store::policy::naming::Edit;
 use crate::store::source::Source;
-use crate::store::state::Life;
+
 use crate::sys::in_parallel;
 
 /// What is left over goes in the next round.
@@ -59,7 +59,11 @@ impl Collector {
         stop: &Signal,
         (now, clock): (Timestamp, Instant),
     ) -> Result<()> {
-        let seen = replica.observe(Duration::ZERO)?;
+        // Between rounds there is nothing to hurry for, and each look is a request.
+        let is_quiet = matches!(self.seen, Some((_, Phase::Idle, _)))
+            && !replica.wants_collection.load(Relaxed);
+        let seen =
+            replica.observe(if is_quiet { 2 * replica.timing.window } else { Duration::ZERO })?;
         let Collection { round, phase, began, .. } = seen.collection;
         self.seen = self.seen.filter(|it| (it.0, it.1) == (round, phase));
         // The phase may have begun while the answer was on its way.
@@ -106,11 +110,14 @@ impl Collector {
         let mut survey = replica.survey(stop, Survey::default(), Some(now))?;
         let mut candidates: BTreeSet<_> =
             survey.tombstones.drain(..).take(MAX_CANDIDATES / 2).collect();
-        replica.client.each_page(OBJECTS, String::new(), |page| {
-            candidates
-                .extend(page.into_iter().map(|entry| entry.path).filter(|path| !survey.uses(path)));
-            Ok(candidates.len() < MAX_CANDIDATES && !stop.is_raised())
-        })?;
+        for folder in [OBJECTS, OWNERS] {
+            replica.client.each_page(folder, String::new(), |page| {
+                candidates.extend(
+                    page.into_iter().map(|entry| entry.path).filter(|path| !survey.uses(path)),
+                );
+                Ok(candidates.len() < MAX_CANDIDATES && !stop.is_raised())
+            })?;
+        }
         replica.wants_collection.fetch_or(candidates.len() >= MAX_CANDIDATES / 2, Relaxed);
         let phase = if candidates.is_empty() { Phase::Idle } else { Phase::Announced };
         let round = Collection { round: stamp(), phase, began: now, candidates };
@@ -181,7 +188,7 @@ impl Replica {
         let (scope, pages) =
             (self.disk().vault().scope_of(tenant), &|key| self.conversations.page(key));
         if let Some(now) = now {
-            let mut lapse = |edit: &mut Edit| edit.lapse(now, self.config.cold_retention);
+            let mut lapse = |edit: &mut Edit| edit.lapse(now, &self.config);
             let mut lapsed = ledger.clone();
             self.conversations.edit(&mut lapsed, &mut lapse)?;
             if lapsed != ledger {
@@ -193,7 +200,8 @@ impl Replica {
             }
         }
 
-        survey.lock().objects.extend(ledger.stored_pages());
+        // Its own key keeps the marker of a response's owner.
+        survey.lock().objects.extend(ledger.stored_pages().chain(key_in(path)));
         ledger.scan(None, pages, |record| {
             self.survey_state(&scope, (scope.state(record.state), true), survey).map(|()| true)
         })?;
@@ -213,18 +221,17 @@ impl Replica {
         if !survey.lock().states.insert((key, whole)) {
             return Ok(());
         }
-        let (texts, pieces) =
-            match self.disk().index().state(key)?.filter(|row| row.life != Life::Absent) {
-                Some(row) => (row.texts, row.pieces),
-                None => {
-                    let about = |flaw: Flaw| flaw.about("a state's text in the bucket");
-                    let fetch = |key| self.client.fetch(self.disk(), key)?.map_err(about);
-                    let manifest: Manifest = decode(&fetch(key)?).map_err(about)?;
-                    let texts = [manifest.chunks(), vec![key]].concat();
-                    let pieces = manifest.into_pieces(&fetch)?.into_iter();
-                    (texts, pieces.map(|piece| scope.piece(piece.id)).collect())
-                }
-            };
+        let (texts, pieces) = match self.disk().index().files(key)? {
+            Some((row, [texts, pieces])) if row.is_whole() => (texts, pieces),
+            _ => {
+                let about = |flaw: Flaw| flaw.about("a state's text in the bucket");
+                let fetch = |key| self.client.fetch(self.disk(), key)?.map_err(about);
+                let manifest: Manifest = decode(&fetch(key)?).map_err(about)?;
+                let texts = [manifest.chunks(), vec![key]].concat();
+                let pieces = manifest.into_pieces(&fetch)?.into_iter();
+                (texts, pieces.map(|piece| scope.piece(piece.id)).collect())
+            }
+        };
         survey.lock().objects.extend(texts.into_iter().chain(pieces.into_iter().filter(|_| whole)));
         Ok(())
     }

@@ -1,7 +1,5 @@
-//! Ledgers in the bucket. The bucket's version always wins, with one exception: turns that
-//! finished while it was away are sent later, if nobody else has written since.
+//! Ledgers in the bucket. Each changes only by a conditional write, and this disk's copy follows.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,13 +8,13 @@ use parking_lot::Mutex;
 use super::Replica;
 use super::bucket::{Condition, Entry, Tag};
 use super::client::{CONNECTIONS, contended};
-use super::objects::{Object, objects_of};
-use super::paths::{CONVERSATIONS, key_in, ledger_path};
-use crate::domain::{ErrorKind, Result, StateId};
+
+use super::paths::{CONVERSATIONS, OWNERS, RESPONSES, key_in, ledger_path, owned_by};
+use crate::domain::{ErrorKind, Result};
 use crate::store::cache::Ancestors;
 use crate::store::conversations::{Conversation, Current};
 use crate::store::disk::Purpose;
-use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, Ledger, Scope, decode, encode};
+use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, Ledger, decode};
 use crate::store::source::{Change, Listed, Source};
 use crate::store::state::PinnedState;
 use crate::sys::{in_parallel, random_bytes};
@@ -93,27 +91,27 @@ impl Replica {
         for tries in 0..TRIES {
             let Fetched { ledger: theirs, tag } = self.fetch_ledger(&path)?;
             let theirs = theirs.map_or_else(|| Ledger::new(conversation.id.clone()), |it| it.1);
-            let mut ours = match self.conversations.load(conversation, current) {
+            let ours = match self.conversations.load(conversation, current) {
                 Err(error) if error.kind == ErrorKind::Corrupt => {
                     Ledger::new(conversation.id.clone())
                 }
                 other => other?,
             };
-            if ours.sharing.stamps.last() != theirs.sharing.stamps.last() {
-                if ours.sharing.ahead {
-                    tracing::warn!(conversation = %conversation.key, "another replica's turns replace ours");
-                }
-                self.adopt(conversation, current, &ours, theirs.clone(), None)?;
-            } else if ours.sharing.ahead {
-                let before = ours.clone();
-                match self.publish(conversation, current, (&theirs, tag), &mut ours, None)? {
-                    Some(_) => self.adopt(conversation, current, &before, ours, None)?,
-                    None => back_off(tries),
-                }
-                continue;
+            let is_stale = ours.sharing.stamps.last() != theirs.sharing.stamps.last();
+            let mut new = match (ours.sharing.ahead, is_stale) {
+                (false, false) => return Ok((theirs, tag)),
+                (false, true) => theirs.clone(),
+                (true, false) => ours.clone(),
+                (true, true) => self.merge(conversation.scope, &ours, &theirs)?,
+            };
+            if new == theirs {
+                self.adopt(conversation, current, &ours, new, None)?;
+                return Ok((theirs, tag));
             }
-            self.unsent.lock().remove(&conversation.key);
-            return Ok((theirs, tag));
+            match self.publish(conversation, (&theirs, tag), &mut new, None)? {
+                Some(_) => self.adopt(conversation, current, &ours, new, None)?,
+                None => back_off(tries),
+            }
         }
         Err(contended())
     }
@@ -135,7 +133,7 @@ impl Replica {
                 return Ok(0);
             }
             let over = (&base, tag);
-            let Some(bytes) = self.publish(conversation, current, over, &mut ledger, state)? else {
+            let Some(bytes) = self.publish(conversation, over, &mut ledger, state)? else {
                 back_off(tries);
                 continue;
             };
@@ -168,94 +166,9 @@ impl Replica {
         Err(contended())
     }
 
-    /// Uploads what `new` names beyond `base`, then replaces `base`. Gives the bytes uploaded, or
-    /// nothing if a rival came first. `state` must get there whole; others may have been evicted.
-    fn publish(
-        &self,
-        conversation: &Conversation,
-        current: &Current,
-        (base, tag): (&Ledger, Option<Tag>),
-        new: &mut Ledger,
-        state: Option<&PinnedState>,
-    ) -> Result<Option<u64>> {
-        let (scope, pages) = (conversation.scope, &|key| self.conversations.page(key));
-        let old_head = base.head.as_ref().filter(|head| !head.text_only).map(|head| head.state);
-        let mut known: HashSet<StateId> = old_head.into_iter().collect();
-        known.extend(base.records_beyond(new, pages)?.iter().map(|record| record.state));
-        let records = new.records_beyond(base, pages)?;
-        let head = new.head.iter().filter(|_| new.head != base.head).map(|head| head.state);
-        let mut states: Vec<_> = records.iter().map(|record| record.state).chain(head).collect();
-        states.retain(|&id| known.insert(id));
-        let trusted = old_head.map(|id| self.objects_known_of(&scope, id)).transpose()?;
-
-        let (mut sent, mut bytes) = (HashSet::new(), 0);
-        let mut upload = |mut objects: Vec<Object>| -> Result<()> {
-            objects
-                .retain(|(header, _)| trusted.as_ref().is_none_or(|it| !it.contains(&header.key)));
-            bytes += self.upload(&objects, &mut sent)?;
-            Ok(())
-        };
-        // After a long upload the exemption from collection has lapsed, and a quick second pass renews it.
-        for _ in 0..3 {
-            let since = self.observe(self.timing.window / 4)?.at;
-            for &id in &states {
-                let given = state.filter(|state| state.id == id).cloned();
-                let needed = given.is_some() || records.iter().any(|it| it.state == id && it.saved);
-                let pinned = given.map_or_else(|| self.named(scope, id, false, current), Ok);
-                let whole = pinned
-                    .clone()
-                    .and_then(|it| upload(objects_of(&it)).map(|()| !it.is_text_only()));
-                match whole {
-                    Ok(true) => continue,
-                    Err(error) if needed || error.kind != ErrorKind::Corrupt => return Err(error),
-                    _ => {}
-                }
-                for record in records.iter().filter(|record| record.state == id) {
-                    new.remove(&record.selector, pages)?;
-                }
-                if let Some(mut head) = new.head.take_if(|head| head.state == id)
-                    && let Ok(pinned) = pinned
-                {
-                    upload(objects_of(&pinned.text_only()))?;
-                    head.text_only = true;
-                    new.head = Some(head);
-                }
-            }
-            let mut paged = new.clone();
-            let fresh = paged.page_out(&scope);
-            let page = |key| Header { kind: Kind::Page, tenant: scope.tenant, key };
-            let bytes_of =
-                |key| fresh.iter().find(|it| it.0 == key).map(|it| Arc::new(it.1.clone()));
-            let shared: HashSet<_> = base.stored_pages().collect();
-            let own = paged.stored_pages().filter(|key| !shared.contains(key));
-            upload(own.map(|key| (page(key), bytes_of(key))).collect())?;
-            if base.is_empty() {
-                self.exempt_from_gc(&[ledger_path(conversation)])?;
-            }
-            if since.elapsed() < self.timing.window {
-                let stamp = stamp();
-                paged.sharing.advance(stamp);
-                *new = if paged.is_empty() { Ledger::new(conversation.id.clone()) } else { paged };
-                let kept = Some(&*new).filter(|new| !new.is_empty());
-                return Ok(self.swap(conversation, tag.as_ref(), kept, stamp)?.then_some(bytes));
-            }
-        }
-        Err(ErrorKind::Unavailable.because("the bucket is too slow for this write; try again"))
-    }
-
-    /// The objects of a state, as far as this replica knows them without reading anything.
-    fn objects_known_of(&self, scope: &Scope, id: StateId) -> Result<HashSet<Key>> {
-        let key = scope.state(id);
-        let row = self.disk().index().state(key)?.into_iter();
-        let mut objects: HashSet<_> =
-            row.flat_map(|row| [row.texts, row.pieces].concat()).collect();
-        objects.extend(self.disk().in_use().get(key).iter().flat_map(|it| it.piece_keys()));
-        Ok(objects)
-    }
-
     /// The conditional write. An answer can be lost after the write has landed, so anything but a
     /// clear yes is checked against the stamps in the bucket.
-    fn swap(
+    pub(super) fn swap(
         &self,
         conversation: &Conversation,
         over: Option<&Tag>,
@@ -263,9 +176,10 @@ impl Replica {
         stamp: u64,
     ) -> Result<bool> {
         let (scope, key) = (conversation.scope, conversation.key);
-        let payload = new.map_or_else(|| stamp.to_le_bytes().to_vec(), encode);
-        let header = Header { kind: Kind::Ledger, tenant: scope.tenant, key };
-        let file = self.disk().vault().seal(header, &payload).parts().concat();
+        let (vault, header) =
+            (self.disk().vault(), Header { kind: Kind::Ledger, tenant: scope.tenant, key });
+        let tombstone = || vault.seal(header, &stamp.to_le_bytes()).parts().concat();
+        let file = new.map_or_else(tombstone, |new| vault.seal_ledger(&scope, new));
         let path = ledger_path(conversation);
         let answer = self.client.call(|bucket| bucket.put(&path, file, Condition::Is(over)));
         let landed = answer == Ok(true)
@@ -291,12 +205,22 @@ impl Replica {
         let deletions =
             if was.birth.is_some() { now.deletions.saturating_sub(was.deletions) } else { 0 };
         if !erased && deletions == 0 {
-            return self.conversations.stage(
+            let text = state.filter(|it| !it.is_deleted()).map(PinnedState::text_only);
+            let copied = self.conversations.replace(
                 conversation,
                 current,
-                new,
-                state.filter(|it| !it.is_deleted()),
+                new.clone(),
+                text.as_ref(),
+                Purpose::Turn,
             );
+            // The bucket has the change, so a disk that refuses the copy fails nothing.
+            match copied {
+                Err(_) if was.ahead => self.conversations.write_or_hold(conversation, current, new),
+                Err(_) => current.hold(new),
+                Ok(_) => {}
+            }
+            text.into_iter().for_each(|text| self.cache().schedule(text.key()));
+            return Ok(());
         }
         let deleted: Vec<_> = now.deleted.iter().rev().take(deletions as usize).copied().collect();
         let head = |of: &Ledger| of.head.as_ref().map(|head| head.state);
@@ -320,6 +244,25 @@ impl Replica {
             states.extend(self.cache().owned_by(conversation.key)?);
         }
         self.cache().scrub(states, if erased { Ancestors::Go } else { Ancestors::Stay })
+    }
+
+    pub(super) fn responses_in_bucket(
+        &self,
+        conversation: &Conversation,
+    ) -> Result<Vec<Arc<Conversation>>> {
+        let (scope, start, mut found) =
+            (conversation.scope, owned_by(conversation.key), Vec::new());
+        self.client.each_page(OWNERS, start.clone(), |page| {
+            for key in page.iter().filter_map(|it| it.path.strip_prefix(&start)) {
+                let response =
+                    self.fetch_ledger(&format!("{RESPONSES}/{}-{key}", scope.tenant))?.ledger;
+                found.extend(
+                    response.map(|(_, it)| self.conversations.get(scope, &it.conversation)),
+                );
+            }
+            Ok(page.last().is_some_and(|last| last.path.starts_with(&start)))
+        })?;
+        Ok(found)
     }
 
     /// A tenant's ledgers after the key `after`, in the order of their keys.

@@ -8,11 +8,13 @@ mod collector;
 mod ledgers;
 mod objects;
 mod paths;
+mod publish;
 mod s3;
 mod source;
+mod unsent;
 mod watch;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
@@ -23,9 +25,9 @@ use self::client::Client;
 pub use self::s3::S3;
 #[cfg(test)]
 pub use self::{bucket::*, collector::Collector};
-use super::conversations::{Conversation, Conversations};
+use super::conversations::Conversations;
 use super::disk::Disk;
-use super::format::{Collection, Identity, Key};
+use super::format::{Collection, Identity};
 use super::policy::eviction::Guarantee;
 use super::source::Setup;
 use crate::config::StoreConfig;
@@ -60,11 +62,10 @@ pub struct Replica {
     wants_collection: AtomicBool,
     /// When notices were last read to the end, and those that are recent enough to come again.
     heard: Mutex<(Option<Timestamp>, BTreeSet<String>)>,
-    unsent: Mutex<HashMap<Key, Arc<Conversation>>>,
 }
 
 /// The bucket's round of collection, as this replica saw it.
-struct Observation {
+pub struct Observation {
     /// It was current at this instant or later.
     at: Instant,
     collection: Collection,
@@ -107,16 +108,7 @@ impl Replica {
         };
         let cache = setup.open_cache(secret, Guarantee::SECOND_COPY)?;
         let conversations = Conversations::new(cache, Box::new(read_text));
-        let (collection, wants_collection, heard, unsent) = Default::default();
-        Ok(Self {
-            client,
-            conversations,
-            config,
-            timing,
-            collection,
-            wants_collection,
-            heard,
-            unsent,
-        })
+        let (collection, wants_collection, heard) = Default::default();
+        Ok(Self { client, conversations, config, timing, collection, wants_collection, heard })
     }
 }

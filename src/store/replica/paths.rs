@@ -8,6 +8,13 @@ pub const OBJECTS: &str = "objects";
 pub const CONVERSATIONS: &str = "conversations";
 pub const RESPONSES: &str = "responses";
 
+/// An empty marker for each stored response that was a turn, so that a delete can find them.
+pub const OWNERS: &str = "owners";
+
+pub fn owned_by(conversation: Key) -> String {
+    format!("{OWNERS}/{conversation}-")
+}
+
 pub fn object_path(key: Key) -> String {
     format!("{OBJECTS}/{key}")
 }

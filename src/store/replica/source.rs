@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use super::Replica;
 use super::collector::Collector;
+use super::unsent::change_ahead;
 use crate::domain::{ErrorKind, PieceRef, Result, StateId, Tier, Timestamp};
 use crate::store::cache::{Deliver, Lacking};
-use crate::store::conversations::{Conversation, Conversations, Current};
+use crate::store::conversations::{Conversation, Conversations};
 use crate::store::disk::Purpose;
 use crate::store::format::{Key, Scope};
 use crate::store::locks::Signal;
@@ -19,8 +20,6 @@ use crate::store::state::PinnedState;
 const USE_NOTED_EVERY: Duration = Duration::from_secs(24 * 3600);
 /// Well within the life of a notice.
 const REVIEW_EVERY: Duration = Duration::from_secs(6 * 3600);
-/// Beyond this, unsent turns wait for their conversation's next use or the next review.
-const MAX_UNSENT: usize = 1024;
 
 impl Source for Replica {
     fn conversations(&self) -> &Conversations {
@@ -32,7 +31,7 @@ impl Source for Replica {
     }
 
     fn refresh(&self, conversation: &Arc<Conversation>) -> Result<()> {
-        let (_writing, mut current) = conversation.lock_for_writing()?;
+        let mut current = conversation.lock()?;
         self.sync(conversation, &mut current).map(drop)
     }
 
@@ -43,8 +42,13 @@ impl Source for Replica {
         purpose: Purpose,
         change: Change,
     ) -> Result<u64> {
-        let (_writing, mut current) = conversation.lock_for_writing()?;
+        let mut current = conversation.lock()?;
         self.change_in_bucket(conversation, &mut current, state, purpose, change)
+    }
+
+    /// The disk matters only while the bucket is away.
+    fn check_room(&self, tenant: Key) -> Result<()> {
+        self.check_reachable().or_else(|_| self.conversations.check_room(tenant))
     }
 
     fn record_turn(
@@ -63,17 +67,20 @@ impl Source for Replica {
             }
             other => return other.map(drop),
         }
-        self.conversations.change_behind(conversation, state, |edit| {
-            let old = edit.ledger.clone();
-            change(edit)?;
-            edit.ledger.sharing.ahead |= *edit.ledger != old;
-            Ok(())
-        })?;
-        let mut unsent = self.unsent.lock();
-        if unsent.len() < MAX_UNSENT {
-            unsent.insert(conversation.key, conversation.clone());
-        }
-        Ok(())
+        self.conversations
+            .record_turn(conversation, state, |edit| change_ahead(edit, Some(state.id), change))
+    }
+
+    fn note_unrecorded(&self, conversation: &Arc<Conversation>, change: Change) -> Result<()> {
+        self.conversations.amend(conversation, |edit| change_ahead(edit, None, change))
+    }
+
+    fn responses_of(&self, conversation: &Conversation) -> Result<Vec<Arc<Conversation>>> {
+        Ok([
+            self.responses_in_bucket(conversation)?,
+            self.conversations.responses_of(conversation.key)?,
+        ]
+        .concat())
     }
 
     fn use_response(&self, response: &Arc<Conversation>) -> Result<()> {
@@ -95,16 +102,9 @@ impl Source for Replica {
         self.list_bucket(tenant, after, limit)
     }
 
-    fn named(
-        &self,
-        scope: Scope,
-        id: StateId,
-        text_only: bool,
-        current: &Current,
-    ) -> Result<PinnedState> {
+    fn named(&self, scope: Scope, id: StateId, text_only: bool) -> Result<PinnedState> {
         let in_use = self.disk().in_use();
-        let state = match self.cache().pin(&scope, id).map(|it| it.or_else(|| current.pending(id)))
-        {
+        let state = match self.cache().pin(&scope, id) {
             Ok(Some(state)) if text_only || !state.is_text_only() => return Ok(state),
             Ok(Some(text)) => in_use.pin(scope, text.state()),
             Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
@@ -119,6 +119,11 @@ impl Source for Replica {
             Some(pieces) if self.disk().index().missing(pieces.clone())?.is_empty() => Tier::Disk,
             _ => Tier::Remote,
         }))
+    }
+
+    /// The bucket evicts nothing.
+    fn is_evicted(&self, _: Key) -> Result<bool> {
+        Ok(false)
     }
 
     fn fetch(
@@ -152,10 +157,10 @@ impl Source for Replica {
     }
 
     fn close(&self) -> Result<()> {
-        let sent = self.send_unsent();
         if let Err(error) = self.conversations.flush() {
             tracing::debug!(%error, "the folder does not cache the latest states");
         }
+        let sent = self.send_unsent();
         self.client.close();
         sent
     }

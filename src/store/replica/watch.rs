@@ -46,7 +46,6 @@ impl Replica {
 
     /// Acts on new notices, and sends the turns that finished during an outage.
     pub fn poll(&self, stop: &Signal) -> Result<()> {
-        self.observe(Duration::ZERO)?;
         let now = self.disk().now();
         let from = notices_from(self.heard.lock().0.get_or_insert(now).before(SKEW));
         let mut outcome = Ok(());
@@ -67,18 +66,6 @@ impl Replica {
         *heard = (Some(now), heard.1.split_off(&from));
         drop(heard);
         outcome.and(self.disk().enter().and_then(|_open| self.send_unsent()))
-    }
-
-    pub(super) fn send_unsent(&self) -> Result<()> {
-        let unsent: Vec<_> = self.unsent.lock().values().cloned().collect();
-        let mut outcome = Ok(());
-        for conversation in unsent {
-            match self.refresh(&conversation) {
-                Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
-                other => outcome = outcome.and(other),
-            }
-        }
-        outcome
     }
 
     fn look_again(&self, key: Key) -> Result<()> {
@@ -111,7 +98,7 @@ impl Replica {
     /// Drops this disk's copy of a ledger that has not changed for long.
     fn forget_if_cold(&self, key: Key) -> Result<()> {
         let Some(conversation) = self.conversations.find(key)? else { return Ok(()) };
-        let (_writing, mut current) = conversation.lock_for_writing()?;
+        let mut current = conversation.lock()?;
         let ledger = self.conversations.load(&conversation, &mut current)?;
         let is_cold = ledger.updated.after(self.config.cold_retention) < self.disk().now();
         if is_cold && !ledger.sharing.ahead && Arc::strong_count(&conversation) == 1 {

@@ -16,7 +16,7 @@ use crate::store::locks::{Locks, Pin};
 pub struct InUse {
     files: Arc<Locks>,
     named: Arc<Locks>,
-    kept: Arc<Locks>,
+
     states: Mutex<States>,
 }
 
@@ -24,19 +24,7 @@ pub struct InUse {
 struct States {
     pinned: WeakValueHashMap<Key, Weak<Pinned>>,
     lives: WeakValueHashMap<Key, Weak<Mutex<Life>>>,
-}
-
-/// A name on its way to the index. It lasts until the index has it, or it is given up.
-pub struct Intent {
-    _named: Pin,
-    kept: Option<Pin>,
-}
-
-impl Intent {
-    /// For a state whose kept name has moved on to another.
-    pub fn allow_eviction(&mut self) {
-        self.kept = None;
-    }
+    texts: WeakValueHashMap<Key, Weak<State>>,
 }
 
 impl InUse {
@@ -65,6 +53,7 @@ impl InUse {
         let mut states = self.states.lock();
         if !state.is_deleted() && !state.is_text_only() {
             states.pinned.insert(state.key(), state.0.clone());
+            states.texts.insert(state.key(), state.state());
         }
     }
 
@@ -83,22 +72,19 @@ impl InUse {
         owned.map(PinnedState::key).collect()
     }
 
-    /// Shields a state from deletes under other names. A `kept` name also forbids its eviction.
-    pub fn intend(&self, state: &PinnedState, kept: bool) -> Result<Intent> {
-        let (_no_delete, key) = (self.states.lock(), state.key());
-        state.check_alive()?;
-        Ok(Intent {
-            kept: kept.then(|| self.kept.pin(vec![key])),
-            _named: self.named.pin(vec![key]),
-        })
+    /// Shields a state from eviction, and from deletes under other names, until it has its own.
+    pub fn intend(&self, state: &PinnedState) -> Result<Pin> {
+        let _no_delete = self.states.lock();
+        state.check_alive().map(|()| self.named.pin(vec![state.key()]))
+    }
+
+    /// A state's text, if anyone still has it in memory, as a slot does.
+    pub fn text(&self, key: Key) -> Option<Arc<State>> {
+        self.states.lock().texts.get(&key)
     }
 
     pub fn is_being_named(&self, state: Key) -> bool {
         self.named.is_pinned(state)
-    }
-
-    pub fn is_being_kept(&self, state: Key) -> bool {
-        self.kept.is_pinned(state)
     }
 
     /// Marks a state as deleted for all who use it, unless it is being named. Says whether it did.

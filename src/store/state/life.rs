@@ -6,12 +6,14 @@
 ///   put ----------------> Queued --+ <------retried------+
 ///                          | written
 ///                          v
-///                        Stored --evicted--> TextOnly --evicted from a cache--> Absent
-///                          ^                    |
-///                          +---computed again---+         any of them --delete--> Deleted
+///                        Stored --evicted, as a head--> TextOnly <--a crash before the write--
+///                          |                               | evicted, as an earlier turn
+///                          +--evicted, as an earlier turn--+--> Evicted, or in a cache Absent
+///
+///   any of them --delete--> Deleted
 /// ```
 ///
-/// A state without a name is forgotten where a named one becomes `TextOnly`.
+/// A state without a name is forgotten when it is evicted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Life {
     /// In RAM, and written only if it gets a name.
@@ -24,6 +26,8 @@ pub enum Life {
     Stored,
     /// Its messages and tokens remain, but not its pieces.
     TextOnly,
+    /// An automatic turn that made way. It is not listed, and its text goes once its record has.
+    Evicted,
     /// A ledger names it, but this disk cannot give its text.
     Absent,
     /// Requests that still pin it may read it, but nothing can name or find it again.

@@ -4,6 +4,6 @@ mod in_use;
 mod life;
 mod pinned;
 
-pub use in_use::{InUse, Intent};
+pub use in_use::InUse;
 pub use life::Life;
 pub use pinned::{Bytes, DirtyPiece, PinnedState};

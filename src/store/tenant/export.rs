@@ -9,7 +9,7 @@ use super::snapshots::unknown;
 use super::{TenantStore, evicted};
 
 use crate::domain::{ConversationId, Result, Selector, StateId};
-use crate::store::conversations::Current;
+
 use crate::store::format::archive::{Frame, Name, unwritable, write_frame};
 use crate::store::format::{Manifest, Record, preamble};
 use crate::store::policy::naming::Edit;
@@ -37,11 +37,14 @@ impl TenantStore {
             (vec![record], None, Some(pinned))
         } else {
             let target = self.latest(conversation)?;
-            let head = self
-                .source
-                .conversations()
-                .view(&target, |edit, current| self.head_of(edit, current))?;
-            (self.records(conversation, None, usize::MAX)?, head, None)
+            let head = self.source.conversations().view(&target, |edit| self.head_of(edit))?;
+            let records = self.records(conversation, None, usize::MAX)?;
+            // A file names only whole states. An automatic turn that is text only is in the head's text.
+            let described =
+                self.describe_all(conversation, records.clone())?.into_iter().zip(records);
+            let whole =
+                described.filter(|(it, record)| it.tier.is_some() || !record.is_automatic());
+            (whole.map(|(_, record)| record).collect(), head, None)
         };
         if records.is_empty() && head.is_none() {
             return Err(unknown(conversation, selector));
@@ -57,7 +60,7 @@ impl TenantStore {
 
     fn pin_named(&self, conversation: &ConversationId, id: StateId) -> Result<PinnedState> {
         let _open = self.disk().enter()?;
-        let named = |_: &Edit, current: &Current| self.source.named(self.scope, id, false, current);
+        let named = |edit: &Edit| self.named(edit, id);
         Some(self.source.conversations().view(&self.conversation(conversation), named)?)
             .filter(|it| !it.is_text_only())
             .ok_or_else(evicted)

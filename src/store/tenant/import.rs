@@ -15,7 +15,7 @@ use crate::store::format::archive::{Frame, Name, invalid, read_bytes, read_frame
 use crate::store::format::{Flaw, Key, Record, StoredSelector, check_preamble, preamble};
 use crate::store::locks::Pin;
 use crate::store::policy::naming::{head_at, record_of};
-use crate::store::state::{Intent, PinnedState};
+use crate::store::state::PinnedState;
 
 const MAX_PIECE_BYTES: u64 = 4 << 30;
 const MAX_STATES: usize = 200_000;
@@ -56,7 +56,7 @@ impl TenantStore {
         let Import { pins, added, .. } = import;
         drop(pins);
         let _open = self.disk().enter()?;
-        self.source.conversations().catch_up(self.scope.tenant);
+
         if let Err(error) = self.source.cache().scrub(added, Ancestors::Stay) {
             tracing::warn!(%error, "an import's leftovers stay until they are evicted");
         }
@@ -71,7 +71,7 @@ struct Import<'a> {
     /// By its id in the file, each state's record here; and its text, if it came without pieces.
     states: HashMap<StateId, (Record, Option<PinnedState>)>,
     pieces: HashMap<PieceId, u64>,
-    pins: Vec<(Pin, Intent)>,
+    pins: Vec<(Pin, Pin)>,
     added: Vec<Key>,
 }
 
@@ -149,7 +149,7 @@ impl Import<'_> {
             edit.ledger.head.get_or_insert_with(|| head.clone());
             Ok(listed)
         })?;
-        listed.into_iter().map(|record| store.describe(&self.conversation, record)).collect()
+        store.describe_all(&self.conversation, listed)
     }
 
     fn add_state(&mut self, mut state: State, whole: bool, from: &mut dyn Read) -> Result<()> {
@@ -190,7 +190,7 @@ impl Import<'_> {
                 batch.pieces.clear();
             }
         }
-        self.pins.push((disk.in_use().files().pin(fresh), disk.in_use().intend(&pinned, true)?));
+        self.pins.push((disk.in_use().files().pin(fresh), disk.in_use().intend(&pinned)?));
         if disk.enter().and_then(|_open| disk.index().state(key))?.is_none() {
             self.added.push(key);
         }

@@ -63,7 +63,7 @@ impl TenantStore {
         let (cache, tenant) = (self.source.cache(), self.scope.tenant);
         let Some(conversation) = conversation else {
             let _open = self.disk().enter()?;
-            self.source.conversations().catch_up(tenant);
+
             return Ok(cache.usage(Some(tenant)));
         };
         let mut states = Vec::new();
@@ -73,7 +73,7 @@ impl TenantStore {
         })?;
         let (snapshots, _open) = (states.len() as u64, self.disk().enter()?);
         let conversation = self.conversation(conversation);
-        states.extend(self.source.conversations().view(&conversation, |edit, _| Ok(edit.head()))?);
+        states.extend(self.source.conversations().view(&conversation, |edit| Ok(edit.head()))?);
         let usage = cache.usage_of(tenant, states.iter().map(|&id| self.scope.state(id)))?;
         Ok(Usage { snapshots, conversations: u64::from(!states.is_empty()), ..usage })
     }

@@ -2,11 +2,10 @@
 
 use super::{Listing, TenantStore, bad_cursor, evicted};
 use crate::domain::{
-    BranchName, ConversationId, Error, ErrorKind, Result, Selector, Snapshot, StateId, Tier,
-    Timestamp,
+    BranchName, ConversationId, Error, ErrorKind, Result, Selector, Snapshot, StateId, Timestamp,
 };
 use crate::store::cache::Ancestors;
-use crate::store::conversations::Current;
+
 use crate::store::disk::Purpose;
 use crate::store::format::{Record, StoredSelector, decode_foreign, encode};
 use crate::store::policy::naming::{Edit, SaveAs, snapshot_id};
@@ -47,7 +46,7 @@ impl TenantStore {
         Ok((self.describe(conversation, record)?, bytes))
     }
 
-    /// With no selector, the highest listed turn, or else the newest branch.
+    /// With no selector, the highest listed turn, or else the newest branch. The state may be text only.
     pub fn snapshot(
         &self,
         conversation: &ConversationId,
@@ -63,12 +62,14 @@ impl TenantStore {
         conversation: &ConversationId,
         selector: Option<&Selector>,
     ) -> Result<(Record, PinnedState)> {
-        self.source.conversations().view(&self.latest(conversation)?, |edit, current| {
+        self.source.conversations().view(&self.latest(conversation)?, |edit| {
             let record = self.select(edit, selector)?;
-            let pinned = Some(self.source.named(self.scope, record.state, false, current)?)
-                .filter(|pinned| !pinned.is_text_only());
-            Ok((record, pinned.ok_or_else(evicted)?))
+            self.named(edit, record.state).map(|state| (record, state))
         })
+    }
+
+    pub(super) fn named(&self, edit: &Edit, id: StateId) -> Result<PinnedState> {
+        self.source.named(self.scope, id, edit.ledger.extra.text_only.contains(&id))
     }
 
     fn select(&self, edit: &Edit, selector: Option<&Selector>) -> Result<Record> {
@@ -80,7 +81,7 @@ impl TenantStore {
         if found.is_none() && selector.is_none() {
             let recent = edit.ledger.recent(edit.pages)?.into_iter();
             let branches = recent.filter(|it| !it.is_automatic() && !it.is_expired(edit.now));
-            found = branches.max_by_key(|record| record.created);
+            found = branches.max_by_key(|it| (Some(it.state) == edit.head(), it.created));
         }
         match found {
             Some(record) if listed(&record)? => Ok(record),
@@ -91,30 +92,44 @@ impl TenantStore {
     /// Expired names and evicted automatic turns vanish at once; upkeep drops them later.
     pub(super) fn is_listed(&self, record: &Record, now: Timestamp) -> Result<bool> {
         let evicted =
-            record.is_automatic() && self.source.tier(self.scope.state(record.state))?.is_none();
+            record.is_automatic() && self.source.is_evicted(self.scope.state(record.state))?;
         Ok(!evicted && !record.is_expired(now))
     }
 
-    pub(super) fn describe(
+    fn describe(&self, conversation: &ConversationId, record: Record) -> Result<Snapshot> {
+        Ok(self.describe_all(conversation, vec![record])?.remove(0))
+    }
+
+    pub(super) fn describe_all(
         &self,
         conversation: &ConversationId,
-        record: Record,
-    ) -> Result<Snapshot> {
-        Ok(Snapshot {
-            conversation: conversation.clone(),
-            selector: (&record.selector).into(),
-            snapshot_id: snapshot_id(conversation, &record),
-            tier: self.source.tier(self.scope.state(record.state))?.unwrap_or(Tier::Disk),
-            parent_snapshot: record.parent,
-            state: record.state,
-            saved: record.saved,
-            created: record.created,
-            expires: record.expires,
-            token_count: record.token_count,
-            size_bytes: record.size_bytes,
-            model_name: record.model_name,
-            layout: record.layout,
-        })
+        records: Vec<Record>,
+    ) -> Result<Vec<Snapshot>> {
+        let text_only =
+            self.source.conversations().view(&self.conversation(conversation), |edit| {
+                Ok(edit.ledger.extra.text_only.clone())
+            })?;
+        let describe = |record: Record| {
+            Ok(Snapshot {
+                conversation: conversation.clone(),
+                selector: (&record.selector).into(),
+                snapshot_id: snapshot_id(conversation, &record),
+                tier: self
+                    .source
+                    .tier(self.scope.state(record.state))?
+                    .filter(|_| !text_only.contains(&record.state)),
+                parent_snapshot: record.parent,
+                state: record.state,
+                saved: record.saved,
+                created: record.created,
+                expires: record.expires,
+                token_count: record.token_count,
+                size_bytes: record.size_bytes,
+                model_name: record.model_name,
+                layout: record.layout,
+            })
+        };
+        records.into_iter().map(describe).collect()
     }
 
     /// Turns ascending, then branches.
@@ -133,8 +148,7 @@ impl TenantStore {
         records.truncate(limit);
         let next_cursor =
             records.last().filter(|_| more).map(|last| hex::encode(encode(&last.selector)));
-        let items = records.into_iter().map(|record| self.describe(conversation, record));
-        Ok(Listing { items: items.collect::<Result<_>>()?, next_cursor })
+        Ok(Listing { items: self.describe_all(conversation, records)?, next_cursor })
     }
 
     pub(super) fn records(
@@ -144,7 +158,7 @@ impl TenantStore {
         limit: usize,
     ) -> Result<Vec<Record>> {
         let mut records = Vec::new();
-        self.source.conversations().view(&self.latest(conversation)?, |edit, _| {
+        self.source.conversations().view(&self.latest(conversation)?, |edit| {
             edit.ledger.scan(after, edit.pages, |record| {
                 if self.is_listed(record, edit.now)? {
                     records.push(record.clone());
@@ -165,6 +179,9 @@ impl TenantStore {
     ) -> Result<Snapshot> {
         let _open = self.disk().enter()?;
         let (source, state) = self.select_and_pin(from, selector)?;
+        if state.is_text_only() {
+            return Err(evicted());
+        }
         let record = Record {
             selector: branch.cloned().map_or(source.selector.clone(), StoredSelector::Branch),
             label: None,
@@ -215,12 +232,12 @@ impl TenantStore {
         self.source.cache().scrub(state.into_iter().collect(), Ancestors::Stay)
     }
 
-    /// Removes a conversation's names, head and cached states. An unknown one has none.
+    /// Removes a conversation's names, head, stored responses and cached states. An unknown one has none.
     pub fn delete_conversation(&self, conversation: &ConversationId) -> Result<Deleted> {
         let (source, disk) = (&self.source, self.disk());
         let _open = self.disk().enter()?;
         let target = self.conversation(conversation);
-        let count = |edit: &Edit, _: &Current| Ok((!edit.ledger.is_empty(), edit.ledger.count()));
+        let count = |edit: &Edit| Ok((!edit.ledger.is_empty(), edit.ledger.count()));
         let (existed, snapshots) = match source
             .refresh(&target)
             .and_then(|()| self.source.conversations().view(&target, count))
@@ -229,9 +246,12 @@ impl TenantStore {
             other => other?,
         };
         let mut states = disk.with_ballast(|| source.erase(&target))?;
+        for response in source.responses_of(&target)?.iter().filter(|it| it.key != target.key) {
+            states.extend(disk.with_ballast(|| source.erase(response))?);
+        }
         states.extend(source.cache().owned_by(target.key)?);
         source.cache().scrub(states, Ancestors::Go)?;
-        self.source.conversations().catch_up(self.scope.tenant);
+
         let forks = self.disk().index().forks(target.key)?.into_iter();
         let forks = forks.filter_map(|(key, copy)| disk.open_ledger(key, copy).ok());
         Ok(Deleted {

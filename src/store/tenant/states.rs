@@ -3,7 +3,7 @@
 use super::turns::Turn;
 use super::{TenantStore, evicted};
 use crate::domain::{Piece, PieceRef, PrefixKey, Result, State, StateId, Tier};
-use crate::store::cache::WritePolicy;
+use crate::store::cache::{Ancestors, WritePolicy};
 use crate::store::format::Flaw;
 use crate::store::state::{Life, PinnedState};
 
@@ -34,6 +34,12 @@ impl TenantStore {
             .pin(&self.scope, id)?
             .filter(|it| !it.is_text_only())
             .ok_or_else(evicted)
+    }
+
+    /// Deletes a state that has no name, with the anonymous states that it was computed from.
+    pub fn delete_state(&self, id: StateId) -> Result<()> {
+        let _open = self.disk().enter()?;
+        self.source.cache().scrub(vec![self.scope.state(id)], Ancestors::Go)
     }
 
     /// The states that were stored under a prefix, newest first.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::TenantStore;
 use crate::domain::{ConversationId, Error, ErrorKind, Result, StateId};
 use crate::store::cache::Ancestors;
-use crate::store::conversations::{Arrival, Conversation, Current, Epoch};
-use crate::store::policy::naming::{Edit, TurnEnd, head_of};
+use crate::store::conversations::{Arrival, Conversation, Epoch};
+use crate::store::policy::naming::{Edit, TurnEnd};
 use crate::store::state::PinnedState;
 
 pub struct Turn {
@@ -15,6 +15,7 @@ pub struct Turn {
     epoch: Epoch,
     head_id: Option<StateId>,
     head: Option<PinnedState>,
+    follows_unrecorded: bool,
     /// Why `head` may not be the true one.
     unconfirmed: Option<Error>,
 }
@@ -28,6 +29,11 @@ impl Turn {
     /// Fails if the head is damaged, or if the source of truth could not confirm it.
     pub fn confirm_head(&self) -> Result<()> {
         self.unconfirmed.clone().map_or(Ok(()), Err)
+    }
+
+    /// Fails if a later turn than the head was answered, so that an append would leave it out.
+    pub fn confirm_latest(&self) -> Result<()> {
+        if self.follows_unrecorded { Err(unrecorded(&self.conversation.id)) } else { Ok(()) }
     }
 
     pub(super) fn outlived_a_delete(&self) -> bool {
@@ -46,21 +52,34 @@ impl TenantStore {
         let conversation = arrival.redeem()?;
         let mut unconfirmed =
             source.check_reachable().and_then(|()| source.refresh(conversation)).err();
-        source.conversations().view(conversation, |edit, current| {
+        source.conversations().view(conversation, |edit| {
             let (conversation, epoch) = (arrival.redeem()?.clone(), conversation.epoch());
-            let head = match self.head_of(edit, current) {
+            let head = match self.head_of(edit) {
                 Err(error) if error.is_damage_or_outage() => {
                     unconfirmed.get_or_insert(error);
                     None
                 }
                 other => other?,
             };
-            Ok(Turn { conversation, epoch, head_id: edit.head(), head, unconfirmed })
+            let follows_unrecorded = edit.ledger.extra.unrecorded.is_some();
+            Ok(Turn {
+                conversation,
+                epoch,
+                head_id: edit.head(),
+                head,
+                follows_unrecorded,
+                unconfirmed,
+            })
         })
     }
 
-    /// Moves the head and applies the listing policy. Gives the turn's number, listed or not.
-    pub fn finish_turn(&self, turn: Turn, state: &PinnedState, end: TurnEnd) -> Result<u32> {
+    /// Fails if it is known already that a turn or a response could not be recorded.
+    pub fn check_room(&self) -> Result<()> {
+        self.disk().enter().and_then(|_open| self.source.check_room(self.scope.tenant))
+    }
+
+    /// Durably moves the head and applies the listing policy. Gives the turn's number, listed or not.
+    pub fn finish_turn(&self, turn: &Turn, state: &PinnedState, end: TurnEnd) -> Result<u32> {
         let (open, mut number) = (self.disk().enter()?, 0);
         let change = &mut |edit: &mut Edit| {
             if turn.outlived_a_delete() {
@@ -80,8 +99,25 @@ impl TenantStore {
         recorded.map(|()| number).inspect_err(|_| self.abandon_turn(turn, state))
     }
 
+    /// Notes that a turn is answered although it is not recorded, so that no append skips it.
+    pub fn note_unrecorded(&self, turn: &Turn, state: StateId) -> Result<()> {
+        // Not through the disk's gate, which fails while the index cannot be rebuilt.
+        self.source.note_unrecorded(&turn.conversation, &mut |edit| {
+            if edit.head().is_some() && !turn.outlived_a_delete() {
+                edit.ledger.extra.unrecorded = Some(state);
+            }
+            Ok(())
+        })
+    }
+
+    /// Gives the names of `old`, which lost its pieces, to the same tokens computed again.
+    pub fn replace_state(&self, turn: &Turn, old: StateId, new: &PinnedState) -> Result<()> {
+        let _open = self.disk().enter()?;
+        self.change(&turn.conversation.id, Some(new), |edit| edit.replace_state(old, new)).map(drop)
+    }
+
     /// Ends a turn that did not finish. Its state stays cached, unless its conversation is deleted.
-    pub fn abandon_turn(&self, turn: Turn, state: &PinnedState) {
+    pub fn abandon_turn(&self, turn: &Turn, state: &PinnedState) {
         let delete = |_open| self.source.cache().delete(vec![state.key()], Ancestors::Stay);
         if turn.outlived_a_delete()
             && let Err(error) = self.disk().enter().and_then(delete)
@@ -93,7 +129,7 @@ impl TenantStore {
     pub fn set_head(&self, conversation: &ConversationId, state: &PinnedState) -> Result<()> {
         let _open = self.disk().enter()?;
         self.source.record_turn(&self.conversation(conversation), state, false, &mut |edit| {
-            edit.ledger.head = Some(head_of(state));
+            edit.move_head(state);
             Ok(())
         })
     }
@@ -101,8 +137,7 @@ impl TenantStore {
     pub fn head(&self, id: &ConversationId) -> Result<Option<PinnedState>> {
         let (_open, conversation) = (self.disk().enter()?, self.conversation(id));
         let conversations = self.source.conversations();
-        let look =
-            || conversations.view(&conversation, |edit, current| self.head_of(edit, current));
+        let look = || conversations.view(&conversation, |edit| self.head_of(edit));
         if !id.is_response() {
             return self.source.refresh(&conversation).and_then(|()| look());
         }
@@ -111,8 +146,28 @@ impl TenantStore {
         look()?.map_or(refreshed.map(|()| None), |head| Ok(Some(head)))
     }
 
-    pub(super) fn head_of(&self, edit: &Edit, current: &Current) -> Result<Option<PinnedState>> {
-        let head = edit.ledger.head.as_ref();
-        head.map(|it| self.source.named(self.scope, it.state, it.text_only, current)).transpose()
+    /// The state of the latest turn that was answered. That is the head, unless it was not recorded.
+    pub fn latest_turn(&self, id: &ConversationId) -> Result<Option<PinnedState>> {
+        let (conversation, head) = (self.conversation(id), self.head(id)?);
+        let look = |_open| {
+            self.source.conversations().view(&conversation, |edit| Ok(edit.ledger.extra.unrecorded))
+        };
+        match self.disk().enter().and_then(look)? {
+            Some(state) => self.pin(state).map(Some).map_err(|_| unrecorded(id)),
+            None => Ok(head),
+        }
     }
+
+    pub(super) fn head_of(&self, edit: &Edit) -> Result<Option<PinnedState>> {
+        let head = edit.ledger.head.as_ref();
+        head.map(|it| self.source.named(self.scope, it.state, it.text_only)).transpose()
+    }
+}
+
+fn unrecorded(conversation: &ConversationId) -> Error {
+    ErrorKind::Conflict.because(format!(
+        "the latest turn of {:?} was answered but could not be stored; send the whole history, \
+         or restore a snapshot",
+        conversation.as_str()
+    ))
 }

@@ -45,9 +45,6 @@ impl TenantStore {
             Some(conversation) => check(conversation)?,
             None => self.each_conversation(check)?,
         }
-        // A ledger that was found damaged waits to be written again.
-        let _open = self.disk().enter()?;
-        self.source.conversations().catch_up(self.scope.tenant);
         Ok(verified)
     }
 
@@ -100,19 +97,15 @@ impl TenantStore {
         if seen.on_disk.len() + seen.sound_elsewhere.len() > REMEMBERED {
             *seen = Seen::default();
         }
-        let pinned = self.source.conversations().view(
-            &self.conversation(conversation),
-            |edit, current| {
+        let pinned =
+            self.source.conversations().view(&self.conversation(conversation), |edit| {
                 let still_there =
                     edit.get(&record.selector)?.is_some_and(|it| it.state == record.state);
-                still_there
-                    .then(|| self.source.named(self.scope, record.state, false, current))
-                    .transpose()
-            },
-        )?;
+                still_there.then(|| self.named(edit, record.state)).transpose()
+            })?;
         let Some(pinned) = pinned else { return Ok(()) };
         let mut outcome = Ok(());
-        for key in self.disk().index().state(key)?.iter().flat_map(|row| row.objects()) {
+        for key in disk.index().files(key)?.into_iter().flat_map(|it| it.1.concat()) {
             let is_expected = match disk.guarantee().keeps_saves() {
                 true => !pinned.dirty().contains_key(&key),
                 false => disk.index().bytes(key)?.is_some(),

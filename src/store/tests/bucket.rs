@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -164,6 +164,11 @@ impl ReplicaFixture {
         self.replica.poll(&Default::default())
     }
 
+    /// Stands for the time after which a replica asks about collection again.
+    pub fn observe(&self) -> Result<()> {
+        self.replica.observe(Duration::ZERO).map(drop)
+    }
+
     pub fn review(&self) -> Result<()> {
         self.replica.review(&Default::default())
     }
@@ -184,6 +189,11 @@ impl Sweeper {
     }
 
     pub fn step(&mut self) -> Result<()> {
+        self.replica.observe(Duration::ZERO)?;
+        self.step_unprompted()
+    }
+
+    pub fn step_unprompted(&mut self) -> Result<()> {
         self.collector.step(&self.replica, &Default::default(), (self.now, self.clock))
     }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::faulty::{Fault, Faulty};
 use super::support::*;
-use crate::domain::{ConversationId, ErrorKind, Tenant, Tier, Timestamp};
+use crate::domain::{ConversationId, ErrorKind, StateId, Tenant, Tier, Timestamp};
 use crate::store::disk::{Purpose, RealFiles};
 use crate::store::policy::naming::Edit;
 use crate::store::{SaveAs, Store, TurnEnd, WritePolicy};
@@ -31,7 +31,8 @@ fn a_turn_writes_its_own_state_and_text_however_long_the_conversation() {
     it.disk().collect().unwrap();
     let added = disk_use(&it.config.dir.join("objects")) - before;
     assert!(added <= 10 * (64 << 10) * 5 / 4, "{added}");
-    assert!(added <= reported && reported < added * 5 / 4, "{added} {reported}");
+    // The text was written with its turn.
+    assert!((added * 9 / 10..added * 5 / 4).contains(&reported), "{added} {reported}");
 }
 
 #[test]
@@ -65,22 +66,17 @@ fn both_tiers_keep_their_budgets_under_tenfold_traffic_and_every_save_stays() {
     store.close().unwrap();
 }
 
-/// No writer runs, so ledgers stay in memory, while each state goes to the disk at once.
-fn ahead_of_the_writer() -> Fixture {
+/// Each state goes to the disk at once.
+fn small_and_without_ram() -> Fixture {
     Fixture::with(|config| (config.max_disk_bytes, config.max_ram_bytes) = (1 << 20, 0))
 }
 
 #[test]
-fn turns_whose_ledgers_are_unwritten_make_way_last_and_branches_never() {
-    let mut it = ahead_of_the_writer();
+fn heads_make_way_and_stay_listed_and_branches_never_make_way() {
+    let mut it = small_and_without_ram();
     let end = TurnEnd { selector: Some(branch("b")), ..listed_turn() };
     let branched = it.tenant.chat_from(None, "c", &text("branch", 64), end).id;
-    let first = it.tenant.chat("0", &text(0, 64)).id;
     for number in 0..30 {
-        it.tenant.cache(None, Some("owner"), &text(format!("unnamed {number}"), 64));
-    }
-    assert_eq!(it.tenant.read_back(&it.tenant.pin(first).unwrap()), Ok(Tier::Disk));
-    for number in 1..30 {
         it.tenant.chat(&number.to_string(), &text(number, 64));
     }
     let saved = it.tenant.save_as("c", &it.tenant.cache(None, None, &text("saved", 128)), turn(9));
@@ -91,15 +87,14 @@ fn turns_whose_ledgers_are_unwritten_make_way_last_and_branches_never() {
     let is_text_only =
         |n: u32| it.tenant.head(&name(&n.to_string())).unwrap().unwrap().is_text_only();
     assert!(is_text_only(0) && !is_text_only(29));
-    let whole = (0..30).filter(|&number| !is_text_only(number)).count() as u64;
     it.tick(Timestamp::now()).unwrap();
-    assert_eq!(it.store.gauges().snapshots, whole + 2);
+    assert_eq!(it.store.gauges().snapshots, 32);
     it.assert_empties();
 }
 
 #[test]
-fn unwritten_turns_that_a_branch_has_left_behind_make_way() {
-    let mut it = ahead_of_the_writer();
+fn turns_that_a_branch_has_left_behind_make_way() {
+    let mut it = small_and_without_ram();
     let mut latest = None;
     for number in 0..20 {
         let end = TurnEnd { selector: Some(branch("b")), ..listed_turn() };
@@ -119,8 +114,8 @@ fn a_turn_that_is_still_in_ram_does_not_make_its_ledger_due() {
 }
 
 #[test]
-fn a_save_takes_the_room_of_its_own_conversations_unwritten_turns() {
-    let mut it = ahead_of_the_writer();
+fn a_save_takes_the_room_of_its_own_conversations_turns() {
+    let mut it = small_and_without_ram();
     for number in 0..15 {
         it.tenant.chat_from(None, "c", &text(number, 64), listed_turn());
     }
@@ -146,7 +141,7 @@ fn an_import_that_does_not_fit_is_refused_and_evicts_no_part_of_itself() {
             turn(number),
         );
     }
-    let it = ahead_of_the_writer();
+    let it = small_and_without_ram();
     let outcome = it.tenant.imported("c", &source.tenant.exported("c", None));
     assert_eq!(kind(outcome), ErrorKind::StorageFull);
     it.assert_empties();
@@ -171,24 +166,20 @@ fn save_behind<T>(it: &Fixture, obstacle: T) {
 fn a_save_waits_for_the_room_that_another_write_was_promised() {
     let it = Fixture::with(|config| config.max_disk_bytes = 1 << 20);
     let tenant = it.tenant.cache(None, None, "any").scope().tenant;
-    save_behind(&it, it.disk().reserve(tenant, 400 << 10, &[]).unwrap());
-}
-
-#[test]
-fn a_save_waits_for_the_turns_that_another_ledgers_write_has_claimed() {
-    let it = ahead_of_the_writer();
-    let turns = (0..8).map(|number| it.tenant.chat("c", &text(number, 64)).key()).collect();
-    save_behind(&it, it.disk().in_use().files().claim(turns).unwrap());
+    save_behind(&it, it.disk().reserve(tenant, 400 << 10, Purpose::Foreground).unwrap());
 }
 
 #[test]
 fn nothing_is_evicted_while_the_index_may_lack_a_name() {
-    let it = ahead_of_the_writer();
+    let it = small_and_without_ram();
     let cached = it.tenant.cache(None, None, &text("cached", 400));
     let (id, scope) = (cached.id, cached.scope());
     drop(cached);
     it.disk().suspect(scope.conversation(&name("c")));
-    assert_eq!(kind(it.disk().reserve(scope.tenant, 400 << 10, &[])), ErrorKind::Unavailable);
+    assert_eq!(
+        kind(it.disk().reserve(scope.tenant, 400 << 10, Purpose::Foreground)),
+        ErrorKind::Unavailable
+    );
     assert_eq!(it.tenant.read_back(&it.tenant.pin(id).unwrap()), Ok(Tier::Disk));
 }
 
@@ -223,7 +214,7 @@ fn when_saves_fill_the_budget_a_save_is_refused_nothing_is_dropped_and_chat_goes
     }
 
     it.tenant.chat("chat", &text("chat", 200));
-    assert!(it.store.source().conversations().write_behind(Duration::ZERO, DAY).is_err());
+    assert!(it.store.source().cache().write_behind(Duration::ZERO).is_err());
     assert_eq!(it.tenant.read_back(&it.tenant.chat("chat", "goes on")), Ok(Tier::Ram));
 
     it.tenant.delete_snapshot(&name("c"), &turn(1), None).unwrap();
@@ -249,25 +240,32 @@ fn on_a_full_disk_an_overwrite_fails_cleanly_and_a_delete_still_works() {
     it.tenant.save_as("c", &new, turn(1));
 }
 
-#[test]
-fn a_ledger_that_failed_rests_before_its_next_try_and_holds_up_no_other() {
-    let files = Arc::<Faulty>::default();
-    let it = Fixture::on(scratch(), files.clone(), |_| {});
-    let ledgers_after = |rest| {
-        let outcome = it.store.source().conversations().write_behind(Duration::ZERO, rest);
-        (it.files("conversations").len(), outcome.is_ok())
-    };
-    it.tenant.chat("failed", "one");
-    files.arm(Fault::From(0));
-    assert_eq!(ledgers_after(DAY), (0, false));
-    files.disarm();
-    it.tenant.chat("other", "one");
-    assert_eq!(ledgers_after(DAY), (1, false));
-    assert_eq!(ledgers_after(Duration::ZERO), (2, true));
+/// Unlike a pin, this does not count as a use.
+fn is_stored(it: &Fixture, id: StateId) -> bool {
+    let key = it.disk().vault().scope(&Tenant::default()).state(id);
+    it.disk().index().state(key).unwrap().is_some_and(|row| row.is_whole())
 }
 
 #[test]
-fn anonymous_states_go_first_then_automatic_turns_then_heads_which_keep_their_text() {
+fn a_state_that_one_other_has_continued_goes_before_older_ones() {
+    let it = small_and_without_ram();
+    let older = it.tenant.cache(None, None, &text("older", 64)).id;
+    let first = it.tenant.cache(None, None, &text("first", 64)).id;
+    let (mut second, fresh) = extend(None, None, &text("second", 64));
+    second.parent = Some(first);
+    it.tenant.put(second, fresh, WritePolicy::Behind, None).unwrap();
+
+    for number in 0.. {
+        assert!(is_stored(&it, older), "{number}");
+        if !is_stored(&it, first) {
+            break;
+        }
+        it.tenant.cache(None, None, &text(number, 8));
+    }
+}
+
+#[test]
+fn the_least_recently_used_go_first_whatever_their_rank_and_heads_keep_their_text() {
     let it = Fixture::with(|config| config.max_disk_bytes = 1 << 20);
     let first = it.tenant.chat("c", &text("first", 128)).id;
     let head = it.tenant.chat_from(None, "c", &text("head", 128), listed_turn()).id;
@@ -276,13 +274,13 @@ fn anonymous_states_go_first_then_automatic_turns_then_heads_which_keep_their_te
     let (mut left, mut gone) = (vec![head, first, anonymous], Vec::new());
     for number in 1.. {
         it.tenant.save_as("filler", &it.tenant.cache(None, None, &text(number, 32)), turn(number));
-        gone.extend(left.extract_if(.., |id| it.tenant.pin(*id).is_err()));
+        gone.extend(left.extract_if(.., |id| !is_stored(&it, *id)));
         if left.is_empty() {
             break;
         }
     }
-    assert_eq!(gone, [anonymous, first, head]);
-    assert_eq!(it.tenant.listed("c"), "");
+    assert_eq!(gone, [first, head, anonymous]);
+    assert_eq!(it.tenant.listed("c"), "2");
 
     let text_only = it.tenant.head(&name("c")).unwrap().unwrap();
     assert!(text_only.is_text_only() && text_only.id == head);
@@ -328,6 +326,7 @@ fn idle_state_expires_but_saves_and_messages_stay_and_responses_last_thirty_days
     let it = Fixture::new();
     let saved = it.tenant.save_as("c", &it.tenant.chat("c", "one"), turn(1));
     it.tenant.chat("c", "two");
+    it.tenant.chat("c", "three");
     let response = ConversationId::of_response(&"resp_1".parse().unwrap());
     it.tenant.set_head(&response, &it.tenant.cache(None, None, "stored")).unwrap();
     it.flush();
@@ -336,12 +335,12 @@ fn idle_state_expires_but_saves_and_messages_stay_and_responses_last_thirty_days
         it.clean(later).and_then(|()| it.tick(later)).unwrap();
         it.tenant.head(&response).unwrap().map(|head| head.is_text_only())
     };
-    assert_eq!((pass(6), it.tenant.listed("c").as_str()), (Some(false), "1 2"));
+    assert_eq!((pass(6), it.tenant.listed("c").as_str()), (Some(false), "1 2 3"));
     assert_eq!((pass(8), it.tenant.listed("c").as_str()), (Some(true), "1"));
     assert_eq!(it.store.gauges().snapshots, 1);
     assert_eq!(pass(31), None);
     let head = it.tenant.head(&name("c")).unwrap().unwrap();
-    assert_eq!(head.transcript.chat.as_ref().unwrap().messages.len(), 2);
+    assert_eq!(head.transcript.chat.as_ref().unwrap().messages.len(), 3);
     assert_eq!(it.tenant.restore("c", turn(1)), Ok(saved.state));
 }
 
@@ -376,7 +375,7 @@ fn turns_are_written_behind_unasked_and_warmed_at_the_next_start() {
 
     let store = Store::open(&config, Vec::new()).unwrap();
     let tenant = store.tenant(&Tenant::default());
-    eventually(&|| tenant.snapshot(&name("c"), None).unwrap().0.tier == Tier::Ram);
+    eventually(&|| tenant.snapshot(&name("c"), None).unwrap().0.tier == Some(Tier::Ram));
     assert_eq!(tenant.find(state.keys[0], 5), Ok(vec![state.id]));
     assert_eq!(tenant.find(prefix(&[1]), 5), Ok(Vec::new()));
 }

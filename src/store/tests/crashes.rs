@@ -2,12 +2,13 @@
 //! or the new one, whole, and the new one if the call succeeded.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::faulty::{CUTS, Fault, Faulty};
 use super::support::*;
-use crate::domain::{ErrorKind, Result, Selector, StateId, Timestamp};
+use crate::domain::{ErrorKind, Result, Selector, Snapshot, State, StateId, Timestamp};
 use crate::store::disk::RealFiles;
-use crate::store::{SaveAs, WritePolicy};
+use crate::store::{SaveAs, TurnEnd, WritePolicy};
 
 type Contents = Vec<(String, Option<StateId>, Vec<(Selector, StateId)>)>;
 
@@ -17,11 +18,22 @@ fn contents(it: &Fixture) -> Contents {
     for summary in it.tenant.conversations(usize::MAX, None).unwrap().items {
         let name = summary.conversation;
         let snapshots = it.tenant.snapshots(&name, usize::MAX, None).unwrap().items.into_iter();
-        let restore = |selector: Selector| {
-            (selector.clone(), it.tenant.restore(name.as_str(), selector).unwrap())
+        let restore = |Snapshot { selector, tier, saved, .. }| {
+            // A turn's pieces may go, and never its text.
+            let state = match tier.is_some() || saved {
+                true => it.tenant.restore(name.as_str(), selector.clone()).unwrap(),
+                false => {
+                    State::new(
+                        it.tenant.snapshot(&name, Some(&selector)).unwrap().1.body.clone(),
+                        None,
+                    )
+                    .id
+                }
+            };
+            (selector, state)
         };
         let head = it.tenant.head(&name).unwrap().map(|head| head.id);
-        contents.push((name.to_string(), head, snapshots.map(|it| restore(it.selector)).collect()));
+        contents.push((name.to_string(), head, snapshots.map(restore).collect()));
     }
     contents
 }
@@ -85,6 +97,25 @@ fn save(it: &Fixture, how: SaveAs) -> Result<()> {
 #[test]
 fn a_save_is_whole_or_absent() {
     sweep(|it| save(it, SaveAs::default()));
+}
+
+#[test]
+fn a_turn_is_whole_or_absent_whatever_becomes_of_its_pieces() {
+    sweep(|it| {
+        let (_, from) = it.tenant.snapshot(&name("c"), Some(&turn(5)))?;
+        let running = it.tenant.begin_turn(it.tenant.arrive(&name("c")))?;
+        running.confirm_head()?;
+        let (state, fresh) = extend(Some(&from), Some("c"), &"the new turn ".repeat(90));
+        let state = it.tenant.put(state, fresh, WritePolicy::Behind, Some(&running))?;
+        it.tenant.finish_turn(
+            &running,
+            &state,
+            TurnEnd { selector: Some(turn(6)), ..listed_turn() },
+        )?;
+        // The reply has been sent by now.
+        it.store.source().cache().write_behind(Duration::ZERO).ok();
+        Ok(())
+    });
 }
 
 #[test]

@@ -161,7 +161,7 @@ fn a_newer_format_is_named_and_stops_collection() {
     it.store.close().unwrap();
     let make_newer = |path: &PathBuf| {
         let mut bytes = fs::read(path).unwrap();
-        bytes[8..12].copy_from_slice(&[2, 0, !2, !0]);
+        bytes[8..12].copy_from_slice(&[3, 0, !3, !0]);
         fs::write(path, bytes).unwrap();
     };
     make_newer(&it.files("conversations")[0]);
@@ -179,7 +179,7 @@ fn a_newer_format_is_named_and_stops_collection() {
     it.store.close().unwrap();
     make_newer(&it.config.dir.join("format"));
     let refusal = open_with(&it.config, Arc::new(RealFiles)).err().unwrap();
-    assert!(refusal.message.contains("`format_version` 2"), "{refusal}");
+    assert!(refusal.message.contains("`format_version` 3"), "{refusal}");
 }
 
 #[test]

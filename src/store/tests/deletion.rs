@@ -69,8 +69,8 @@ fn a_delete_voids_the_turn_that_is_running() {
 
         assert_eq!(kind(tenant.save(&c, &state, SaveAs::default())), NotFound);
         match finishes {
-            true => assert_eq!(kind(tenant.finish_turn(running, &state, listed_turn())), NotFound),
-            false => tenant.abandon_turn(running, &state),
+            true => assert_eq!(kind(tenant.finish_turn(&running, &state, listed_turn())), NotFound),
+            false => tenant.abandon_turn(&running, &state),
         }
         it.flush();
         assert!(!it.holds(b"secret") && tenant.head(&c).unwrap().is_none());

@@ -54,7 +54,7 @@ fn a_conversation_goes_round_the_replicas_and_each_fetches_only_what_it_lacks() 
     let (snapshot, state) = newcomer.tenant.snapshot(&name("c"), Some(&turn(4))).unwrap();
     assert_eq!(
         (snapshot.tier, newcomer.tenant.read_back(&state)),
-        (Tier::Remote, Ok(Tier::Remote))
+        (Some(Tier::Remote), Ok(Tier::Remote))
     );
     newcomer.store.empty_ram().unwrap();
     assert_eq!(newcomer.tenant.read_back(&state), Ok(Tier::Disk));
@@ -69,7 +69,7 @@ fn of_two_appends_on_two_replicas_one_is_refused() {
     // The rival gets in after the loser's last look at the ledger.
     let rival = b.tenant.clone();
     bucket.lock().before_ledger = Some(Box::new(move || drop(rival.chat("c", "from b"))));
-    assert_eq!(kind(a.tenant.finish_turn(running, &loser, append())), ErrorKind::Conflict);
+    assert_eq!(kind(a.tenant.finish_turn(&running, &loser, append())), ErrorKind::Conflict);
     assert_eq!((head(&a, "c"), a.tenant.listed("c").as_str()), (head(&b, "c"), "1 2"));
     assert_ne!(head(&a, "c"), Some(loser.id));
 }
@@ -79,7 +79,7 @@ fn forks_imports_exports_and_responses_work_from_any_replica_and_list_in_pages()
     let (_bucket, [a, b, c]) = fleet();
     let state = a.tenant.chat("c", "one");
     let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    a.tenant.set_head(&response, &state).unwrap();
+    a.tenant.set_head(&response, &a.tenant.cache(None, None, "stored")).unwrap();
     b.tenant.fork(&name("c"), None, &name("fork"), None).unwrap();
     c.tenant.imported("copy", &b.tenant.exported("fork", None)).unwrap();
     a.tenant.delete_conversation(&name("c")).unwrap();
@@ -127,7 +127,7 @@ fn a_delete_reaches_every_replica_at_its_next_poll_and_the_bucket_in_one_round()
     let running = b.tenant.begin_turn(b.tenant.arrive(&name("c"))).unwrap();
     let late = b.tenant.cache(running.head(), Some("c"), "late");
     a.tenant.delete_conversation(&name("c")).unwrap();
-    assert_eq!(kind(b.tenant.finish_turn(running, &late, listed_turn())), ErrorKind::NotFound);
+    assert_eq!(kind(b.tenant.finish_turn(&running, &late, listed_turn())), ErrorKind::NotFound);
     away.review().unwrap();
     Sweeper::on(&a).round();
     assert!([&a, &b, &away].iter().all(|it| !it.holds(b"secret")));
@@ -149,7 +149,7 @@ fn while_the_bucket_is_down_turns_go_on_saves_fail_and_the_turns_are_sent_later(
     assert_eq!(bucket.lock().failures, 1, "only the first turn waits for the bucket");
     assert_eq!(kind(a.tenant.save(&name("c"), &second, SaveAs::default())), ErrorKind::Unavailable);
     let running = a.tenant.begin_turn(a.tenant.arrive(&name("c"))).unwrap();
-    assert_eq!(kind(a.tenant.finish_turn(running, &second, append())), ErrorKind::Unavailable);
+    assert_eq!(kind(a.tenant.finish_turn(&running, &second, append())), ErrorKind::Unavailable);
     assert!(a.store.close().unwrap_err().message.contains("a head was not written"));
 
     a.reopen(&bucket);
@@ -160,6 +160,7 @@ fn while_the_bucket_is_down_turns_go_on_saves_fail_and_the_turns_are_sent_later(
     assert_eq!(b.tenant.restore("c", turn(2)), Ok(second.id));
     b.tenant.restore("new", turn(1)).unwrap();
     assert_eq!((head(&a, "contested"), head(&b, "contested")), (Some(winner), Some(winner)));
+    assert!(b.tenant.listed("contested").starts_with("1 2 diverged-"));
 }
 
 #[test]

@@ -48,7 +48,7 @@ fn the_worked_table_of_turns_holds() {
     it.reopen();
     assert_eq!(it.tenant.listed("c"), "1 2 7 8 b");
     assert_eq!(it.tenant.restore("c", turn(8)), Ok(head.id));
-    assert_eq!(it.tenant.snapshot(&c, None).unwrap().0.tier, Tier::Disk);
+    assert_eq!(it.tenant.snapshot(&c, None).unwrap().0.tier, Some(Tier::Disk));
 }
 
 #[test]
@@ -126,7 +126,7 @@ fn a_stale_if_state_or_append_is_refused_and_changes_nothing() {
 
     let late = tenant.cache(Some(&first), Some("c"), "late");
     let append = TurnEnd { builds_on_head: true, ..listed_turn() };
-    assert_eq!(kind(tenant.finish_turn(racing, &late, append)), ErrorKind::Conflict);
+    assert_eq!(kind(tenant.finish_turn(&racing, &late, append)), ErrorKind::Conflict);
     let stale = SaveAs { if_state: Some(first.id), ..at(branch("b")) };
     assert_eq!(kind(tenant.save(&c, &second, stale)), ErrorKind::Conflict);
     assert_eq!(kind(tenant.delete_snapshot(&c, &turn(1), Some(first.id))), ErrorKind::Conflict);

@@ -38,7 +38,7 @@ fn a_save_that_missed_the_announcement_is_seen_by_the_second_survey_of_whoever_f
     for takes_over in [false, true] {
         let (bucket, collector) = with_garbage();
         let (writer, other) = (replica(&bucket), replica(&bucket));
-        writer.poll().unwrap();
+        writer.observe().unwrap();
         let mut sweeper = Sweeper::on(&collector);
         sweeper.announce();
         // Nothing goes before the grace is over.
@@ -108,7 +108,9 @@ fn racing_replicas_on_a_failing_bucket_lose_no_acknowledged_save_and_show_no_hal
                 }
                 // What the grace period stands for: older calls end, and every replica looks again.
                 let _alone = in_window.write();
-                replicas.iter().for_each(|it| while it.poll().is_err() {});
+                replicas
+                    .iter()
+                    .for_each(|it| while it.poll().and_then(|()| it.observe()).is_err() {});
                 sweepers.iter_mut().for_each(Sweeper::wait_out_the_grace);
             }
         });

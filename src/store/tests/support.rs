@@ -37,6 +37,7 @@ pub fn config(dir: &Path) -> StoreConfig {
         max_warm_conversations: 100,
         warm_timeout: Duration::from_secs(3600),
         cold_retention: Duration::from_secs(7 * 24 * 3600),
+        conversation_retention: None,
         cleanup_interval: Duration::from_secs(3600),
         warm_at_start: false,
         trigger: Trigger::EveryTurn,
@@ -263,7 +264,7 @@ impl Drive for TenantStore {
     ) -> PinnedState {
         let turn = self.begin_turn(self.arrive(&name(conversation))).unwrap();
         let state = self.cache(from, Some(conversation), text);
-        self.finish_turn(turn, &state, end).unwrap();
+        self.finish_turn(&turn, &state, end).unwrap();
         state
     }
 

@@ -7,7 +7,7 @@ use rustix::process::{Signal, kill_process};
 use crate::support::*;
 
 /// Runs until it is stopped, as long as nobody minds its context.
-fn endless(extra: Value) -> Value {
+pub fn endless(extra: Value) -> Value {
     with(json!({"messages": [user("Go")], "ignore_eos": true, "max_tokens": 8000}), extra)
 }
 

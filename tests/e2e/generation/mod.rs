@@ -2,6 +2,7 @@
 
 mod concurrency;
 mod exact;
+mod fairness;
 mod reuse;
 mod worker;
 

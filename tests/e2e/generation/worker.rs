@@ -165,3 +165,26 @@ fn a_schema_that_nothing_can_meet_does_not_hang_the_worker() {
         assert!(refusal.error(400, "invalid_request").contains("above its maximum"));
     }
 }
+
+#[test]
+fn a_restarted_worker_outlives_the_runtimes_threads() {
+    let server = Server::start(Model::Llama);
+    kill_process(server.worker_pid(), Signal::KILL).unwrap();
+    let restarts =
+        |count| server.get("/metrics").text().contains(&format!("worker_restarts_total {count}"));
+    wait_for("a new worker", || restarts(1).then_some(()));
+
+    // A large body retires the thread that parses it, which ends after ten idle seconds.
+    let large = || {
+        server.post(
+            "/v1/completions",
+            json!({"prompt": [5], "max_tokens": 1, "user": "x".repeat(70_000)}),
+        )
+    };
+    std::thread::scope(|threads| {
+        (0..4).for_each(|_| drop(threads.spawn(|| (0..5).map(|_| large()).count())))
+    });
+    std::thread::sleep(std::time::Duration::from_secs(13));
+    assert!(restarts(1));
+    large().ok();
+}

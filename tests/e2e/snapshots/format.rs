@@ -1,4 +1,4 @@
-//! What version 1 stored stays readable. `tests/fixtures/format-1` is never made again, so a failure
+//! What each version stored stays readable. `tests/fixtures` is never made again, so a failure
 //! here means that this build breaks users' stores.
 //!
 //! Beside each store is a file of calls, with the replies that the build which made it gave.
@@ -41,7 +41,8 @@ fn open(launch: Launch, name: &str, with_index: bool) -> Server {
         fs::write(copy, bytes).unwrap();
     }
     let server = launch.start();
-    assert_eq!(server.log().contains("rebuilding"), !with_index);
+    // The index has had a new version since.
+    assert!(server.log().contains("rebuilding"));
     server
 }
 
@@ -150,6 +151,32 @@ fn an_exported_file_imports_whole() {
     let mut call = recording("export").pop().unwrap();
     call["body"]["branch_name"] = Value::Null;
     assert!(!fits(&call["reply"]["logprobs"], &send(&server, &call)["logprobs"]));
+}
+
+#[test]
+fn version_2_keeps_its_unsent_unrecorded_and_text_only_turns() {
+    let (bucket, launch) = (Seaweed::start(), launch());
+    let mut newer = 0;
+    for (path, bytes) in contents("../format-2/bucket") {
+        newer += usize::from(bytes.starts_with(b"SNAPSERV\x02"));
+        bucket.put(&format!("old/{path}"), bytes);
+    }
+    assert_eq!(newer, 1);
+    let server = open(bucket.join(launch, "old"), "../format-2/replica", false);
+    let admin = server.with_key(ADMIN);
+
+    assert_eq!(listed(&admin, "unsent"), "1 2");
+    let append =
+        json!({"conversation_id": "unrecorded", "history": "append", "messages": [user("Next")]});
+    admin.post("/v1/chat/completions", append).error(409, "conflict");
+    let branch = listed(&admin, "rival").strip_prefix("1 2 ").unwrap().to_owned();
+    let branch = json!({"conversation_id": "rival", "branch_name": branch});
+    assert_eq!(
+        admin.post("/restore_snapshot", branch.clone()).ok()["reuse"]["miss_reason"],
+        "evicted"
+    );
+    restore(&admin, branch);
+    assert_eq!(contents("../format-2/bucket/owners").count(), 1);
 }
 
 /// The recordings would pass in silence if the fixture lacked what they cannot see.

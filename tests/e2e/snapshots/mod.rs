@@ -22,7 +22,7 @@ fn disk_use(folder: &Path) -> u64 {
         .sum()
 }
 
-fn holds(folder: &Path, marker: &str) -> bool {
+pub fn holds(folder: &Path, marker: &str) -> bool {
     let has =
         |bytes: Vec<u8>| bytes.windows(marker.len()).any(|window| window == marker.as_bytes());
     files(folder).iter().any(|file| std::fs::read(file).is_ok_and(has))

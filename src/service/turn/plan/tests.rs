@@ -35,6 +35,7 @@ fn planned(words: &str) -> Result<String> {
         has_store: !is("storeless"),
         head: is("known").then(|| state.clone()),
         head_confirmed: fails("outage", ErrorKind::Unavailable),
+        head_is_latest: fails("unrecorded", ErrorKind::Conflict),
         staged: is("staged"),
         previous: fails("expired", ErrorKind::NotFound)
             .map(|()| is("previous").then_some(state.clone())),
@@ -43,6 +44,7 @@ fn planned(words: &str) -> Result<String> {
     let (tenant, rebuild) = (Tenant::default(), turn.rebuild);
     let request = match words.split(' ').next() {
         Some("continue") => Request::Continue { id, state, input, output: output.into(), rebuild },
+        Some("repair") => Request::Repair(id, state),
         Some("load") => Request::Load(id, state),
         Some("recompute") => Request::Recompute(turn.conversation, state),
         _ => Request::Generate(
@@ -84,6 +86,9 @@ fn every_kind_of_request_has_its_plan_or_its_refusal() {
         ("recompute known stale", "Again Cold Ingest Head Full"),
         ("continue", "After Named Generate Head Append"),
         ("recompute", "Again Cold Ingest Cache Full"),
+        ("repair", "Again Named Ingest Replace Append"),
+        ("known unrecorded", "Whole Search Generate Turn+any_head Full"),
+        ("known append unrecorded", "conflict"),
         ("new if_state", "conflict"),
         ("known stale if_state", "conflict"),
         ("known if_state outage", "unavailable"),

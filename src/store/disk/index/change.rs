@@ -5,47 +5,28 @@ use std::collections::HashMap;
 
 use rusqlite::{Connection, params};
 
-use super::rows::{self, LedgerRow, Sql, StateRow, Totals, first, one, pack_keys, pack_links, run};
+use super::counts::Counts;
+use super::lists::List;
+use super::rows::{self, LedgerRow, StateRow, Totals, pack_links};
+use super::sql::{Sql, first, one, pack_keys, run};
 use crate::domain::Timestamp;
 use crate::store::format::{Key, Link};
-use crate::store::policy::eviction::{Guarantee, Names, score};
+use crate::store::policy::eviction::{Guarantee, Names, Rank, score};
 use crate::store::state::Life;
 
 pub struct Change<'a> {
     db: &'a Connection,
-    objects: HashMap<Key, ObjectChange>,
-    totals: HashMap<Key, Totals>,
-}
-
-struct ObjectChange {
-    tenant: Key,
-    bytes: Option<i64>,
-    refs: i64,
-    kept: i64,
-}
-
-fn weigh(bytes: i64, refs: i64, kept: i64) -> Totals {
-    let part = |counts: bool| if counts { bytes } else { 0 };
-    Totals { bytes, kept: part(kept > 0), garbage: part(refs == 0), ..Totals::default() }
+    counts: Counts,
 }
 
 impl<'a> Change<'a> {
     pub(super) fn new(db: &'a Connection) -> Self {
-        Self { db, objects: HashMap::new(), totals: HashMap::new() }
-    }
-
-    fn object(&mut self, tenant: Key, key: Key) -> &mut ObjectChange {
-        self.objects.entry(key).or_insert(ObjectChange { tenant, bytes: None, refs: 0, kept: 0 })
-    }
-
-    fn count(&mut self, tenant: Key, change: Totals) {
-        let totals = self.totals.entry(tenant).or_default();
-        *totals = totals.plus(change);
+        Self { db, counts: Counts::default() }
     }
 
     /// Records a file's size on disk. Zero forgets the file.
     pub fn set_bytes(&mut self, tenant: Key, key: Key, bytes: u64) {
-        self.object(tenant, key).bytes = Some(bytes as i64);
+        self.counts.set_bytes(tenant, key, bytes);
     }
 
     pub fn set_damaged(&mut self, key: Key, damaged: bool) -> Sql<()> {
@@ -76,29 +57,37 @@ impl<'a> Change<'a> {
 
     /// Adds a state, or gives a text-only one its pieces. Its names stay as they are.
     pub fn add_state(&mut self, mut new: StateRow) -> Sql<()> {
+        self.counts.learn(std::mem::take(&mut new.groups));
         let old = self.state(new.key)?;
         if let Some(old) = &old {
-            new.names = old.names;
-            new.life = if old.is_whole() { old.life } else { new.life };
+            if old.is_whole() {
+                return self.touch(new.key, new.used);
+            }
+            (new.names, new.children) = (old.names, old.children);
             new.owner = new.owner.or(old.owner);
         }
+        if let Some(parent) = new.parent.filter(|_| new.is_whole()) {
+            self.amend(parent, |row| row.children += 1)?;
+        }
         self.replace_state(old.as_ref(), Some(&new))
+    }
+
+    fn amend(&mut self, state: Key, change: impl FnOnce(&mut StateRow)) -> Sql<()> {
+        let Some(old) = self.state(state)? else { return Ok(()) };
+        let mut new = old.clone();
+        change(&mut new);
+        self.replace_state(Some(&old), Some(&new))
     }
 
     pub fn replace_state(&mut self, old: Option<&StateRow>, new: Option<&StateRow>) -> Sql<()> {
         let Some(key) = old.or(new).map(|row| row.key) else { return Ok(()) };
         for (row, sign) in [(old, -1), (new, 1)] {
             let Some(row) = row else { continue };
-            for object in row.objects() {
-                let change = self.object(row.tenant, object);
-                change.refs += sign;
-                change.kept += sign * i64::from(row.names.kept > 0);
+            for list in [&row.texts, &row.pieces] {
+                self.counts.refer(row.tenant, list, sign, sign * i64::from(row.names.kept > 0));
             }
         }
-        let findable = |row: Option<&StateRow>| {
-            row.filter(|row| row.is_whole()).map_or(Vec::new(), |row| row.prefixes.clone())
-        };
-        let (before, after) = (findable(old), findable(new));
+        let [before, after] = [old, new].map(|row| row.map_or(&[][..], |row| &row.prefixes));
         if before != after {
             let sql = "DELETE FROM prefixes
                        WHERE prefix = ? AND state = (SELECT rowid FROM states WHERE key = ?)";
@@ -109,8 +98,7 @@ impl<'a> Change<'a> {
             self.db,
             "INSERT INTO states VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14,
                                         ?15, ?16)
-             ON CONFLICT (key) DO UPDATE SET masked_id = ?3, owner = ?4, parent = ?5, tokens = ?6,
-                 used = ?7, whole = ?8, kept = ?9, listed = ?10, heads = ?11, rank = ?12,
+             ON CONFLICT (key) DO UPDATE SET masked_id = ?3, owner = ?4, parent = ?5, children = ?6, used = ?7, life = ?8, kept = ?9, listed = ?10, heads = ?11, rank = ?12,
                  score = ?13, texts = ?14, pieces = ?15, prefixes = ?16",
             params![
                 key,
@@ -118,16 +106,11 @@ impl<'a> Change<'a> {
                 new.masked_id,
                 new.owner,
                 new.parent,
-                new.tokens,
-                new.used.0,
-                new.is_whole(),
+                new.children, new.used.0, new.life as u8,
                 new.names.kept,
                 new.names.listed,
                 new.names.heads,
-                new.names.rank(new.owner.is_some()) as i64,
-                score(new.used, new.tokens),
-                pack_keys(&new.texts),
-                pack_keys(&new.pieces),
+                new.rank() as i64, new.is_evictable().then(|| score(new.used, new.rank(), new.children)), new.texts.pack(), new.pieces.pack(),
                 pack_keys(&new.prefixes),
             ],
         )?;
@@ -144,18 +127,24 @@ impl<'a> Change<'a> {
         run(self.db, sql, (key, used.0))
     }
 
-    /// Takes a state's pieces from it. A head's text stays, and so does that of any named state on
-    /// a disk that has the only copy.
-    pub fn evict(&mut self, old: &StateRow, guarantee: Guarantee) -> Sql<()> {
-        let left = if old.names.heads > 0 || guarantee.keeps_saves() {
-            StateRow { life: Life::TextOnly, ..old.clone() }
-        } else {
-            StateRow { names: old.names, ..StateRow::absent(old.tenant, old.key) }
+    /// Takes a state's pieces from it, and gives the bytes that this made garbage. A head's text
+    /// stays, and its record too unless it `is_cold`. On a disk that has the only copy, so does an earlier turn's until its record goes.
+    pub fn evict(&mut self, old: &StateRow, guarantee: Guarantee, is_cold: bool) -> Sql<i64> {
+        let text =
+            |life| StateRow { life, pieces: List::default(), prefixes: Vec::new(), ..old.clone() };
+        let left = match old.names {
+            Names { heads: 1.., listed: 1.., .. } if is_cold && guarantee.keeps_saves() => {
+                text(Life::Evicted)
+            }
+            Names { heads: 1.., .. } => text(Life::TextOnly),
+            _ if guarantee.keeps_saves() => text(Life::Evicted),
+            names => StateRow { names, ..StateRow::absent(old.tenant, old.key) },
         };
-        if let Some(owner) = left.owner.filter(|_| old.names.listed > 0) {
+        if let Some(owner) = left.owner.filter(|_| left.life == Life::Evicted && old.names.any()) {
             self.set_due(owner, Some(Timestamp(0)))?;
         }
-        self.replace_state(Some(old), Some(&left).filter(|_| old.names.any()))
+        self.replace_state(Some(old), Some(&left).filter(|_| old.names.any()))?;
+        self.counts.settle(self.db)
     }
 
     pub fn set_due(&mut self, ledger: Key, due: Option<Timestamp>) -> Sql<()> {
@@ -171,15 +160,16 @@ impl<'a> Change<'a> {
         pages: &HashMap<Key, Vec<(Key, Link)>>,
     ) -> Sql<Vec<Key>> {
         let mut links: HashMap<(Key, Link), i64> = HashMap::new();
-        let mut weigh = |change: &mut Self,
-                         sign,
-                         (bytes, snapshots, listed),
-                         of: &[(Key, Link)]| {
-            of.iter().for_each(|&link| *links.entry(link).or_default() += sign);
-            let (bytes, snapshots, conversations) = (sign * bytes, sign * snapshots, sign * listed);
-            change
-                .count(tenant, Totals { bytes, kept: bytes, garbage: 0, snapshots, conversations });
-        };
+        let mut weigh =
+            |change: &mut Self, sign, (bytes, snapshots, listed), of: &[(Key, Link)]| {
+                of.iter().for_each(|&link| *links.entry(link).or_default() += sign);
+                let (bytes, snapshots, conversations) =
+                    (sign * bytes, sign * snapshots, sign * listed);
+                change.counts.add_totals(
+                    tenant,
+                    Totals { bytes, kept: bytes, garbage: 0, snapshots, conversations },
+                );
+            };
         let sql = "DELETE FROM ledgers WHERE key = ?
                    RETURNING bytes, snapshots, position IS NOT NULL, links";
         let old: Option<(i64, i64, i64, Vec<u8>)> = one(self.db, sql, [key], |row| row.try_into())?;
@@ -193,16 +183,28 @@ impl<'a> Change<'a> {
             let (position, copy, packed) = (&new.position, &new.copy, pack_links(&new.links));
             run(
                 self.db,
-                "INSERT INTO ledgers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (key, tenant, position, new.origin, updated, due, bytes, snapshots, copy, packed),
+                "INSERT INTO ledgers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (
+                    key,
+                    tenant,
+                    position,
+                    new.origin,
+                    new.response,
+                    new.has_saves,
+                    new.ahead,
+                    updated,
+                    due,
+                    bytes,
+                    snapshots,
+                    copy,
+                    packed,
+                ),
             )?;
         }
 
         let changed = links.extract_if(|(_, link), _| *link == Link::Page);
         for ((page, _), sign) in changed.filter(|(_, sign)| *sign != 0).collect::<Vec<_>>() {
-            let change = self.object(tenant, page);
-            change.refs += sign;
-            change.kept += sign;
+            self.counts.refer(tenant, &List { depth: 0, keys: vec![page] }, sign, sign);
             let inside = if sign > 0 {
                 let inside = pages.get(&page).cloned().unwrap_or_default();
                 let sql = "INSERT OR REPLACE INTO pages VALUES (?, ?)";
@@ -241,6 +243,9 @@ impl<'a> Change<'a> {
             new.names.kept += by.kept;
             new.names.listed += by.listed;
             new.names.heads += by.heads;
+            if new.life == Life::Evicted && new.rank() > Rank::Listed {
+                new.life = Life::TextOnly;
+            }
             if !new.names.any() {
                 // It stays cached, and deleting this conversation must still find it.
                 new.owner = Some(ledger).filter(|_| new.owner.is_none()).or(new.owner);
@@ -254,48 +259,7 @@ impl<'a> Change<'a> {
         Ok(unnamed)
     }
 
-    /// Applies the changes to objects so far, and gives the bytes that they made garbage.
-    pub fn apply_object_changes(&mut self) -> Sql<i64> {
-        let mut garbage = 0;
-        for (key, by) in std::mem::take(&mut self.objects) {
-            if by.bytes.is_none() && by.refs == 0 && by.kept == 0 {
-                continue;
-            }
-            let sql = "SELECT bytes, refs, kept FROM objects WHERE key = ?";
-            let old: Option<(i64, i64, i64)> = one(self.db, sql, [key], |row| row.try_into())?;
-            let (old_bytes, old_refs, old_kept) = old.unwrap_or_default();
-            let (bytes, refs, kept) =
-                (by.bytes.unwrap_or(old_bytes), old_refs + by.refs, old_kept + by.kept);
-            if refs < 0 || kept < 0 {
-                return Err(rusqlite::Error::IntegralValueOutOfRange(0, refs.min(kept)));
-            }
-            if bytes == 0 && refs == 0 {
-                run(self.db, "DELETE FROM objects WHERE key = ?", [key])?;
-                self.set_damaged(key, false)?;
-            } else {
-                let sql = "INSERT INTO objects VALUES (?1, ?2, ?3, ?4, ?5)
-                           ON CONFLICT DO UPDATE SET bytes = ?3, refs = ?4, kept = ?5";
-                run(self.db, sql, (key, by.tenant, bytes, refs, kept))?;
-            }
-            let change = weigh(bytes, refs, kept).plus(weigh(-old_bytes, old_refs, old_kept));
-            garbage += change.garbage;
-            self.count(by.tenant, change);
-        }
-        Ok(garbage)
-    }
-
-    pub(super) fn finish(mut self) -> Sql<()> {
-        self.apply_object_changes()?;
-        let sql = "INSERT INTO totals VALUES (?1, ?2, ?3, ?4, ?5, ?6)
-                   ON CONFLICT DO UPDATE SET bytes = bytes + ?2, kept = kept + ?3,
-                       garbage = garbage + ?4, snapshots = snapshots + ?5,
-                       conversations = conversations + ?6";
-        self.totals.iter().try_for_each(|(tenant, by)| {
-            run(
-                self.db,
-                sql,
-                (tenant, by.bytes, by.kept, by.garbage, by.snapshots, by.conversations),
-            )
-        })
+    pub(super) fn finish(self) -> Sql<()> {
+        self.counts.finish(self.db)
     }
 }

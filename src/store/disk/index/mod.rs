@@ -2,9 +2,13 @@
 //! the truth, so a commit does not wait for it to reach the disk. It must be synced before a file
 //! that it once listed is removed.
 
+mod audit;
 mod change;
+mod counts;
+mod lists;
 mod query;
 mod rows;
+mod sql;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -16,7 +20,7 @@ use rusqlite::{Connection, ErrorCode};
 pub use rows::{LedgerRow, StateRow, Totals};
 
 use self::change::Change;
-use self::rows::Sql;
+use self::sql::Sql;
 use super::files::private;
 use super::folder::failed;
 use crate::domain::{Error, ErrorKind, Result};
@@ -24,7 +28,7 @@ use crate::store::format::Key;
 use crate::store::locks::{PATIENCE, closed, lock, stalled};
 
 /// To be raised with any change to the tables or to what they mean. Any other version is rebuilt.
-const SCHEMA_VERSION: i64 = 1;
+const SCHEMA_VERSION: i64 = 2;
 /// Small, because a commit changes a few bytes in each of many scattered pages.
 const PAGE_BYTES: u64 = 1024;
 
@@ -46,7 +50,7 @@ struct Sizes {
 }
 
 impl Index {
-    /// One that is absent, unfinished or unreadable opens as broken, to be rebuilt.
+    /// One that is absent, unfinished, unreadable or at odds with itself opens as broken, to be rebuilt.
     pub fn open(folder: &Path, log_bytes: u64) -> Self {
         let index = Self {
             path: folder.join("index.sqlite"),
@@ -60,6 +64,7 @@ impl Index {
         let usable = index.path.exists()
             && index.connect("").is_ok()
             && index.read(version) == Ok(SCHEMA_VERSION)
+            && index.read(audit::counts_agree) == Ok(true)
             && index.write(|_| Ok(())).is_ok();
         index.broken.store(!usable, Relaxed);
         index
@@ -71,7 +76,7 @@ impl Index {
         let open = |setup: &str| -> Sql<Connection> {
             let db = Connection::open(&self.path)?;
             db.busy_timeout(PATIENCE)?;
-            db.set_prepared_statement_cache_capacity(48);
+            db.set_prepared_statement_cache_capacity(64);
             db.execute_batch(setup)?;
             Ok(db)
         };

@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use super::Index;
-use super::rows::{self, StateRow, all, first, one};
+use super::rows::{self, StateRow};
+use super::sql::{all, first, one};
 use crate::domain::{Result, Timestamp};
 use crate::store::format::Key;
 use crate::store::policy::eviction::Rank;
@@ -11,6 +12,22 @@ use crate::store::policy::eviction::Rank;
 impl Index {
     pub fn state(&self, key: Key) -> Result<Option<StateRow>> {
         self.read(|db| rows::state(db, key))
+    }
+
+    /// A state's row, and the files of its text and of its pieces.
+    pub fn files(&self, key: Key) -> Result<Option<(StateRow, [Vec<Key>; 2])>> {
+        self.read(|db| {
+            let Some(row) = rows::state(db, key)? else { return Ok(None) };
+            let files = [row.texts.files(db)?, row.pieces.files(db)?];
+            Ok(Some((row, files)))
+        })
+    }
+
+    /// The tenant of a file that something refers to.
+    pub fn user_of(&self, key: Key) -> Result<Option<Key>> {
+        self.read(|db| {
+            one(db, "SELECT tenant FROM objects WHERE key = ? AND refs > 0", [key], first)
+        })
     }
 
     /// Those of `keys` that have no sound file.
@@ -53,7 +70,7 @@ impl Index {
                 let mut sound = true;
                 if db.prepare_cached("SELECT 1 FROM damaged")?.exists([])? {
                     let mut damaged = db.prepare_cached("SELECT 1 FROM damaged WHERE key = ?")?;
-                    for key in row.objects() {
+                    for key in [row.texts.files(db)?, row.pieces.files(db)?].concat() {
                         sound &= !damaged.exists([key])?;
                     }
                 }
@@ -74,19 +91,26 @@ impl Index {
         self.read(|db| all(db, sql, (after, limit), first))
     }
 
-    /// The states to evict first, up to a rank.
+    /// The states to evict first, of any rank up to one.
     pub fn victims(&self, tenant: Option<Key>, up_to: Rank, skip: u32) -> Result<Vec<Key>> {
-        let sql =
-            "SELECT key FROM states WHERE whole AND rank <= ?2 AND (?1 IS NULL OR tenant = ?1)
-                   ORDER BY rank, score LIMIT 64 OFFSET ?3";
-        self.read(|db| all(db, sql, (tenant, up_to as i64, skip), first))
+        // Rank by rank, so that saves, which may be the oldest of all, are not scanned.
+        let sql = "SELECT score, key FROM states WHERE score IS NOT NULL AND rank = ?2
+            AND (?1 IS NULL OR tenant = ?1) ORDER BY score LIMIT ?3 + 64";
+        let mut found: Vec<(i64, Key)> = Vec::new();
+        for rank in 0..=up_to as i64 {
+            found.append(
+                &mut self.read(|db| all(db, sql, (tenant, rank, skip), |row| row.try_into()))?,
+            );
+        }
+        found.sort_by_key(|(score, _)| *score);
+        Ok(found.into_iter().skip(skip as usize).take(64).map(|(_, key)| key).collect())
     }
 
     /// States unused since `since`. An automatic turn lasts while its conversation is in use.
     pub fn idle(&self, since: Timestamp, up_to: Rank, skip: u32) -> Result<Vec<Key>> {
-        // A score is at most a day ahead of the last use, which spares a scan of the young.
-        let sql = "SELECT key FROM states WHERE whole AND rank IN (0, 1, 2, 3, 4) AND rank <= ?2
-                   AND score < ?1 + 86400000000 AND used < ?1 AND (
+        // A score is never after the last use, which spares a scan of the young.
+        let sql = "SELECT key FROM states WHERE rank IN (0, 1, 2, 3, 4) AND rank <= ?2
+                   AND score < ?1 AND used < ?1 AND (
                        rank < 2 OR NOT EXISTS (
                            SELECT 1 FROM ledgers WHERE ledgers.key = owner AND updated >= ?1))
                    ORDER BY rank, score LIMIT 64 OFFSET ?3";
@@ -97,10 +121,34 @@ impl Index {
         self.read(|db| all(db, "SELECT key FROM states WHERE owner = ?", [conversation], first))
     }
 
-    /// The latest heads, newest first.
-    pub fn latest_heads(&self, limit: u32) -> Result<Vec<StateRow>> {
-        let sql = "SELECT * FROM states WHERE heads > 0 AND whole ORDER BY rowid DESC LIMIT ?";
-        self.read(|db| all(db, sql, [limit], StateRow::parse))
+    /// The latest heads that have their pieces, newest first.
+    pub fn latest_heads(&self, limit: u32) -> Result<Vec<Key>> {
+        let sql = "SELECT key FROM states WHERE heads > 0 AND score IS NOT NULL ORDER BY rowid DESC LIMIT ?";
+        self.read(|db| all(db, sql, [limit], first))
+    }
+
+    /// The conversations that hold no save, and have not changed since `since`.
+    pub fn unsaved(&self, since: Timestamp) -> Result<Vec<Key>> {
+        let sql =
+            "SELECT key FROM ledgers WHERE position IS NOT NULL AND NOT has_saves AND updated < ?
+            ORDER BY updated LIMIT 256";
+        self.read(|db| all(db, sql, [since.0], first))
+    }
+
+    /// The ledgers that are ahead of their source of truth.
+    pub fn unsent(&self) -> Result<Vec<Key>> {
+        self.read(|db| all(db, "SELECT key FROM ledgers INDEXED BY unsent WHERE ahead", [], first))
+    }
+
+    /// The stored responses that were turns of a conversation.
+    pub fn responses_of(&self, conversation: Key) -> Result<Vec<Key>> {
+        let sql =
+            "SELECT ledgers.key FROM states JOIN ledgers ON response = states.key WHERE owner = ?";
+        self.read(|db| all(db, sql, [conversation], first))
+    }
+
+    pub fn ledger_keys(&self) -> Result<Vec<Key>> {
+        self.read(|db| all(db, "SELECT key FROM ledgers", [], first))
     }
 
     /// The ledgers in which something has expired.

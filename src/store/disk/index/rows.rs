@@ -2,27 +2,14 @@
 
 use std::collections::HashMap;
 
-use rusqlite::types::{Assign, FromSql, FromSqlResult, ValueRef};
-use rusqlite::{Connection, OptionalExtension, Params, Row, ToSql};
+use rusqlite::{Connection, Row};
 
+use super::lists::List;
+use super::sql::{Sql, all, one, unpack_keys};
 use crate::domain::{State, Timestamp};
 use crate::store::format::{Key, Link, Scope};
-use crate::store::policy::eviction::Names;
+use crate::store::policy::eviction::{Names, Rank};
 use crate::store::state::Life;
-
-pub(super) type Sql<T> = rusqlite::Result<T>;
-
-impl ToSql for Key {
-    fn to_sql(&self, to: Assign) -> Sql<()> {
-        self.0.to_sql(to)
-    }
-}
-
-impl FromSql for Key {
-    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
-        FromSql::column_result(value).map(Self)
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
@@ -63,31 +50,43 @@ pub struct StateRow {
     pub masked_id: [u8; 16],
     pub owner: Option<Key>,
     pub parent: Option<Key>,
-    pub tokens: u32,
+    /// How many stored states have continued it.
+    pub children: u32,
     pub used: Timestamp,
-    /// `Stored`, `TextOnly` or `Absent`.
+    /// `Stored`, `TextOnly`, `Evicted` or `Absent`.
     pub life: Life,
     pub names: Names,
     /// Its manifest and chunks.
-    pub texts: Vec<Key>,
-    pub pieces: Vec<Key>,
+    pub texts: List,
+    /// Empty unless it is `Stored`, and so are its prefixes.
+    pub pieces: List,
     pub prefixes: Vec<Key>,
+    /// The groups of a new row's lists, which the index may lack.
+    pub groups: Vec<(Key, List)>,
 }
 
 impl StateRow {
-    pub fn of(scope: &Scope, state: &State, mut chunks: Vec<Key>, used: Timestamp) -> Self {
-        let key = scope.state(state.id);
-        chunks.push(key);
+    /// With the keys of its `pieces` it is `Stored`, and otherwise `TextOnly`.
+    pub fn of(
+        scope: &Scope,
+        state: &State,
+        mut texts: Vec<Key>,
+        pieces: Option<Vec<Key>>,
+        used: Timestamp,
+    ) -> Self {
+        let (key, mut groups) = (scope.state(state.id), Vec::new());
+        texts.push(key);
+        let prefixes = state.keys.iter().filter(|_| pieces.is_some());
         Self {
             masked_id: scope.mask(key, state.id.0),
             owner: state.owner.as_ref().map(|owner| scope.conversation(owner)),
             parent: state.parent.map(|parent| scope.state(parent)),
-            tokens: state.transcript.tokens.len() as u32,
             used,
-            life: Life::Stored,
-            texts: chunks,
-            pieces: state.pieces().map(|piece| scope.piece(piece.id)).collect(),
-            prefixes: state.keys.iter().map(|&prefix| scope.prefix(prefix)).collect(),
+            life: if pieces.is_some() { Life::Stored } else { Life::TextOnly },
+            prefixes: prefixes.map(|&prefix| scope.prefix(prefix)).collect(),
+            texts: List::of(texts, &mut groups),
+            pieces: List::of(pieces.unwrap_or_default(), &mut groups),
+            groups,
             ..Self::absent(scope.tenant, key)
         }
     }
@@ -100,12 +99,13 @@ impl StateRow {
             masked_id: [0; 16],
             owner: None,
             parent: None,
-            tokens: 0,
+            children: 0,
             used: Timestamp(0),
             life: Life::Absent,
             names: Names::default(),
-            texts: vec![key],
-            pieces: Vec::new(),
+            texts: List { depth: 0, keys: vec![key] },
+            pieces: List::default(),
+            groups: Vec::new(),
             prefixes: Vec::new(),
         }
     }
@@ -114,32 +114,32 @@ impl StateRow {
         self.life == Life::Stored
     }
 
-    /// The objects that it keeps alive.
-    pub fn objects(&self) -> impl Iterator<Item = Key> {
-        self.texts.iter().chain(self.pieces.iter().filter(|_| self.is_whole())).copied()
+    pub fn rank(&self) -> Rank {
+        self.names.rank(self.owner.is_some())
+    }
+
+    /// It has pieces to lose, or is text that only an automatic turn names.
+    pub fn is_evictable(&self) -> bool {
+        self.is_whole() || (self.life, self.rank()) == (Life::TextOnly, Rank::Listed)
     }
 
     pub(super) fn parse(row: &Row) -> Sql<Self> {
-        let keys = |column: usize| -> Sql<Vec<Key>> {
-            Ok(row.get::<_, Vec<u8>>(column)?.as_chunks().0.iter().copied().map(Key).collect())
-        };
+        let life: u8 = row.get(7)?;
+        let lives = [Life::Stored, Life::TextOnly, Life::Evicted];
         Ok(Self {
             key: row.get(0)?,
             tenant: row.get(1)?,
             masked_id: row.get(2)?,
             owner: row.get(3)?,
             parent: row.get(4)?,
-            tokens: row.get(5)?,
+            children: row.get(5)?,
             used: Timestamp(row.get(6)?),
-            life: match (row.get(7)?, row.get(5)?) {
-                (true, _) => Life::Stored,
-                (false, 0u32) => Life::Absent,
-                (false, _) => Life::TextOnly,
-            },
+            life: lives.into_iter().find(|&it| it as u8 == life).unwrap_or(Life::Absent),
             names: Names { kept: row.get(8)?, listed: row.get(9)?, heads: row.get(10)? },
-            texts: keys(13)?,
-            pieces: keys(14)?,
-            prefixes: keys(15)?,
+            texts: row.get(13)?,
+            pieces: row.get(14)?,
+            prefixes: unpack_keys(&row.get::<_, Vec<u8>>(15)?),
+            groups: Vec::new(),
         })
     }
 }
@@ -151,16 +151,17 @@ pub(super) fn state(db: &Connection, key: Key) -> Sql<Option<StateRow>> {
 pub struct LedgerRow {
     pub position: Option<Vec<u8>>,
     pub origin: Option<Key>,
+    /// The state of a stored response.
+    pub response: Option<Key>,
+    pub has_saves: bool,
+    /// It has turns that its source of truth has not seen.
+    pub ahead: bool,
     pub updated: Timestamp,
     pub due: Option<Timestamp>,
     pub bytes: u64,
     pub snapshots: u64,
     pub copy: Vec<u8>,
     pub links: Vec<(Key, Link)>,
-}
-
-pub(super) fn pack_keys(keys: &[Key]) -> Vec<u8> {
-    keys.iter().flat_map(|key| key.0).collect()
 }
 
 pub(super) fn pack_links(links: &[(Key, Link)]) -> Vec<u8> {
@@ -171,30 +172,4 @@ pub(super) fn unpack_links(bytes: &[u8]) -> Vec<(Key, Link)> {
     let kinds = [Link::Kept, Link::Listed, Link::Head, Link::Page];
     let link = |&[key @ .., kind]: &[u8; 17]| (Key(key), kinds[usize::from(kind) % kinds.len()]);
     bytes.as_chunks().0.iter().map(link).collect()
-}
-
-pub(super) fn run(db: &Connection, sql: &str, params: impl Params) -> Sql<()> {
-    db.prepare_cached(sql)?.execute(params).map(drop)
-}
-
-pub(super) fn one<T>(
-    db: &Connection,
-    sql: &str,
-    params: impl Params,
-    parse: impl FnOnce(&Row) -> Sql<T>,
-) -> Sql<Option<T>> {
-    db.prepare_cached(sql)?.query_row(params, parse).optional()
-}
-
-pub(super) fn all<T>(
-    db: &Connection,
-    sql: &str,
-    params: impl Params,
-    parse: impl FnMut(&Row) -> Sql<T>,
-) -> Sql<Vec<T>> {
-    db.prepare_cached(sql)?.query_map(params, parse)?.collect()
-}
-
-pub(super) fn first<T: FromSql>(row: &Row) -> Sql<T> {
-    row.get(0)
 }

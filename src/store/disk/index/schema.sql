@@ -19,25 +19,33 @@ CREATE TABLE objects (
 ) WITHOUT ROWID;
 CREATE INDEX garbage ON objects (key) WHERE refs = 0;
 
+-- Stretches of the states' lists of files. One that is in use counts once for each of its members.
+CREATE TABLE groups (
+    key BLOB NOT NULL UNIQUE,
+    members BLOB NOT NULL,
+    refs INTEGER NOT NULL,
+    kept INTEGER NOT NULL
+);
+
 CREATE TABLE states (
     key BLOB NOT NULL UNIQUE,
     tenant BLOB NOT NULL,
     masked_id BLOB NOT NULL,
     owner BLOB,
     parent BLOB,
-    tokens INTEGER NOT NULL,
+    children INTEGER NOT NULL,
     used INTEGER NOT NULL,
-    whole INTEGER NOT NULL,  -- it refers to its pieces, and not only to its text
+    life INTEGER NOT NULL,
     kept INTEGER NOT NULL,
     listed INTEGER NOT NULL,
     heads INTEGER NOT NULL,
     rank INTEGER NOT NULL,
-    score INTEGER NOT NULL,
+    score INTEGER,  -- absent when there is nothing to evict
     texts BLOB NOT NULL,
     pieces BLOB NOT NULL,
     prefixes BLOB NOT NULL
 );
-CREATE INDEX victims ON states (rank, score) WHERE whole;
+CREATE INDEX victims ON states (rank, score) WHERE score IS NOT NULL;
 CREATE INDEX owners ON states (owner) WHERE owner IS NOT NULL;
 
 -- `state` is a rowid in `states`, so the newest comes last.
@@ -50,6 +58,9 @@ CREATE TABLE ledgers (
     tenant BLOB NOT NULL,
     position BLOB,  -- its place in a listing; a stored response has none
     origin BLOB,
+    response BLOB,  -- the state of a stored response
+    has_saves INTEGER NOT NULL,
+    ahead INTEGER NOT NULL,
     updated INTEGER NOT NULL,
     due INTEGER,    -- when something in it next expires
     bytes INTEGER NOT NULL,
@@ -59,6 +70,9 @@ CREATE TABLE ledgers (
 );
 CREATE INDEX listing ON ledgers (tenant, position) WHERE position IS NOT NULL;
 CREATE INDEX forks ON ledgers (origin) WHERE origin IS NOT NULL;
+CREATE INDEX responses ON ledgers (response) WHERE response IS NOT NULL;
+CREATE INDEX unsaved ON ledgers (updated) WHERE position IS NOT NULL AND NOT has_saves;
+CREATE INDEX unsent ON ledgers (key) WHERE ahead;
 CREATE INDEX dues ON ledgers (due) WHERE due IS NOT NULL;
 
 CREATE TABLE damaged (key BLOB PRIMARY KEY) WITHOUT ROWID;
