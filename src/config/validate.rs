@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use reqwest::Url;
 
+use super::resolved::CacheType;
 use super::settings::{
     CONFIG_VARIABLE, IGNORED, PREFIX, Setting, Settings, Source, TABLE, URL_VARIABLE,
 };
@@ -175,9 +176,15 @@ fn without_effect(s: &Settings, host: &Host, found: &mut Findings) {
     if !ignored.is_empty() {
         found.warnings.push(format!("no effect on the built-in worker: {}", ignored.join(", ")));
     }
+    if s.kv_cache_dtype.value == CacheType::F32 {
+        let flag = s.kv_cache_dtype.spelling();
+        found.warnings.push(format!(
+            "{flag} f32 takes twice the memory of f16, and attention rounds it to f16"
+        ));
+    }
     if !host.gpu_build && s.gpu_layers.value != 0 {
         found.warnings.push(format!(
-            "{} has no effect in a CPU build; rebuild with --features cuda, metal or vulkan",
+            "{} needs a GPU build, so the model runs on the CPU; rebuild with --features cuda, metal or vulkan",
             s.gpu_layers.spelling()
         ));
     }

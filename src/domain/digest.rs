@@ -63,3 +63,7 @@ digest!(
     /// The hash of a prompt's first bytes, under one model and salt. A hit is only a hint.
     PrefixKey, 16, "a prefix key"
 );
+digest!(
+    /// The hash of a caller's idempotency key.
+    KeyId, 16, "a key id"
+);

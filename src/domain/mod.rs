@@ -13,12 +13,12 @@ mod usage;
 mod vocabulary;
 
 pub use chat::{Chat, Message, Role, ToolCall};
-pub use digest::{Digest, PieceId, PrefixKey, StateId};
+pub use digest::{Digest, KeyId, PieceId, PrefixKey, StateId};
 pub use error::{Error, ErrorKind, Result};
 pub use json::{RESERVED_KEY, parse_json};
 pub use name::{BranchName, ConversationId, RequestId, Tenant};
 pub use sampling::{Constraint, FinishReason, Form, Sampling, TokenLogprob};
-pub use snapshot::{Selector, Snapshot, Tier};
+pub use snapshot::{Choice, MAX_METADATA_BYTES, Selector, Snapshot, Tier};
 pub use state::{Checkpoint, Fingerprint, Piece, PieceRef, Span, State, StateBody, Transcript};
 pub use time::{Clock, Timestamp};
 pub use usage::Usage;

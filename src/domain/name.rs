@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, ErrorKind, Result};
+use super::{Error, ErrorKind, KeyId, Result, StateId};
 
 const MAX_BYTES: usize = 255;
 
@@ -75,21 +75,38 @@ name!(
 
 impl ConversationId {
     /// No caller's name can hold a control character, so the two kinds never meet.
-    const RESPONSE_MARK: char = '\u{1}';
+    const HIDDEN_MARK: char = '\u{1}';
 
     /// The hidden conversation whose head is a stored response.
     pub fn of_response(id: &RequestId) -> Self {
-        Self(format!("{}{id}", Self::RESPONSE_MARK).into())
+        Self(format!("{}{id}", Self::HIDDEN_MARK).into())
     }
 
-    pub fn is_response(&self) -> bool {
-        self.0.starts_with(Self::RESPONSE_MARK)
+    /// The hidden conversation that holds the receipt of an idempotency key.
+    pub fn of_key(key: KeyId) -> Self {
+        Self(format!("{0}{0}{key}", Self::HIDDEN_MARK).into())
+    }
+
+    pub fn is_of_key(&self) -> bool {
+        self.0.chars().nth(1) == Some(Self::HIDDEN_MARK)
+    }
+
+    pub fn is_hidden(&self) -> bool {
+        self.0.starts_with(Self::HIDDEN_MARK)
     }
 }
 
 impl From<&RequestId> for ConversationId {
     fn from(rid: &RequestId) -> Self {
         Self(rid.0.clone())
+    }
+}
+
+impl BranchName {
+    /// The name of a save that this branch has moved on from.
+    pub fn left_at(&self, state: StateId) -> Self {
+        let start = &self.0[..self.0.floor_char_boundary(MAX_BYTES - 9)];
+        Self(format!("{start}@{:.8}", state.to_string()).into())
     }
 }
 

@@ -22,8 +22,48 @@ impl fmt::Display for Selector {
     }
 }
 
+/// Which snapshot a caller means. It must fit all that is given.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Choice {
+    pub selector: Option<Selector>,
+    pub snapshot_id: Option<String>,
+    pub state: Option<StateId>,
+    pub head: bool,
+}
+
+impl Choice {
+    pub const HEAD: Self = Self { selector: None, snapshot_id: None, state: None, head: true };
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl From<Selector> for Choice {
+    fn from(selector: Selector) -> Self {
+        Self { selector: Some(selector), ..Self::default() }
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [
+            self.selector.as_ref().map(Selector::to_string),
+            self.snapshot_id.as_ref().map(|id| format!("snapshot {id:?}")),
+            self.state.map(|id| format!("state {id}")),
+            self.head.then(|| "head".to_owned()),
+        ];
+        let parts: Vec<_> = parts.into_iter().flatten().collect();
+        f.write_str(&if parts.is_empty() {
+            "listed snapshot".into()
+        } else {
+            parts.join(" that is ")
+        })
+    }
+}
+
 /// Where a state's bytes are, fastest first. A state is in the tier of its slowest piece.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Tier {
     Resident,
     Ram,
@@ -42,6 +82,9 @@ impl Tier {
     }
 }
 
+/// A save's metadata is in its ledger, which each turn writes again.
+pub const MAX_METADATA_BYTES: usize = 4096;
+
 /// One listed record.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Snapshot {
@@ -54,6 +97,10 @@ pub struct Snapshot {
     pub state: StateId,
     /// A caller's save, which policy never replaces or removes.
     pub saved: bool,
+    /// Its state is the conversation's head.
+    pub head: bool,
+    /// A JSON object that came with its save.
+    pub metadata: Option<String>,
     pub created: Timestamp,
     pub expires: Option<Timestamp>,
     pub token_count: u32,

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::ptr::{self, NonNull};
 use std::sync::Once;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use llama_cpp_sys_2 as ffi;
 
 use super::pieces::{Special, tokenize_in_pieces};
@@ -33,16 +33,15 @@ impl Model {
         // SAFETY: called once, before any other use of the engine.
         BACKEND.call_once(|| unsafe { ffi::llama_backend_init() });
         // SAFETY: takes no argument.
-        if config.gpu_layers != 0 && !unsafe { ffi::llama_supports_gpu_offload() } {
-            bail!(
-                "--gpu-layers needs a GPU and a build with `--features cuda`, `vulkan` or `metal`"
-            );
+        let has_gpu = unsafe { ffi::llama_supports_gpu_offload() };
+        if config.gpu_layers != 0 && !has_gpu {
+            tracing::warn!("no GPU was found, so the model runs on the CPU");
         }
         let name = CString::new(path.as_os_str().as_bytes())?;
         // SAFETY: the path outlives the call, and the defaults hold no pointer.
         let raw = unsafe {
             let mut params = ffi::llama_model_default_params();
-            params.n_gpu_layers = config.gpu_layers;
+            params.n_gpu_layers = if has_gpu { config.gpu_layers } else { 0 };
             if config.memory_saver {
                 // Repacked weights would be private copies, which cannot go back to the file.
                 params.load_mode = ffi::LLAMA_LOAD_MODE_MMAP;

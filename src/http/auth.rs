@@ -7,6 +7,7 @@ use subtle::ConstantTimeEq;
 
 use crate::config::Keys;
 use crate::domain::{ErrorKind, Result, Tenant};
+use crate::service::IdempotencyKey;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
@@ -17,6 +18,8 @@ pub enum Level {
     Ordinary,
     /// As `Ordinary`; the admin key too, but only to append.
     Generation,
+    /// Any key that can start a generation.
+    Any,
     /// The ordinary key. These routes tell of the whole server, so no tenant's.
     Settings,
     /// The admin routes' key, or a tenant's.
@@ -75,7 +78,7 @@ impl Keyring {
         let allowed = match level {
             Level::Open => true,
             Level::Ordinary => ordinary || tenant.is_some(),
-            Level::Generation => ordinary || privileged || tenant.is_some(),
+            Level::Generation | Level::Any => ordinary || privileged || tenant.is_some(),
             Level::Settings => ordinary,
             Level::Snapshot => privileged || tenant.is_some(),
             Level::Operator => privileged,
@@ -128,6 +131,7 @@ pub struct Pass {
 pub struct Caller {
     pub tenant: Tenant,
     pub may_read_stored: bool,
+    pub key: Option<IdempotencyKey>,
 }
 
 impl Pass {
@@ -159,6 +163,6 @@ impl Pass {
                 );
             }
         }
-        Ok(Caller { tenant, may_read_stored: self.may_read_stored })
+        Ok(Caller { tenant, may_read_stored: self.may_read_stored, key: None })
     }
 }

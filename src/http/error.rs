@@ -122,7 +122,6 @@ impl From<ApiError> for Failure {
 /// How generation and tokenizer routes fail, before or during a stream.
 #[derive(Serialize, ToSchema)]
 pub struct OpenAiFailure {
-    #[schema(inline)]
     error: OpenAiError,
 }
 

@@ -32,6 +32,10 @@ pub const BATCH: usize = 2048;
 pub const TOKENIZE_BYTES: usize = 4 << 20;
 /// `snapshot_id` and `cache_salt`.
 pub const LABEL_BYTES: usize = 1024;
+pub const KEY_BYTES: usize = 255;
+pub const CHOICES: u32 = 128;
+/// Items in one page of OpenAI's listings.
+pub const ITEMS: usize = 100;
 pub const PAGE_DEFAULT: usize = 1000;
 pub const PAGE: usize = 10_000;
 

@@ -6,15 +6,16 @@ use utoipa::openapi::{PathItem, RefOr, Schema};
 use utoipa_axum::router::UtoipaMethodRouter;
 use utoipa_axum::routes;
 
-use super::auth::Level::{self, Generation, Open, Operator, Ordinary, Settings, Snapshot};
+use super::auth::Level::{self, Any, Generation, Open, Operator, Ordinary, Settings, Snapshot};
 use super::error::Dialect::{self, Engram, OpenAi};
 use super::proxy::{
     self,
     Sglang::{self, IfEngram, Lacks, LooksUp, Runs},
 };
+use super::routes::responses::{open, stored};
 use super::routes::{
     App, chat, completions, conversations, docs, embeddings, encode, generate, health, info,
-    lifecycle, responses, restore, snapshots, storage, tokenize, transfer,
+    lifecycle, messages, responses, restore, snapshots, storage, tokenize, transfer,
 };
 use crate::service::sglang::Relay;
 use crate::service::{Control, Service};
@@ -22,6 +23,8 @@ use crate::service::{Control, Service};
 pub struct Route {
     pub level: Level,
     pub dialect: Dialect,
+    /// Its methods other than `GET` take an `Idempotency-Key`.
+    pub is_keyed: bool,
     /// The path, then its other names.
     pub paths: Vec<&'static str>,
     pub operations: PathItem,
@@ -60,6 +63,7 @@ fn route<S>(
     Route {
         level,
         dialect,
+        is_keyed: false,
         paths: vec![path.leak()],
         operations,
         schemas,
@@ -102,6 +106,10 @@ impl Route {
         }
     }
 
+    fn keyed(self) -> Self {
+        Self { is_keyed: true, ..self }
+    }
+
     fn also(mut self, path: &'static str) -> Self {
         self.paths.push(path);
         self
@@ -110,23 +118,31 @@ impl Route {
 
 pub fn routes() -> Vec<Route> {
     vec![
-        model(Generation, OpenAi, Runs, routes!(chat::create)),
-        model(Generation, OpenAi, Runs, routes!(completions::create)),
-        model(Generation, OpenAi, Runs, routes!(responses::create)),
-        model(Ordinary, OpenAi, Lacks, routes!(responses::delete)),
-        model(Generation, OpenAi, Runs, routes!(embeddings::create)),
-        model(Generation, OpenAi, Runs, routes!(generate::generate)),
-        model(Generation, OpenAi, Runs, routes!(encode::encode)),
-        model(Snapshot, Engram, IfEngram, routes!(snapshots::save)),
+        model(Generation, OpenAi, Runs, routes!(chat::create)).keyed(),
+        model(Generation, OpenAi, Runs, routes!(completions::create)).keyed(),
+        model(Generation, OpenAi, Runs, routes!(responses::create)).keyed(),
+        model(Ordinary, OpenAi, Lacks, routes!(stored::get, stored::delete)).keyed(),
+        model(Ordinary, OpenAi, Lacks, routes!(stored::input_items)),
+        model(Generation, OpenAi, Lacks, routes!(responses::input_tokens)),
+        model(Ordinary, OpenAi, Lacks, routes!(open::create)).keyed(),
+        model(Ordinary, OpenAi, Lacks, routes!(open::get, open::update, open::delete)).keyed(),
+        model(Ordinary, OpenAi, Lacks, routes!(open::list_items, open::add_items)).keyed(),
+        model(Ordinary, OpenAi, Lacks, routes!(open::get_item, open::delete_item)).keyed(),
+        model(Any, Engram, LooksUp, routes!(lifecycle::abort)),
+        model(Generation, OpenAi, Runs, routes!(embeddings::create)).keyed(),
+        model(Generation, OpenAi, Runs, routes!(generate::generate)).keyed(),
+        model(Generation, OpenAi, Runs, routes!(encode::encode)).keyed(),
+        model(Snapshot, Engram, IfEngram, routes!(snapshots::save)).keyed(),
         model(Snapshot, Engram, IfEngram, routes!(snapshots::list)),
         model(Snapshot, Engram, IfEngram, routes!(snapshots::info)),
-        model(Snapshot, Engram, IfEngram, routes!(restore::restore)),
-        model(Snapshot, Engram, IfEngram, routes!(snapshots::delete)),
-        model(Snapshot, Engram, Lacks, routes!(snapshots::fork)),
+        model(Snapshot, Engram, Lacks, routes!(messages::get)),
+        model(Snapshot, Engram, IfEngram, routes!(restore::restore)).keyed(),
+        model(Snapshot, Engram, IfEngram, routes!(snapshots::delete)).keyed(),
+        model(Snapshot, Engram, Lacks, routes!(snapshots::fork)).keyed(),
         model(Snapshot, Engram, Lacks, routes!(conversations::list)),
-        model(Snapshot, Engram, Lacks, routes!(conversations::delete)),
+        model(Snapshot, Engram, Lacks, routes!(conversations::delete)).keyed(),
         model(Snapshot, Engram, Lacks, routes!(transfer::export)),
-        model(Snapshot, Engram, Lacks, routes!(transfer::import)),
+        model(Snapshot, Engram, Lacks, routes!(transfer::import)).keyed(),
         model(Snapshot, Engram, Lacks, routes!(storage::verify)),
         model(Snapshot, Engram, Lacks, routes!(storage::stats)),
         model(Ordinary, OpenAi, LooksUp, routes!(tokenize::tokenize)).also("/v1/tokenize"),

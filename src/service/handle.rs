@@ -13,7 +13,7 @@ use super::room::Room;
 use super::task::blocking;
 use super::turn::{ConversationLocks, Queue, Registry};
 use crate::config::{Config, ServiceConfig};
-use crate::domain::{Chat, Result, Token};
+use crate::domain::{Chat, ErrorKind, RequestId, Result, Tenant, Token};
 use crate::model::ModelFile;
 use crate::telemetry::ForwardPasses;
 
@@ -80,6 +80,15 @@ impl Service {
 
     pub fn model(&self) -> &Arc<ModelInfo> {
         &self.builtin.model
+    }
+
+    /// Ends a request that runs or waits, as if its client had left.
+    pub fn abort(&self, tenant: &Tenant, rid: &RequestId) -> Result<()> {
+        let unknown = || {
+            ErrorKind::NotFound
+                .because(format!("no request {:?} is in flight on this replica", rid.as_str()))
+        };
+        self.registry.running(tenant, rid).map(|it| it.abort.cancel()).ok_or_else(unknown)
     }
 
     pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {

@@ -18,8 +18,8 @@ pub use lifecycle::{Control, MemoryTag, PauseMode, new_instance_id};
 pub use model::ModelInfo;
 pub use reply::*;
 pub use request::*;
-pub use snapshots::{RestoreRequest, SaveRequest, Snapshots};
+pub use snapshots::{OpenConversation, RestoreRequest, SaveRequest, Snapshots, StoredResponse};
 pub use task::{blocking, joined};
-pub use turn::generate;
+pub use turn::{count_tokens, generate};
 
-pub use crate::store::{ConversationSummary, Damaged};
+pub use crate::store::{ConversationSummary, Damaged, key_reused};

@@ -1,17 +1,21 @@
-//! What a generation gives back.
+//! What a generation gives back. A `Recording` is stored by the names of its fields, so these may
+//! only gain fields that have a default.
 
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 use super::request::History;
 use crate::domain::{
-    ConversationId, Error, FinishReason, Message, RequestId, Result, StateId, Tier, Token,
-    TokenLogprob,
+    ConversationId, Error, ErrorKind, FinishReason, Message, RequestId, Result, StateId, Tier,
+    Timestamp, Token, TokenLogprob,
 };
 use crate::prompt::Fragment;
 
-/// A request that has a slot. Dropping it stops the work.
+/// A request that has a slot. Dropping it stops the work, unless the request has a key.
 pub struct Generation {
     pub rid: RequestId,
+    pub created: Timestamp,
     pub prompt_tokens: u32,
     pub(super) events: mpsc::UnboundedReceiver<Result<Event>>,
 }
@@ -31,6 +35,38 @@ impl Generation {
     }
 }
 
+/// A finished generation, which can be played again.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Recording {
+    pub deltas: Vec<Delta>,
+    pub completion: Completion,
+}
+
+impl Recording {
+    pub fn encode(&self) -> Vec<u8> {
+        rmp_serde::to_vec_named(self).expect("a reply is plain data")
+    }
+
+    /// As a stored response's document, after the settings that it repeats.
+    pub fn encode_with(&self, echo: &str) -> Vec<u8> {
+        rmp_serde::to_vec_named(&(echo, self)).expect("a reply is plain data")
+    }
+
+    pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+        rmp_serde::from_slice(bytes)
+            .map_err(|_| ErrorKind::Corrupt.because("the stored reply cannot be read"))
+    }
+
+    pub fn play(self) -> Generation {
+        let Completion { ref rid, created, prompt_tokens, .. } = self.completion;
+        let (rid, (sender, events)) = (rid.clone(), mpsc::unbounded_channel());
+        let all =
+            self.deltas.into_iter().map(Event::Delta).chain([Event::Done(self.completion.into())]);
+        all.for_each(|event| drop(sender.send(Ok(event))));
+        Generation { rid, created, prompt_tokens, events }
+    }
+}
+
 pub enum Event {
     Delta(Delta),
     /// The state can be saved from this instant.
@@ -38,8 +74,9 @@ pub enum Event {
 }
 
 /// One step of a reply. Text that may yet become a stop string or a character comes later.
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Delta {
+    pub choice: u32,
     pub token: Option<Token>,
     pub logprob: Option<TokenLogprob>,
     /// Only `Content`, unless the input was a chat.
@@ -47,9 +84,10 @@ pub struct Delta {
 }
 
 /// The whole reply, whether or not its deltas were read.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Completion {
     pub rid: RequestId,
+    pub created: Timestamp,
     pub prompt_tokens: u32,
     /// Every sampled token, a stop token included.
     pub output_ids: Vec<Token>,
@@ -63,16 +101,26 @@ pub struct Completion {
     pub reuse: ReuseReport,
     /// Present when the request became a conversation's turn.
     pub turn: Option<TurnReport>,
+    /// How many messages the prompt left out, if it was allowed to.
+    pub truncated: Option<u32>,
+    /// The choices after this one.
+    pub others: Vec<Completion>,
 }
 
-#[derive(Clone, Debug)]
+impl Completion {
+    pub fn choices(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.others)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TurnReport {
     pub conversation: ConversationId,
     pub state_id: StateId,
     pub turn_number: u32,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ReuseReport {
     /// Absent for a cold start.
     pub source: Option<Tier>,
@@ -85,7 +133,7 @@ pub struct ReuseReport {
     pub history: History,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, Serialize, Deserialize)]
 #[strum(serialize_all = "snake_case")]
 pub enum MissReason {
     /// Nothing stored starts as this prompt does.

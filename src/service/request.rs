@@ -1,7 +1,8 @@
 //! What a caller may ask the service to generate. Values are in range by the time they are here.
 
 use crate::domain::{
-    Chat, ConversationId, Error, ErrorKind, RequestId, Sampling, Selector, StateId, Tenant, Token,
+    Chat, Choice, ConversationId, Digest, Error, ErrorKind, KeyId, RequestId, Sampling, Selector,
+    StateId, Tenant, Token,
 };
 use crate::prompt::{OutputFormat, ToolChoice};
 
@@ -14,6 +15,14 @@ pub struct GenerateRequest {
     pub output: Output,
     pub turn: TurnOptions,
     pub caching: Caching,
+    pub key: Option<IdempotencyKey>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct IdempotencyKey {
+    pub key: KeyId,
+    /// The hash of the request that it came with.
+    pub request: Digest,
 }
 
 #[derive(Clone, Debug)]
@@ -39,6 +48,10 @@ pub struct Output {
     pub logprobs: Option<u32>,
     pub format: OutputFormat,
     pub tool_choice: ToolChoice,
+    /// Further replies to the same prompt, which are no part of any conversation.
+    pub other_choices: u32,
+    /// Leave out a chat's oldest turns if it does not fit the context.
+    pub truncate: bool,
 }
 
 /// Absent settings are the snapshot's on a restore, and the defaults otherwise.
@@ -72,6 +85,9 @@ pub struct TurnOptions {
     pub conversation: Option<ConversationId>,
     /// Where the turn is listed as a snapshot.
     pub selector: Option<Selector>,
+    /// The state that an append follows, if not the head or the branch of `selector`. A whole
+    /// history tries it first for reuse.
+    pub follows: Choice,
     /// Absent: `Full`, unless a staged restore or `--single-user` calls for a guess.
     pub history: Option<History>,
     pub if_state: Option<StateId>,
@@ -88,9 +104,15 @@ pub struct ResponseOptions {
     pub previous: Option<RequestId>,
     /// This response's system prompt. It does not carry over to the next.
     pub instructions: Option<String>,
+    /// The conversation was named by OpenAI's field, so it may be one that has no turn yet.
+    pub opens_conversation: bool,
+    /// The settings to store with it, as JSON.
+    pub echo: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, serde::Serialize, serde::Deserialize,
+)]
 #[strum(serialize_all = "snake_case")]
 pub enum History {
     Full,

@@ -37,4 +37,7 @@ pub use format::read_keys;
 pub use open::Store;
 pub use policy::naming::{SaveAs, TurnEnd};
 pub use state::PinnedState;
-pub use tenant::{ConversationSummary, Damaged, Deleted, Listing, TenantStore, Turn, Verified};
+pub use tenant::{
+    Attempt, Claim, ConversationSummary, Damaged, Deleted, Listing, TenantStore, Turn, Verified,
+    key_reused,
+};

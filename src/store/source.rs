@@ -3,9 +3,10 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::cache::{Cache, Deliver, Lacking};
-use super::conversations::{Conversation, Conversations};
+use super::conversations::{Conversation, Conversations, Relative};
 use super::disk::{Disk, DiskSettings, Folder, Purpose};
 use super::format::{Key, Ledger, Scope, Secret, Vault};
 use super::locks::Signal;
@@ -79,8 +80,14 @@ pub trait Source: Send + Sync {
     /// Notes a turn that was answered although it could not be recorded.
     fn note_unrecorded(&self, conversation: &Arc<Conversation>, change: Change) -> Result<()>;
 
-    /// The stored responses that were turns of a conversation.
-    fn responses_of(&self, conversation: &Conversation) -> Result<Vec<Arc<Conversation>>>;
+    /// How long another server's call may be silent before it counts as gone. None, if there is no other.
+    fn lease_time(&self) -> Option<Duration>;
+
+    fn relatives(
+        &self,
+        conversation: &Conversation,
+        kind: Relative,
+    ) -> Result<Vec<Arc<Conversation>>>;
 
     /// Refreshes a stored response, and prolongs its life.
     fn use_response(&self, response: &Arc<Conversation>) -> Result<()>;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cache::{Ancestors, Deliver, Lacking};
-use super::conversations::{Conversation, Conversations};
+use super::conversations::{Conversation, Conversations, Relative};
 use super::disk::{Disk, Purpose};
 use super::format::{Identity, Key, Scope};
 use super::locks::PATIENCE;
-use super::policy::eviction::{Guarantee, RESPONSE_LIFE};
+use super::policy::eviction::{Guarantee, life_of};
 use super::source::{Change, Job, Listed, Setup, Source};
 use super::state::{Life, PinnedState};
 use crate::domain::{ErrorKind, PieceRef, Result, StateId, Tier, Timestamp};
@@ -48,10 +48,11 @@ impl Standalone {
         let look = self
             .conversations
             .view(&conversation, |edit| Ok((edit.head(), edit.ledger.updated)))?;
-        if let ((Some(head), updated), true) = (look, conversation.id.is_response()) {
+        if let ((head, updated), Some(life)) = (look, life_of(&conversation.id)) {
             disk.record_uses()?;
-            let used = disk.index().state(scope.state(head))?.map(|row| row.used);
-            let lapses = used.unwrap_or(now).max(updated).after(RESPONSE_LIFE);
+            let row = head.map(|head| disk.index().state(scope.state(head))).transpose()?;
+            let used = row.map_or(updated, |row| row.map_or(now, |row| row.used));
+            let lapses = used.max(updated).after(life);
             if lapses <= now {
                 let states = [self.erase(&conversation)?, cache.owned_by(key)?].concat();
                 return cache.delete(states, Ancestors::Stay);
@@ -133,8 +134,16 @@ impl Source for Standalone {
         self.conversations.amend(conversation, change)
     }
 
-    fn responses_of(&self, conversation: &Conversation) -> Result<Vec<Arc<Conversation>>> {
-        self.conversations.responses_of(conversation.key)
+    fn lease_time(&self) -> Option<Duration> {
+        None
+    }
+
+    fn relatives(
+        &self,
+        conversation: &Conversation,
+        kind: Relative,
+    ) -> Result<Vec<Arc<Conversation>>> {
+        self.conversations.relatives(conversation.key, kind)
     }
 
     /// The index records the use of its state.

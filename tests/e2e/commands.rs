@@ -239,3 +239,26 @@ fn a_conversation_moves_between_servers_by_file_or_pipe() {
     File::options().write(true).open(&file).unwrap().set_len(1000).unwrap();
     assert!(fails(&mut import(&[file.to_str().unwrap(), "--to", "cut"])).contains("HTTP"));
 }
+
+#[test]
+fn show_and_tree_have_the_text_the_head_the_saves_and_the_forks() {
+    let server = Server::start(Model::Llama);
+    chat(&server, "c", "full", "The first words");
+    server.post("/save_snapshot", json!({"conversation_id": "c"})).ok();
+    server
+        .post("/fork_snapshot", json!({"conversation_id": "c", "to_conversation_id": "copy"}))
+        .ok();
+    chat(&server, "c", "append", "The second\nuser: words");
+    let run = |arguments: &[&str]| {
+        succeeds(&mut snapserve(&server.url, &[&["snapshots"], arguments].concat()))
+    };
+
+    let tree = run(&["tree", "c"]);
+    let lines: Vec<_> = tree.lines().collect();
+    assert!(lines[0].contains("saved") && lines[0].contains("The first words"), "{tree}");
+    assert_eq!(lines[1], "├─* fork copy", "{tree}");
+    assert!(lines[2].starts_with("* turn 2") && lines[2].contains("head"), "{tree}");
+    assert!(run(&["show", "c", "--head"]).contains("user:\n  The second\n  user: words\n"));
+    assert!(!run(&["show", "c", "--id", "c-t1"]).contains("second"));
+    assert_eq!(run(&["delete", "c", "--head"]), "deleted turn 2\n");
+}

@@ -2,8 +2,10 @@
 
 mod commands;
 mod config;
+mod controller;
 mod durability;
 mod fleet;
+mod generated_clients;
 mod generation;
 mod http;
 mod layers;

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
-use crate::support::{Model, Server, Value, json, python};
+use crate::support::{Launch, Model, Server, Value, json, python, run_client};
 
 /// The previous reply's last token, which was sampled but never evaluated, its end of turn, and
 /// the line break after that.
@@ -64,4 +64,11 @@ fn a_chain_of_responses_computes_only_its_new_input() {
     for model in [Model::Llama, Model::Hybrid] {
         ten_turns_with_a_restart_before_each(model, "responses");
     }
+}
+
+#[test]
+fn each_state_route_works_under_strict_validation() {
+    let server = Launch::new(Model::Qwen3).set("--context-length", "1024").start();
+    let checked = run_client("openai_state.py", &json!({"url": server.url, "context": 1024}));
+    assert_eq!(checked.as_array().unwrap().len(), 9, "{checked}");
 }

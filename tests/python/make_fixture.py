@@ -1,6 +1,6 @@
 """How tests/fixtures/format-1 was made: `make_fixture.py SNAPSERVE NEW_FOLDER`.
 
-That folder is never made again. 
+That folder is never made again.
 
 It needs libfaketime, because the servers run a hundred years ahead, so that nothing which they
 store expires under a test. The answers that it records come from copies of what was stored.

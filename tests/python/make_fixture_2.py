@@ -4,6 +4,7 @@ That folder is never made again. It holds a bucket and one replica's folder, wit
 version 2 adds to a ledger. Its model and tenants are those of format-1.
 """
 
+import json
 import re
 import shutil
 import sys
@@ -19,6 +20,7 @@ AWAY = {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}
 
 def main(binary: Path, out: Path, scratch: Path) -> None:
     maker, folder = Maker(binary, FIRST, scratch), scratch / "replica"
+    out.mkdir()
     with seaweed(scratch / "seaweed") as s3:
         there = {"AWS_ENDPOINT_URL": str(s3.base_url), "AWS_SKIP_SIGNATURE": "true"}
         # A century ahead, as the first fixture is.
@@ -29,6 +31,19 @@ def main(binary: Path, out: Path, scratch: Path) -> None:
                 for name in ("rival", "unsent", "unrecorded")
             }
             server.post("/v1/responses", input="Hi", max_output_tokens=2, conversation_id="owner")
+            server.say([user("Hi")], conversation_id="keyed")
+            server.http.headers["idempotency-key"] = "turn"
+            server.say([user("Once")], conversation_id="keyed", history="append")
+            server.http.headers["idempotency-key"] = "save"
+            server.post("/save_snapshot", conversation_id="keyed", metadata={"step": 2})
+            del server.http.headers["idempotency-key"]
+            opened = server.post("/v1/conversations", metadata={"topic": "demo"})["id"]
+            asked = server.post(
+                "/v1/responses", input="Hi", max_output_tokens=2, conversation=opened
+            )
+            (out / "ids.json").write_text(json.dumps([opened, asked["id"]]))
+            file = server.send("/export_snapshot", conversation_id="keyed").content
+            (out / "keyed.export").write_bytes(file)
         with maker.serve(scratch / "other", *REMOTE) as server:
             server.say([*chats["rival"], user("The winner")], conversation_id="rival")
 
@@ -40,7 +55,9 @@ def main(binary: Path, out: Path, scratch: Path) -> None:
         maker.environment = there
         with maker.serve(folder, *REMOTE) as server:
             listed = {"conversation_id": "rival"}
-            wait_for(lambda: server.post("/list_snapshots", **listed)["snapshots"][-1]["branch_name"])
+            wait_for(
+                lambda: server.post("/list_snapshots", **listed)["snapshots"][-1]["branch_name"]
+            )
             assert server.post("/list_snapshots", **listed)["snapshots"][-1]["tier"] == "none"
 
         maker.environment = there | AWAY

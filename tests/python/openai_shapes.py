@@ -7,7 +7,6 @@ import json
 import sys
 from typing import Literal
 
-import httpx
 import openai
 import pydantic
 from openai import OpenAI
@@ -56,7 +55,7 @@ def completions(client: OpenAI) -> None:
     request = {"model": "m", "temperature": 0, "logprobs": 2, "extra_body": {"reuse": "off"}}
     whole = client.completions.create(**request, prompt=["One two", "red"])
     # The client's type for a chunk forbids the null finish reason that OpenAI itself sends.
-    lenient = OpenAI(base_url=client.base_url, api_key="unused", http_client=direct())
+    lenient = connect(str(client.base_url), strict=False)
     chunks = lenient.completions.create(**request, prompt="red", stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[1].text
 
@@ -65,7 +64,7 @@ def embeddings(client: OpenAI) -> None:
     request = {"model": "m", "input": ["One two", "red"], "extra_body": {"reuse": "off"}}
     floats = client.embeddings.create(**request, encoding_format="float")
     # The client asks for base64 by itself, and decodes it only after validation.
-    lenient = OpenAI(base_url=client.base_url, api_key="unused", http_client=direct())
+    lenient = connect(str(client.base_url), strict=False)
     decoded = lenient.embeddings.create(**request)
     for ours, theirs in zip(floats.data, decoded.data, strict=True):
         assert max(abs(a - b) for a, b in zip(ours.embedding, theirs.embedding, strict=True)) < 1e-7
@@ -92,25 +91,25 @@ def responses(client: OpenAI) -> None:
 
 def errors(client: OpenAI) -> None:
     try:
-        client.chat.completions.create(model="m", messages=HELLO, n=2)
+        client.chat.completions.create(model="m", messages=HELLO, extra_body={"best_of": 2})
     except openai.BadRequestError as error:
-        assert (error.param, error.code) == ("n", "invalid_request")
+        assert (error.param, error.code) == ("best_of", "invalid_request")
     else:
-        raise AssertionError("n=2 was accepted")
+        raise AssertionError("best_of=2 was accepted")
 
 
-def direct() -> httpx.Client:
-    return httpx.Client(trust_env=False, timeout=120)
+def connect(url: str, strict: bool = True) -> OpenAI:
+    return OpenAI(
+        base_url=url,
+        api_key="unused",
+        max_retries=0,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+        _strict_response_validation=strict,
+    )
 
 
 def main() -> None:
-    client = OpenAI(
-        base_url=json.load(sys.stdin)["url"] + "/v1",
-        api_key="unused",
-        max_retries=0,
-        http_client=direct(),
-        _strict_response_validation=True,
-    )
+    client = connect(json.load(sys.stdin)["url"] + "/v1")
     checks = [chat, tools, completions, embeddings, responses, errors]
     for check in checks:
         check(client)

@@ -11,8 +11,8 @@ use clap::{ArgGroup, Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::client::Route::Admin;
-use super::client::{Client, Connection};
-use super::terminal::say;
+use super::client::{Client, Connection, Refusal};
+use super::terminal::{cell, say};
 
 #[derive(Args)]
 pub struct Snapshots {
@@ -32,9 +32,9 @@ pub struct Snapshots {
 enum Action {
     /// List a conversation's snapshots, or else every conversation
     List { conversation: Option<String> },
-    /// Draw how a conversation's turns and branches descend from each other
+    /// Draw how a conversation's turns, branches and forks descend from each other
     Tree { conversation: String },
-    /// Show one snapshot: the highest turn, unless one is named
+    /// Show one snapshot and its text: the highest turn, unless one is named
     Show(Target),
     /// Start a new conversation or a branch from a snapshot, without copying its state
     #[command(group = ArgGroup::new("destination").required(true).multiple(true))]
@@ -49,7 +49,7 @@ enum Action {
         to_branch: Option<String>,
     },
     /// Delete a snapshot, or a whole conversation
-    #[command(group = ArgGroup::new("what").args(["turn", "branch", "all"]).required(true))]
+    #[command(group = ArgGroup::new("what").args(["turn", "branch", "id", "state", "head", "all"]).required(true))]
     Delete {
         #[command(flatten)]
         target: Target,
@@ -89,6 +89,15 @@ struct Target {
     /// The snapshot with this branch name
     #[arg(long, value_name = "NAME")]
     branch: Option<String>,
+    /// The snapshot with this snapshot_id
+    #[arg(long)]
+    id: Option<String>,
+    /// The state with this state_id
+    #[arg(long, value_name = "ID")]
+    state: Option<String>,
+    /// The conversation's head
+    #[arg(long)]
+    head: bool,
 }
 
 struct Session {
@@ -116,13 +125,17 @@ impl Session {
                 let all = self.snapshots(&conversation)?;
                 self.print(&json!(all), show::snapshots(&all))
             }
-            Action::Tree { conversation } => {
-                let all = self.snapshots(&conversation)?;
-                self.print(&json!(all), tree::draw(&all))
-            }
+            Action::Tree { conversation } => self.tree(&conversation),
             Action::Show(target) => {
-                let reply = self.client.call(Admin("/get_snapshot_info"), &self.naming(&target))?;
-                self.print(&reply["metadata"], show::fields(&reply["metadata"]))
+                let request = self.naming(&target);
+                let mut record =
+                    self.client.call(Admin("/get_snapshot_info"), &request)?["metadata"].take();
+                let (fields, mut said) = (show::fields(&record), self.said(&request)?);
+                let text = format!("{fields}\n\n{}", show::transcript(&said));
+                ["messages", "tools", "text"]
+                    .into_iter()
+                    .for_each(|name| record[name] = said[name].take());
+                self.print(&record, text.trim_end().to_owned())
             }
             Action::Fork { from, to, to_branch } => {
                 let mut request = self.naming(&from);
@@ -153,6 +166,47 @@ impl Session {
         }
     }
 
+    /// Null where the server cannot say: its worker has no such route, or the tokens are another model's.
+    fn said(&self, request: &Value) -> anyhow::Result<Value> {
+        match self.client.call(Admin("/get_messages"), request) {
+            Err(error) if error.is::<Refusal>() => Ok(Value::Null),
+            reply => reply,
+        }
+    }
+
+    fn tree(&self, conversation: &str) -> anyhow::Result<()> {
+        let (mut all, about) = (self.snapshots(conversation)?, self.about(Some(conversation)));
+        if self.json {
+            return self.print(&json!(all), String::new());
+        }
+        let ask = |extra: Value| {
+            Value::from_iter(
+                [&about, &extra]
+                    .into_iter()
+                    .filter_map(Value::as_object)
+                    .flatten()
+                    .map(|(name, it)| (name.clone(), it.clone())),
+            )
+        };
+        for snapshot in &mut all {
+            let own = json!({"turn_number": snapshot["turn_number"], "branch_name": snapshot["branch_name"], "last": 2});
+            snapshot["said"] = self.said(&ask(own))?;
+        }
+        if all.iter().all(|snapshot| snapshot["head"] != true)
+            && let mut head @ Value::Object(_) =
+                self.said(&ask(json!({"head": true, "last": 2})))?
+        {
+            (head["said"], head["title"]) = (head.clone(), "unlisted".into());
+            all.push(head);
+        }
+        let first =
+            self.client.call(Admin("/list_snapshots"), &ask(json!({"forks": true, "limit": 1})))?;
+        all.extend(show::items(&first["forks"]).iter().map(|fork| {
+            json!({"title": format!("fork {}", cell(&fork["conversation_id"])), "parent_snapshot": fork["parent_snapshot"]})
+        }));
+        say(tree::draw(&all))
+    }
+
     fn snapshots(&self, conversation: &str) -> anyhow::Result<Vec<Value>> {
         self.client.list(Admin("/list_snapshots"), "snapshots", self.about(Some(conversation)))
     }
@@ -166,6 +220,9 @@ impl Session {
         let mut request = self.about(Some(&target.conversation));
         request["turn_number"] = json!(target.turn);
         request["branch_name"] = json!(target.branch);
+        request["snapshot_id"] = json!(target.id);
+        request["state_id"] = json!(target.state);
+        request["head"] = json!(target.head.then_some(true));
         request
     }
 

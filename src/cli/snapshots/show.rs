@@ -19,6 +19,40 @@ pub fn selector(snapshot: &Value) -> String {
     }
 }
 
+/// `head`, `saved`, both or neither.
+pub fn marks(snapshot: &Value) -> String {
+    Vec::from_iter(["head", "saved"].into_iter().filter(|mark| snapshot[mark] == true)).join(", ")
+}
+
+/// A message's text and calls.
+fn words(message: &Value) -> String {
+    let call = |call: &Value| {
+        format!("{}({})", cell(&call["function"]["name"]), cell(&call["function"]["arguments"]))
+    };
+    let content = message["content"].as_str().map(str::to_owned);
+    Vec::from_iter(content.into_iter().chain(items(&message["tool_calls"]).iter().map(call)))
+        .join("\n")
+}
+
+/// A reply of `/get_messages`. The text is indented, so that none of it can pass for a role.
+pub fn transcript(said: &Value) -> String {
+    let block = |role: String, text: &str| format!("{role}:\n  {}\n", text.replace('\n', "\n  "));
+    let messages = items(&said["messages"]).iter().map(|it| block(cell(&it["role"]), &words(it)));
+    messages.chain(said["text"].as_str().map(|text| block("text".into(), text))).collect()
+}
+
+/// The same on one short line: the start of each message, or the end of a text.
+pub fn excerpt(said: &Value) -> String {
+    const CHARS: usize = 32;
+    let quoted = |text: &str| cell(&format!("{text:?}").into());
+    let start = |it: &Value| quoted(&format!("{:.CHARS$}", words(it)));
+    let end = |text: &str| {
+        quoted(&text[text.floor_char_boundary(text.len().saturating_sub(2 * CHARS))..])
+    };
+    Vec::from_iter(items(&said["messages"]).iter().map(start).chain(said["text"].as_str().map(end)))
+        .join(" -> ")
+}
+
 pub fn full_name(snapshot: &Value) -> String {
     format!("{} of {}", selector(snapshot), cell(&snapshot["conversation_id"]))
 }
@@ -54,10 +88,10 @@ pub fn snapshots(all: &[Value]) -> String {
     if all.is_empty() {
         return NO_SNAPSHOTS.to_owned();
     }
-    listing(["SNAPSHOT", "TOKENS", "SIZE", "TIER", "CREATED", "ID"], all, |s| {
+    listing(["SNAPSHOT", "TOKENS", "SIZE", "TIER", "CREATED", "MARKS", "ID"], all, |s| {
         let (tokens, tier) = (cell(&s["token_count"]), cell(&s["tier"]));
         let (created, id) = (time(&s["timestamp"]), cell(&s["snapshot_id"]));
-        [selector(s), tokens, size(&s["size_bytes"]), tier, created, id]
+        [selector(s), tokens, size(&s["size_bytes"]), tier, created, marks(s), id]
     })
 }
 
@@ -70,6 +104,8 @@ pub fn fields(snapshot: &Value) -> String {
 pub fn deleted(request: &Value, reply: &Value) -> String {
     if !request["turn_number"].is_null() || !request["branch_name"].is_null() {
         return format!("deleted {}", full_name(request));
+    } else if reply["deleted_snapshots"].is_null() {
+        return cell(&reply["message"]);
     }
     let mut text = format!("deleted {}", cell(&request["conversation_id"]));
     let forks: Vec<_> = items(&reply["forks"]).iter().map(cell).collect();

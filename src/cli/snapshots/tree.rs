@@ -12,7 +12,7 @@ struct Tree<'a> {
     snapshots: &'a [Value],
     children: Vec<Vec<usize>>,
     drawn: Vec<bool>,
-    rows: Vec<[String; 4]>,
+    rows: Vec<[String; 5]>,
 }
 
 pub fn draw(snapshots: &[Value]) -> String {
@@ -20,8 +20,12 @@ pub fn draw(snapshots: &[Value]) -> String {
         return show::NO_SNAPSHOTS.to_owned();
     }
     let count = snapshots.len();
-    let by_id: HashMap<_, _> =
-        snapshots.iter().enumerate().map(|(index, s)| (&s["snapshot_id"], index)).collect();
+    let by_id: HashMap<_, _> = snapshots
+        .iter()
+        .map(|s| &s["snapshot_id"])
+        .zip(0..)
+        .filter(|(id, _)| !id.is_null())
+        .collect();
     let mut children = vec![Vec::new(); count];
     let mut roots = Vec::new();
     for (index, snapshot) in snapshots.iter().enumerate() {
@@ -42,7 +46,8 @@ pub fn draw(snapshots: &[Value]) -> String {
         let first_row = tree.rows.len();
         tree.line(root, "", "");
         if let parent @ Value::String(_) = &snapshots[root]["parent_snapshot"] {
-            tree.rows[first_row][3] = format!("from {}", cell(parent));
+            let marks = &mut tree.rows[first_row][3];
+            *marks = format!("from {} {marks}", cell(parent));
         }
     }
     table(tree.rows)
@@ -55,15 +60,24 @@ impl Tree<'_> {
         while let Some(index) = next {
             self.drawn[index] = true;
             let snapshot = &self.snapshots[index];
-            self.rows.push([
-                format!("{prefix}* {}", show::selector(snapshot)),
+            let title =
+                snapshot["title"].as_str().map_or_else(|| show::selector(snapshot), str::to_owned);
+            let mut row = [
+                format!("{prefix}* {title}"),
                 format!("{} tokens", cell(&snapshot["token_count"])),
                 show::time(&snapshot["timestamp"]),
-                String::new(),
-            ]);
+                show::marks(snapshot),
+                show::excerpt(&snapshot["said"]),
+            ];
+            if snapshot["token_count"].is_null() {
+                row[1..].fill(String::new());
+            }
+            self.rows.push(row);
+
             let mut aside = std::mem::take(&mut self.children[index]);
             aside.retain(|&child| !self.drawn[child]);
-            let last_turn = aside.iter().rposition(|&c| self.snapshots[c]["branch_name"].is_null());
+            let last_turn =
+                aside.iter().rposition(|&c| !self.snapshots[c]["turn_number"].is_null());
             next = last_turn.map(|position| aside.remove(position));
             for (position, &child) in aside.iter().enumerate() {
                 let goes_on = next.is_some() || position + 1 < aside.len();

@@ -16,7 +16,7 @@ use axum::http::{StatusCode, header};
 use futures_util::StreamExt;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use utoipa::openapi::{Object, RefOr, Schema};
 
 pub use self::budget::Budget;
@@ -25,8 +25,9 @@ pub use self::text_or::{TextOrList, TextOrObject};
 use super::auth::{Caller, Pass};
 use super::error::{ApiError, ApiResult};
 use super::limits;
-use super::wire::check::name;
+use super::wire::check::{name, within};
 use crate::domain::ErrorKind;
+use crate::service::IdempotencyKey;
 
 /// A request's fields, and for whom it runs. This is a handler's only way to learn its tenant, so
 /// none can skip the part of authorisation that hangs on the body.
@@ -63,8 +64,28 @@ impl<T: FromFields> Call<T> {
         pass.check_append(fields.as_ref().is_ok_and(|fields| fields["history"] == "append"))?;
         let fields = fields?;
         let caller = pass.caller(name("tenant", Scope::from_fields(&fields)?.tenant)?)?;
-        Ok(Self(caller, T::from_fields(&fields)?))
+        Ok(Self(
+            Caller { key: idempotency_key(parts, &fields, &caller)?, ..caller },
+            T::from_fields(&fields)?,
+        ))
     }
+}
+
+/// A repeat is the same request if it has the same fields, in whichever order and spelling of JSON.
+/// A caller who may not read stored conversations has keys of its own, so that it gets no reply
+/// that was meant for one who may.
+fn idempotency_key(
+    parts: &Parts,
+    fields: &Value,
+    caller: &Caller,
+) -> ApiResult<Option<IdempotencyKey>> {
+    let Some(key) = parts.headers.get("idempotency-key") else { return Ok(None) };
+    within("Idempotency-Key", Some(key.len()), 1..=limits::KEY_BYTES)?;
+    let mut request = json!([parts.method.as_str(), parts.uri.path(), fields]);
+    request.sort_all_objects();
+    let key = [key.as_bytes(), &[caller.may_read_stored.into()]].concat();
+    let [key, request] = [&key, request.to_string().as_bytes()].map(blake3::hash);
+    Ok(Some(IdempotencyKey { key: key.into(), request: request.into() }))
 }
 
 async fn read(parts: &Parts, body: Body, share: &Share) -> ApiResult<Vec<u8>> {

@@ -15,18 +15,18 @@ use crate::http::wire::logprobs::{ChatLogprobs, LogprobFields};
 use crate::http::wire::messages::{AssistantMessage, ChatFields};
 use crate::http::wire::refused;
 use crate::http::wire::report::finish_reason;
-use crate::http::wire::sampling::{SamplingParams, StreamFields};
+use crate::http::wire::sampling::{ChoicesField, SamplingParams, StreamFields, TruncationField};
 use crate::http::wire::tools::ToolChoiceFields;
 use crate::http::wire::turn::TurnFields;
 use crate::prompt::Fragment;
-use crate::service::{self, Event, Generation, Input, Output, Service};
+use crate::service::{self, Completion, Event, Generation, Input, Output, Service};
 
 request!(ChatRequest {
     chat: ChatFields,
     tools: ToolChoiceFields,
     sampling: SamplingParams,
     logprobs: LogprobFields,
-    stream: StreamFields,
+    stream: StreamFields, choices: ChoicesField, truncation: TruncationField,
     turn: TurnFields,
 } refusing refused::GENERATION);
 
@@ -48,44 +48,56 @@ pub async fn create(
 ) -> ApiResult<Response> {
     let chat = body.chat.chat()?;
     let logprobs = body.logprobs.wanted()?;
+    let other_choices = body.choices.others()?;
     let output = Output {
         logprobs,
+        other_choices,
+        truncate: body.truncation.is_auto(),
         tool_choice: body.tools.choice(&chat.tools)?,
         ..body.sampling.output()?
     };
     let request = body.turn.request(caller, Input::Chat(chat), output)?;
     if body.stream.stream == Some(true) {
         let generation = service::generate(&service, request).await?;
-        return Ok(stream(&service, generation, body.stream.include_usage()));
+        return Ok(stream(&service, generation, other_choices, body.stream.include_usage()));
     }
     let completion = complete(&service, request).await?;
-    let choice = ChatChoice {
-        index: 0,
+    let choice = |(index, completion): (u32, &Completion)| ChatChoice {
+        index,
         message: completion.message.clone().into(),
         logprobs: logprobs
             .map(|_| ChatLogprobs::new(&service.model().vocabulary, &completion.logprobs)),
-        finish_reason: finish_reason(&completion),
+        finish_reason: finish_reason(completion),
     };
-    let heading = Heading::new(&service, "chat.completion", &completion.rid);
-    Ok(Json(heading.whole(vec![choice], &[completion])).into_response())
+    let choices = (0..).zip(completion.choices()).map(choice).collect();
+    let heading = Heading::new(&service, "chat.completion", &completion.rid, completion.created);
+    Ok(Json(heading.whole(choices, &[completion])).into_response())
 }
 
-fn stream(service: &Service, generation: Generation, include_usage: bool) -> Response {
-    let heading = Heading::new(service, "chat.completion.chunk", &generation.rid);
+fn stream(service: &Service, generation: Generation, others: u32, include_usage: bool) -> Response {
+    let heading =
+        Heading::new(service, "chat.completion.chunk", &generation.rid, generation.created);
     let vocabulary = service.model().vocabulary.clone();
-    let role =
-        ChatDelta { role: Some("assistant"), content: Some(String::new()), ..ChatDelta::default() };
-    let opening = heading.chunk(ChatChunkChoice { delta: role, ..ChatChunkChoice::default() });
-    sse::chunks(generation, vec![opening], move |event| match event {
+    let role = || ChatDelta {
+        role: Some("assistant"),
+        content: Some(String::new()),
+        ..ChatDelta::default()
+    };
+    let opening = |index| {
+        heading.chunk(ChatChunkChoice { index, delta: role(), ..ChatChunkChoice::default() })
+    };
+    sse::chunks(generation, (0..=others).map(opening).collect(), move |event| match event {
         Event::Delta(step) if step.fragments.is_empty() && step.logprob.is_none() => Vec::new(),
         Event::Delta(step) => vec![heading.chunk(ChatChunkChoice {
+            index: step.choice,
             delta: step.fragments.into_iter().fold(ChatDelta::default(), ChatDelta::with),
             logprobs: step.logprob.map(|logprob| ChatLogprobs::new(&vocabulary, &[logprob])),
             ..ChatChunkChoice::default()
         })],
         Event::Done(completion) => {
-            let choice = ChatChunkChoice {
-                finish_reason: Some(finish_reason(&completion)),
+            let choice = |index, it: &Completion| ChatChunkChoice {
+                index,
+                finish_reason: Some(finish_reason(it)),
                 ..ChatChunkChoice::default()
             };
             heading.closing(choice, &completion, include_usage)
@@ -98,7 +110,7 @@ struct ChatChoice {
     index: u32,
     message: AssistantMessage,
     logprobs: Option<ChatLogprobs>,
-    /// `stop`, `length`, `tool_calls`, or `abort` when an operator paused generation.
+    /// `stop`, `length`, `tool_calls`, or `abort` after a pause or an abort.
     finish_reason: &'static str,
 }
 

@@ -1,5 +1,7 @@
 //! OpenAI's text completions.
 
+use std::collections::HashMap;
+
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
@@ -16,7 +18,7 @@ use crate::http::wire::logprobs::{self, token_text};
 use crate::http::wire::prompts::{Batch, PromptItem};
 use crate::http::wire::refused;
 use crate::http::wire::report::finish_reason;
-use crate::http::wire::sampling::{SamplingParams, StreamFields};
+use crate::http::wire::sampling::{ChoicesField, SamplingParams, StreamFields};
 use crate::http::wire::turn::TurnFields;
 use crate::service::{self, Completion, Event, Generation, Service};
 
@@ -35,13 +37,13 @@ struct CompletionFields {
 request!(CompletionRequest {
     own: CompletionFields,
     sampling: SamplingParams,
-    stream: StreamFields,
+    stream: StreamFields, choices: ChoicesField,
     turn: TurnFields,
-} refusing refused::GENERATION);
+} refusing refused::GENERATION, refused::NO_TRUNCATION);
 
 /// Continue a text
 ///
-/// `max_tokens` defaults to 16. Several prompts give one choice each, and cannot be streamed.
+/// `max_tokens` defaults to 16. Several prompts give `n` choices each, and cannot be streamed.
 #[utoipa::path(
     post, path = "/v1/completions", tag = "Generation",
     request_body(content = CompletionRequest, example = json!({"prompt": "Once upon a time", "max_tokens": 16})),
@@ -56,7 +58,7 @@ pub async fn create(
     let logprobs =
         logprobs::wanted(Some(body.own.logprobs.is_some()), "logprobs", body.own.logprobs)?;
     let mut output = body.sampling.output()?;
-    output.logprobs = logprobs;
+    (output.logprobs, output.other_choices) = (logprobs, body.choices.others()?);
     output.max_tokens.get_or_insert(MAX_TOKENS);
     let requests =
         Batch::of_prompt("prompt", body.own.prompt)?.requests(caller, body.turn, output)?;
@@ -65,33 +67,43 @@ pub async fn create(
         return Ok(stream(&service, generation, body.stream.include_usage()));
     }
     let completions = requests.run(|request| complete(&service, request)).await?.into_list();
-    let choice = |(index, completion): (usize, &Completion)| TextChoice {
+    let choice = |(index, completion): (u32, &Completion)| TextChoice {
         index,
         text: completion.text.clone(),
         logprobs: logprobs
             .map(|_| TextLogprobs::new(&service.model().vocabulary, &completion.logprobs, &mut 0)),
         finish_reason: Some(finish_reason(completion)),
     };
-    let choices = completions.iter().enumerate().map(choice).collect();
-    Ok(Json(Heading::new(&service, OBJECT, &completions[0].rid).whole(choices, &completions))
-        .into_response())
+    let choices = (0..).zip(completions.iter().flat_map(Completion::choices)).map(choice).collect();
+    Ok(Json(
+        Heading::new(&service, OBJECT, &completions[0].rid, completions[0].created)
+            .whole(choices, &completions),
+    )
+    .into_response())
 }
 
 fn stream(service: &Service, generation: Generation, include_usage: bool) -> Response {
-    let heading = Heading::new(service, OBJECT, &generation.rid);
+    let heading = Heading::new(service, OBJECT, &generation.rid, generation.created);
     let vocabulary = service.model().vocabulary.clone();
-    let mut offset = 0;
+    let mut offsets = HashMap::new();
     sse::chunks(generation, Vec::new(), move |event| match event {
         Event::Delta(step) if step.fragments.is_empty() && step.logprob.is_none() => Vec::new(),
         Event::Delta(step) => {
-            let logprobs =
-                step.logprob.map(|it| TextLogprobs::new(&vocabulary, &[it], &mut offset));
+            let logprobs = step.logprob.map(|it| {
+                TextLogprobs::new(&vocabulary, &[it], offsets.entry(step.choice).or_default())
+            });
             let text = plain_text(step.fragments);
-            vec![heading.chunk(TextChoice { text, logprobs, ..TextChoice::default() })]
+            vec![heading.chunk(TextChoice {
+                index: step.choice,
+                text,
+                logprobs,
+                ..TextChoice::default()
+            })]
         }
         Event::Done(completion) => {
-            let choice = TextChoice {
-                finish_reason: Some(finish_reason(&completion)),
+            let choice = |index, it: &Completion| TextChoice {
+                index,
+                finish_reason: Some(finish_reason(it)),
                 ..TextChoice::default()
             };
             heading.closing(choice, &completion, include_usage)
@@ -101,7 +113,7 @@ fn stream(service: &Service, generation: Generation, include_usage: bool) -> Res
 
 #[derive(Default, Serialize, ToSchema)]
 struct TextChoice {
-    index: usize,
+    index: u32,
     text: String,
     logprobs: Option<TextLogprobs>,
     finish_reason: Option<&'static str>,

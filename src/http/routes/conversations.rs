@@ -1,17 +1,27 @@
 //! Listing and deleting whole conversations.
 
 use axum::Json;
-use serde::Serialize;
+use axum::extract::State;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::SnapshotCall;
-use crate::http::body::request;
+use super::{SnapshotCall, once};
+use crate::http::body::{Call, request};
 use crate::http::error::ApiResult;
+use crate::http::limits;
+use crate::http::wire::check::at_most;
 use crate::http::wire::record::{PageFields, rfc3339};
 use crate::http::wire::turn::ConversationFields;
-use crate::service::ConversationSummary;
+use crate::service::{ConversationSummary, Service};
 
-request!(ListConversationsRequest { page: PageFields });
+#[derive(Deserialize, ToSchema)]
+struct PrefixField {
+    /// Only the conversations whose names start with this.
+    prefix: Option<String>,
+}
+
+request!(ListConversationsRequest { page: PageFields, own: PrefixField });
 
 #[derive(Serialize, ToSchema)]
 pub struct ConversationPage {
@@ -57,7 +67,9 @@ pub async fn list(
     SnapshotCall(snapshots, body): SnapshotCall<ListConversationsRequest>,
 ) -> ApiResult<Json<ConversationPage>> {
     let (limit, cursor) = body.page.page()?;
-    let page = snapshots.conversations(limit, cursor).await?;
+    let prefix = body.own.prefix.unwrap_or_default();
+    at_most("prefix", prefix.len(), limits::LABEL_BYTES, "bytes")?;
+    let page = snapshots.conversations(prefix, limit, cursor).await?;
     let conversations = page.items.into_iter().map(Conversation::from).collect();
     Ok(Json(ConversationPage { success: true, conversations, next_cursor: page.next_cursor }))
 }
@@ -81,14 +93,18 @@ pub struct ConversationDeleted {
     responses((status = 200, description = "Gone.", body = ConversationDeleted))
 )]
 pub async fn delete(
-    SnapshotCall(snapshots, body): SnapshotCall<ConversationFields>,
-) -> ApiResult<Json<ConversationDeleted>> {
-    let deleted = snapshots.delete_conversation(body.required()?).await?;
-    let forks = deleted.forks.iter().map(ToString::to_string).collect();
-    Ok(Json(ConversationDeleted {
-        success: true,
-        deleted: deleted.existed,
-        deleted_snapshots: deleted.snapshots,
-        forks,
-    }))
+    State(service): State<Service>,
+    Call(caller, body): Call<ConversationFields>,
+) -> ApiResult<Response> {
+    once(&service, caller, async move |snapshots| {
+        let deleted = snapshots.delete_conversation(body.required()?).await?;
+        let forks = deleted.forks.iter().map(ToString::to_string).collect();
+        Ok(ConversationDeleted {
+            success: true,
+            deleted: deleted.existed,
+            deleted_snapshots: deleted.snapshots,
+            forks,
+        })
+    })
+    .await
 }

@@ -31,7 +31,7 @@ enum Encoding {
     Base64,
 }
 
-request!(EmbeddingRequest { own: EmbeddingFields, turn: TurnFields } refusing refused::GENERATION, refused::EMBEDDINGS);
+request!(EmbeddingRequest { own: EmbeddingFields, turn: TurnFields } refusing refused::GENERATION, refused::ONE_CHOICE, refused::NO_TRUNCATION, refused::EMBEDDINGS);
 
 /// Embed texts
 ///
@@ -63,7 +63,7 @@ pub async fn create(
     };
     Ok(Json(Embeddings {
         data: vectors.enumerate().map(entry).collect(),
-        heading: Heading::new(&service, "list", &completions[0].rid),
+        heading: Heading::new(&service, "list", &completions[0].rid, completions[0].created),
         usage: Usage::of(&completions),
         report: Report::of_batch(&completions),
     }))

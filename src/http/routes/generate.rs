@@ -34,7 +34,7 @@ request!(GenerateRequest {
     own: GenerateFields,
     logprobs: SglangLogprobFields,
     turn: TurnFields,
-} refusing refused::GENERATION);
+} refusing refused::GENERATION, refused::ONE_CHOICE, refused::NO_TRUNCATION);
 
 /// Continue a text, as SGLang does
 ///
@@ -134,7 +134,7 @@ impl MetaInfo {
             FinishReason::StopToken(token) => Finish::Stop { matched: Matched::Token(*token) },
             FinishReason::StopString(text) => Finish::Stop { matched: Matched::Text(text.clone()) },
             FinishReason::Length => Finish::Length { length: completion_tokens },
-            FinishReason::Aborted => Finish::Abort { message: "generation was paused" },
+            FinishReason::Aborted => Finish::Abort { message: "generation was paused or aborted" },
         };
         Self {
             id: completion.rid.to_string(),

@@ -47,10 +47,11 @@ pub async fn generating(State(control): State<Control>) -> ApiResult<Json<Health
     verdict(control.health_generate().await)
 }
 
+// Generators of clients know no such content type and would warn, so only the words give it.
 /// Metrics for Prometheus
 #[utoipa::path(
     get, path = "/metrics", tag = "Health",
-    responses((status = 200, description = "OpenMetrics text.", body = String, content_type = "application/openmetrics-text"))
+    responses((status = 200, description = "Text, as `application/openmetrics-text`."))
 )]
 pub async fn metrics(State(control): State<Control>) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, Metrics::CONTENT_TYPE)], control.metrics_text().await)

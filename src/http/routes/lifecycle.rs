@@ -1,4 +1,4 @@
-//! Pausing generation and giving memory back, under SGLang's names. Every call may be repeated.
+//! Pausing and aborting generation, and giving memory back, under SGLang's names.
 
 use axum::Json;
 use axum::extract::State;
@@ -7,7 +7,8 @@ use utoipa::ToSchema;
 
 use crate::http::body::{Call, TextOrList};
 use crate::http::error::{ApiError, ApiResult};
-use crate::service::{Control, MemoryTag, PauseMode};
+use crate::http::wire::check::{name, required};
+use crate::service::{Control, MemoryTag, PauseMode, Service};
 
 #[derive(Deserialize, ToSchema)]
 pub struct PauseRequest {
@@ -59,6 +60,28 @@ pub async fn pause(
 pub async fn unpause(State(control): State<Control>) -> ApiResult<Json<Acknowledged>> {
     control.unpause().await?;
     Ok(Json(Acknowledged { status: "ok", message: "generation goes on" }))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct AbortRequest {
+    rid: String,
+}
+
+/// Abort a request
+///
+/// Its reply ends with the finish reason `abort`, and is no part of its conversation. One that has
+/// no slot yet gets 503.
+#[utoipa::path(
+    post, path = "/abort_request", tag = "Generation",
+    request_body(content = AbortRequest, example = json!({"rid": "demo"})),
+    responses((status = 200, description = "It is ending.", body = Acknowledged))
+)]
+pub async fn abort(
+    State(service): State<Service>,
+    Call(caller, body): Call<AbortRequest>,
+) -> ApiResult<Json<Acknowledged>> {
+    service.abort(&caller.tenant, &required("rid", name("rid", Some(body.rid))?)?)?;
+    Ok(Json(Acknowledged { status: "ok", message: "the request is aborted" }))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -11,6 +11,7 @@ pub mod generate;
 pub mod health;
 pub mod info;
 pub mod lifecycle;
+pub mod messages;
 pub mod responses;
 pub mod restore;
 pub mod snapshots;
@@ -18,15 +19,25 @@ pub mod storage;
 pub mod tokenize;
 pub mod transfer;
 
+use std::collections::HashMap;
+use std::str::FromStr;
 use std::sync::Arc;
 
-use axum::extract::{FromRef, FromRequest, Request};
+use axum::Json;
+use axum::extract::{FromRef, FromRequest, FromRequestParts, Path, Request};
+use axum::http::header;
+use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
+use serde::Serialize;
 use serde_json::{Map, Value};
+use tracing::Instrument;
 
+use super::auth::Caller;
 use super::body::{Call, FromFields};
 use super::error::{ApiError, ApiResult};
-use crate::domain::Timestamp;
+use super::wire::check::{name, required};
+use crate::domain::{Error, Timestamp};
 use crate::prompt::Fragment;
 use crate::service::{self, Completion, Control, GenerateRequest, Service, Snapshots};
 
@@ -52,8 +63,57 @@ impl<T: FromFields> FromRequest<Service> for SnapshotCall<T> {
 
     async fn from_request(request: Request, service: &Service) -> ApiResult<Self> {
         let Call(caller, fields) = Call::from_request(request, service).await?;
-        Ok(Self(Snapshots { service: service.clone(), tenant: caller.tenant }, fields))
+        Ok(Self(Snapshots::new(service, caller.tenant), fields))
     }
+}
+
+/// The `id` in a route's path, and its `item_id` if it has one.
+pub struct PathId<T>(pub T, pub String);
+
+impl<T: FromStr<Err = Error>, S: Send + Sync> FromRequestParts<S> for PathId<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
+        let path = Path::<HashMap<String, String>>::from_request_parts(parts, state).await;
+        let Path(mut path) = path.map_err(|error| ApiError::invalid("id", error))?;
+        Ok(Self(
+            required("id", name("id", path.remove("id"))?)?,
+            path.remove("item_id").unwrap_or_default(),
+        ))
+    }
+}
+
+/// Makes a change, or with an idempotency key that has made it gives the first reply again.
+async fn once<T: Serialize, F: Future<Output = ApiResult<T>> + Send + 'static>(
+    service: &Service,
+    caller: Caller,
+    change: impl FnOnce(Snapshots) -> F,
+) -> ApiResult<Response> {
+    match Snapshots::claim(service, caller.tenant, caller.key).await? {
+        (_, Some(first)) => Ok(json_bytes(first)),
+        (snapshots, None) => apply(snapshots, change).await,
+    }
+}
+
+/// With a key, the change runs in a task of its own, so that a caller who leaves finds the reply later.
+async fn apply<T: Serialize, F: Future<Output = ApiResult<T>> + Send + 'static>(
+    snapshots: Snapshots,
+    change: impl FnOnce(Snapshots) -> F,
+) -> ApiResult<Response> {
+    let change = change(snapshots.clone());
+    if !snapshots.is_keyed() {
+        return Ok(Json(change.await?).into_response());
+    }
+    let task = async move {
+        let reply = serde_json::to_vec(&change.await?).expect("a reply is plain data");
+        snapshots.keep_answer(reply.clone()).await;
+        Ok(json_bytes(reply))
+    };
+    tokio::spawn(task.in_current_span()).await.map_err(|_| ApiError::internal())?
+}
+
+fn json_bytes(json: Vec<u8>) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], json).into_response()
 }
 
 async fn complete(service: &Service, request: GenerateRequest) -> ApiResult<Completion> {

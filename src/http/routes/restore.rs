@@ -1,12 +1,13 @@
 //! Restoring a snapshot, alone or to generate from it.
 
-use axum::Json;
+use axum::extract::State;
+use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::SnapshotCall;
-use crate::domain::Vocabulary;
-use crate::http::body::request;
+use super::{apply, json_bytes};
+use crate::domain::{ConversationId, RequestId, Vocabulary};
+use crate::http::body::{Call, request};
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::wire::logprobs::{
     ChatLogprobs, LogprobFields, SglangLogprobFields, SglangLogprobs,
@@ -17,8 +18,8 @@ use crate::http::wire::refused;
 use crate::http::wire::report::{Reuse, finish_reason};
 use crate::http::wire::sampling::SamplingParams;
 use crate::http::wire::tools::ToolChoiceFields;
-use crate::http::wire::turn::{ConversationFields, SelectorFields};
-use crate::service::{self, Completion, Input, Output};
+use crate::http::wire::turn::{ChoiceFields, ConversationFields, GuardFields};
+use crate::service::{self, Completion, Input, Output, Service, Snapshots};
 
 #[derive(Deserialize, ToSchema)]
 struct RestoreFields {
@@ -43,12 +44,12 @@ request!(Continuation { own: ContinuationFields, chat: ChatFields, tools: ToolCh
 
 request!(RestoreRequest {
     conversation: ConversationFields,
-    selector: SelectorFields,
+    choice: ChoiceFields, guard: GuardFields,
     own: RestoreFields,
     continuation: Continuation,
     chat_logprobs: LogprobFields,
     sglang_logprobs: SglangLogprobFields,
-} refusing refused::GENERATION, refused::RESTORE);
+} refusing refused::GENERATION, refused::ONE_CHOICE, refused::NO_TRUNCATION, refused::RESTORE);
 
 impl Continuation {
     fn given_inputs(&self) -> Vec<&'static str> {
@@ -103,39 +104,66 @@ impl Continuation {
     responses((status = 200, description = "The state was loaded.", body = Restored))
 )]
 pub async fn restore(
-    SnapshotCall(snapshots, body): SnapshotCall<RestoreRequest>,
-) -> ApiResult<Json<Restored>> {
-    let (conversation, rid) = body.conversation.names()?;
-    let chat_logprobs = body.chat_logprobs.wanted()?;
-    let continuation = match body.own.create_new_request {
-        Some(true) => {
-            Some(body.continuation.read(chat_logprobs.max(body.sglang_logprobs.wanted()?))?)
+    State(service): State<Service>,
+    Call(caller, body): Call<RestoreRequest>,
+) -> ApiResult<Response> {
+    let (snapshots, first) = Snapshots::claim(&service, caller.tenant, caller.key).await?;
+    if let Some(first) = first {
+        if let (Ok(Staged { conversation_id, state_id, rid }), false) =
+            (serde_json::from_slice(&first), body.own.create_new_request == Some(true))
+        {
+            snapshots.stage_again(conversation_id, state_id.parse()?, &rid).await?;
         }
-        _ => body.continuation.expect_none().map(|()| None)?,
-    };
-    let (selector, rebuild) = (body.selector.selector()?, body.own.rebuild);
-    let request = service::RestoreRequest { rid, conversation, selector, rebuild, continuation };
-    let restored = snapshots.restore(request).await?;
+        return Ok(json_bytes(first));
+    }
+    apply(snapshots, async move |snapshots| {
+        let (conversation, rid) = body.conversation.names()?;
+        let chat_logprobs = body.chat_logprobs.wanted()?;
+        let continuation = match body.own.create_new_request {
+            Some(true) => {
+                Some(body.continuation.read(chat_logprobs.max(body.sglang_logprobs.wanted()?))?)
+            }
+            _ => body.continuation.expect_none().map(|()| None)?,
+        };
+        let (choice, if_state, rebuild) =
+            (body.choice.choice()?, body.guard.state()?, body.own.rebuild);
+        let request =
+            service::RestoreRequest { rid, conversation, choice, if_state, rebuild, continuation };
+        let restored = snapshots.restore(request).await?;
 
-    let snapshot = restored.snapshot;
-    let state_id = restored.head.to_string();
-    let rebuilt = restored.reuse.miss_reason == Some(service::MissReason::Rebuilt);
-    let vocabulary = &snapshots.service.model().vocabulary;
-    let generated =
-        |done| Continued::of(done, vocabulary, chat_logprobs.is_some(), &body.sglang_logprobs);
-    Ok(Json(Restored {
-        success: true,
-        rid: restored.rid.to_string(),
-        place: Place::new(&snapshot.conversation, &snapshot.selector),
-        snapshot_id: snapshot.snapshot_id,
-        state_id,
-        token_count: snapshot.token_count,
-        generated: restored.completion.map(generated).unwrap_or_default(),
-        reuse: restored.reuse.into(),
-        restore_time_ms: restored.restore_time.as_secs_f64() * 1e3,
-        mamba_pool_idx: None,
-        message: format!("{} {}", if rebuilt { "rebuilt" } else { "restored" }, snapshot.selector),
-    }))
+        let snapshot = restored.snapshot;
+        let state_id = restored.head.to_string();
+        let rebuilt = restored.reuse.miss_reason == Some(service::MissReason::Rebuilt);
+        let vocabulary = &snapshots.service.model().vocabulary;
+        let generated =
+            |done| Continued::of(done, vocabulary, chat_logprobs.is_some(), &body.sglang_logprobs);
+        Ok(Restored {
+            success: true,
+            rid: restored.rid.to_string(),
+            place: Place::new(&snapshot.conversation, &snapshot.selector),
+            snapshot_id: snapshot.snapshot_id,
+            state_id,
+            token_count: snapshot.token_count,
+            generated: restored.completion.map(generated).unwrap_or_default(),
+            reuse: restored.reuse.into(),
+            restore_time_ms: restored.restore_time.as_secs_f64() * 1e3,
+            mamba_pool_idx: None,
+            message: format!(
+                "{} {}",
+                if rebuilt { "rebuilt" } else { "restored" },
+                snapshot.selector
+            ),
+        })
+    })
+    .await
+}
+
+/// What a repeat reads of the first reply.
+#[derive(Deserialize)]
+struct Staged {
+    conversation_id: ConversationId,
+    state_id: String,
+    rid: RequestId,
 }
 
 #[derive(Serialize, ToSchema)]

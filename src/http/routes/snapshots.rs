@@ -3,17 +3,23 @@
 use std::time::Duration;
 
 use axum::Json;
+use axum::extract::State;
+use axum::response::Response;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::SnapshotCall;
-use crate::http::body::request;
+use super::{SnapshotCall, once};
+use crate::domain::{ConversationId, MAX_METADATA_BYTES};
+use crate::http::body::{Call, request};
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
-use crate::http::wire::check::{at_most, ensure, name};
-use crate::http::wire::record::{PageFields, Record};
-use crate::http::wire::turn::{ConversationFields, GuardFields, SelectorFields};
-use crate::service::{self};
+use crate::http::wire::check::{at_most, ensure, json_at_most, name};
+use crate::http::wire::record::{PageFields, Record, RecordFields};
+use crate::http::wire::turn::{
+    ChoiceFields, ConversationFields, GuardFields, SelectorFields, StateFields,
+};
+use crate::service::{self, Service};
 
 #[derive(Deserialize, ToSchema)]
 struct SaveFields {
@@ -22,11 +28,15 @@ struct SaveFields {
     /// Delete the snapshot after this long.
     #[schema(exclusive_minimum = 0)]
     ttl_seconds: Option<f64>,
+    /// Any JSON object of up to 4 KiB, which comes back in the record.
+    #[schema(value_type = Option<Object>)]
+    metadata: Option<Map<String, Value>>,
 }
 
 request!(SaveRequest {
     conversation: ConversationFields,
     selector: SelectorFields,
+    state: StateFields,
     guard: GuardFields,
     own: SaveFields
 });
@@ -43,7 +53,7 @@ pub struct Saved {
 
 /// Save a state
 ///
-/// Names the state that `rid` finished with (without one, the conversation's head), and answers
+/// Names the state that `rid` finished with (without one, the `state_id` or the head), and answers
 /// once that is durable. An existing turn or branch is replaced atomically.
 #[utoipa::path(
     post, path = "/save_snapshot", tag = "Snapshots",
@@ -51,44 +61,82 @@ pub struct Saved {
     responses((status = 200, description = "Durable.", body = Saved))
 )]
 pub async fn save(
-    SnapshotCall(snapshots, body): SnapshotCall<SaveRequest>,
-) -> ApiResult<Json<Saved>> {
-    let (conversation, rid) = body.conversation.names()?;
-    let label = body.own.snapshot_id.filter(|label| !label.is_empty());
-    at_most("snapshot_id", label.as_ref().map_or(0, String::len), limits::LABEL_BYTES, "bytes")?;
-    let ttl = body.own.ttl_seconds.map(|seconds| {
-        let ttl = Duration::try_from_secs_f64(seconds).ok().filter(|ttl| !ttl.is_zero());
-        ttl.ok_or_else(|| ApiError::invalid("ttl_seconds", "expected a positive number of seconds"))
-    });
-    let request = service::SaveRequest {
-        rid,
-        conversation,
-        selector: body.selector.selector()?,
-        label,
-        ttl: ttl.transpose()?,
-        if_state: body.guard.state()?,
-    };
-    let saved = snapshots.save(request).await?;
-    let note = if saved.recomputed {
-        "; its few tokens had left memory, and were computed again"
-    } else {
-        ""
-    };
-    let message = format!("saved {}{note}", saved.snapshot.selector);
-    Ok(Json(Saved {
-        success: true,
-        record: saved.snapshot.into(),
-        written_bytes: saved.written_bytes,
-        message,
-    }))
+    State(service): State<Service>,
+    Call(caller, body): Call<SaveRequest>,
+) -> ApiResult<Response> {
+    once(&service, caller, async move |snapshots| {
+        let (conversation, rid) = body.conversation.names()?;
+        let label = body.own.snapshot_id.filter(|label| !label.is_empty());
+        at_most(
+            "snapshot_id",
+            label.as_ref().map_or(0, String::len),
+            limits::LABEL_BYTES,
+            "bytes",
+        )?;
+        let ttl = body.own.ttl_seconds.map(|seconds| {
+            let ttl = Duration::try_from_secs_f64(seconds).ok().filter(|ttl| !ttl.is_zero());
+            ttl.ok_or_else(|| {
+                ApiError::invalid("ttl_seconds", "expected a positive number of seconds")
+            })
+        });
+        json_at_most("metadata", &body.own.metadata, MAX_METADATA_BYTES)?;
+        let (metadata, choice) =
+            (body.own.metadata.map(|it| Value::from(it).to_string()), body.state.choice()?);
+        let is_clear = choice.is_empty() || rid.is_none() || conversation.is_none();
+        ensure(is_clear, "rid", "give this or a `state_id` or `head`, not both")?;
+        let request = service::SaveRequest {
+            rid,
+            choice,
+            metadata,
+            conversation,
+            selector: body.selector.selector()?,
+            label,
+            ttl: ttl.transpose()?,
+            if_state: body.guard.state()?,
+        };
+        let saved = snapshots.save(request).await?;
+        let note = if saved.recomputed {
+            "; only its text was left, and its state was computed again"
+        } else {
+            ""
+        };
+        let message = format!("saved {}{note}", saved.snapshot.selector);
+        Ok(Saved {
+            success: true,
+            record: saved.snapshot.into(),
+            written_bytes: saved.written_bytes,
+            message,
+        })
+    })
+    .await
 }
 
-request!(ListSnapshotsRequest { conversation: ConversationFields, page: PageFields });
+#[derive(Deserialize, ToSchema)]
+struct ForksField {
+    /// Also list the conversations that were forked from this one.
+    forks: Option<bool>,
+}
+
+request!(ListSnapshotsRequest {
+    conversation: ConversationFields,
+    page: PageFields,
+    own: ForksField
+});
+
+#[derive(Serialize, ToSchema)]
+struct Fork {
+    conversation_id: String,
+    /// The `snapshot_id` that it began at, while it still has its first snapshot.
+    parent_snapshot: Option<String>,
+}
 
 #[derive(Serialize, ToSchema)]
 pub struct SnapshotPage {
     success: bool,
     snapshots: Vec<Record>,
+    /// With `forks: true`: the conversations that were forked from this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    forks: Option<Vec<Fork>>,
     /// Null on the last page.
     next_cursor: Option<String>,
 }
@@ -105,12 +153,22 @@ pub async fn list(
     SnapshotCall(snapshots, body): SnapshotCall<ListSnapshotsRequest>,
 ) -> ApiResult<Json<SnapshotPage>> {
     let (limit, cursor) = body.page.page()?;
-    let page = snapshots.list(body.conversation.required()?, limit, cursor).await?;
+    let conversation = body.conversation.required()?;
+    let forks = match body.own.forks {
+        Some(true) => Some(snapshots.forks(conversation.clone()).await?),
+        _ => None,
+    };
+    let fork = |(id, parent_snapshot): (ConversationId, _)| Fork {
+        conversation_id: id.to_string(),
+        parent_snapshot,
+    };
+    let forks = forks.map(|all| all.into_iter().map(fork).collect());
+    let page = snapshots.list(conversation, limit, cursor).await?;
     let snapshots = page.items.into_iter().map(Record::from).collect();
-    Ok(Json(SnapshotPage { success: true, snapshots, next_cursor: page.next_cursor }))
+    Ok(Json(SnapshotPage { success: true, snapshots, forks, next_cursor: page.next_cursor }))
 }
 
-request!(SnapshotInfoRequest { conversation: ConversationFields, selector: SelectorFields });
+request!(SnapshotInfoRequest { conversation: ConversationFields, choice: ChoiceFields });
 
 #[derive(Serialize, ToSchema)]
 pub struct SnapshotInfo {
@@ -118,7 +176,7 @@ pub struct SnapshotInfo {
     metadata: RecordWithTokens,
     /// One of Engram's clients looks here, and not in `metadata`.
     #[serde(flatten)]
-    record: Record,
+    record: RecordFields,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -141,12 +199,12 @@ pub async fn info(
     SnapshotCall(snapshots, body): SnapshotCall<SnapshotInfoRequest>,
 ) -> ApiResult<Json<SnapshotInfo>> {
     let (snapshot, fill_ids) =
-        snapshots.info(body.conversation.required()?, body.selector.selector()?).await?;
+        snapshots.info(body.conversation.required()?, body.choice.choice()?).await?;
     let record = Record::from(snapshot);
     Ok(Json(SnapshotInfo {
         success: true,
         metadata: RecordWithTokens { record: record.clone(), fill_ids },
-        record,
+        record: record.fields,
     }))
 }
 
@@ -160,7 +218,8 @@ struct ForkFields {
 
 request!(ForkRequest {
     conversation: ConversationFields,
-    selector: SelectorFields,
+    choice: ChoiceFields,
+    guard: GuardFields,
     own: ForkFields
 });
 
@@ -179,21 +238,26 @@ pub struct Forked {
     responses((status = 200, description = "The fork's record.", body = Forked))
 )]
 pub async fn fork(
-    SnapshotCall(snapshots, body): SnapshotCall<ForkRequest>,
-) -> ApiResult<Json<Forked>> {
-    let from = body.conversation.required()?;
-    let to = name("to_conversation_id", body.own.to_conversation_id)?;
-    let branch = name("to_branch_name", body.own.to_branch_name)?;
-    let named = to.is_some() || branch.is_some();
-    ensure(named, "to_conversation_id", "this field, or `to_branch_name`, is required")?;
-    let to = to.unwrap_or_else(|| from.clone());
-    let fork = snapshots.fork(from, body.selector.selector()?, to, branch).await?;
-    Ok(Json(Forked { success: true, metadata: fork.into() }))
+    State(service): State<Service>,
+    Call(caller, body): Call<ForkRequest>,
+) -> ApiResult<Response> {
+    once(&service, caller, async move |snapshots| {
+        let from = body.conversation.required()?;
+        let to = name("to_conversation_id", body.own.to_conversation_id)?;
+        let branch = name("to_branch_name", body.own.to_branch_name)?;
+        let named = to.is_some() || branch.is_some();
+        ensure(named, "to_conversation_id", "this field, or `to_branch_name`, is required")?;
+        let to = to.unwrap_or_else(|| from.clone());
+        let fork =
+            snapshots.fork(from, body.choice.choice()?, body.guard.state()?, to, branch).await?;
+        Ok(Forked { success: true, metadata: fork.into() })
+    })
+    .await
 }
 
 request!(DeleteSnapshotRequest {
     conversation: ConversationFields,
-    selector: SelectorFields,
+    choice: ChoiceFields,
     guard: GuardFields
 });
 
@@ -213,12 +277,21 @@ pub struct SnapshotDeleted {
     responses((status = 200, description = "Gone.", body = SnapshotDeleted))
 )]
 pub async fn delete(
-    SnapshotCall(snapshots, body): SnapshotCall<DeleteSnapshotRequest>,
-) -> ApiResult<Json<SnapshotDeleted>> {
-    let conversation = body.conversation.required()?;
-    let problem = "this field, or `branch_name`, is required; /delete_conversation deletes all";
-    let selector = body.selector.selector()?.ok_or(ApiError::invalid("turn_number", problem))?;
-    let message = format!("deleted {selector}");
-    snapshots.delete_snapshot(conversation, selector, body.guard.state()?).await?;
-    Ok(Json(SnapshotDeleted { success: true, deleted: true, message }))
+    State(service): State<Service>,
+    Call(caller, body): Call<DeleteSnapshotRequest>,
+) -> ApiResult<Response> {
+    once(&service, caller, async move |snapshots| {
+        let conversation = body.conversation.required()?;
+        let (choice, problem) = (
+            body.choice.choice()?,
+            "this field, or another selector, is required; /delete_conversation deletes all",
+        );
+        ensure(!choice.is_empty(), "turn_number", problem)?;
+        let message = format!(
+            "deleted {}",
+            snapshots.delete_snapshot(conversation, choice, body.guard.state()?).await?
+        );
+        Ok(SnapshotDeleted { success: true, deleted: true, message })
+    })
+    .await
 }

@@ -1,27 +1,33 @@
 //! Export and import. Both stream, so neither holds a whole file in memory.
 
 use std::io;
+use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::header;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::io::AsyncRead;
-use tokio_util::io::StreamReader;
+use tokio_util::io::{InspectReader, StreamReader};
 use utoipa::ToSchema;
 
-use super::SnapshotCall;
+use super::{SnapshotCall, json_bytes};
 use crate::http::body::{Call, request};
-use crate::http::error::ApiResult;
+use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
 use crate::http::wire::record::Record;
-use crate::http::wire::turn::{ConversationFields, SelectorFields};
-use crate::service::{Service, Snapshots};
+use crate::http::wire::turn::{ChoiceFields, ConversationFields};
+use crate::service::{Service, Snapshots, key_reused};
 
-request!(ExportRequest { conversation: ConversationFields, selector: SelectorFields });
+request!(ExportRequest { conversation: ConversationFields, choice: ChoiceFields });
+
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+#[expect(dead_code, reason = "it is there for the spec")]
+struct Export(Vec<u8>);
 
 /// Export snapshots
 ///
@@ -30,12 +36,12 @@ request!(ExportRequest { conversation: ConversationFields, selector: SelectorFie
 #[utoipa::path(
     method(get, post), path = "/export_snapshot", tag = "Snapshots",
     request_body(content = ExportRequest, example = json!({"conversation_id": "demo"})),
-    responses((status = 200, description = "A self-contained file.", content_type = "application/octet-stream"))
+    responses((status = 200, description = "A self-contained file.", body = Export, content_type = "application/octet-stream"))
 )]
 pub async fn export(
     SnapshotCall(snapshots, body): SnapshotCall<ExportRequest>,
 ) -> ApiResult<impl IntoResponse> {
-    let bytes = snapshots.export(body.conversation.required()?, body.selector.selector()?).await?;
+    let bytes = snapshots.export(body.conversation.required()?, body.choice.choice()?).await?;
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], Body::from_stream(bytes)))
 }
 
@@ -51,18 +57,31 @@ pub struct Imported {
 #[utoipa::path(
     post, path = "/import_snapshot", tag = "Snapshots",
     params(("conversation_id" = Option<String>, Query, description = "The conversation to fill. Absent: the file's own.")),
-    request_body(description = "The bytes of an export.", content_type = "application/octet-stream"),
+    request_body(content = Export, description = "The bytes of an export.", content_type = "application/octet-stream"),
     responses((status = 200, description = "Durable.", body = Imported))
 )]
-pub async fn import(State(service): State<Service>, request: Request) -> ApiResult<Json<Imported>> {
+pub async fn import(State(service): State<Service>, request: Request) -> ApiResult<Response> {
     let (parts, body) = request.into_parts();
     let Call(caller, query) = Call::<ConversationFields>::from_query(&parts)?;
-    let snapshots = Snapshots { service, tenant: caller.tenant };
-    let imported = snapshots.import(query.optional()?, reader(body)).await?;
-    Ok(Json(Imported {
-        success: true,
-        snapshots: imported.into_iter().map(Record::from).collect(),
-    }))
+    let (snapshots, first) = Snapshots::claim(&service, caller.tenant, caller.key).await?;
+    let hash = Arc::new(Mutex::new(blake3::Hasher::new()));
+    let hasher = hash.clone();
+    let mut body =
+        InspectReader::new(reader(body), move |bytes: &[u8]| _ = hasher.lock().update(bytes));
+    // The file is known only once it has been read, so its hash is kept in front of the reply.
+    if let Some(first) = first {
+        let broken = |error| ApiError::invalid("body", error);
+        tokio::io::copy(&mut body, &mut tokio::io::sink()).await.map_err(broken)?;
+        let reply = first.strip_prefix(hash.lock().finalize().as_bytes()).ok_or_else(key_reused)?;
+        return Ok(json_bytes(reply.to_vec()));
+    }
+    let imported = snapshots.import(query.optional()?, body).await?;
+    let imported =
+        Imported { success: true, snapshots: imported.into_iter().map(Record::from).collect() };
+    let (reply, hash) =
+        (serde_json::to_vec(&imported).expect("a reply is plain data"), hash.lock().finalize());
+    snapshots.keep_answer([hash.as_bytes(), &reply[..]].concat()).await;
+    Ok(json_bytes(reply))
 }
 
 fn reader(body: Body) -> impl AsyncRead + Send + Unpin {

@@ -2,14 +2,19 @@
 //! table (keys, failures, other names, queries) is added here, once.
 
 mod failures;
+mod shapes;
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};
-use utoipa::PartialSchema;
+use utoipa::ToSchema;
+use utoipa::openapi::{RefOr, Schema};
 
 use super::auth::Level;
 use super::error::{Failure, OpenAiFailure};
+use super::limits;
 use super::table::Route;
+use super::wire::messages::ContentPart;
+use super::wire::tools::ChosenTool;
 
 const DESCRIPTION: &str = "A language-model server that saves, restores and branches conversation state. \
     A body is JSON whatever its content type; unknown fields are ignored, `null` means absent, \"2\" is as good as 2, \
@@ -18,22 +23,17 @@ const DESCRIPTION: &str = "A language-model server that saves, restores and bran
     A wrong method gets 405 (`invalid_request`), and headers past their limit a 431 without a body.";
 
 /// What a server replied to each route's example, with long lists cut short. A test compares their
-/// fields with today's.
+/// fields with today's. A key is a path, or "method path" where the methods differ.
 const REPLIES: &str = include_str!("replies.json");
 
 pub fn document(routes: &[Route]) -> String {
-    let mut schemas = Map::from_iter([
-        ("Failure".to_owned(), plain(&Failure::schema())),
-        ("OpenAiFailure".to_owned(), plain(&OpenAiFailure::schema())),
-    ]);
-    schemas.extend(
-        routes
-            .iter()
-            .flat_map(|route| &route.schemas)
-            .map(|(name, schema)| (name.clone(), plain(schema))),
-    );
-    schemas.values_mut().for_each(mend_optional_groups);
-    schemas.sort_keys();
+    let mut named: Vec<_> = routes.iter().flat_map(|route| route.schemas.clone()).collect();
+    add_schema::<Failure>(&mut named);
+    add_schema::<OpenAiFailure>(&mut named);
+    // utoipa does not list a type that only a generic field has.
+    add_schema::<ChosenTool>(&mut named);
+    add_schema::<ContentPart>(&mut named);
+    let schemas: Map<_, _> = named.into_iter().map(|(name, it)| (name, plain(&it))).collect();
 
     let replies: Value = serde_json::from_str(REPLIES).expect("the examples are JSON");
     let mut paths = Map::new();
@@ -51,7 +51,18 @@ pub fn document(routes: &[Route]) -> String {
                 if method == "get" {
                     move_body_to_query(operation, &schemas);
                 }
-                if let Some(reply) = reply {
+                if route.is_keyed && method != "get" {
+                    let description =
+                        "A repeat with this key takes effect once, and gets the first reply.";
+                    let schema =
+                        json!({"type": "string", "minLength": 1, "maxLength": limits::KEY_BYTES});
+                    add_parameter(
+                        operation,
+                        json!({"name": "Idempotency-Key", "in": "header", "description": description, "schema": schema}),
+                    );
+                }
+                let own = format!("{method} {}", route.paths[0]);
+                if let Some(reply) = replies.get(own).or(reply) {
                     operation["responses"]["200"]["content"]["application/json"]["example"] =
                         reply.clone();
                 }
@@ -62,6 +73,8 @@ pub fn document(routes: &[Route]) -> String {
         }
     }
     responses.sort_keys();
+    let (mut paths, mut responses) = (Value::from(paths), Value::from(responses));
+    let schemas = shapes::simplify(schemas, [&mut paths, &mut responses]);
 
     let document = json!({
         "openapi": "3.1.0",
@@ -89,22 +102,9 @@ fn plain(part: &impl Serialize) -> Value {
     serde_json::to_value(part).expect("a spec is plain data")
 }
 
-/// utoipa writes a flattened `Option` as "these fields, or null". It means "these fields, or none".
-fn mend_optional_groups(schema: &mut Value) {
-    match schema {
-        Value::Array(items) => items.iter_mut().for_each(mend_optional_groups),
-        Value::Object(keywords) => {
-            for group in
-                keywords.get_mut("allOf").and_then(Value::as_array_mut).into_iter().flatten()
-            {
-                if group["oneOf"][1]["type"] == "null" {
-                    *group = json!({"anyOf": [group["oneOf"][0], {}]});
-                }
-            }
-            keywords.values_mut().for_each(mend_optional_groups);
-        }
-        _ => {}
-    }
+fn add_schema<T: ToSchema>(named: &mut Vec<(String, RefOr<Schema>)>) {
+    named.push((T::name().into_owned(), T::schema()));
+    T::schemas(named);
 }
 
 fn add_parameter(operation: &mut Value, parameter: Value) {
@@ -121,7 +121,7 @@ fn move_body_to_query(operation: &mut Value, schemas: &Map<String, Value>) {
         return;
     };
     let content = &body["content"]["application/json"];
-    let name = content["schema"]["$ref"].as_str().and_then(|path| path.rsplit('/').next());
+    let name = shapes::referred(&content["schema"]);
     let request = &schemas[name.expect("a request body is a named schema")];
     for (name, schema) in request["properties"].as_object().into_iter().flatten() {
         let mut parameter = json!({"name": name, "in": "query", "schema": schema});
@@ -141,6 +141,7 @@ fn add_level(operation: &mut Value, level: Level) {
             "Takes the API key or a tenant's. `history: \"append\"` takes the admin key or a \
              tenant's instead, unless a restore is staged.",
         ),
+        Level::Any => (&["api_key", "tenant_key", "admin_key"], "Takes any key."),
         Level::Settings => (&["api_key"], "Takes the API key, and no tenant's."),
         Level::Snapshot => (&["admin_key", "tenant_key"], "Takes the admin key or a tenant's."),
         Level::Operator => (&["admin_key"], "Takes the admin key, and no tenant's."),
@@ -149,7 +150,7 @@ fn add_level(operation: &mut Value, level: Level) {
     operation["description"] = format!("{own}\n\n{who}").trim_start().into();
     operation["security"] = keys.iter().map(|&key| json!({key: []})).collect();
     operation["x-auth-level"] = <&str>::from(level).into();
-    if matches!(level, Level::Generation | Level::Snapshot) {
+    if matches!(level, Level::Generation | Level::Any | Level::Snapshot) {
         let description = "With the admin key: the tenant to act for. Also a field of the body.";
         let parameter = json!({"name": "tenant", "in": "query", "description": description, "schema": {"type": "string"}});
         add_parameter(operation, parameter);
@@ -202,6 +203,19 @@ mod tests {
         for reference in references {
             assert!(spec.pointer(reference).is_some(), "{reference} is missing");
         }
+    }
+
+    #[test]
+    fn every_object_has_a_plain_name_and_its_own_fields() {
+        let mut spec: Value = serde_json::from_str(&document(&routes())).unwrap();
+        for (name, schema) in spec["components"]["schemas"].as_object_mut().unwrap() {
+            assert!(name.chars().all(char::is_alphanumeric), "{name}");
+            schema.as_object_mut().unwrap().remove("type");
+        }
+        shapes::each_schema(&mut spec, &mut |schema| {
+            let is_inline = schema["type"] == "object" && schema.get("properties").is_some();
+            assert!(!is_inline && schema.get("allOf").is_none(), "{schema}");
+        });
     }
 
     #[test]

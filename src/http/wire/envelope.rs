@@ -29,8 +29,13 @@ pub struct Envelope<Choice> {
 }
 
 impl Heading {
-    pub fn new(service: &Service, object: &'static str, rid: &RequestId) -> Self {
-        let created = unix_seconds(Timestamp::now());
+    pub fn new(
+        service: &Service,
+        object: &'static str,
+        rid: &RequestId,
+        created: Timestamp,
+    ) -> Self {
+        let created = unix_seconds(created);
         Self { id: rid.to_string(), object, created, model: service.model().served_name.clone() }
     }
 
@@ -51,11 +56,11 @@ impl Heading {
         frame(&Envelope { heading: self.clone(), choices: vec![choice], usage: None, report: None })
     }
 
-    /// The chunk with the finish reason, and the one with the usage. Either may be the last that a
-    /// client looks at, so both carry the report.
-    pub fn closing(
+    /// Each choice's chunk with its finish reason, and the one with the usage. Any may be the last
+    /// that a client looks at, so all carry the report.
+    pub fn closing<C: Serialize>(
         &self,
-        choice: impl Serialize,
+        choice: impl Fn(u32, &Completion) -> C,
         completion: &Completion,
         include_usage: bool,
     ) -> Vec<Frame> {
@@ -67,7 +72,9 @@ impl Heading {
                 report: Some(Report::of(completion)),
             })
         };
-        let mut frames = vec![chunk(vec![choice], None)];
+        let each = (0..).zip(completion.choices());
+        let mut frames: Vec<_> =
+            each.map(|(index, it)| chunk(vec![choice(index, it)], None)).collect();
         frames.extend(include_usage.then(|| chunk(Vec::new(), Some(Usage::of([completion])))));
         frames
     }

@@ -164,6 +164,27 @@ pub fn arguments_text(arguments: Option<Value>) -> String {
     }
 }
 
+/// A message as it can be sent again.
+#[derive(Serialize, ToSchema)]
+pub struct StoredMessage {
+    #[serde(flatten)]
+    body: AssistantMessage,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_call_id: Option<String>,
+}
+
+impl From<Message> for StoredMessage {
+    fn from(mut message: Message) -> Self {
+        Self {
+            name: message.name.take(),
+            tool_call_id: message.tool_call_id.take(),
+            body: message.into(),
+        }
+    }
+}
+
 #[derive(Serialize, ToSchema)]
 pub struct AssistantMessage {
     role: &'static str,
@@ -197,7 +218,7 @@ impl From<Message> for AssistantMessage {
             function: CalledFunction { name, arguments },
         };
         Self {
-            role: "assistant",
+            role: message.role.into(),
             content: (!message.content.is_empty() || message.tool_calls.is_empty())
                 .then_some(message.content),
             reasoning_content: message.reasoning,

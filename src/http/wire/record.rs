@@ -1,6 +1,7 @@
 //! A snapshot as it is listed, and the paging of lists.
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::check::within;
@@ -9,7 +10,25 @@ use crate::http::error::ApiResult;
 use crate::http::limits;
 
 #[derive(Clone, Serialize, ToSchema)]
+#[schema(as = SnapshotRecord)]
 pub struct Record {
+    #[serde(flatten)]
+    pub fields: RecordFields,
+    /// What its save was given.
+    #[schema(value_type = Option<Object>)]
+    metadata: Option<Value>,
+}
+
+impl From<Snapshot> for Record {
+    fn from(snapshot: Snapshot) -> Self {
+        let metadata = snapshot.metadata.as_ref().and_then(|json| serde_json::from_str(json).ok());
+        Self { fields: snapshot.into(), metadata }
+    }
+}
+
+/// All of a record but its `metadata`, under which name some replies have the record itself.
+#[derive(Clone, Serialize, ToSchema)]
+pub struct RecordFields {
     snapshot_id: String,
     state_id: String,
     #[serde(flatten)]
@@ -21,9 +40,11 @@ pub struct Record {
     expires_at: Option<String>,
     /// A caller's save, which policy never replaces or removes.
     saved: bool,
+    /// Its state is the conversation's head.
+    head: bool,
+
     token_count: u32,
     model_name: String,
-    #[schema(inline)]
     layer_config: LayerConfig,
     /// The `snapshot_id` that this one continues or was forked from.
     parent_snapshot: Option<String>,
@@ -58,7 +79,7 @@ impl Place {
     }
 }
 
-impl From<Snapshot> for Record {
+impl From<Snapshot> for RecordFields {
     fn from(snapshot: Snapshot) -> Self {
         Self {
             place: Place::new(&snapshot.conversation, &snapshot.selector),
@@ -68,6 +89,7 @@ impl From<Snapshot> for Record {
             created_at: rfc3339(snapshot.created),
             expires_at: snapshot.expires.map(rfc3339),
             saved: snapshot.saved,
+            head: snapshot.head,
             token_count: snapshot.token_count,
             model_name: snapshot.model_name,
             layer_config: LayerConfig { layout: snapshot.layout },

@@ -23,11 +23,7 @@ const fn refuse(
 const LEAVE_OUT: &str = "leave it out";
 
 pub const GENERATION: &[Refusal] = &[
-    refuse(
-        &["n", "best_of"],
-        "1",
-        "send one request for each choice; they share the prompt's state",
-    ),
+    refuse(&["best_of"], "1", "use `n`, and choose among the replies"),
     refuse(
         &["echo", "prompt_logprobs", "token_ids_logprob"],
         "false",
@@ -86,12 +82,19 @@ pub const GENERATION: &[Refusal] = &[
     refuse(&["truncate_prompt_tokens"], "null", "shorten the prompt"),
 ];
 
+pub const ONE_CHOICE: &[Refusal] =
+    &[refuse(&["n"], "1", "send one request for each choice; they share the prompt's state")];
+
+pub const NO_TRUNCATION: &[Refusal] =
+    &[refuse(&["truncation"], "\"disabled\"", "shorten the prompt, or send it as a chat")];
+
 pub const RESPONSES: &[Refusal] = &[
     refuse(&["background"], "false", "stream the response instead"),
-    refuse(&["conversation"], "null", "use `previous_response_id`"),
     refuse(&["prompt"], "null", "send `instructions` and `input`"),
-    refuse(&["truncation"], "\"disabled\"", "shorten the input"),
 ];
+
+pub const RETRIEVE: &[Refusal] =
+    &[refuse(&["stream"], "false", "repeat the request with its `Idempotency-Key`")];
 
 pub const EMBEDDINGS: &[Refusal] =
     &[refuse(&["dimensions"], "null", "an embedding has the model's own width")];

@@ -16,6 +16,9 @@ pub struct Report {
     state_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     turn_number: Option<u32>,
+    /// With `truncation: "auto"`: how many of the oldest messages the prompt left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    truncated_messages: Option<u32>,
 }
 
 impl Report {
@@ -26,6 +29,7 @@ impl Report {
             conversation_id: turn.map(|turn| turn.conversation.to_string()),
             state_id: turn.map(|turn| turn.state_id.to_string()),
             turn_number: turn.map(|turn| turn.turn_number),
+            truncated_messages: completion.truncated,
         }
     }
 
@@ -44,7 +48,13 @@ impl Report {
                 history: sum.history,
             }
         })?;
-        Some(Self { reuse: reuse.into(), conversation_id: None, state_id: None, turn_number: None })
+        Some(Self {
+            reuse: reuse.into(),
+            conversation_id: None,
+            state_id: None,
+            turn_number: None,
+            truncated_messages: None,
+        })
     }
 }
 
@@ -95,7 +105,8 @@ impl Usage {
         let (mut prompt_tokens, mut completion_tokens, mut cached_tokens) = (0, 0, 0);
         for completion in completions {
             prompt_tokens += completion.prompt_tokens;
-            completion_tokens += completion.output_ids.len() as u32;
+            completion_tokens +=
+                completion.choices().map(|it| it.output_ids.len() as u32).sum::<u32>();
             cached_tokens += completion.reuse.reused_tokens;
         }
         Self {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
@@ -162,6 +162,39 @@ fn format(
         }
     };
     FormatKind::JsonSchema.with("json_schema", Some(schema))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct ChoicesField {
+    /// How many replies. The prompt is computed once, and the first is the conversation's turn.
+    #[schema(minimum = 1, maximum = 128, default = 1)]
+    n: Option<u32>,
+}
+
+impl ChoicesField {
+    pub fn others(&self) -> ApiResult<u32> {
+        Ok(within("n", self.n, 1..=limits::CHOICES)?.map_or(0, |n| n - 1))
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct TruncationField {
+    /// `auto` leaves the oldest turns out of a prompt that would not fit. What is stored stays whole.
+    truncation: Option<Truncation>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Truncation {
+    Auto,
+    #[default]
+    Disabled,
+}
+
+impl TruncationField {
+    pub fn is_auto(&self) -> bool {
+        self.truncation == Some(Truncation::Auto)
+    }
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -52,9 +52,8 @@ pub struct ToolChoiceFields {
 }
 
 #[derive(Deserialize, ToSchema)]
-struct ChosenTool {
+pub struct ChosenTool {
     r#type: Option<String>,
-    #[schema(inline)]
     function: Option<ChosenFunction>,
     /// Where the Responses API names the function.
     name: Option<String>,

@@ -3,8 +3,8 @@
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use super::check::{at_most, name};
-use crate::domain::{ConversationId, RequestId, Selector, StateId};
+use super::check::{at_most, ensure, name};
+use crate::domain::{Choice, ConversationId, RequestId, Selector, StateId};
 use crate::http::auth::Caller;
 use crate::http::body::request;
 use crate::http::error::{ApiError, ApiResult};
@@ -54,6 +54,45 @@ impl SelectorFields {
 }
 
 #[derive(Deserialize, ToSchema)]
+pub struct StateFields {
+    /// Selects a state of the conversation by the id that a reply or a record gave.
+    state_id: Option<String>,
+    /// True selects the conversation's head.
+    head: Option<bool>,
+}
+
+impl StateFields {
+    pub fn choice(self) -> ApiResult<Choice> {
+        Ok(Choice {
+            state: name("state_id", self.state_id)?,
+            head: self.head == Some(true),
+            ..Choice::default()
+        })
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+struct SnapshotIdField {
+    /// Selects a snapshot by its label, or by the id that its record has.
+    snapshot_id: Option<String>,
+}
+
+request!(ChoiceFields { selector: SelectorFields, state: StateFields, id: SnapshotIdField });
+
+impl ChoiceFields {
+    pub fn choice(self) -> ApiResult<Choice> {
+        let snapshot_id = self.id.snapshot_id.filter(|id| !id.is_empty());
+        at_most(
+            "snapshot_id",
+            snapshot_id.as_ref().map_or(0, String::len),
+            limits::LABEL_BYTES,
+            "bytes",
+        )?;
+        Ok(Choice { selector: self.selector.selector()?, snapshot_id, ..self.state.choice()? })
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
 pub struct GuardFields {
     /// Fail with 409 unless the state acted on is this `state_id`.
     if_state: Option<String>,
@@ -96,7 +135,7 @@ enum ReuseMode {
 
 request!(TurnFields {
     conversation: ConversationFields,
-    selector: SelectorFields,
+    choice: ChoiceFields,
     guard: GuardFields,
     reuse: ReuseFields
 });
@@ -116,9 +155,17 @@ impl TurnFields {
             limits::LABEL_BYTES,
             "bytes",
         )?;
+        let mut follows = self.choice.choice()?;
+        let selector = follows.selector.take();
+        ensure(
+            conversation.is_some() || follows.is_empty(),
+            "conversation_id",
+            "a `snapshot_id`, a `state_id` or the `head` is chosen within one",
+        )?;
         let turn = TurnOptions {
             conversation,
-            selector: self.selector.selector()?,
+            selector,
+            follows,
             history: history.map(|mode| match mode {
                 HistoryMode::Full => History::Full,
                 HistoryMode::Append => History::Append,
@@ -134,6 +181,14 @@ impl TurnFields {
             Some(ReuseMode::Require) => ReusePolicy::Require,
         };
         let caching = Caching { salt: cache_salt, reuse, store_nothing: store == Some(false) };
-        Ok(GenerateRequest { tenant: caller.tenant, rid, input, output, turn, caching })
+        Ok(GenerateRequest {
+            tenant: caller.tenant,
+            rid,
+            input,
+            output,
+            turn,
+            caching,
+            key: caller.key,
+        })
     }
 }

@@ -6,7 +6,7 @@ use std::mem;
 use crate::domain::{Chat, Message, Role, ToolCall};
 use crate::prompt::dialect::{is_short_id, short_id};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Fragment {
     Content(String),
     Reasoning(String),

@@ -32,7 +32,7 @@ impl Admission {
                 Err(refusal) => outcome = Err(refusal),
                 Ok(()) if shared.in_flight < limit => {
                     shared.in_flight += 1;
-                    outcome = Ok(shared.abort.clone());
+                    outcome = Ok(shared.abort.child_token());
                 }
                 Ok(()) => {}
             }

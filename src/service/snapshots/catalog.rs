@@ -1,11 +1,16 @@
 //! The snapshot operations that need no slot: they go to the store, off the async threads.
 
+use std::sync::Arc;
+
 use crate::domain::{
-    BranchName, ConversationId, Error, ErrorKind, RequestId, Result, Selector, Snapshot, StateId,
-    Tenant, Tier, Token, Usage,
+    BranchName, Choice, ConversationId, Error, ErrorKind, RequestId, Result, Selector, Snapshot,
+    StateId, Tenant, Tier, Token, Usage,
 };
-use crate::service::{Service, blocking};
-use crate::store::{ConversationSummary, Deleted, Listing, PinnedState, TenantStore, Verified};
+use crate::service::turn::{KeyedCall, Ticket, mint};
+use crate::service::{IdempotencyKey, Service, blocking};
+use crate::store::{
+    Claim, ConversationSummary, Deleted, Listing, PinnedState, TenantStore, Verified,
+};
 
 pub struct Stats {
     pub usage: Usage,
@@ -14,9 +19,12 @@ pub struct Stats {
 }
 
 /// One tenant's snapshots.
+#[derive(Clone)]
 pub struct Snapshots {
     pub service: Service,
     pub tenant: Tenant,
+    /// The idempotency key of the call that is in progress.
+    pub(super) keyed: Option<Arc<KeyedCall>>,
 }
 
 pub fn unnamed() -> Error {
@@ -24,11 +32,52 @@ pub fn unnamed() -> Error {
 }
 
 impl Snapshots {
+    pub fn new(service: &Service, tenant: Tenant) -> Self {
+        Self { service: service.clone(), tenant, keyed: None }
+    }
+
+    /// With a key, the call's change applies once. Gives the first call's reply too, if that was kept.
+    pub async fn claim(
+        service: &Service,
+        tenant: Tenant,
+        key: Option<IdempotencyKey>,
+    ) -> Result<(Self, Option<Vec<u8>>)> {
+        let Some(key) = key else { return Ok((Self::new(service, tenant), None)) };
+        let keyed = KeyedCall::begin(service, &tenant, key).await?;
+        let first =
+            if let Claim::Answered(reply) = &keyed.claim { Some(reply.clone()) } else { None };
+        Ok((Self { keyed: Some(keyed), ..Self::new(service, tenant) }, first))
+    }
+
+    pub fn is_keyed(&self) -> bool {
+        self.keyed.is_some()
+    }
+
+    /// Keeps the reply for repeats of this call. The change stands even if that fails, and its
+    /// marker then keeps a repeat from making it again.
+    pub async fn keep_answer(&self, reply: Vec<u8>) {
+        let Some(keyed) = self.keyed.clone() else { return };
+        if let Err(error) =
+            self.in_store(move |store| store.keep_answer(&keyed.attempt, &reply)).await
+        {
+            tracing::warn!(%error, "the reply to a call with an idempotency key is not kept");
+        }
+    }
+
+    /// Admits the part of this call that needs a slot.
+    pub(super) fn admit(&self) -> Result<Ticket> {
+        Ok(Ticket {
+            keyed: self.keyed.clone(),
+            ..Ticket::admit(&self.service, &self.tenant, mint(""))?
+        })
+    }
+
     pub(super) async fn in_store<T: Send + 'static>(
         &self,
         work: impl FnOnce(TenantStore) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let store = self.service.builtin.store(&self.tenant)?;
+        let store = self.keyed.as_ref().map_or(store.clone(), |it| store.keyed(&it.attempt));
         let permit = self.service.store_calls.clone().acquire_owned().await;
         blocking(move || (work(store), permit).0).await
     }
@@ -46,18 +95,18 @@ impl Snapshots {
     pub(super) async fn pin(
         &self,
         conversation: ConversationId,
-        selector: Option<Selector>,
+        choice: Choice,
     ) -> Result<(Snapshot, PinnedState)> {
-        self.in_store(move |store| store.snapshot(&conversation, selector.as_ref())).await
+        self.in_store(move |store| store.snapshot(&conversation, &choice)).await
     }
 
     /// A record, and every token of its state.
     pub async fn info(
         &self,
         conversation: ConversationId,
-        selector: Option<Selector>,
+        choice: Choice,
     ) -> Result<(Snapshot, Vec<Token>)> {
-        let (mut snapshot, state) = self.pin(conversation, selector).await?;
+        let (mut snapshot, state) = self.pin(conversation, choice).await?;
         self.locate(std::slice::from_mut(&mut snapshot));
         Ok((snapshot, state.transcript.tokens.clone()))
     }
@@ -77,30 +126,45 @@ impl Snapshots {
 
     pub async fn conversations(
         &self,
+        prefix: String,
         limit: usize,
         cursor: Option<String>,
     ) -> Result<Listing<ConversationSummary>> {
-        self.in_store(move |store| store.conversations(limit, cursor.as_deref())).await
+        self.in_store(move |store| store.conversations(&prefix, limit, cursor.as_deref())).await
+    }
+
+    pub async fn forks(&self, of: ConversationId) -> Result<Vec<(ConversationId, Option<String>)>> {
+        self.in_store(move |store| store.forks(&of)).await
     }
 
     pub async fn fork(
         &self,
         from: ConversationId,
-        selector: Option<Selector>,
+        choice: Choice,
+        if_state: Option<StateId>,
         to: ConversationId,
         branch: Option<BranchName>,
     ) -> Result<Snapshot> {
-        let _whole = self.make_whole(&from, selector.clone()).await?;
-        self.in_store(move |store| store.fork(&from, selector.as_ref(), &to, branch.as_ref())).await
+        let whole = self.make_whole(&from, choice.clone()).await?;
+        let guarded = Choice { state: if_state, ..choice.clone() };
+        if let Some(expected) = if_state
+            && self.pin(from.clone(), guarded).await.ok().is_none_or(|it| it.1.id != whole.id)
+        {
+            return Err(ErrorKind::Conflict.because(format!(
+                "`if_state` is {expected}, but the snapshot's state is {}",
+                whole.id
+            )));
+        }
+        self.in_store(move |store| store.fork(&from, &choice, &to, branch.as_ref())).await
     }
 
     pub async fn delete_snapshot(
         &self,
         conversation: ConversationId,
-        selector: Selector,
+        choice: Choice,
         if_state: Option<StateId>,
-    ) -> Result<()> {
-        self.delete(move |store| store.delete_snapshot(&conversation, &selector, if_state)).await
+    ) -> Result<Selector> {
+        self.delete(move |store| store.delete_snapshot(&conversation, &choice, if_state)).await
     }
 
     pub async fn delete_conversation(&self, conversation: ConversationId) -> Result<Deleted> {

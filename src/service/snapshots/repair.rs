@@ -2,7 +2,7 @@
 //! pieces of a turn which has lost them computes them again first.
 
 use super::catalog::Snapshots;
-use crate::domain::{ConversationId, ErrorKind, Result, Selector};
+use crate::domain::{Choice, ConversationId, ErrorKind, Result};
 use crate::service::ReuseReport;
 use crate::service::turn::{Request, Ticket, mint, start};
 use crate::store::PinnedState;
@@ -28,9 +28,9 @@ impl Snapshots {
     pub(super) async fn make_whole(
         &self,
         conversation: &ConversationId,
-        selector: Option<Selector>,
+        choice: Choice,
     ) -> Result<PinnedState> {
-        let (_, state) = self.pin(conversation.clone(), selector).await?;
+        let (_, state) = self.pin(conversation.clone(), choice).await?;
         if state.is_text_only() { Ok(self.repair(conversation, state).await?.0) } else { Ok(state) }
     }
 }

@@ -4,14 +4,15 @@
 use std::time::Duration;
 
 use super::catalog::{Snapshots, unnamed};
-use crate::domain::{ConversationId, ErrorKind, RequestId, Result, Selector, Snapshot, StateId};
-use crate::service::turn::{Request, Ticket, load, mint, plan_and_acquire, start};
+use crate::domain::{Choice, ConversationId, ErrorKind, RequestId, Result, Snapshot, StateId};
+use crate::service::turn::{Request, load, mint, plan_and_acquire, start};
 use crate::service::{Completion, Input, MissReason, Output, ReuseReport, joined};
 
 pub struct RestoreRequest {
     pub rid: Option<RequestId>,
     pub conversation: Option<ConversationId>,
-    pub selector: Option<Selector>,
+    pub choice: Choice,
+    pub if_state: Option<StateId>,
     pub rebuild: Option<bool>,
     /// What to add to the snapshot, and what to generate after it.
     pub continuation: Option<(Input, Output)>,
@@ -29,15 +30,39 @@ pub struct Restored {
 }
 
 impl Snapshots {
-    pub async fn restore(&self, request: RestoreRequest) -> Result<Restored> {
-        let RestoreRequest { rid, conversation, selector, rebuild, continuation } = request;
-        let conversation = conversation.or(rid.as_ref().map(Into::into)).ok_or_else(unnamed)?;
-        let ticket = Ticket::admit(&self.service, &self.tenant, mint(""))?;
-        let began = ticket.arrived;
-        // The snapshot is chosen after the wait, so it is none that was deleted meanwhile.
-        let mut lock = Some(ticket.admitted.unless_aborted(ticket.lock(&conversation)).await?);
-        let (mut snapshot, mut state) = self.pin(conversation.clone(), selector).await?;
+    /// A restart or another replica knows nothing of what a restore staged, and its repeat must.
+    pub async fn stage_again(
+        &self,
+        id: ConversationId,
+        head: StateId,
+        rid: &RequestId,
+    ) -> Result<()> {
+        let (conversation, choice) = (id.clone(), Choice { state: Some(head), ..Choice::HEAD });
+        match self.pin(id, choice).await {
+            Ok(_) => self.service.registry.stage(&self.tenant, &conversation, rid),
+            Err(error) if error.kind == ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
 
+    pub async fn restore(&self, request: RestoreRequest) -> Result<Restored> {
+        let RestoreRequest { rid, conversation, choice, if_state, rebuild, continuation } = request;
+        let conversation = conversation.or(rid.as_ref().map(Into::into)).ok_or_else(unnamed)?;
+        let (ticket, id) = (self.admit()?, conversation.clone());
+        let is_repeat =
+            self.keyed.is_some() && self.in_store(move |store| store.was_changed(&id)).await?;
+        let (began, if_state) = (ticket.arrived, if_state.filter(|_| !is_repeat));
+        let take_lock = async || -> Result<_> {
+            let mut lock = ticket.admitted.unless_aborted(ticket.lock(&conversation)).await?;
+            if let Some(turn) = lock.turn.as_mut().filter(|_| if_state.is_some()) {
+                turn.hold_head(if_state)?;
+            }
+            Ok(Some(lock))
+        };
+        // The snapshot is chosen after the wait, so it is none that was deleted meanwhile.
+        let mut lock = take_lock().await?;
+        let (mut snapshot, mut state) = self.pin(conversation.clone(), choice).await?;
         if let Some((input, output)) = continuation {
             let (id, output) = (conversation, Box::new(output));
             let request = Request::Continue { id, state, input, output, rebuild };
@@ -54,10 +79,10 @@ impl Snapshots {
         let mut repaired = None;
         if state.is_text_only() && state.fingerprint == self.service.model().fingerprint {
             drop(lock);
-            let (_whole, cost) = self.repair(&conversation, state).await?;
+            let (whole, cost) = self.repair(&conversation, state).await?;
             repaired = Some(ReuseReport { miss_reason: Some(MissReason::Evicted), ..cost });
-            lock = Some(ticket.admitted.unless_aborted(ticket.lock(&conversation)).await?);
-            (snapshot, state) = self.pin(conversation.clone(), Some(snapshot.selector)).await?;
+            lock = take_lock().await?;
+            (snapshot.state, state) = (whole.id, whole);
         }
         let request = Request::Load(conversation.clone(), state.clone());
         let acquire = plan_and_acquire(&ticket, request, &mut lock);
@@ -67,7 +92,8 @@ impl Snapshots {
                     && rebuild.unwrap_or(self.service.config.rebuild_stale_state) =>
             {
                 let request = Request::Recompute(Some(conversation.clone()), state.state());
-                let rebuilt = start(ticket, request, lock).await?.completion().await?;
+                let rebuilt = start(ticket, request, lock).await?;
+                let rebuilt = rebuilt.completion().await?;
                 let cut = "the rebuild was cut short; send it again";
                 let head = rebuilt.turn.ok_or(ErrorKind::Unavailable.because(cut))?.state_id;
                 (head, ReuseReport { miss_reason: Some(MissReason::Rebuilt), ..rebuilt.reuse })

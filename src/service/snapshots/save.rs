@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 use super::catalog::{Snapshots, unnamed};
-use crate::domain::{ConversationId, ErrorKind, RequestId, Result, Selector, Snapshot, StateId};
+use crate::domain::{
+    Choice, ConversationId, ErrorKind, RequestId, Result, Selector, Snapshot, StateId,
+};
 
 use crate::service::turn::{Finished, Request, Ticket, mint, no_head, start};
 use crate::store::{PinnedState, SaveAs};
@@ -14,7 +16,10 @@ pub struct SaveRequest {
     pub rid: Option<RequestId>,
     pub conversation: Option<ConversationId>,
     pub selector: Option<Selector>,
+    /// The state to save, if not the latest.
+    pub choice: Choice,
     pub label: Option<String>,
+    pub metadata: Option<String>,
     pub ttl: Option<Duration>,
     pub if_state: Option<StateId>,
 }
@@ -36,10 +41,26 @@ struct Subject {
 impl Snapshots {
     pub async fn save(&self, request: SaveRequest) -> Result<Saved> {
         let began = self.service.builtin.store(&self.tenant).map(|_| Instant::now())?;
-        let SaveRequest { rid, conversation, selector, label, ttl, mut if_state } = request;
+        let SaveRequest { rid, conversation, selector, choice, label, metadata, ttl, if_state } =
+            request;
         let fallback = conversation.clone().or(rid.as_ref().map(Into::into)).ok_or_else(unnamed)?;
-        let Subject { mut pinned, named, mut recomputed } =
-            self.subject(rid.as_ref(), &fallback).await?;
+        // A crash may have taken both the first call's reply and its `rid`.
+        let id = fallback.clone();
+        if self.keyed.is_some()
+            && let Some(snapshot) = self.in_store(move |store| store.saved_before(&id)).await?
+        {
+            return Ok(Saved { snapshot, written_bytes: 0, recomputed: false });
+        }
+        let Subject { mut pinned, named, mut recomputed } = if choice.is_empty() {
+            self.subject(rid.as_ref(), &fallback).await?
+        } else {
+            let (_, pinned) = self.pin(fallback.clone(), choice).await?;
+            Subject {
+                named: Finished { conversation: None, state: pinned.id, unfinished: true },
+                pinned,
+                recomputed: false,
+            }
+        };
         let conversation = match (conversation, named.conversation) {
             (Some(asked), Some(ran)) if asked != ran => {
                 let (ran, asked) = (ran.as_str(), asked.as_str());
@@ -51,10 +72,10 @@ impl Snapshots {
         };
         if pinned.is_text_only() {
             (pinned, recomputed) = (self.repair(&conversation, pinned).await?.0, true);
-            if_state = if_state.map(|id| if id == named.state { pinned.id } else { id });
         }
         let (state, ttl) = (pinned.id, ttl.or(self.service.config.default_ttl));
-        let save = SaveAs { selector, label, ttl, if_state, unfinished: named.unfinished };
+        let save =
+            SaveAs { selector, label, metadata, ttl, if_state, unfinished: named.unfinished };
         let (snapshot, written_bytes) =
             self.in_store(move |store| store.save(&conversation, &pinned, save)).await?;
         for state in [named.state, state] {

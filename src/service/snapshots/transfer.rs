@@ -9,7 +9,7 @@ use tokio::io::AsyncRead;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use super::catalog::Snapshots;
-use crate::domain::{ConversationId, ErrorKind, Result, Selector, Snapshot};
+use crate::domain::{Choice, ConversationId, ErrorKind, Result, Selector, Snapshot};
 use crate::service::joined;
 use crate::service::room::Place;
 use crate::store::{PinnedState, TenantStore};
@@ -27,14 +27,14 @@ impl Snapshots {
     async fn repair_for_export(
         &self,
         conversation: &ConversationId,
-        selector: Option<Selector>,
+        choice: Choice,
     ) -> Result<Option<PinnedState>> {
-        if selector.is_some() {
-            return self.make_whole(conversation, selector).await.map(Some);
+        if !choice.is_empty() {
+            return self.make_whole(conversation, choice).await.map(Some);
         }
         for snapshot in self.list(conversation.clone(), usize::MAX, None).await?.items {
             if snapshot.tier.is_none() && matches!(snapshot.selector, Selector::Branch(_)) {
-                self.make_whole(conversation, Some(snapshot.selector)).await?;
+                self.make_whole(conversation, snapshot.selector.into()).await?;
             }
         }
         Ok(None)
@@ -43,12 +43,11 @@ impl Snapshots {
     pub async fn export(
         &self,
         conversation: ConversationId,
-        selector: Option<Selector>,
+        choice: Choice,
     ) -> Result<BoxStream<'static, Result<Bytes>>> {
         let place = self.begin_transfer()?;
-        let _whole = self.repair_for_export(&conversation, selector.clone()).await?;
-        let export =
-            self.in_store(move |store| store.export(&conversation, selector.as_ref())).await?;
+        let _whole = self.repair_for_export(&conversation, choice.clone()).await?;
+        let export = self.in_store(move |store| store.export(&conversation, &choice)).await?;
         let (reader, writer) = tokio::io::duplex(EXPORT_BUFFER);
         let broken = |error: io::Error| {
             ErrorKind::Unavailable.because(format!("the export was cut short: {error}"))

@@ -3,20 +3,27 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use super::keyed::KeyedCall;
 use super::lock::ConversationLock;
-use super::plan::{Commit, Settings, TurnPlan, Work};
+use super::plan::{Commit, PromptPlan, Settings, TurnPlan, Work};
 use super::prompt::{Preparer, Prompt, Rendered};
-use crate::domain::{ConversationId, Error, ErrorKind, RequestId, Result, Sampling, Tenant};
+use super::truncate::truncate;
+use crate::domain::{
+    ConversationId, Error, ErrorKind, RequestId, Result, Sampling, Tenant, Timestamp,
+};
 use crate::prompt::ReplyParser;
 use crate::protocol::{Decoding, Goal, Job};
 use crate::service::builtin::Worker;
 use crate::service::lifecycle::Admitted;
-use crate::service::reuse::{Resumer, Resumption, Search, fit};
+use crate::service::reuse::{Base, Resumer, Resumption, Search, fit};
 use crate::service::room::Place;
-use crate::service::{MissReason, ModelInfo, Output, Service, blocking};
+use crate::service::{Input, MissReason, ModelInfo, Output, Service, blocking};
 use crate::store::PinnedState;
 use crate::sys::random_bytes;
 use crate::telemetry::Metrics;
+
+/// More than a body can hold, and less than an export can carry of one state.
+const MAX_CHAT_BYTES: usize = 48 << 20;
 
 /// An admitted request. It counts as in flight until every copy is dropped.
 #[derive(Clone)]
@@ -25,6 +32,8 @@ pub struct Ticket {
     pub tenant: Tenant,
     pub rid: RequestId,
     pub arrived: Instant,
+    pub created: Timestamp,
+    pub keyed: Option<Arc<KeyedCall>>,
     pub admitted: Arc<Admitted>,
     /// The state that a repair made, so that it is not evicted before its caller has it.
     pub repaired: Arc<OnceLock<PinnedState>>,
@@ -38,6 +47,8 @@ impl Ticket {
             tenant: tenant.clone(),
             rid,
             arrived,
+            created: Timestamp::now(),
+            keyed: None,
             admitted,
             repaired: Arc::default(),
         })
@@ -60,6 +71,7 @@ pub struct Acquired {
     pub work: Work,
     pub commit: Commit,
     pub settings: Settings,
+    pub output: Output,
     /// Given up with the slot.
     pub _place: Place,
     /// Released after the slot.
@@ -68,19 +80,43 @@ pub struct Acquired {
     pub ticket: Ticket,
 }
 
-pub async fn acquire(
-    ticket: Ticket,
-    _place: Place,
-    plan: TurnPlan<PinnedState>,
-) -> Result<(Acquired, Job)> {
+/// A plan whose prompt is made.
+pub struct Prepared {
+    pub prompt: Prompt,
+    pub base: Base<PinnedState>,
+    pub work: Work,
+    pub commit: Commit,
+    pub output: Output,
+    pub settings: Settings,
+}
+
+pub async fn prepare(service: &Service, plan: TurnPlan<PinnedState>) -> Result<Prepared> {
     let TurnPlan { prompt, base, work, commit, output, settings } = plan;
+    let known = base.state().filter(|it| it.salt == settings.salt).map(PinnedState::state);
+    let preparer = Preparer::new(service);
+    let prompt = match prompt {
+        PromptPlan::Whole(Input::Chat(chat)) if chat.bytes() > MAX_CHAT_BYTES => {
+            return Err(ErrorKind::TooLarge.because(format!(
+                "the conversation's messages would be over {} MiB; go on in a new one",
+                MAX_CHAT_BYTES >> 20
+            )));
+        }
+        PromptPlan::Whole(Input::Chat(chat)) if output.truncate => {
+            truncate(&preparer, chat, output.max_tokens, known).await?
+        }
+        prompt => preparer.prepare(prompt, known).await?,
+    };
+    Ok(Prepared { prompt, base, work, commit, output, settings })
+}
+
+pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Result<(Acquired, Job)> {
+    let Prepared { mut prompt, base, work, commit, output, settings } = prepared;
     let Settings { sampling, salt, must_reuse, .. } = settings;
-    let (preparer, room) = (Preparer::new(&ticket.service), u32::from(work == Work::Generate));
-    let known = base.state().filter(|it| it.salt == salt).map(PinnedState::state);
-    let mut prompt = preparer.prepare(prompt, known).await?;
-    let Preparer { model, worker } = preparer;
+    let (Preparer { model, worker }, room) =
+        (Preparer::new(&ticket.service), u32::from(work == Work::Generate));
     model.check_prompt_length(prompt.tokens.len(), room)?;
-    let (mut decoding, parser) = decoding(&model, output, sampling, prompt.rendered.take())?;
+    let (mut decoding, parser) =
+        decoding(&model, output.clone(), sampling, prompt.rendered.as_ref())?;
 
     let waiting = (work != Work::Load).then(|| ticket.service.queue.join(prompt.tokens.len()));
     let reservation = worker.slots.reserve(&ticket.tenant).await;
@@ -90,7 +126,10 @@ pub async fn acquire(
     blocking(move || {
         let Ticket { service, tenant, .. } = &ticket;
         let (store, metrics) = (service.builtin.store(tenant).ok(), &service.control.metrics);
-        if let Some(store) = store.as_ref().filter(|_| commit.must_be_recorded()) {
+        if let Some(store) = store
+            .as_ref()
+            .filter(|_| (commit.must_be_recorded() || ticket.keyed.is_some()) && work != Work::Load)
+        {
             store.check_room().inspect_err(|error| report_unrecorded(metrics, error))?;
         }
         // A state that lost its pieces still says in which tokens its replies were sampled.
@@ -132,6 +171,7 @@ pub async fn acquire(
             work,
             commit,
             settings,
+            output,
             _place,
             lock,
             ticket,
@@ -151,13 +191,13 @@ fn decoding(
     model: &ModelInfo,
     output: Output,
     sampling: Sampling,
-    rendered: Option<Rendered>,
+    rendered: Option<&Rendered>,
 ) -> Result<(Decoding, Option<ReplyParser>)> {
     let (constraint, parser) = match rendered {
         Some(Rendered { chat, text }) => {
             let (template, choice) = (model.template()?, &output.tool_choice);
-            let constraint = template.constraint(&chat, &text, &output.format, choice)?;
-            (constraint, Some(template.reply_parser(&chat, &text, choice, random_bytes())))
+            let constraint = template.constraint(chat, text, &output.format, choice)?;
+            (constraint, Some(template.reply_parser(chat, text, choice, random_bytes())))
         }
         None => (output.format.constraint()?, None),
     };

@@ -1,5 +1,5 @@
-//! The one finish path: makes a state of what a job did, puts it in the store, and records it as
-//! the plan's `Commit` says. Every call blocks.
+//! The one finish path: makes a state of what a job did, puts it in the store, and
+//! gives up its slot. Every call blocks.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,10 +10,11 @@ use super::record::Recorder;
 use super::registry::Finished;
 use crate::config::HealthFailurePolicy;
 use crate::domain::{
-    ConversationId, ErrorKind, FinishReason, Message, Result, State, StateBody, Transcript,
+    ConversationId, ErrorKind, FinishReason, Message, Result, State, StateBody, TokenKind,
+    Transcript,
 };
 use crate::protocol::Progress;
-use crate::service::TurnReport;
+
 use crate::service::builtin::Resident;
 use crate::service::reuse::{Candidate, Capture, Cut, keys};
 use crate::store::{PinnedState, TenantStore, WritePolicy};
@@ -36,7 +37,8 @@ pub struct Outcome {
 pub struct Committed {
     /// What a save of the rid will mean, and the state itself if the request was a probe.
     pub saveable: Option<(Finished, Option<Arc<State>>)>,
-    pub turn: Result<Option<TurnReport>>,
+    /// The state, and the rest of the request. Absent when there is nothing to record.
+    pub unrecorded: Result<Option<(PinnedState, Recorder)>>,
 }
 
 pub fn commit_load(mut run: Acquired, state: &PinnedState) -> Result<()> {
@@ -49,59 +51,55 @@ pub fn commit_load(mut run: Acquired, state: &PinnedState) -> Result<()> {
 impl Outcome {
     /// Stores a running job as far as it has come, for a save.
     pub fn store_unfinished(&self) -> Result<PinnedState> {
-        if matches!(self.run.commit, Commit::Nothing) {
+        if matches!(self.run.commit, Commit::Nothing | Commit::Choices) {
             return Err(ErrorKind::NotFound
                 .because("the request was sent with `store: false`, so it has no state"));
         }
         self.put(&self.store()?, self.cut()?)
     }
 
-    /// The slot is released before the turn is recorded, and the conversation's lock after.
+    /// The slot is released as it returns. The recorder keeps the conversation's lock.
     pub fn commit(mut self) -> Committed {
-        let nothing = Committed { saveable: None, turn: Ok(None) };
+        let nothing = Committed { saveable: None, unrecorded: Ok(None) };
         if matches!(self.run.commit, Commit::Nothing) {
             return nothing;
         }
         let Ok(store) = self.store() else {
-            if let Ok(cut) = self.cut() {
+            if let (Ok(cut), false) = (self.cut(), matches!(self.run.commit, Commit::Choices)) {
                 self.leave_resident(Arc::new(self.state(&cut)));
             }
             return nothing;
         };
         let mut saveable = None;
-        let state =
-            match self.cut().and_then(|cut| self.put(&store, cut)) {
-                Ok(state) => {
-                    self.leave_resident(state.state());
-                    let conversation = self.run.commit.conversation().cloned();
-                    let finished =
-                        Finished { conversation, state: state.id, unfinished: self.aborted() };
-                    saveable = Some((finished, self.is_probe().then(|| state.state())));
-                    Ok(state)
-                }
-                Err(error) => {
-                    tracing::warn!(%error, "this request's state is not kept");
-                    self.run.ticket.service.control.metrics.failed("keep", error.kind);
-                    // The conversation must still move on, or its next append would lose this turn.
-                    self.progress.evaluated = 0;
-                    match self.run.commit {
-                        Commit::Cache => return nothing,
-                        Commit::Replace(..) => Err(ErrorKind::NotFound
-                            .because(format!("the turn is text only, and {error}"))),
-                        _ => self.put(&store, Cut::default()),
-                    }
-                }
-            };
-        let (aborted, tool_call) = (self.aborted(), !self.message.tool_calls.is_empty());
-        let recorder = Recorder::new(self.run, store);
-        let turn = state.and_then(|state| match aborted {
-            true => {
-                recorder.abandon(&state);
-                Ok(None)
+        let state = match self.cut().and_then(|cut| self.put(&store, cut)) {
+            Ok(state) if matches!(self.run.commit, Commit::Choices) => Ok(state),
+            Ok(state) => {
+                self.leave_resident(state.state());
+                let conversation = self.run.commit.conversation().cloned();
+                let finished =
+                    Finished { conversation, state: state.id, unfinished: self.aborted() };
+                saveable = Some((finished, self.is_probe().then(|| state.state())));
+                Ok(state)
             }
-            false => recorder.record(&state, tool_call),
-        });
-        Committed { saveable, turn }
+            Err(error) => {
+                tracing::warn!(%error, "this request's state is not kept");
+                self.run.ticket.service.control.metrics.failed("keep", error.kind);
+                // The conversation must still move on, or its next append would lose this turn.
+                self.progress.evaluated = 0;
+                match self.run.commit {
+                    Commit::Choices | Commit::Cache | Commit::Aside(_) => return nothing,
+                    Commit::Replace(..) => {
+                        let message = format!("the turn is text only, and {error}");
+                        Err(ErrorKind::NotFound.because(message))
+                    }
+                    _ => self.put(&store, Cut::default()),
+                }
+            }
+        };
+        Committed {
+            saveable,
+            unrecorded: state.map(|state| Some((state, Recorder::new(self.run, store)))),
+        }
     }
 
     fn store(&self) -> Result<TenantStore> {
@@ -110,11 +108,14 @@ impl Outcome {
 
     fn response(&self) -> Option<ConversationId> {
         let Acquired { commit, ticket, .. } = &self.run;
-        matches!(commit, Commit::Response(_)).then(|| ConversationId::of_response(&ticket.rid))
+        matches!(commit, Commit::Response(..)).then(|| ConversationId::of_response(&ticket.rid))
     }
 
     fn owner(&self) -> Option<ConversationId> {
-        self.run.commit.conversation().cloned().or_else(|| self.response())
+        match &self.run.commit {
+            Commit::Aside(owner) => Some(owner.clone()),
+            commit => commit.conversation().cloned().or_else(|| self.response()),
+        }
     }
 
     fn aborted(&self) -> bool {
@@ -160,7 +161,11 @@ impl Outcome {
     }
 
     fn put(&self, store: &TenantStore, cut: Cut) -> Result<PinnedState> {
-        let policy = if self.is_probe() { WritePolicy::IfNamed } else { WritePolicy::Behind };
+        let policy = match self.run.commit {
+            Commit::Choices => WritePolicy::Never,
+            _ if self.is_probe() => WritePolicy::IfNamed,
+            _ => WritePolicy::Behind,
+        };
         let turn = self.run.lock.as_ref().and_then(|lock| lock.turn.as_ref());
         store.put(self.state(&cut), cut.fresh, policy, turn)
     }
@@ -191,8 +196,12 @@ impl Outcome {
         let (tokens, prompt) = (self.progress.tokens.clone(), &self.run.prompt);
         let (length, prompt_tokens) = (tokens.len() as u32, prompt.tokens.len() as u32);
         let stop_token = matches!(self.finish, Some(FinishReason::StopToken(_)));
+        let vocabulary = &self.run.ticket.service.model().vocabulary;
+        // Under `ignore_eos` a reply may end in tokens that end a turn. The template prints its own.
+        let said = &tokens[..tokens.len() - usize::from(stop_token)];
+        let end = said.iter().rposition(|&it| vocabulary.kind(it) != TokenKind::EndOfTurn);
         let mut replies = prompt.replies.clone();
-        replies.push(prompt_tokens..length - u32::from(stop_token));
+        replies.push(prompt_tokens..end.map_or(0, |last| last as u32 + 1));
         replies.retain(|reply| !reply.is_empty() && reply.end <= length);
 
         let mut chat = prompt.chat.clone().filter(|_| length >= prompt_tokens);

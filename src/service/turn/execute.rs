@@ -1,47 +1,19 @@
-//! Runs a request in its slot: relays the worker's tokens to the caller, and aborts and captures to
-//! the worker. However a job ends, it is committed and its slot is released before its last event.
-
-use std::time::Instant;
+//! Sees a request that has a slot to its end: each of its choices, and then its record.
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::acquire::{Acquired, Ticket};
-use super::commit::{Outcome, commit_load};
+use super::acquire::{Acquired, Prepared, acquire};
+use super::commit::commit_load;
+use super::plan::{Commit, Settings};
 use super::registry::InFlight;
-use crate::domain::{FinishReason, Message, Result, Role, Tier, Token, TokenLogprob};
-use crate::prompt::{Fragment, ReplyParser};
-use crate::protocol::{Finish, Job, JobEvent, Sampled, Signal};
-use crate::service::{Completion, Delta, Event, Generation, ReuseReport, blocking};
+use super::relay::{Outlet, relay};
+use crate::domain::{ConversationId, FinishReason, Result};
+use crate::protocol::Job;
+use crate::service::reply::Recording;
+use crate::service::reuse::Base;
+use crate::service::{Completion, Event, Generation, Output, ReuseReport, blocking};
 use crate::store::PinnedState;
 use crate::supervisor::Replies;
-
-type Events = mpsc::UnboundedSender<Result<Event>>;
-
-/// The reply so far.
-#[derive(Clone, Default)]
-struct PartialReply {
-    parser: Option<ReplyParser>,
-    text: String,
-    output_ids: Vec<Token>,
-    logprobs: Vec<TokenLogprob>,
-}
-
-impl PartialReply {
-    fn push(&mut self, text: String) -> Vec<Fragment> {
-        self.text += &text;
-        match &mut self.parser {
-            Some(parser) => parser.push(&text),
-            None => Vec::from_iter((!text.is_empty()).then_some(Fragment::Content(text))),
-        }
-    }
-
-    fn close(&mut self) -> (Vec<Fragment>, Message) {
-        match self.parser.take() {
-            Some(parser) => parser.finish(),
-            None => (Vec::new(), Message::new(Role::Assistant, self.text.clone())),
-        }
-    }
-}
 
 /// Puts `state` in its slot and makes it the head. It holds a lease, so it must not be cancelled.
 pub async fn load(mut run: Acquired, state: PinnedState) -> Result<ReuseReport> {
@@ -60,129 +32,102 @@ pub async fn execute(
     answer: oneshot::Sender<Result<Generation>>,
 ) {
     let (rid, metrics) = (run.ticket.rid.clone(), run.ticket.service.control.metrics.clone());
-    let prompt_tokens = job.tokens.len() as u32;
-    run.resumption.lease.resident = None;
-    let mut job = run.worker.link.call(job);
-    if let Err(error) = job.next().await {
-        drop((run, in_flight));
-        answer.send(Err(error)).ok();
-        return;
-    }
+    let (created, prompt_tokens) = (run.ticket.created, job.tokens.len() as u32);
+    let job = match submit(&mut run, job).await {
+        Ok(job) => job,
+        Err(error) => {
+            drop((run, in_flight));
+            answer.send(Err(error)).ok();
+            return;
+        }
+    };
     // Should this request fail, its rid must not go on meaning an earlier one.
     in_flight.forget_earlier();
-    let (events, receiver) = mpsc::unbounded_channel();
-    answer.send(Ok(Generation { rid: rid.clone(), prompt_tokens, events: receiver })).ok();
+    let (sender, events) = mpsc::unbounded_channel();
+    answer.send(Ok(Generation { rid: rid.clone(), created, prompt_tokens, events })).ok();
 
-    let completion = relay(run, job, &mut in_flight, &events).await;
+    let is_keyed = run.ticket.keyed.is_some();
+    let recorded = (is_keyed || matches!(run.commit, Commit::Response(..))).then(Vec::new);
+    let mut outlet = Outlet { events: sender, recorded, is_keyed, choice: 0 };
+    let completion = complete(run, job, &mut in_flight, &mut outlet).await;
     drop(in_flight);
     if let Err(error) = &completion {
         // A stream has had its 200 by now, so nothing else would show this.
         metrics.failed("generate", error.kind);
         tracing::warn!(rid = rid.as_str(), code = error.kind.code(), "generation failed");
     }
-    events.send(completion.map(|completion| Event::Done(Box::new(completion)))).ok();
+    outlet.events.send(completion.map(|completion| Event::Done(Box::new(completion)))).ok();
 }
 
-async fn relay(
-    mut run: Acquired,
-    mut job: Replies<Job>,
-    in_flight: &mut InFlight,
-    events: &Events,
-) -> Result<Completion> {
-    let Ticket { service, arrived, admitted, .. } = run.ticket.clone();
-    let (link, id) = (run.worker.link.clone(), job.id);
-    let mut reply = PartialReply { parser: run.parser.take(), ..PartialReply::default() };
-    let (mut aborted, mut capturing) = (false, None);
-    loop {
-        let left = admitted.abort.run_until_cancelled(events.closed());
-        let event = tokio::select! {
-            event = job.next() => event?,
-            _ = left, if !aborted => {
-                aborted = true;
-                link.signal(Signal::Abort(id));
-                continue;
-            }
-            Some(request) = in_flight.capture_requests.recv(), if capturing.is_none() => {
-                capturing = Some(request);
-                link.signal(Signal::Capture(id));
-                continue;
-            }
-        };
-        match event {
-            JobEvent::Started => {}
-            JobEvent::Sampled(Sampled { token, logprob, text }) => {
-                if reply.output_ids.is_empty() {
-                    service.control.metrics.first_token(arrived.elapsed());
-                }
-                service.builtin.last_token.send_replace(Some(Instant::now()));
-                reply.output_ids.push(token);
-                reply.logprobs.extend(logprob.clone());
-                let delta = Delta { token: Some(token), logprob, fragments: reply.push(text) };
-                events.send(Ok(Event::Delta(delta))).ok();
-            }
-            JobEvent::Captured(progress) => {
-                let so_far =
-                    Outcome { run, progress, message: reply.clone().close().1, finish: None };
-                let state;
-                (state, run) =
-                    blocking(move || Ok((so_far.store_unfinished(), so_far.run))).await?;
-                link.signal(Signal::Proceed(id));
-                capturing.take().map(|request| request.send(state));
-            }
-            JobEvent::Finished(last) => return finish(run, reply, *last, in_flight, events).await,
-        }
-    }
+async fn submit(run: &mut Acquired, job: Job) -> Result<Replies<Job>> {
+    run.resumption.lease.resident = None;
+    let mut job = run.worker.link.call(job);
+    job.next().await.map(|_| job)
 }
 
-async fn finish(
+async fn complete(
     run: Acquired,
-    mut reply: PartialReply,
-    Finish { reason, text, embedding, reused, computed, progress }: Finish,
-    in_flight: &InFlight,
-    events: &Events,
+    job: Replies<Job>,
+    in_flight: &mut InFlight,
+    outlet: &mut Outlet,
 ) -> Result<Completion> {
-    let mut fragments = reply.push(text);
-    let (last, message) = reply.close();
-    fragments.extend(last);
-    if !fragments.is_empty() {
-        events.send(Ok(Event::Delta(Delta { token: None, logprob: None, fragments }))).ok();
+    let (ticket, work, settings) =
+        (run.ticket.clone(), run.work, Settings { must_reuse: false, ..run.settings });
+    let again = (run.output.other_choices > 0).then(|| (run.prompt.clone(), run.output.clone()));
+    let is_stored = !matches!(run.commit, Commit::Nothing | Commit::Choices);
+    // Outside any conversation, a delete by its rid finds the other choices.
+    let owner =
+        run.commit.conversation().cloned().unwrap_or_else(|| ConversationId::from(&ticket.rid));
+    let (mut first, committed) = relay(run, job, in_flight, outlet).await?;
+    let mut unrecorded = committed.unrecorded?;
+
+    while let Some((prompt, output)) =
+        again.as_ref().filter(|(_, it)| outlet.choice < it.other_choices)
+        && first.finish != FinishReason::Aborted
+    {
+        outlet.choice += 1;
+        let seed = output.seed.map(|seed| seed.wrapping_add(outlet.choice.into()));
+        let (prompt, output) = (prompt.clone(), Output { seed, ..output.clone() });
+        let base = Base::Search(unrecorded.as_ref().map(|(state, _)| state.clone()));
+        let commit = if is_stored { Commit::Aside(owner.clone()) } else { Commit::Nothing };
+        let place =
+            ticket.service.room.enter(&ticket.tenant, true).expect("one that has waited gets in");
+        let acquired = acquire(
+            ticket.clone(),
+            place,
+            Prepared { prompt, base, work, commit, output, settings },
+        );
+        let (mut run, job) = ticket.admitted.unless_aborted(acquired).await?;
+        let job = submit(&mut run, job).await?;
+        let (other, aside) = relay(run, job, in_flight, outlet).await?;
+        // Only the first choice's recorder knows whether the conversation has been deleted.
+        unrecorded = blocking(move || {
+            if let (Some((_, first)), Ok(Some((state, _)))) = (&unrecorded, aside.unrecorded) {
+                first.abandon(&state);
+            }
+            Ok(unrecorded)
+        })
+        .await?;
+        if other.finish == FinishReason::Aborted {
+            first.finish = FinishReason::Aborted;
+        }
+        first.others.push(other);
     }
-    let Ticket { service, rid, arrived, .. } = run.ticket.clone();
-    let (metrics, prompt_tokens) = (&service.control.metrics, run.prompt.tokens.len() as u32);
-    let reuse = run.resumption.report(reused, computed, run.settings.history);
-    let miss_reason = reuse.miss_reason.map(<&str>::from);
-    metrics.prompted(reuse.source, reused, computed, miss_reason);
 
-    // A reply that nobody is there to receive is no part of the conversation.
-    let finish = if events.is_closed() { FinishReason::Aborted } else { reason };
-    let outcome = Outcome { run, progress, message: message.clone(), finish: Some(finish.clone()) };
-    let committed = blocking(move || Ok(outcome.commit())).await?;
+    let mut recording =
+        Recording { deltas: outlet.recorded.take().unwrap_or_default(), completion: first };
+    let completion = blocking(move || {
+        recording.completion.turn = match unrecorded {
+            Some((state, recorder)) if recording.completion.finish == FinishReason::Aborted => {
+                recorder.abandon(&state);
+                None
+            }
+            Some((state, recorder)) => recorder.record(&state, &mut recording)?,
+            None => None,
+        };
+        Ok(recording.completion)
+    });
+    let completion = completion.await?;
     committed.saveable.into_iter().for_each(|(finished, probe)| in_flight.finish(finished, probe));
-
-    let PartialReply { text, output_ids, logprobs, .. } = reply;
-    metrics.finished(&finish, output_ids.len() as u32, arrived.elapsed());
-    tracing::info!(
-        rid = rid.as_str(),
-        reason = finish.name(),
-        source = reuse.source.map_or("none", Tier::name),
-        reused,
-        computed,
-        generated = output_ids.len(),
-        miss_reason,
-        ms = arrived.elapsed().as_millis() as u64,
-        "finished"
-    );
-    let turn = committed.turn?;
-    Ok(Completion {
-        rid,
-        prompt_tokens,
-        output_ids,
-        logprobs,
-        text,
-        message,
-        embedding,
-        finish,
-        reuse,
-        turn,
-    })
+    Ok(completion)
 }

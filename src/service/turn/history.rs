@@ -33,18 +33,27 @@ pub fn append(stored: &Chat, new: Chat) -> Chat {
     chat
 }
 
+pub fn without_instructions(chat: &Chat) -> &[Message] {
+    let instructed = chat.template_arguments.contains_key(INSTRUCTED);
+    chat.messages.get(usize::from(instructed)..).unwrap_or_default()
+}
+
 /// A response takes the messages of the one before, but neither its instructions nor its tools.
 pub fn respond(previous: Option<&Chat>, instructions: Option<String>, mut new: Chat) -> Chat {
-    let earlier = previous.map_or(&[][..], |chat| {
-        let instructed = chat.template_arguments.contains_key(INSTRUCTED);
-        chat.messages.get(usize::from(instructed)..).unwrap_or_default()
-    });
+    let earlier = previous.map_or(&[][..], without_instructions);
     if instructions.is_some() {
         new.template_arguments.insert(INSTRUCTED.to_owned(), true.into());
     }
     let system = instructions.map(|text| Message::new(Role::System, text));
     new.messages.splice(..0, system.into_iter().chain(earlier.iter().cloned()));
     new
+}
+
+/// Other messages under the stored chat's tools and settings.
+pub fn rewrite(stored: Option<&Chat>, messages: Vec<Message>) -> Chat {
+    let mut chat = Chat { messages, ..stored.cloned().unwrap_or_default() };
+    chat.template_arguments.remove(INSTRUCTED);
+    chat
 }
 
 #[cfg(test)]

@@ -2,22 +2,28 @@
 //! `start` takes a request through `plan`, `acquire`, `execute` and `commit`.
 
 mod acquire;
+mod checkpoints;
 mod commit;
 mod execute;
 mod history;
+mod keyed;
 mod lock;
 mod plan;
 mod prompt;
 mod queue;
 mod record;
 mod registry;
+mod relay;
 mod seams;
 mod start;
+mod truncate;
 
 pub use acquire::Ticket;
 pub use execute::load;
-pub use lock::ConversationLocks;
+pub use history::without_instructions;
+pub use keyed::KeyedCall;
+pub use lock::{ConversationLock, ConversationLocks};
 pub use plan::{Request, no_head};
 pub use queue::Queue;
 pub use registry::{Finished, Registry, mint};
-pub use start::{generate, plan_and_acquire, start};
+pub use start::{count_tokens, generate, plan_and_acquire, replay, start};

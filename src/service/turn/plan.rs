@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::history;
 use crate::domain::{
-    ConversationId, Digest, Error, ErrorKind, Fingerprint, Result, Sampling, Selector, State,
-    StateId,
+    ConversationId, Digest, Error, ErrorKind, Fingerprint, Message, Result, Sampling, Selector,
+    State, StateId,
 };
 use crate::service::reuse::Base;
 use crate::service::{
@@ -31,6 +31,8 @@ pub enum Request<S> {
     Recompute(Option<ConversationId>, Arc<State>),
     /// Computes a state that is text only again, to take over its names.
     Repair(ConversationId, S),
+    /// A turn that generates nothing, and has these messages in place of the head's.
+    Rewrite(ConversationId, Vec<Message>),
 }
 
 /// What the server knows as a request is planned. An error here counts only if the plan needs it.
@@ -44,6 +46,12 @@ pub struct Facts<'a, S> {
     pub head_confirmed: Result<()>,
     /// Fails if a later turn than `head` was answered without being recorded.
     pub head_is_latest: Result<()>,
+    /// The conversation was made through OpenAI's route, so holding its id is enough.
+    pub is_open: bool,
+    /// Where the branch that the request names is.
+    pub branch: Result<Option<S>>,
+    /// The state that the request chose to follow.
+    pub chosen: Result<Option<S>>,
     /// A restore of the conversation has just been staged for its next request.
     pub staged: bool,
     /// The stored response that `previous_response_id` names.
@@ -94,14 +102,18 @@ pub enum Work {
 #[derive(strum::IntoStaticStr)]
 pub enum Commit {
     Nothing,
+    /// It is held for the request's other choices, and no longer.
+    Choices,
     Cache,
+    /// A choice after the first. It is deleted with its conversation, if it has one.
+    Aside(ConversationId),
     /// It becomes the head, and is not listed as a snapshot.
     Head(ConversationId),
     /// It takes over the names of this state, which lost its pieces.
     Replace(ConversationId, StateId),
     Turn(NextTurn),
-    /// It is stored under the response's id, and may be a conversation's turn as well.
-    Response(Option<NextTurn>),
+    /// It is stored under the response's id with these settings, and may be a conversation's turn as well.
+    Response(Option<NextTurn>, String),
 }
 
 pub struct NextTurn {
@@ -110,6 +122,8 @@ pub struct NextTurn {
     pub selector: Option<Selector>,
     /// The turn fails if the head has moved meanwhile.
     pub builds_on_head: bool,
+    /// It continues the branch of `selector` instead, which was at this state.
+    pub advances_from: Option<StateId>,
 }
 
 impl Commit {
@@ -117,9 +131,9 @@ impl Commit {
     /// it cannot be recorded, where a turn with its whole history is answered all the same.
     pub fn must_be_recorded(&self) -> bool {
         match self {
-            Self::Nothing | Self::Cache | Self::Head(_) => false,
+            Self::Nothing | Self::Choices | Self::Cache | Self::Aside(_) | Self::Head(_) => false,
             Self::Turn(turn) => turn.builds_on_head,
-            Self::Replace(..) | Self::Response(_) => true,
+            Self::Replace(..) | Self::Response(..) => true,
         }
     }
 
@@ -127,8 +141,12 @@ impl Commit {
     pub fn conversation(&self) -> Option<&ConversationId> {
         match self {
             Self::Head(conversation) | Self::Replace(conversation, _) => Some(conversation),
-            Self::Turn(turn) | Self::Response(Some(turn)) => Some(&turn.conversation),
-            Self::Nothing | Self::Cache | Self::Response(None) => None,
+            Self::Turn(turn) | Self::Response(Some(turn), _) => Some(&turn.conversation),
+            Self::Nothing
+            | Self::Choices
+            | Self::Cache
+            | Self::Aside(_)
+            | Self::Response(None, _) => None,
         }
     }
 }
@@ -165,6 +183,20 @@ pub fn plan<S: Clone + Deref<Target = State>>(
                 (PromptPlan::Again(Arc::new((*state).clone())), state.sampling);
             Ok(TurnPlan { work: Work::Ingest, commit: Commit::Replace(id, old), ..plan })
         }
+        Request::Rewrite(conversation, messages) => {
+            let stored = facts.head.as_ref().and_then(|head| head.transcript.chat.as_ref());
+            let prompt = PromptPlan::Whole(Input::Chat(history::rewrite(stored, messages)));
+            let output = Output { max_tokens: Some(0), truncate: true, ..Output::default() };
+            let next = NextTurn {
+                conversation,
+                selector: None,
+                builds_on_head: true,
+                advances_from: None,
+            };
+            let plan =
+                anonymous(prompt, Base::Search(facts.head.clone()), output, facts.head.as_deref());
+            Ok(TurnPlan { commit: Commit::Turn(next), ..plan })
+        }
         Request::Recompute(id, state) => {
             let (prompt, off) = (PromptPlan::Again(state.clone()), MissReason::Disabled);
             let mut plan = anonymous(prompt, Base::Cold(off), Output::default(), None);
@@ -179,39 +211,66 @@ pub fn plan<S: Clone + Deref<Target = State>>(
 }
 
 fn plan_generation<S: Clone + Deref<Target = State>>(
-    GenerateRequest { input, output, turn, caching, .. }: GenerateRequest,
+    GenerateRequest { input, output, mut turn, caching, .. }: GenerateRequest,
     facts: Facts<'_, S>,
 ) -> Result<TurnPlan<S>> {
     let head = facts.head.clone();
+    let closest = || facts.chosen.clone().map(|chosen| chosen.or(head.clone()));
+    // The response before is then what the input is added to.
+    turn.history.take_if(|_| turn.response.as_ref().is_some_and(|it| it.previous.is_some()));
+    let appends = turn.history == Some(History::Append);
+    let branch = if appends { may_append(&turn, &facts).and(facts.branch.clone())? } else { None };
     if let Some(expected) = turn.if_state {
         facts.head_confirmed.clone()?;
-        let actual = head.as_ref().map(|head| head.id);
-        if actual != Some(expected) {
-            let actual = actual.map_or("there is no head".into(), |id| format!("the head is {id}"));
+        let (what, actual) =
+            branch.as_ref().map_or(("head", head.as_ref()), |it| ("branch", Some(it)));
+        if actual.is_none_or(|it| it.id != expected) {
+            let actual =
+                actual.map_or("there is no head".into(), |it| format!("the {what} is {}", it.id));
             let message = format!("`if_state` is {expected}, but {actual}");
             return Err(ErrorKind::Conflict.because(message));
         }
     }
     let history = if facts.needs_guess(&turn) { Some(facts.guess.clone()?) } else { turn.history };
-    let mut plan = match (&turn.response, input, history) {
-        (Some(response), Input::Chat(new), _) => {
-            let previous = facts.previous?;
+    let follows = match history {
+        Some(History::Append) => state_to_follow(&turn, branch.clone(), &facts)?,
+        _ => None,
+    };
+    let mut plan = match (&turn.response, input, &follows) {
+        (Some(response), Input::Chat(new), Some(state)) => {
+            let no_chat = ErrorKind::Conflict
+                .because("the conversation holds raw text, which a response cannot follow");
+            let earlier = state.transcript.chat.as_ref().ok_or(no_chat)?;
+            let chat = history::respond(Some(earlier), response.instructions.clone(), new);
+            let plan = after(state, Input::Tokens(Vec::new()), output, turn.rebuild, &facts)?;
+            TurnPlan { prompt: PromptPlan::Whole(Input::Chat(chat)), ..plan }
+        }
+        (Some(response), Input::Chat(new), None) => {
+            let previous = facts.previous.clone()?;
             let earlier = previous.as_ref().and_then(|previous| previous.transcript.chat.as_ref());
             let chat = history::respond(earlier, response.instructions.clone(), new);
-            let base = Base::Search(previous.clone().or(head));
+            let base = Base::Search(previous.clone().or(closest()?));
             anonymous(PromptPlan::Whole(Input::Chat(chat)), base, output, previous.as_deref())
         }
-        (_, input, Some(History::Append)) => {
-            after(head_to_append_to(&turn, &facts)?, input, output, turn.rebuild, &facts)?
+        (_, input, Some(state)) => after(state, input, output, turn.rebuild, &facts)?,
+        (_, input, None) => {
+            anonymous(PromptPlan::Whole(input), Base::Search(closest()?), output, None)
         }
-        (_, input, _) => anonymous(PromptPlan::Whole(input), Base::Search(head), output, None),
     };
-    let builds_on_head = turn.if_state.is_some() || matches!(plan.prompt, PromptPlan::After(..));
-    let next = |conversation| NextTurn { conversation, selector: turn.selector, builds_on_head };
-    plan.commit = match turn.conversation.map(next) {
+
+    let builds_on_head = turn.if_state.is_some() || history == Some(History::Append);
+    let advances_from = branch.map(|it| it.id);
+    let next = |conversation| NextTurn {
+        conversation,
+        selector: turn.selector,
+        builds_on_head,
+        advances_from,
+    };
+    plan.commit = match (turn.conversation.map(next), turn.response) {
+        _ if caching.store_nothing && plan.output.other_choices > 0 => Commit::Choices,
         _ if caching.store_nothing => Commit::Nothing,
-        next if turn.response.is_some() => Commit::Response(next),
-        next => next.map_or(Commit::Cache, Commit::Turn),
+        (next, Some(response)) => Commit::Response(next, response.echo),
+        (next, None) => next.map_or(Commit::Cache, Commit::Turn),
     };
     match caching.reuse {
         ReusePolicy::Auto => {}
@@ -224,17 +283,42 @@ fn plan_generation<S: Clone + Deref<Target = State>>(
     Ok(plan)
 }
 
-fn head_to_append_to<'a, S>(turn: &TurnOptions, facts: &'a Facts<'_, S>) -> Result<&'a S> {
-    if !(turn.may_read_stored || facts.staged) {
+fn is_open<S>(turn: &TurnOptions, facts: &Facts<'_, S>) -> bool {
+    facts.is_open && turn.response.as_ref().is_some_and(|it| it.opens_conversation)
+}
+
+fn may_append<'a, S>(turn: &'a TurnOptions, facts: &Facts<'_, S>) -> Result<&'a ConversationId> {
+    let unnamed =
+        ErrorKind::InvalidRequest.because("`history: \"append\"` needs a `conversation_id`");
+    if !(turn.may_read_stored || facts.staged || is_open(turn, facts)) {
+        // To OpenAI's clients, a 401 for a deleted conversation would mean a bad key.
+        if turn.response.as_ref().is_some_and(|it| it.opens_conversation) {
+            return Err(ErrorKind::NotFound
+                .because("no such conversation; make one with POST /v1/conversations"));
+        }
         return Err(ErrorKind::Unauthorized
             .because("`history: \"append\"` reads a stored conversation, so it takes the snapshot routes' key"));
     }
-    let unnamed =
-        ErrorKind::InvalidRequest.because("`history: \"append\"` needs a `conversation_id`");
     let conversation = turn.conversation.as_ref().ok_or(unnamed)?;
     facts.has_store.then_some(()).ok_or_else(no_store)?;
-    facts.head_confirmed.clone().and(facts.head_is_latest.clone())?;
-    facts.head.as_ref().ok_or_else(|| no_head(conversation))
+    facts.head_confirmed.clone().map(|()| conversation)
+}
+
+/// Nothing, for an open conversation that has had no turn yet.
+fn state_to_follow<S: Clone>(
+    turn: &TurnOptions,
+    branch: Option<S>,
+    facts: &Facts<'_, S>,
+) -> Result<Option<S>> {
+    let conversation = may_append(turn, facts)?;
+    if let Some(chosen) = facts.chosen.clone()? {
+        return Ok(Some(chosen));
+    }
+    facts.head_is_latest.clone()?;
+    match branch.or(facts.head.clone()) {
+        None if !is_open(turn, facts) => Err(no_head(conversation)),
+        state => Ok(state),
+    }
 }
 
 fn after<S: Clone + Deref<Target = State>>(
@@ -250,7 +334,13 @@ fn after<S: Clone + Deref<Target = State>>(
         Err(_) if rebuild => Base::Cold(MissReason::Rebuilt),
         Err(incompatible) => return Err(incompatible),
     };
-    Ok(anonymous(PromptPlan::After(state.clone(), input), base, output, Some(state)))
+    let prompt = match (input, &state.transcript.chat) {
+        (Input::Chat(new), Some(stored)) => {
+            PromptPlan::Whole(Input::Chat(history::append(stored, new)))
+        }
+        (input, _) => PromptPlan::After(state.clone(), input),
+    };
+    Ok(anonymous(prompt, base, output, Some(state)))
 }
 
 /// A plan outside any conversation. Its input is added to the state that it `follows`, if any.

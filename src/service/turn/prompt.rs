@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::checkpoints::CheckpointPositions;
 use super::history;
 use super::plan::PromptPlan;
 use super::seams::{known_start, seam_before};
@@ -13,6 +14,7 @@ use crate::service::reuse::{Fit, shared_length};
 use crate::service::{History, Input, ModelInfo, Service, blocking};
 use crate::store::PinnedState;
 
+#[derive(Clone)]
 pub struct Prompt {
     pub tokens: Vec<Token>,
     /// Where `tokens` were sampled, if they come from a stored state.
@@ -21,23 +23,18 @@ pub struct Prompt {
     pub respell: bool,
     /// Present when the reply is a chat message.
     pub rendered: Option<Rendered>,
-    /// The messages, if they tell the whole prompt.
+    /// The messages, if they tell the whole prompt. They are whole even where it is truncated.
     pub chat: Option<Chat>,
     pub checkpoints: CheckpointPositions,
+    /// How many messages `tokens` leave out, if they were allowed to.
+    pub truncated: Option<u32>,
 }
 
 /// What the reply's parser and constraint need.
+#[derive(Clone)]
 pub struct Rendered {
     pub chat: Chat,
     pub text: String,
-}
-
-/// Where a model that cannot rewind takes checkpoints. Earlier replies may yet change their
-/// tokens, so each is counted from the end of the prompt that has none between.
-#[derive(Default)]
-pub struct CheckpointPositions {
-    pub from_start: Option<u32>,
-    pub from_end: Vec<u32>,
 }
 
 impl Prompt {
@@ -51,7 +48,15 @@ impl Prompt {
     fn raw(tokens: Vec<Token>, respell: bool) -> Self {
         // One checkpoint before the last token lets the same prompt be sent again.
         let checkpoints = CheckpointPositions { from_start: None, from_end: vec![1] };
-        Self { tokens, replies: Vec::new(), respell, rendered: None, chat: None, checkpoints }
+        Self {
+            tokens,
+            replies: Vec::new(),
+            respell,
+            rendered: None,
+            chat: None,
+            checkpoints,
+            truncated: None,
+        }
     }
 }
 
@@ -73,7 +78,7 @@ impl Preparer {
     ) -> Result<Prompt> {
         match plan {
             PromptPlan::Whole(input) => self.whole(input, known).await,
-            PromptPlan::After(state, input) => self.after(&state, input, known).await,
+            PromptPlan::After(state, input) => self.after(&state, input).await,
             PromptPlan::Again(state) => self.again(&state).await,
         }
     }
@@ -88,24 +93,14 @@ impl Preparer {
         }
     }
 
-    async fn after(
-        &self,
-        state: &State,
-        input: Input,
-        known: Option<Arc<State>>,
-    ) -> Result<Prompt> {
-        let (added, rendered) = match (input, &state.transcript.chat) {
-            (Input::Chat(new), Some(stored)) => {
-                return self.chat(history::append(stored, new), known).await;
-            }
-            (Input::Chat(chat), None) => {
+    async fn after(&self, state: &State, input: Input) -> Result<Prompt> {
+        let (added, rendered) = match input {
+            Input::Chat(chat) => {
                 let text = self.model.template()?.render_continuation(&chat)?;
                 (self.tokenize(text.clone(), false).await?, Some(Rendered { chat, text }))
             }
-            (Input::Text(text), _) => (self.tokenize(text, false).await?, None),
-            (Input::Tokens(tokens), _) => {
-                (self.model.vocabulary.check(&tokens).map(|()| tokens)?, None)
-            }
+            Input::Text(text) => (self.tokenize(text, false).await?, None),
+            Input::Tokens(tokens) => (self.model.vocabulary.check(&tokens).map(|()| tokens)?, None),
         };
         let mut prompt = self.again(state).await?;
         let ends_turn = |token: &Token| self.model.vocabulary.kind(*token) == TokenKind::EndOfTurn;
@@ -148,7 +143,7 @@ impl Preparer {
         Ok(if repeats { History::Full } else { History::Append })
     }
 
-    async fn chat(&self, chat: Chat, known: Option<Arc<State>>) -> Result<Prompt> {
+    pub async fn chat(&self, chat: Chat, known: Option<Arc<State>>) -> Result<Prompt> {
         let model = self.model.clone();
         let (chat, text, landmarks, known) = blocking(move || {
             let template = model.template()?;
@@ -196,24 +191,5 @@ impl Preparer {
     async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {
         self.model.check_text_length(&text)?;
         self.worker.tokenize(text, add_special).await
-    }
-}
-
-impl CheckpointPositions {
-    /// A checkpoint this near another saves less than it costs.
-    const LEAST_GAP: u32 = 8;
-
-    /// The positions worth a checkpoint in a prompt of `length` tokens that resumes at `at`.
-    pub fn within(&self, length: u32, at: u32) -> Vec<u32> {
-        let from_end = self.from_end.iter().map(|&back| length.saturating_sub(back));
-        let mut positions: Vec<u32> = self.from_start.into_iter().chain(from_end).collect();
-        positions.sort_unstable();
-        let mut previous = at;
-        positions.retain(|&position| {
-            let apart = position >= previous + Self::LEAST_GAP && position < length;
-            previous = if apart { position } else { previous };
-            apart
-        });
-        positions
     }
 }

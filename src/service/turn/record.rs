@@ -3,14 +3,17 @@
 
 use super::acquire::{Acquired, Ticket, report_unrecorded};
 use super::lock::ConversationLock;
-use super::plan::Commit;
-use crate::domain::{ConversationId, Error, ErrorKind, Result, Selector};
+use super::plan::{Commit, NextTurn};
+use crate::domain::{ConversationId, Error, ErrorKind, Result};
 use crate::service::TurnReport;
+use crate::service::reply::Recording;
 use crate::store::{PinnedState, TenantStore, Turn, TurnEnd};
 
 /// A request that has given up its slot.
 pub struct Recorder {
     store: TenantStore,
+    /// For the one change that the request's key stands for.
+    keyed: TenantStore,
     commit: Commit,
     lock: Option<ConversationLock>,
     ticket: Ticket,
@@ -18,26 +21,67 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new(Acquired { commit, lock, ticket, .. }: Acquired, store: TenantStore) -> Self {
-        Self { store, commit, lock, ticket }
+        let keyed = ticket.keyed.as_ref().map_or(store.clone(), |it| store.keyed(&it.attempt));
+        Self { store, keyed, commit, lock, ticket }
     }
 
-    /// A reply that was cut short is no part of its conversation.
-    pub fn abandon(self, state: &PinnedState) {
+    /// For a state that is no part of its conversation: a reply that was cut short, or another choice.
+    pub fn abandon(&self, state: &PinnedState) {
         self.turn().into_iter().for_each(|turn| self.store.abandon_turn(turn, state));
         self.forget_deleted();
     }
 
     /// Gives nothing if there is no conversation, or if its turn may be answered unrecorded.
-    pub fn record(self, state: &PinnedState, tool_call: bool) -> Result<Option<TurnReport>> {
-        let is_response = matches!(self.commit, Commit::Response(_));
+    pub fn record(
+        self,
+        state: &PinnedState,
+        recording: &mut Recording,
+    ) -> Result<Option<TurnReport>> {
+        let is_response = matches!(self.commit, Commit::Response(..));
         let response = is_response.then(|| ConversationId::of_response(&self.ticket.rid));
-        let stored = response.iter().try_for_each(|id| self.store.set_head(id, state));
-        stored.inspect_err(|error| self.report(error))?;
+        self.keep_reply(state, response.as_ref(), recording)
+            .inspect_err(|error| self.report(error))?;
+        let tool_call = !recording.completion.message.tool_calls.is_empty();
         let outcome = self.finish_turn(state, tool_call).or_else(|error| self.excuse(error, state));
-        if let (Err(_), Some(response)) = (&outcome, &response) {
+        if let (Err(error), Some(response)) = (&outcome, &response)
+            && !self.may_be_replayed(error)
+        {
             self.store.delete_conversation(response)?;
         }
         outcome
+    }
+
+    /// A write whose answer was lost may have landed, and a repeat then gets this reply.
+    fn may_be_replayed(&self, error: &Error) -> bool {
+        self.ticket.keyed.is_some() && error.kind == ErrorKind::Unavailable
+    }
+
+    /// Stores the reply under the request's key and as a response, so that both are there once the
+    /// turn is.
+    fn keep_reply(
+        &self,
+        state: &PinnedState,
+        response: Option<&ConversationId>,
+        recording: &mut Recording,
+    ) -> Result<()> {
+        let conversation = self.commit.conversation();
+        let document = match &self.commit {
+            Commit::Response(_, echo) => Some(recording.encode_with(echo)),
+            _ => None,
+        };
+        if let Some(keyed) = &self.ticket.keyed {
+            let target = conversation.or(response);
+            keyed.attempt.note_target(target.unwrap_or(&(&self.ticket.rid).into()));
+            let turn = |it: &ConversationId| TurnReport {
+                conversation: it.clone(),
+                state_id: state.id,
+                turn_number: 0,
+            };
+            recording.completion.turn = conversation.map(turn);
+            self.store.keep_generated(&keyed.attempt, target, &recording.encode())?;
+        }
+        let store = if conversation.is_some() { &self.store } else { &self.keyed };
+        response.map_or(Ok(()), |id| store.set_head(id, state, document.as_deref()))
     }
 
     fn turn(&self) -> Option<&Turn> {
@@ -46,10 +90,13 @@ impl Recorder {
 
     /// A loaded state becomes the head as a turn does, so that this fails after a delete.
     pub fn load(self, state: &PinnedState) -> Result<()> {
-        // An unlisted turn needs no free number.
-        let end = TurnEnd { selector: Some(Selector::Turn(0)), ..TurnEnd::default() };
-        let turn = self.turn().expect("the snapshot came from a store");
-        self.store.finish_turn(turn, state, end).map(drop).inspect_err(|error| {
+        let end = TurnEnd { restores: true, ..TurnEnd::default() };
+        let (turn, conversation) =
+            self.turn().zip(self.commit.conversation()).expect("the snapshot came from a store");
+        if self.keyed.was_changed(conversation)? {
+            return Ok(());
+        }
+        self.keyed.finish_turn(turn, state, end).map(drop).inspect_err(|error| {
             self.ticket.service.builtin.worker().forget(|it| it.state.id == state.id);
             self.report(error);
         })
@@ -66,13 +113,20 @@ impl Recorder {
                 self.ticket.repaired.get_or_init(|| state.clone());
                 return Ok(None);
             }
-            Commit::Turn(next) | Commit::Response(Some(next)) => {
-                let (selector, builds_on_head) = (next.selector.clone(), next.builds_on_head);
-                TurnEnd { selector, tool_call, listed: !state.lacks_pieces(), builds_on_head }
+            Commit::Turn(next) | Commit::Response(Some(next), _) => {
+                let NextTurn { ref selector, builds_on_head, advances_from, .. } = *next;
+                TurnEnd {
+                    selector: selector.clone(),
+                    tool_call,
+                    listed: !state.lacks_pieces(),
+                    restores: false,
+                    builds_on_head,
+                    advances_from,
+                }
             }
             _ => TurnEnd::default(),
         };
-        let turn_number = self.store.finish_turn(turn, state, end)?;
+        let turn_number = self.keyed.finish_turn(turn, state, end)?;
         self.ticket.service.registry.head_moved(&self.ticket.tenant, &conversation);
         Ok(Some(TurnReport { conversation, state_id: state.id, turn_number }))
     }
@@ -81,11 +135,17 @@ impl Recorder {
     /// has deleted the conversation.
     fn excuse(&self, error: Error, state: &PinnedState) -> Result<Option<TurnReport>> {
         self.report(&error);
+        if let Some(keyed) =
+            self.ticket.keyed.as_ref().filter(|_| error.kind == ErrorKind::NotFound)
+        {
+            self.store.delete_conversation(&ConversationId::of_key(keyed.attempt.key))?;
+        }
         let is_excused = match (&self.commit, error.kind) {
             (Commit::Turn(_) | Commit::Head(_), ErrorKind::NotFound) => true,
             (_, ErrorKind::NotFound | ErrorKind::Conflict) => false,
+            _ if self.ticket.keyed.is_some() => false,
             (Commit::Head(_), _) => true,
-            (Commit::Turn(next) | Commit::Response(Some(next)), _) => !next.builds_on_head,
+            (Commit::Turn(next) | Commit::Response(Some(next), _), _) => !next.builds_on_head,
             _ => false,
         };
         let turn = self.turn().filter(|_| is_excused).ok_or(error)?;

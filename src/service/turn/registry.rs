@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
 
 use crate::domain::{ConversationId, ErrorKind, RequestId, Result, State, StateId, Tenant};
 use crate::store::PinnedState;
@@ -40,6 +41,7 @@ struct Requests {
 pub struct Running {
     pub conversation: Option<ConversationId>,
     pub captures: mpsc::Sender<CaptureRequest>,
+    pub abort: CancellationToken,
 }
 
 #[derive(Clone)]
@@ -60,6 +62,7 @@ impl Registry {
         tenant: &Tenant,
         rid: &RequestId,
         conversation: Option<ConversationId>,
+        abort: CancellationToken,
     ) -> Result<InFlight> {
         let (mut requests, name) = (self.0.lock(), (tenant.clone(), rid.into()));
         if requests.running.contains_key(&name) {
@@ -69,7 +72,7 @@ impl Registry {
             )));
         }
         let (captures, capture_requests) = mpsc::channel(1);
-        requests.running.insert(name.clone(), Running { conversation, captures });
+        requests.running.insert(name.clone(), Running { conversation, captures, abort });
         Ok(InFlight { capture_requests, registry: self.clone(), name })
     }
 

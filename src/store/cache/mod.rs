@@ -25,6 +25,8 @@ use crate::domain::{Piece, Result, State, StateId, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WritePolicy {
+    /// Nobody finds it, and it goes with its last pin.
+    Never,
     /// For a probe, which is not worth a write.
     IfNamed,
     /// Shortly after the reply.

@@ -22,6 +22,13 @@ const TURN_BYTES: u64 = 24 << 10;
 /// Gives a manifest, a chunk or a page, from the disk or from wherever else it is kept.
 pub type ReadText = Box<dyn Fn(&Disk, Key) -> Result<Vec<u8>> + Send + Sync>;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Relative {
+    /// A stored response or a receipt, which is deleted with the conversation.
+    Dependant,
+    Fork,
+}
+
 pub struct Conversations {
     cache: Cache,
     read_text: ReadText,
@@ -55,9 +62,12 @@ impl Conversations {
             .map(|it| self.get(vault.scope_of(it.tenant), &it.ledger.conversation)))
     }
 
-    /// The stored responses on this disk that were turns of a conversation.
-    pub fn responses_of(&self, conversation: Key) -> Result<Vec<Arc<Conversation>>> {
-        let keys = self.cache.disk().index().responses_of(conversation)?;
+    /// Those of a conversation's relatives that this disk knows of.
+    pub fn relatives(&self, conversation: Key, kind: Relative) -> Result<Vec<Arc<Conversation>>> {
+        let keys = match kind {
+            Relative::Dependant => self.cache.disk().index().dependants(conversation)?,
+            Relative::Fork => self.cache.disk().index().forks(conversation)?,
+        };
         keys.into_iter().filter_map(|key| self.find(key).transpose()).collect()
     }
 

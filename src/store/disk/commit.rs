@@ -13,7 +13,7 @@ use crate::store::format::{
     Flaw, HEADER_BYTES, Header, Key, Kind, Ledger, Link, Manifest, Scope, decode_page,
 };
 use crate::store::locks::Claim;
-use crate::store::policy::eviction::RESPONSE_LIFE;
+use crate::store::policy::eviction::life_of;
 use crate::store::state::{Bytes, PinnedState};
 use crate::sys::{gently, in_parallel};
 
@@ -189,12 +189,12 @@ impl Disk {
     pub(super) fn ledger_row(&self, scope: &Scope, ledger: &Ledger) -> LedgerRow {
         let (name, copy) = (&ledger.conversation, self.vault.seal_ledger(scope, ledger));
         let (key, head) = (scope.conversation(name), ledger.head.as_ref());
-        let lapses = name.is_response().then(|| ledger.updated.after(RESPONSE_LIFE));
+        let lapses = life_of(name).map(|life| ledger.updated.after(life));
         let position = if self.vault.encrypts() { &key.0 } else { name.as_str().as_bytes() };
         LedgerRow {
-            position: (!name.is_response()).then(|| position.to_vec()),
+            position: (!name.is_hidden()).then(|| position.to_vec()),
             origin: ledger.origin,
-            response: head.filter(|_| name.is_response()).map(|head| scope.state(head.state)),
+            response: head.filter(|_| name.is_hidden()).map(|head| scope.state(head.state)),
             has_saves: ledger.has_saves(),
             ahead: ledger.sharing.ahead,
             updated: ledger.updated,

@@ -34,6 +34,9 @@ pub struct Name {
     pub parent: Option<String>,
     pub created: Timestamp,
     pub expires: Option<Timestamp>,
+    /// From version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<String>,
 }
 
 pub fn write_frame(to: &mut dyn Write, frame: &Frame) -> Result<()> {

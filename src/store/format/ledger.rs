@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_bytes::ByteBuf;
 use serde_untagged::UntaggedEnumVisitor;
 use twox_hash::XxHash3_64;
 
-use super::{Key, Scope, decode, encode};
+use super::{Key, Marker, Scope, decode, encode};
 use crate::domain::{BranchName, ConversationId, Result, Selector, StateId, Timestamp, Token};
 
 const PAGE_RECORDS: usize = if cfg!(any(test, fuzzing)) { 4 } else { 256 };
@@ -79,6 +80,9 @@ pub struct Record {
     pub size_bytes: u64,
     pub model_name: String,
     pub layout: String,
+    /// A JSON object. From version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<String>,
 }
 
 impl Record {
@@ -164,7 +168,7 @@ pub struct Ledger {
     pub unlisted: Vec<(StateId, u32)>,
     pub last_listed: Option<Timestamp>,
     pub updated: Timestamp,
-    /// The conversation that it was forked from.
+    /// The conversation that it was forked from, or that a receipt goes with.
     pub origin: Option<Key>,
     pub sharing: Sharing,
     pages: Vec<Page>,
@@ -174,6 +178,7 @@ pub struct Ledger {
 
 /// What version 2 adds. A ledger that has none of it is written as version 1.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Extra {
     /// A turn that was answered but could not be recorded, so the head is not the latest turn.
     pub unrecorded: Option<StateId>,
@@ -183,6 +188,13 @@ pub struct Extra {
     pub unsent: Vec<StateId>,
     /// The bucket's head before the first of them.
     pub unsent_after: Option<StateId>,
+    /// The latest states that were computed again, each with the state that took its place.
+    pub replaced: Vec<(StateId, StateId)>,
+    /// Some record has had metadata, so the pages may be of this version.
+    pub has_metadata: bool,
+    pub markers: Vec<Marker>,
+    /// What is stored beside the head: a response, a conversation's metadata, or a receipt.
+    pub document: Option<ByteBuf>,
 }
 
 impl Extra {
@@ -246,7 +258,12 @@ impl Ledger {
 
     /// An empty ledger has no file.
     pub fn is_empty(&self) -> bool {
-        self.head.is_none() && self.pages.is_empty()
+        self.head.is_none() && self.pages.is_empty() && self.extra.document.is_none()
+    }
+
+    /// The state that now stands for one whose id a caller was given.
+    pub fn resolve(&self, id: StateId) -> StateId {
+        self.extra.replaced.iter().fold(id, |id, &(old, new)| if id == old { new } else { id })
     }
 
     pub fn count(&self) -> u64 {
@@ -276,6 +293,7 @@ impl Ledger {
     }
 
     pub fn insert(&mut self, record: Record, pages: Pages) -> Result<()> {
+        self.extra.has_metadata |= record.metadata.is_some();
         self.edit(self.page_of(&record.selector), pages, |records| {
             match records.binary_search_by(|other| other.selector.cmp(&record.selector)) {
                 Ok(at) => records[at] = record,

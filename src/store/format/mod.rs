@@ -13,6 +13,7 @@ mod key;
 mod ledger;
 mod manifest;
 mod preamble;
+mod receipt;
 #[cfg(test)]
 mod tests;
 
@@ -25,4 +26,5 @@ pub use ledger::{
     Head, Ledger, Link, Pages, Record, StoredSelector, decode_page, hash_tokens, remember,
 };
 pub use manifest::Manifest;
-pub use preamble::{Flaw, check_preamble, preamble};
+pub use preamble::{Flaw, check_preamble, preamble, preamble_of};
+pub use receipt::{Marker, Receipt};

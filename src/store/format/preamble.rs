@@ -35,7 +35,7 @@ pub fn preamble() -> [u8; 12] {
     preamble_of(1)
 }
 
-pub(super) fn preamble_of(version: u16) -> [u8; 12] {
+pub fn preamble_of(version: u16) -> [u8; 12] {
     let mut bytes = [0; 12];
     bytes[..8].copy_from_slice(MAGIC);
     bytes[8..10].copy_from_slice(&version.to_le_bytes());

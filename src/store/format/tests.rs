@@ -40,6 +40,7 @@ fn record(selector: StoredSelector) -> Record {
         size_bytes: 6,
         model_name: "model".into(),
         layout: "layout".into(),
+        metadata: None,
     }
 }
 
@@ -83,8 +84,27 @@ fn a_ledger_and_its_pages() {
         text_only: vec![id(22)],
         unsent: vec![id(23)],
         unsent_after: Some(id(24)),
+        replaced: vec![(id(25), id(26))],
+        has_metadata: true,
+        markers: vec![Marker {
+            key: KeyId([27; 16]),
+            attempt: 28,
+            at: Timestamp(29),
+            state: Some(id(30)),
+            outcome: bytes(31, 1),
+        }],
+        document: Some(bytes(32, 1)),
     };
-    let extra = (bytes(21, 16), [bytes(22, 16)], [bytes(23, 16)], bytes(24, 16));
+    let extra = (
+        bytes(21, 16),
+        [bytes(22, 16)],
+        [bytes(23, 16)],
+        bytes(24, 16),
+        [(bytes(25, 16), bytes(26, 16))],
+        true,
+        [(bytes(27, 16), 28, 29, bytes(30, 16), bytes(31, 1))],
+        bytes(32, 1),
+    );
     assert!(encode(&ledger).ends_with(&encode(&extra)));
     assert_eq!(decode(&encode(&ledger)), Ok(ledger.clone()));
     assert_eq!(vault.seal_ledger(&scope, &ledger)[8], 2);
@@ -186,7 +206,14 @@ fn a_collection_and_the_frames_of_an_export() {
     }
     let Record { selector, state: id, label, parent, created, expires, .. } =
         record(StoredSelector::Turn(4));
-    let name = Name { selector, state: id, label, parent, created, expires };
+    let name = Name { selector, state: id, label, parent, created, expires, metadata: None };
+    let receipt = Receipt {
+        request: Digest([1; 32]),
+        lease: Some((2, 3)),
+        generated: vec![(4, Some("c".parse().unwrap()), bytes(5, 1))],
+        answer: Some(bytes(6, 1)),
+    };
+    assert_stored_as(&receipt, (bytes(1, 32), (2, 3), [(4, "c", bytes(5, 1))], bytes(6, 1)));
     assert_stored_as(&Frame::Begin("c".parse().unwrap()), variant("begin", "c"));
     assert_stored_as(
         &Frame::State(Box::new(Manifest::whole(&state())), true),

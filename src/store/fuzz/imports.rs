@@ -26,7 +26,15 @@ pub fn seeds() -> Vec<Vec<Vec<u8>>> {
     let named = |selector, parent: &str| {
         let (label, parent) = (Some("a label".into()), Some(parent.into()));
         let (created, expires) = (Timestamp(1), Some(Timestamp(i64::MAX)));
-        Frame::Name(Name { selector, state: first.id, label, parent, created, expires })
+        Frame::Name(Name {
+            selector,
+            state: first.id,
+            label,
+            parent,
+            created,
+            metadata: None,
+            expires,
+        })
     };
     for (whole, head) in [(true, None), (true, Some(second.id)), (false, Some(second.id))] {
         let frames = [

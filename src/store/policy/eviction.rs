@@ -2,10 +2,17 @@
 
 use std::time::Duration;
 
-use crate::domain::Timestamp;
+use crate::domain::{ConversationId, Timestamp};
 
 /// A stored response goes this long after its last use.
-pub const RESPONSE_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+const RESPONSE_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+
+pub const KEY_LIFE: Duration = Duration::from_secs(24 * 3600);
+
+/// How long a hidden conversation lasts.
+pub fn life_of(id: &ConversationId) -> Option<Duration> {
+    id.is_hidden().then(|| if id.is_of_key() { KEY_LIFE } else { RESPONSE_LIFE })
+}
 
 /// What a disk must keep of the states that have a name.
 #[derive(Clone, Copy, Debug)]

@@ -3,9 +3,11 @@
 
 use std::time::Duration;
 
-use super::eviction::RESPONSE_LIFE;
+use super::eviction::life_of;
 use crate::config::{StoreConfig, Trigger};
-use crate::domain::{ConversationId, ErrorKind, Result, Selector, State, StateId, Timestamp};
+use crate::domain::{
+    BranchName, ConversationId, ErrorKind, Result, Selector, State, StateId, Timestamp,
+};
 use crate::store::format::{Head, Ledger, Pages, Record, StoredSelector, hash_tokens, remember};
 
 /// How a turn ended.
@@ -16,14 +18,19 @@ pub struct TurnEnd {
     pub tool_call: bool,
     /// False only moves the head.
     pub listed: bool,
+    /// Nothing was generated: the head moves to a stored state, and no number is needed.
+    pub restores: bool,
     /// An append, which fails if the head moved elsewhere meanwhile.
     pub builds_on_head: bool,
+    /// It continues the branch of `selector` instead, and fails unless that is still at this state.
+    pub advances_from: Option<StateId>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct SaveAs {
     pub selector: Option<Selector>,
     pub label: Option<String>,
+    pub metadata: Option<String>,
     pub ttl: Option<Duration>,
     pub if_state: Option<StateId>,
     /// The state is of a turn that has not finished, so it does not become the head.
@@ -91,6 +98,7 @@ pub fn record_of(selector: StoredSelector, state: &State, created: Timestamp) ->
         size_bytes: state.size_bytes(),
         model_name: state.model_name.clone(),
         layout: state.fingerprint.layout.clone(),
+        metadata: None,
     }
 }
 
@@ -110,7 +118,7 @@ impl Edit<'_> {
         self.ledger.head.as_ref().map(|head| head.state)
     }
 
-    fn id(&self, record: &Record) -> String {
+    pub fn id(&self, record: &Record) -> String {
         snapshot_id(&self.ledger.conversation, record)
     }
 
@@ -149,7 +157,10 @@ impl Edit<'_> {
     }
 
     pub fn check_head(&self, expected: Option<StateId>) -> Result<()> {
-        let Some(expected) = expected.filter(|&id| Some(id) != self.head()) else { return Ok(()) };
+        let Some(expected) = expected.filter(|&id| Some(self.ledger.resolve(id)) != self.head())
+        else {
+            return Ok(());
+        };
         let head = self.head().map_or("absent".to_owned(), |id| id.to_string());
         Err(ErrorKind::Conflict.because(format!(
             "`if_state` is {expected} but the conversation's head is {head}; \
@@ -166,10 +177,15 @@ impl Edit<'_> {
     ) -> Result<u32> {
         let number = match end.selector {
             Some(Selector::Turn(number)) => number,
+            _ if end.restores => 0,
             _ => self.next_turn()?,
         };
+        if let Some((Selector::Branch(name), from)) = end.selector.as_ref().zip(end.advances_from) {
+            self.ledger.turns = number;
+            return self.advance_branch(name, from, state).map(|()| number);
+        }
         self.move_head(state);
-        if !end.listed || self.ledger.conversation.is_response() {
+        if !end.listed || self.ledger.conversation.is_hidden() {
             return Ok(number);
         }
         self.ledger.turns = number;
@@ -183,7 +199,10 @@ impl Edit<'_> {
         let rested = !self.ledger.last_listed.is_some_and(resting);
         let selector =
             end.selector.as_ref().map_or(StoredSelector::Turn(number), StoredSelector::from);
-        if triggered && rested && self.get(&selector)?.is_none_or(|there| !there.saved) {
+        let is_branch = matches!(selector, StoredSelector::Branch(_));
+        if (is_branch || triggered && rested)
+            && self.get(&selector)?.is_none_or(|there| !there.saved)
+        {
             let record = self.record(selector, state, &self.ledger.recent(self.pages)?);
             self.ledger.insert(record, self.pages)?;
             self.ledger.last_listed = Some(self.now);
@@ -192,6 +211,27 @@ impl Edit<'_> {
             remember(&mut self.ledger.unlisted, (state.id, number));
         }
         Ok(number)
+    }
+
+    /// A save that the branch leaves keeps a name of its own. The head follows only if it was there.
+    fn advance_branch(&mut self, name: &BranchName, from: StateId, state: &State) -> Result<()> {
+        let selector = StoredSelector::Branch(name.clone());
+        let moved = "the branch moved during this turn; read it, then send the turn again";
+        let old = self.get(&selector)?.filter(|it| it.state == from);
+        let old = old.ok_or_else(|| ErrorKind::Conflict.because(moved))?;
+        let recent = self.ledger.recent(self.pages)?;
+        let mut record = self.record(selector, state, &recent);
+        if old.saved {
+            let left =
+                Record { selector: StoredSelector::Branch(name.left_at(from)), ..old.clone() };
+            record.parent = Some(self.id(&left));
+            self.rename(&old, &left, &recent)?;
+            self.ledger.insert(left, self.pages)?;
+        }
+        if self.head() == Some(from) {
+            self.move_head(state);
+        }
+        self.ledger.insert(record, self.pages)
     }
 
     pub fn move_head(&mut self, state: &State) {
@@ -215,15 +255,19 @@ impl Edit<'_> {
     /// Points the names of a state that lost its pieces at the same tokens, computed again.
     pub fn replace_state(&mut self, old: StateId, new: &State) -> Result<()> {
         for record in self.ledger.naming(&[old], self.pages)? {
-            let Record { selector, label, parent, saved, created, expires, .. } = record;
+            let Record { selector, label, parent, saved, created, expires, metadata, .. } = record;
             let fresh = record_of(selector, new, created);
-            self.ledger.insert(Record { label, parent, saved, expires, ..fresh }, self.pages)?;
+            self.ledger
+                .insert(Record { label, parent, saved, expires, metadata, ..fresh }, self.pages)?;
         }
         if self.head() == Some(old) {
             self.ledger.head = Some(head_of(new));
         }
         self.ledger.unlisted.iter_mut().filter(|it| it.0 == old).for_each(|it| it.0 = new.id);
         self.ledger.extra.text_only.retain(|&id| id != old);
+        if old != new.id {
+            remember(&mut self.ledger.extra.replaced, (old, new.id));
+        }
         Ok(())
     }
 
@@ -253,6 +297,7 @@ impl Edit<'_> {
         };
         record.saved = true;
         record.label = save.label.clone().or(record.label);
+        record.metadata = save.metadata.clone().or(record.metadata);
         record.expires = save.ttl.map(|ttl| self.now.after(ttl));
         if let Some(old) = old {
             self.rename(old, &record, &recent)?;
@@ -278,7 +323,7 @@ impl Edit<'_> {
     }
 
     /// The number that an unlisted turn was told, if that is still free.
-    fn number_for(&self, state: StateId) -> Result<u32> {
+    pub fn number_for(&self, state: StateId) -> Result<u32> {
         match self.ledger.unlisted.iter().rfind(|(id, _)| *id == state) {
             Some(&(_, number)) if self.get(&StoredSelector::Turn(number))?.is_none() => Ok(number),
             _ => self.next_turn(),
@@ -338,10 +383,7 @@ impl Edit<'_> {
 
     /// What time does to a ledger in a bucket, which has no budget to evict by.
     pub fn lapse(&mut self, now: Timestamp, config: &StoreConfig) -> Result<()> {
-        let life = match self.ledger.conversation.is_response() {
-            true => Some(RESPONSE_LIFE),
-            false => config.conversation_retention,
-        };
+        let life = life_of(&self.ledger.conversation).or(config.conversation_retention);
         let is_cold = self.ledger.updated.after(config.cold_retention) <= now;
         self.expire(now)?;
         life.into_iter().for_each(|life| self.end_if_idle(now.before(life)));

@@ -9,10 +9,10 @@ use super::Replica;
 use super::bucket::{Condition, Entry, Tag};
 use super::client::{CONNECTIONS, contended};
 
-use super::paths::{CONVERSATIONS, OWNERS, RESPONSES, key_in, ledger_path, owned_by};
+use super::paths::{CONVERSATIONS, OWNERS, RESPONSES, key_in, ledger_path, relatives_of};
 use crate::domain::{ErrorKind, Result};
 use crate::store::cache::Ancestors;
-use crate::store::conversations::{Conversation, Current};
+use crate::store::conversations::{Conversation, Current, Relative};
 use crate::store::disk::Purpose;
 use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, Ledger, decode};
 use crate::store::source::{Change, Listed, Source};
@@ -246,18 +246,24 @@ impl Replica {
         self.cache().scrub(states, if erased { Ancestors::Go } else { Ancestors::Stay })
     }
 
-    pub(super) fn responses_in_bucket(
+    pub(super) fn relatives_in_bucket(
         &self,
         conversation: &Conversation,
+        kind: Relative,
     ) -> Result<Vec<Arc<Conversation>>> {
         let (scope, start, mut found) =
-            (conversation.scope, owned_by(conversation.key), Vec::new());
+            (conversation.scope, relatives_of(conversation.key, kind), Vec::new());
+        let folder = if kind == Relative::Fork { CONVERSATIONS } else { RESPONSES };
         self.client.each_page(OWNERS, start.clone(), |page| {
             for key in page.iter().filter_map(|it| it.path.strip_prefix(&start)) {
-                let response =
-                    self.fetch_ledger(&format!("{RESPONSES}/{}-{key}", scope.tenant))?.ledger;
+                let relative =
+                    self.fetch_ledger(&format!("{folder}/{}-{key}", scope.tenant))?.ledger;
+                // Its name may have been taken by a stranger since.
+                let relative = relative.filter(|(_, it)| {
+                    it.origin.map_or(kind != Relative::Fork, |it| it == conversation.key)
+                });
                 found.extend(
-                    response.map(|(_, it)| self.conversations.get(scope, &it.conversation)),
+                    relative.map(|(_, it)| self.conversations.get(scope, &it.conversation)),
                 );
             }
             Ok(page.last().is_some_and(|last| last.path.starts_with(&start)))

@@ -1,6 +1,6 @@
 //! Where things are in the bucket.
 
-use crate::store::conversations::Conversation;
+use crate::store::conversations::{Conversation, Relative};
 use crate::store::format::Key;
 
 pub const IDENTITY: &str = "format";
@@ -8,11 +8,12 @@ pub const OBJECTS: &str = "objects";
 pub const CONVERSATIONS: &str = "conversations";
 pub const RESPONSES: &str = "responses";
 
-/// An empty marker for each stored response that was a turn, so that a delete can find them.
+/// An empty object for each relative of a conversation, by which the conversation finds it.
 pub const OWNERS: &str = "owners";
 
-pub fn owned_by(conversation: Key) -> String {
-    format!("{OWNERS}/{conversation}-")
+/// How those objects' paths start. The relative's key follows.
+pub fn relatives_of(conversation: Key, kind: Relative) -> String {
+    format!("{OWNERS}/{}{conversation}-", if kind == Relative::Fork { "fork-" } else { "" })
 }
 
 pub fn object_path(key: Key) -> String {
@@ -20,7 +21,7 @@ pub fn object_path(key: Key) -> String {
 }
 
 pub fn ledger_path(conversation: &Conversation) -> String {
-    let folder = if conversation.id.is_response() { RESPONSES } else { CONVERSATIONS };
+    let folder = if conversation.id.is_hidden() { RESPONSES } else { CONVERSATIONS };
     format!("{folder}/{}-{}", conversation.scope.tenant, conversation.key)
 }
 

@@ -7,9 +7,9 @@ use super::Replica;
 use super::bucket::{Condition, Tag};
 use super::ledgers::stamp;
 use super::objects::{Object, objects_of};
-use super::paths::{ledger_path, owned_by};
+use super::paths::{ledger_path, relatives_of};
 use crate::domain::{ErrorKind, Result, StateId};
-use crate::store::conversations::Conversation;
+use crate::store::conversations::{Conversation, Relative};
 use crate::store::format::{Header, Key, Kind, Ledger, Record, Scope, preamble};
 use crate::store::source::Source;
 use crate::store::state::PinnedState;
@@ -58,6 +58,7 @@ impl Replica {
             for &id in &states {
                 upload.state(id, state.filter(|state| state.id == id), &records, new)?;
             }
+            upload.owner(new.origin.filter(|_| new.origin != base.origin))?;
             let mut paged = new.clone();
             upload.pages(&mut paged, base)?;
             if base.is_empty() {
@@ -106,7 +107,9 @@ impl Upload<'_> {
         let records: Vec<_> = records.iter().filter(|it| it.state == id).collect();
         let needed = given.is_some() || records.iter().any(|it| it.saved);
         let state = given.cloned().map_or_else(|| replica.named(scope, id, false), Ok);
-        state.iter().try_for_each(|state| self.owner(state))?;
+        if self.conversation.id.is_hidden() {
+            self.owner(state.as_ref().ok().and_then(PinnedState::owner_key))?;
+        }
         match state
             .clone()
             .and_then(|it| self.objects(objects_of(&it)).map(|()| !it.is_text_only()))
@@ -125,17 +128,17 @@ impl Upload<'_> {
         self.objects(objects_of(&state.text_only()))
     }
 
-    /// Leaves a marker if this is a stored response that was a conversation's turn.
-    fn owner(&self, state: &PinnedState) -> Result<()> {
+    /// Lets `owner` find this ledger among its relatives.
+    fn owner(&self, owner: Option<Key>) -> Result<()> {
         let (replica, Conversation { id, key, .. }) = (self.replica, self.conversation);
-        if let Some(owner) = state.owner_key().filter(|owner| id.is_response() && owner != key) {
-            let path = format!("{}{key}", owned_by(owner));
-            replica.exempt_from_gc(std::slice::from_ref(&path))?;
-            replica
-                .client
-                .call(|bucket| bucket.put(&path, preamble().to_vec(), Condition::Always))?;
-        }
-        Ok(())
+        let Some(owner) = owner.filter(|owner| owner != key) else { return Ok(()) };
+        let kind = if id.is_hidden() { Relative::Dependant } else { Relative::Fork };
+        let path = format!("{}{key}", relatives_of(owner, kind));
+        replica.exempt_from_gc(std::slice::from_ref(&path))?;
+        replica
+            .client
+            .call(|bucket| bucket.put(&path, preamble().to_vec(), Condition::Always))
+            .map(drop)
     }
 
     fn pages(&mut self, ledger: &mut Ledger, base: &Ledger) -> Result<()> {

@@ -9,7 +9,7 @@ use super::collector::Collector;
 use super::unsent::change_ahead;
 use crate::domain::{ErrorKind, PieceRef, Result, StateId, Tier, Timestamp};
 use crate::store::cache::{Deliver, Lacking};
-use crate::store::conversations::{Conversation, Conversations};
+use crate::store::conversations::{Conversation, Conversations, Relative};
 use crate::store::disk::Purpose;
 use crate::store::format::{Key, Scope};
 use crate::store::locks::Signal;
@@ -75,12 +75,21 @@ impl Source for Replica {
         self.conversations.amend(conversation, |edit| change_ahead(edit, None, change))
     }
 
-    fn responses_of(&self, conversation: &Conversation) -> Result<Vec<Arc<Conversation>>> {
-        Ok([
-            self.responses_in_bucket(conversation)?,
-            self.conversations.responses_of(conversation.key)?,
-        ]
-        .concat())
+    fn lease_time(&self) -> Option<Duration> {
+        Some(5 * self.timing.poll)
+    }
+
+    /// This disk may know of some that an older build stored without saying whose they are.
+    fn relatives(
+        &self,
+        conversation: &Conversation,
+        kind: Relative,
+    ) -> Result<Vec<Arc<Conversation>>> {
+        let mut found = self.relatives_in_bucket(conversation, kind)?;
+        found.extend(self.conversations.relatives(conversation.key, kind)?);
+        found.sort_by_key(|it| it.id.clone());
+        found.dedup_by_key(|it| it.key);
+        Ok(found)
     }
 
     fn use_response(&self, response: &Arc<Conversation>) -> Result<()> {

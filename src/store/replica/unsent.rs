@@ -77,7 +77,7 @@ impl Replica {
         }
         let pages = &|key| self.conversations.page(key);
         // Version 1 says only that it is ahead.
-        let mut unsent = if ours.extra.is_empty() {
+        let mut unsent = if ours.extra.unsent.is_empty() && ours.extra.unrecorded.is_none() {
             Vec::from_iter(head(ours))
         } else {
             ours.extra.unsent.clone()

@@ -5,13 +5,13 @@ use std::io::Write;
 
 use parking_lot::Mutex;
 
-use super::snapshots::unknown;
+use super::select::unknown;
 use super::{TenantStore, evicted};
 
-use crate::domain::{ConversationId, Result, Selector, StateId};
+use crate::domain::{Choice, ConversationId, Result, StateId};
 
 use crate::store::format::archive::{Frame, Name, unwritable, write_frame};
-use crate::store::format::{Manifest, Record, preamble};
+use crate::store::format::{Manifest, Record, preamble_of};
 use crate::store::policy::naming::Edit;
 use crate::store::state::PinnedState;
 
@@ -21,19 +21,15 @@ pub struct Export {
     records: Vec<Record>,
     head: Option<PinnedState>,
     /// The one snapshot's state, if there is a selector.
-    _chosen: Option<PinnedState>,
+    chosen: Option<PinnedState>,
 }
 
 impl TenantStore {
     /// One snapshot, or with no selector all of them and the head.
-    pub fn export(
-        &self,
-        conversation: &ConversationId,
-        selector: Option<&Selector>,
-    ) -> Result<Export> {
+    pub fn export(&self, conversation: &ConversationId, choice: &Choice) -> Result<Export> {
         let _open = self.disk().enter()?;
-        let (records, head, _chosen) = if selector.is_some() {
-            let (record, pinned) = self.select_and_pin(conversation, selector)?;
+        let (records, head, chosen) = if !choice.is_empty() {
+            let (record, pinned) = self.select_and_pin(conversation, choice)?;
             (vec![record], None, Some(pinned))
         } else {
             let target = self.latest(conversation)?;
@@ -47,14 +43,14 @@ impl TenantStore {
             (whole.map(|(_, record)| record).collect(), head, None)
         };
         if records.is_empty() && head.is_none() {
-            return Err(unknown(conversation, selector));
+            return Err(unknown(conversation, choice));
         }
         Ok(Export {
             store: self.clone(),
             conversation: conversation.clone(),
             records,
             head,
-            _chosen,
+            chosen,
         })
     }
 
@@ -69,12 +65,13 @@ impl TenantStore {
 
 impl Export {
     pub fn write_to(self, to: &mut dyn Write) -> Result<()> {
-        to.write_all(&preamble()).map_err(unwritable)?;
+        let version = if self.records.iter().any(|it| it.metadata.is_some()) { 2 } else { 1 };
+        to.write_all(&preamble_of(version)).map_err(unwritable)?;
         write_frame(to, &Frame::Begin(self.conversation.clone()))?;
         let (mut states, mut pieces) = (HashSet::new(), HashSet::new());
         let head = self.head.as_ref().map(|head| head.id);
         // Names first: a head can have lost its pieces while a name for the same state keeps them.
-        let named = self.records.iter().map(|record| (record.state, None));
+        let named = self.records.iter().map(|record| (record.state, self.chosen.clone()));
         for (id, pinned) in named.chain(self.head.iter().map(|head| (head.id, Some(head.clone()))))
         {
             if !states.insert(id) {
@@ -95,10 +92,12 @@ impl Export {
             }
         }
         let names = self.records.len() as u64;
-        for Record { selector, state, label, parent, created, expires, .. } in self.records {
+        for Record { selector, state, label, parent, created, expires, metadata, .. } in
+            self.records
+        {
             write_frame(
                 to,
-                &Frame::Name(Name { selector, state, label, parent, created, expires }),
+                &Frame::Name(Name { selector, state, label, parent, created, expires, metadata }),
             )?;
         }
         write_frame(to, &Frame::End { head, names })?;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use super::TenantStore;
 use crate::domain::{
-    Checkpoint, ConversationId, Error, ErrorKind, PieceId, Result, Selector, Snapshot, State,
-    StateBody, StateId, Timestamp,
+    Checkpoint, ConversationId, Error, ErrorKind, MAX_METADATA_BYTES, PieceId, Result, Selector,
+    Snapshot, State, StateBody, StateId, Timestamp, parse_json,
 };
 use crate::store::cache::Ancestors;
 use crate::store::disk::{Commit, Purpose};
@@ -214,8 +214,24 @@ impl Import<'_> {
             }
             _ => parent,
         });
-        let Name { selector, label, created, expires, .. } = name;
-        Ok(Record { selector, label, parent, saved: true, created, expires, ..record.clone() })
+        let Name { selector, label, created, expires, metadata, .. } = name;
+        let is_object = |json: &String| {
+            json.len() <= MAX_METADATA_BYTES
+                && matches!(parse_json(json), Ok(serde_json::Value::Object(_)))
+        };
+        if !metadata.iter().all(is_object) {
+            return Err(invalid("a save's metadata is not a short JSON object"));
+        }
+        Ok(Record {
+            selector,
+            label,
+            parent,
+            saved: true,
+            created,
+            expires,
+            metadata,
+            ..record.clone()
+        })
     }
 }
 

@@ -16,27 +16,38 @@ pub struct ConversationSummary {
 }
 
 impl TenantStore {
-    /// Stored responses are left out.
+    /// Those whose names start with `prefix`. Hidden ones are left out.
     pub fn conversations(
         &self,
+        prefix: &str,
         limit: usize,
         cursor: Option<&str>,
     ) -> Result<Listing<ConversationSummary>> {
-        let _open = self.disk().enter()?;
-        let after = hex::decode(cursor.unwrap_or_default()).map_err(|_| bad_cursor())?;
-        let limit = limit.max(1);
-        let mut rows = self.source.list(self.scope.tenant, &after, limit.saturating_add(1))?;
-        let more = rows.len() > limit;
-        rows.truncate(limit);
-        let next_cursor = rows.last().filter(|_| more).map(|last| hex::encode(&last.position));
-        let items =
-            rows.into_iter().filter_map(|row| row.ledger).map(|ledger| ConversationSummary {
-                snapshots: ledger.count(),
-                head: ledger.head.as_ref().map(|head| head.state),
-                token_count: ledger.head.map_or(0, |head| head.token_count),
-                updated: ledger.updated,
-                conversation: ledger.conversation,
-            });
+        let mut after = hex::decode(cursor.unwrap_or_default()).map_err(|_| bad_cursor())?;
+        let (limit, mut rows) = (limit.max(1), Vec::new());
+        // Under encryption or in a bucket, names are in no order.
+        let batch = limit.saturating_add(1).max(if prefix.is_empty() { 0 } else { BATCH });
+        while rows.len() <= limit {
+            let page = self
+                .disk()
+                .enter()
+                .and_then(|_open| self.source.list(self.scope.tenant, &after, batch))?;
+            let next = page.last().filter(|_| page.len() == batch).map(|it| it.position.clone());
+            let readable = page.into_iter().filter_map(|it| Some((it.position, it.ledger?)));
+            rows.extend(
+                readable.filter(|(_, ledger)| ledger.conversation.as_str().starts_with(prefix)),
+            );
+            let Some(next) = next else { break };
+            after = next;
+        }
+        let next_cursor = (rows.len() > limit).then(|| hex::encode(&rows[limit - 1].0));
+        let items = rows.into_iter().take(limit).map(|(_, ledger)| ConversationSummary {
+            snapshots: ledger.count(),
+            head: ledger.head.as_ref().map(|head| head.state),
+            token_count: ledger.head.map_or(0, |head| head.token_count),
+            updated: ledger.updated,
+            conversation: ledger.conversation,
+        });
         Ok(Listing { items: items.collect(), next_cursor })
     }
 

@@ -1,8 +1,12 @@
 //! One tenant's view of the store. Nothing that another tenant stored can be seen through it.
 
+mod attempt;
+mod documents;
 mod export;
 mod import;
 mod inspect;
+mod receipts;
+mod select;
 mod snapshots;
 mod states;
 mod turns;
@@ -10,7 +14,9 @@ mod verify;
 
 use std::sync::Arc;
 
+pub use self::attempt::Attempt;
 pub use inspect::ConversationSummary;
+pub use receipts::{Claim, key_reused};
 pub use snapshots::Deleted;
 pub use turns::Turn;
 pub use verify::{Damaged, Verified};
@@ -28,6 +34,8 @@ pub struct TenantStore {
     source: Arc<dyn Source>,
     scope: Scope,
     policy: ListingPolicy,
+    /// Makes each change through this view apply at most once.
+    attempt: Option<Arc<Attempt>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,7 +46,7 @@ pub struct Listing<T> {
 
 impl TenantStore {
     pub(super) fn new(source: Arc<dyn Source>, tenant: &Tenant, policy: ListingPolicy) -> Self {
-        Self { scope: source.disk().vault().scope(tenant), source, policy }
+        Self { scope: source.disk().vault().scope(tenant), source, policy, attempt: None }
     }
 
     fn disk(&self) -> &Disk {
@@ -62,6 +70,7 @@ impl TenantStore {
         state: Option<&PinnedState>,
         mut change: impl FnMut(&mut Edit) -> Result<T>,
     ) -> Result<(T, u64)> {
+        self.attempt.iter().for_each(|it| it.note_target(conversation));
         let (conversation, mut outcome) = (self.conversation(conversation), None);
         let change = &mut |edit: &mut Edit| change(edit).map(|it| outcome = Some(it));
         let bytes = self.source.change(&conversation, state, Purpose::Foreground, change)?;

@@ -1,11 +1,14 @@
 //! Saving, listing, forking and deleting names. Each change is durable before it answers.
 
+use super::attempt::{once, outcome_of};
+use super::inspect::BATCH;
 use super::{Listing, TenantStore, bad_cursor, evicted};
 use crate::domain::{
-    BranchName, ConversationId, Error, ErrorKind, Result, Selector, Snapshot, StateId, Timestamp,
+    BranchName, Choice, ConversationId, ErrorKind, Result, Selector, Snapshot, StateId,
 };
 use crate::store::cache::Ancestors;
 
+use crate::store::conversations::Relative;
 use crate::store::disk::Purpose;
 use crate::store::format::{Record, StoredSelector, decode_foreign, encode};
 use crate::store::policy::naming::{Edit, SaveAs, snapshot_id};
@@ -18,14 +21,6 @@ pub struct Deleted {
     pub snapshots: u64,
     /// Conversations that were forked from it, and still hold what they share with it.
     pub forks: Vec<ConversationId>,
-}
-
-pub(super) fn unknown(conversation: &ConversationId, selector: Option<&Selector>) -> Error {
-    let what = selector.map_or("listed snapshot".to_owned(), Selector::to_string);
-    ErrorKind::NotFound.because(format!(
-        "the conversation {:?} has no {what}; /list_snapshots shows what it has",
-        conversation.as_str()
-    ))
 }
 
 impl TenantStore {
@@ -41,59 +36,29 @@ impl TenantStore {
         if state.is_text_only() {
             return Err(evicted());
         }
-        let (record, bytes) =
-            self.change(conversation, Some(state), |edit| edit.save(state, &save))?;
+        let (record, bytes) = self.change(conversation, Some(state), |edit| {
+            once(self.attempt.as_deref(), edit, Some(state.id), |edit| edit.save(state, &save))
+        })?;
         Ok((self.describe(conversation, record)?, bytes))
     }
 
-    /// With no selector, the highest listed turn, or else the newest branch. The state may be text only.
+    /// The snapshot that an earlier attempt with this view's key saved.
+    pub fn saved_before(&self, conversation: &ConversationId) -> Result<Option<Snapshot>> {
+        let (_open, Some(attempt)) = (self.disk().enter()?, &self.attempt) else { return Ok(None) };
+        let Some(marker) = self.marker(attempt, conversation)? else { return Ok(None) };
+        attempt.note_target(conversation);
+        self.describe(conversation, outcome_of(&marker)?).map(Some)
+    }
+
+    /// The state may be text only.
     pub fn snapshot(
         &self,
         conversation: &ConversationId,
-        selector: Option<&Selector>,
+        choice: &Choice,
     ) -> Result<(Snapshot, PinnedState)> {
         let _open = self.disk().enter()?;
-        let (record, pinned) = self.select_and_pin(conversation, selector)?;
+        let (record, pinned) = self.select_and_pin(conversation, choice)?;
         Ok((self.describe(conversation, record)?, pinned))
-    }
-
-    pub(super) fn select_and_pin(
-        &self,
-        conversation: &ConversationId,
-        selector: Option<&Selector>,
-    ) -> Result<(Record, PinnedState)> {
-        self.source.conversations().view(&self.latest(conversation)?, |edit| {
-            let record = self.select(edit, selector)?;
-            self.named(edit, record.state).map(|state| (record, state))
-        })
-    }
-
-    pub(super) fn named(&self, edit: &Edit, id: StateId) -> Result<PinnedState> {
-        self.source.named(self.scope, id, edit.ledger.extra.text_only.contains(&id))
-    }
-
-    fn select(&self, edit: &Edit, selector: Option<&Selector>) -> Result<Record> {
-        let listed = |record: &Record| self.is_listed(record, edit.now);
-        let mut found = match selector {
-            Some(selector) => edit.get(&selector.into())?,
-            None => edit.ledger.last_turn(edit.pages, listed)?,
-        };
-        if found.is_none() && selector.is_none() {
-            let recent = edit.ledger.recent(edit.pages)?.into_iter();
-            let branches = recent.filter(|it| !it.is_automatic() && !it.is_expired(edit.now));
-            found = branches.max_by_key(|it| (Some(it.state) == edit.head(), it.created));
-        }
-        match found {
-            Some(record) if listed(&record)? => Ok(record),
-            _ => Err(unknown(&edit.ledger.conversation, selector)),
-        }
-    }
-
-    /// Expired names and evicted automatic turns vanish at once; upkeep drops them later.
-    pub(super) fn is_listed(&self, record: &Record, now: Timestamp) -> Result<bool> {
-        let evicted =
-            record.is_automatic() && self.source.is_evicted(self.scope.state(record.state))?;
-        Ok(!evicted && !record.is_expired(now))
     }
 
     fn describe(&self, conversation: &ConversationId, record: Record) -> Result<Snapshot> {
@@ -105,9 +70,9 @@ impl TenantStore {
         conversation: &ConversationId,
         records: Vec<Record>,
     ) -> Result<Vec<Snapshot>> {
-        let text_only =
+        let (head, text_only) =
             self.source.conversations().view(&self.conversation(conversation), |edit| {
-                Ok(edit.ledger.extra.text_only.clone())
+                Ok((edit.head(), edit.ledger.extra.text_only.clone()))
             })?;
         let describe = |record: Record| {
             Ok(Snapshot {
@@ -121,6 +86,8 @@ impl TenantStore {
                 parent_snapshot: record.parent,
                 state: record.state,
                 saved: record.saved,
+                head: head == Some(record.state),
+                metadata: record.metadata,
                 created: record.created,
                 expires: record.expires,
                 token_count: record.token_count,
@@ -173,12 +140,12 @@ impl TenantStore {
     pub fn fork(
         &self,
         from: &ConversationId,
-        selector: Option<&Selector>,
+        choice: &Choice,
         to: &ConversationId,
         branch: Option<&BranchName>,
     ) -> Result<Snapshot> {
         let _open = self.disk().enter()?;
-        let (source, state) = self.select_and_pin(from, selector)?;
+        let (source, state) = self.select_and_pin(from, choice)?;
         if state.is_text_only() {
             return Err(evicted());
         }
@@ -192,47 +159,83 @@ impl TenantStore {
             ..source
         };
         let (record, _) = self.change(to, Some(&state), |edit| {
-            if edit.ledger.is_empty() {
-                edit.ledger.origin = Some(self.scope.conversation(from));
-            }
-            edit.fork(record.clone())
+            once(self.attempt.as_deref(), edit, Some(state.id), |edit| {
+                if edit.ledger.is_empty() {
+                    edit.ledger.origin = Some(self.scope.conversation(from));
+                }
+                edit.fork(record.clone())
+            })
         })?;
         self.describe(to, record)
     }
 
-    /// Removes a name, and its state unless another name uses that.
+    /// Removes a name, and its state unless another name uses that. Says which it was.
     pub fn delete_snapshot(
         &self,
         conversation: &ConversationId,
-        selector: &Selector,
+        choice: &Choice,
         if_state: Option<StateId>,
-    ) -> Result<()> {
-        let _open = self.disk().enter()?;
-        let target = self.conversation(conversation);
-        let mut state = None;
-        self.disk().with_ballast(|| {
-            self.source.change(&target, None, Purpose::Delete, &mut |edit| {
-                let record = match self.select(edit, Some(selector)) {
-                    // An earlier try got this far.
-                    Err(error) if error.kind == ErrorKind::NotFound && state.is_some() => {
-                        return Ok(());
-                    }
-                    found => found?,
-                };
-                edit.check_head(if_state)?;
-                let head = edit.head();
-                edit.delete(&record)?;
-                if edit.head() != head {
-                    target.note_head_deleted();
+    ) -> Result<Selector> {
+        let (_open, source) = (self.disk().enter()?, &self.source);
+        let (target, mut deleted, mut receipts) =
+            (self.conversation(conversation), None::<(StoredSelector, StateId)>, Vec::new());
+        let delete = &mut |edit: &mut Edit| {
+            let record = match &self.matches(edit, choice)?[..] {
+                [] => self.unlisted(edit, choice)?.0,
+                [only] => only.clone(),
+                several => {
+                    let count = several.len();
+                    return Err(ErrorKind::Conflict.because(format!(
+                        "{count} snapshots are {choice}; give a turn or a branch"
+                    )));
                 }
-                state = Some(self.scope.state(record.state));
+            };
+            edit.check_head(if_state)?;
+            let head = edit.head();
+            edit.delete(&record)?;
+            if edit.head() != head {
+                target.note_head_deleted();
+            }
+            Ok((record.selector, record.state))
+        };
+        self.disk().with_ballast(|| {
+            source.change(&target, None, Purpose::Delete, &mut |edit| {
+                match once(self.attempt.as_deref(), edit, None, &mut *delete) {
+                    // An earlier try got this far.
+                    Err(error) if error.kind == ErrorKind::NotFound && deleted.is_some() => {}
+                    record => deleted = Some(record?),
+                }
+                let (state, markers) =
+                    (deleted.as_ref().map(|it| it.1), &mut edit.ledger.extra.markers);
+                let own = markers.iter_mut().filter(|it| it.state == state);
+                receipts = own.map(|it| (it.outcome.clear(), it.key).1).collect();
                 Ok(())
             })
         })?;
-        self.source.cache().scrub(state.into_iter().collect(), Ancestors::Stay)
+        for key in receipts {
+            self.disk()
+                .with_ballast(|| source.erase(&self.conversation(&ConversationId::of_key(key))))?;
+        }
+        let (selector, state) = deleted.expect("a change that succeeds has run");
+        source.cache().scrub(vec![self.scope.state(state)], Ancestors::Stay)?;
+        Ok((&selector).into())
     }
 
-    /// Removes a conversation's names, head, stored responses and cached states. An unknown one has none.
+    /// The conversations that were forked from one, each with the `snapshot_id` that it began at.
+    pub fn forks(
+        &self,
+        conversation: &ConversationId,
+    ) -> Result<Vec<(ConversationId, Option<String>)>> {
+        let (_open, mut forks) = (self.disk().enter()?, Vec::new());
+        for fork in self.source.relatives(&self.conversation(conversation), Relative::Fork)? {
+            let first =
+                self.records(&fork.id, None, BATCH)?.into_iter().min_by_key(|it| it.created);
+            forks.push((fork.id.clone(), first.and_then(|it| it.parent)));
+        }
+        Ok(forks)
+    }
+
+    /// Removes a conversation's names, head, stored responses, receipts and cached states. An unknown one has none.
     pub fn delete_conversation(&self, conversation: &ConversationId) -> Result<Deleted> {
         let (source, disk) = (&self.source, self.disk());
         let _open = self.disk().enter()?;
@@ -246,18 +249,16 @@ impl TenantStore {
             other => other?,
         };
         let mut states = disk.with_ballast(|| source.erase(&target))?;
-        for response in source.responses_of(&target)?.iter().filter(|it| it.key != target.key) {
-            states.extend(disk.with_ballast(|| source.erase(response))?);
+        let mut dependants = source.relatives(&target, Relative::Dependant)?;
+        dependants.retain(|it| it.key != target.key);
+        for dependant in dependants {
+            states.extend(disk.with_ballast(|| source.erase(&dependant))?);
         }
         states.extend(source.cache().owned_by(target.key)?);
         source.cache().scrub(states, Ancestors::Go)?;
 
-        let forks = self.disk().index().forks(target.key)?.into_iter();
-        let forks = forks.filter_map(|(key, copy)| disk.open_ledger(key, copy).ok());
-        Ok(Deleted {
-            existed,
-            snapshots,
-            forks: forks.map(|fork| fork.ledger.conversation).collect(),
-        })
+        let forks =
+            source.relatives(&target, Relative::Fork)?.iter().map(|it| it.id.clone()).collect();
+        Ok(Deleted { existed, snapshots, forks })
     }
 }

@@ -20,6 +20,7 @@ impl TenantStore {
         let _open = self.disk().enter()?;
         let life = match policy {
             _ if turn.is_some_and(Turn::outlived_a_delete) => Life::Deleted,
+            WritePolicy::Never => Life::Deleted,
             WritePolicy::IfNamed => Life::Probe,
             WritePolicy::Behind => Life::Queued,
         };

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::TenantStore;
+use super::attempt::once;
 use crate::domain::{ConversationId, Error, ErrorKind, Result, StateId};
 use crate::store::cache::Ancestors;
 use crate::store::conversations::{Arrival, Conversation, Epoch};
@@ -16,6 +17,10 @@ pub struct Turn {
     head_id: Option<StateId>,
     head: Option<PinnedState>,
     follows_unrecorded: bool,
+    /// The turn fails if the head moves elsewhere, whatever it builds on.
+    holds_head: bool,
+    /// States that were computed again, each with its id now.
+    former_ids: Vec<(StateId, StateId)>,
     /// Why `head` may not be the true one.
     unconfirmed: Option<Error>,
 }
@@ -29,6 +34,36 @@ impl Turn {
     /// Fails if the head is damaged, or if the source of truth could not confirm it.
     pub fn confirm_head(&self) -> Result<()> {
         self.unconfirmed.clone().map_or(Ok(()), Err)
+    }
+
+    /// Fails unless the head is the `expected` one, if any. From then on no other change may move it.
+    pub fn hold_head(&mut self, expected: Option<StateId>) -> Result<()> {
+        self.confirm_head()?;
+        if let Some(expected) = expected.filter(|&id| Some(self.resolve(id)) != self.head_id) {
+            return Err(ErrorKind::Conflict
+                .because(format!("`if_state` is {expected}, which is not the head")));
+        }
+        self.holds_head = true;
+        Ok(())
+    }
+
+    /// Fails if the conversation has gone, or has moved on although the turn `needs_head`.
+    fn check_current(&self, edit: &Edit, needs_head: bool) -> Result<()> {
+        if self.outlived_a_delete() {
+            return Err(ErrorKind::NotFound
+                .because("the conversation was deleted during this turn; send it again"));
+        }
+        if (needs_head || self.holds_head) && edit.head() != self.head_id {
+            return Err(ErrorKind::Conflict.because(
+                "the conversation's head moved during this turn; read it, then send the turn again",
+            ));
+        }
+        Ok(())
+    }
+
+    /// The id now of a state that a caller knows as `id`.
+    pub fn resolve(&self, id: StateId) -> StateId {
+        self.former_ids.iter().find(|it| it.0 == id).map_or(id, |it| it.1)
     }
 
     /// Fails if a later turn than the head was answered, so that an append would leave it out.
@@ -62,12 +97,16 @@ impl TenantStore {
                 other => other?,
             };
             let follows_unrecorded = edit.ledger.extra.unrecorded.is_some();
+            let former = edit.ledger.extra.replaced.iter().map(|it| it.0);
+            let former_ids = former.map(|id| (id, edit.ledger.resolve(id))).collect();
             Ok(Turn {
                 conversation,
                 epoch,
                 head_id: edit.head(),
                 head,
                 follows_unrecorded,
+                holds_head: false,
+                former_ids,
                 unconfirmed,
             })
         })
@@ -81,22 +120,29 @@ impl TenantStore {
     /// Durably moves the head and applies the listing policy. Gives the turn's number, listed or not.
     pub fn finish_turn(&self, turn: &Turn, state: &PinnedState, end: TurnEnd) -> Result<u32> {
         let (open, mut number) = (self.disk().enter()?, 0);
-        let change = &mut |edit: &mut Edit| {
-            if turn.outlived_a_delete() {
-                return Err(ErrorKind::NotFound
-                    .because("the conversation was deleted during this turn; send it again"));
-            }
-            if end.builds_on_head && edit.head() != turn.head_id {
-                return Err(ErrorKind::Conflict.because(
-                    "the conversation's head moved during this turn; read it, then send the turn again",
-                ));
-            }
-            edit.finish_turn(state, &end, self.policy).map(|it| number = it)
+        let finish = &mut |edit: &mut Edit| {
+            turn.check_current(edit, end.builds_on_head && end.advances_from.is_none())?;
+            edit.finish_turn(state, &end, self.policy)
         };
-        let recorded =
-            self.source.record_turn(&turn.conversation, state, end.builds_on_head, change);
+        let change = &mut |edit: &mut Edit| {
+            self.turn_once(edit, Some(state.id).filter(|_| !end.restores), &mut *finish)
+                .map(|it| number = it)
+        };
+        let needs_latest = end.builds_on_head || turn.holds_head || self.attempt.is_some();
+        let recorded = self.source.record_turn(&turn.conversation, state, needs_latest, change);
         drop(open);
         recorded.map(|()| number).inspect_err(|_| self.abandon_turn(turn, state))
+    }
+
+    /// Leaves the conversation without a head. Its snapshots stay.
+    pub fn clear_head(&self, turn: &Turn) -> Result<()> {
+        let _open = self.disk().enter()?;
+        let mut clear =
+            |edit: &mut Edit| turn.check_current(edit, true).map(|()| edit.ledger.head = None);
+        self.change(&turn.conversation.id, None, |edit| {
+            once(self.attempt.as_deref(), edit, None, &mut clear)
+        })
+        .map(drop)
     }
 
     /// Notes that a turn is answered although it is not recorded, so that no append skips it.
@@ -126,19 +172,50 @@ impl TenantStore {
         }
     }
 
-    pub fn set_head(&self, conversation: &ConversationId, state: &PinnedState) -> Result<()> {
-        let _open = self.disk().enter()?;
-        self.source.record_turn(&self.conversation(conversation), state, false, &mut |edit| {
+    /// Stores a response: its state as the head of a hidden conversation, and its `document`.
+    pub fn set_head(
+        &self,
+        conversation: &ConversationId,
+        state: &PinnedState,
+        document: Option<&[u8]>,
+    ) -> Result<()> {
+        let (_open, conversation) = (self.disk().enter()?, self.conversation(conversation));
+        self.source.record_turn(&conversation, state, self.attempt.is_some(), &mut |edit| {
+            edit.ledger.extra.document = document.map(|it| it.to_vec().into());
             edit.move_head(state);
-            Ok(())
+            self.turn_once(edit, Some(state.id), |_| Ok(0)).map(drop)
         })
+    }
+
+    /// A repeat that got this far has generated a reply of its own, which is not the turn's.
+    fn turn_once(
+        &self,
+        edit: &mut Edit,
+        state: Option<StateId>,
+        finish: impl FnOnce(&mut Edit) -> Result<u32>,
+    ) -> Result<u32> {
+        let attempt = self.attempt.as_deref();
+        if attempt.is_some_and(|it| it.marker(edit).is_some_and(|marker| marker.attempt != it.id)) {
+            return Err(ErrorKind::Conflict
+                .because("another call with this `Idempotency-Key` has taken effect"));
+        }
+        once(attempt, edit, state, finish)
+    }
+
+    /// Whether an earlier attempt with this view's key has changed the conversation.
+    pub fn was_changed(&self, conversation: &ConversationId) -> Result<bool> {
+        let (_open, Some(attempt)) = (self.disk().enter()?, &self.attempt) else {
+            return Ok(false);
+        };
+        attempt.note_target(conversation);
+        Ok(self.marker(attempt, conversation)?.is_some())
     }
 
     pub fn head(&self, id: &ConversationId) -> Result<Option<PinnedState>> {
         let (_open, conversation) = (self.disk().enter()?, self.conversation(id));
         let conversations = self.source.conversations();
         let look = || conversations.view(&conversation, |edit| self.head_of(edit));
-        if !id.is_response() {
+        if !id.is_hidden() {
             return self.source.refresh(&conversation).and_then(|()| look());
         }
         // A response never changes, so this replica's copy serves while the source is away.

@@ -54,7 +54,7 @@ impl TenantStore {
     ) -> Result<()> {
         let mut cursor = None;
         loop {
-            let page = self.conversations(BATCH, cursor.as_deref())?;
+            let page = self.conversations("", BATCH, cursor.as_deref())?;
             page.items.iter().try_for_each(|summary| visit(&summary.conversation))?;
             cursor = page.next_cursor;
             if cursor.is_none() {

@@ -51,7 +51,7 @@ fn importing_what_is_there_does_nothing_and_a_clash_changes_nothing() {
 
     it.tenant.imported("single", &it.tenant.exported("c", Some(branch("b")))).unwrap();
     assert_eq!(it.tenant.listed("single"), "b");
-    assert_eq!(kind(it.tenant.export(&name("c"), Some(&turn(9)))), ErrorKind::NotFound);
+    assert_eq!(kind(it.tenant.export(&name("c"), &turn(9).into())), ErrorKind::NotFound);
 }
 
 #[test]

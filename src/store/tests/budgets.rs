@@ -109,7 +109,7 @@ fn turns_that_a_branch_has_left_behind_make_way() {
 fn a_turn_that_is_still_in_ram_does_not_make_its_ledger_due() {
     let it = Fixture::new();
     it.tenant.chat("c", "one");
-    it.tenant.conversations(1, None).unwrap();
+    it.tenant.conversations("", 1, None).unwrap();
     assert_eq!(it.disk().index().due(Timestamp::now()).unwrap().len(), 0);
 }
 
@@ -217,7 +217,7 @@ fn when_saves_fill_the_budget_a_save_is_refused_nothing_is_dropped_and_chat_goes
     assert!(it.store.source().cache().write_behind(Duration::ZERO).is_err());
     assert_eq!(it.tenant.read_back(&it.tenant.chat("chat", "goes on")), Ok(Tier::Ram));
 
-    it.tenant.delete_snapshot(&name("c"), &turn(1), None).unwrap();
+    it.tenant.delete_snapshot(&name("c"), &turn(1).into(), None).unwrap();
     save(99).unwrap();
     assert!(disk_use(&it.config.dir) <= 1 << 20);
     assert_eq!(kind(it.store.close()), ErrorKind::StorageFull, "a head is left behind");
@@ -235,7 +235,7 @@ fn on_a_full_disk_an_overwrite_fails_cleanly_and_a_delete_still_works() {
     assert_eq!(kind(it.tenant.save(&name("c"), &new, at(turn(1)))), ErrorKind::StorageFull);
     assert_eq!((it.files(""), it.tenant.restore("c", turn(1))), (before, Ok(old.state)));
     files.arm(Fault::Once(1));
-    it.tenant.delete_snapshot(&name("c"), &turn(2), None).unwrap();
+    it.tenant.delete_snapshot(&name("c"), &turn(2).into(), None).unwrap();
     assert!(files.disarm());
     it.tenant.save_as("c", &new, turn(1));
 }
@@ -328,7 +328,7 @@ fn idle_state_expires_but_saves_and_messages_stay_and_responses_last_thirty_days
     it.tenant.chat("c", "two");
     it.tenant.chat("c", "three");
     let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    it.tenant.set_head(&response, &it.tenant.cache(None, None, "stored")).unwrap();
+    it.tenant.set_head(&response, &it.tenant.cache(None, None, "stored"), None).unwrap();
     it.flush();
     let pass = |days| {
         let later = Timestamp::now().after(DAY * days);
@@ -375,7 +375,9 @@ fn turns_are_written_behind_unasked_and_warmed_at_the_next_start() {
 
     let store = Store::open(&config, Vec::new()).unwrap();
     let tenant = store.tenant(&Tenant::default());
-    eventually(&|| tenant.snapshot(&name("c"), None).unwrap().0.tier == Some(Tier::Ram));
+    eventually(&|| {
+        tenant.snapshot(&name("c"), &Default::default()).unwrap().0.tier == Some(Tier::Ram)
+    });
     assert_eq!(tenant.find(state.keys[0], 5), Ok(vec![state.id]));
     assert_eq!(tenant.find(prefix(&[1]), 5), Ok(Vec::new()));
 }
@@ -412,7 +414,7 @@ fn an_expiry_that_is_cut_short_anywhere_is_finished_after_a_restart() {
 fn a_response_in_use_outlives_the_index_that_knew_of_its_use() {
     let mut it = Fixture::new();
     let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    it.tenant.set_head(&response, &it.tenant.cache(None, None, "stored")).unwrap();
+    it.tenant.set_head(&response, &it.tenant.cache(None, None, "stored"), None).unwrap();
     let source = it.store.source();
     let mut written = |edit: &mut Edit| {
         edit.ledger.updated = edit.now.before(40 * DAY);

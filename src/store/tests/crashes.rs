@@ -15,7 +15,7 @@ type Contents = Vec<(String, Option<StateId>, Vec<(Selector, StateId)>)>;
 /// Every conversation's head and snapshots, each of them read back.
 fn contents(it: &Fixture) -> Contents {
     let mut contents = Vec::new();
-    for summary in it.tenant.conversations(usize::MAX, None).unwrap().items {
+    for summary in it.tenant.conversations("", usize::MAX, None).unwrap().items {
         let name = summary.conversation;
         let snapshots = it.tenant.snapshots(&name, usize::MAX, None).unwrap().items.into_iter();
         let restore = |Snapshot { selector, tier, saved, .. }| {
@@ -24,7 +24,7 @@ fn contents(it: &Fixture) -> Contents {
                 true => it.tenant.restore(name.as_str(), selector.clone()).unwrap(),
                 false => {
                     State::new(
-                        it.tenant.snapshot(&name, Some(&selector)).unwrap().1.body.clone(),
+                        it.tenant.snapshot(&name, &selector.clone().into()).unwrap().1.body.clone(),
                         None,
                     )
                     .id
@@ -87,7 +87,7 @@ fn sweep(change: impl Fn(&Fixture) -> Result<()>) {
 }
 
 fn save(it: &Fixture, how: SaveAs) -> Result<()> {
-    let (_, from) = it.tenant.snapshot(&name("c"), Some(&turn(5)))?;
+    let (_, from) = it.tenant.snapshot(&name("c"), &turn(5).into())?;
     let (state, fresh) = extend(Some(&from), Some("c"), "the new turn");
     it.tenant
         .save(&name("c"), &it.tenant.put(state, fresh, WritePolicy::Behind, None)?, how)
@@ -102,7 +102,7 @@ fn a_save_is_whole_or_absent() {
 #[test]
 fn a_turn_is_whole_or_absent_whatever_becomes_of_its_pieces() {
     sweep(|it| {
-        let (_, from) = it.tenant.snapshot(&name("c"), Some(&turn(5)))?;
+        let (_, from) = it.tenant.snapshot(&name("c"), &turn(5).into())?;
         let running = it.tenant.begin_turn(it.tenant.arrive(&name("c")))?;
         running.confirm_head()?;
         let (state, fresh) = extend(Some(&from), Some("c"), &"the new turn ".repeat(90));
@@ -125,14 +125,14 @@ fn an_overwrite_leaves_the_old_snapshot_or_the_new() {
 
 #[test]
 fn a_fork_is_whole_or_absent() {
-    sweep(|it| it.tenant.fork(&name("c"), Some(&turn(3)), &name("fork"), None).map(drop));
+    sweep(|it| it.tenant.fork(&name("c"), &turn(3).into(), &name("fork"), None).map(drop));
 }
 
 #[test]
 fn deleting_a_snapshot_is_all_or_nothing() {
-    sweep(|it| match it.tenant.delete_snapshot(&name("c"), &turn(5), None) {
+    sweep(|it| match it.tenant.delete_snapshot(&name("c"), &turn(5).into(), None) {
         Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
-        other => other,
+        other => other.map(drop),
     });
 }
 
@@ -167,7 +167,7 @@ fn a_file_that_the_index_forgot_in_a_power_cut_is_not_trusted_by_a_later_save() 
     it.disk().collect().unwrap();
     for cut in CUTS {
         let mut after = Fixture::on(files.image(it.dir.path(), cut), Arc::new(RealFiles), |_| {});
-        let (_, from) = after.tenant.snapshot(&name("c"), None).unwrap();
+        let (_, from) = after.tenant.snapshot(&name("c"), &Default::default()).unwrap();
         let again = after.tenant.cache(Some(&from), None, "only cached");
         after.tenant.save_as("c", &again, turn(6));
         after.restart();

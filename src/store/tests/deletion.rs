@@ -44,7 +44,7 @@ fn a_state_that_a_request_still_holds_can_be_read_but_not_brought_back() {
 
     it.tenant.read_back(&pinned).unwrap();
     assert_eq!(kind(it.tenant.save(&name("c"), &pinned, SaveAs::default())), NotFound);
-    assert_eq!(kind(it.tenant.set_head(&name("d"), &pinned)), NotFound);
+    assert_eq!(kind(it.tenant.set_head(&name("d"), &pinned, None)), NotFound);
     assert_eq!(kind(it.tenant.pin(pinned.id)), NotFound);
     assert!(!it.holds(b"secret"));
     drop(pinned);
@@ -87,13 +87,13 @@ fn deleting_a_snapshot_takes_its_state_with_its_last_name_and_the_head_falls_bac
     let first = tenant.chat("c", "one").id;
     let second = tenant.save_as("c", &tenant.chat("c", "the secret"), branch("b")).state;
 
-    tenant.delete_snapshot(&c, &turn(2), None).unwrap();
+    tenant.delete_snapshot(&c, &turn(2).into(), None).unwrap();
     assert_eq!((head(), tenant.restore("c", branch("b"))), (Some(second), Ok(second)));
-    tenant.delete_snapshot(&c, &branch("b"), None).unwrap();
+    tenant.delete_snapshot(&c, &branch("b").into(), None).unwrap();
     assert_eq!((head(), kind(tenant.pin(second))), (Some(first), NotFound));
     assert!(!it.holds(b"the secret"));
-    assert_eq!(kind(tenant.delete_snapshot(&c, &branch("b"), None)), NotFound);
-    tenant.delete_snapshot(&c, &turn(1), None).unwrap();
+    assert_eq!(kind(tenant.delete_snapshot(&c, &branch("b").into(), None)), NotFound);
+    tenant.delete_snapshot(&c, &turn(1).into(), None).unwrap();
     assert_eq!((head(), it.files("objects").len()), (None, 0));
 }
 
@@ -102,7 +102,7 @@ fn a_delete_spares_a_state_that_another_conversation_has_only_just_named() {
     let mut it = Fixture::new();
     let shared = it.tenant.cache(None, None, "shared");
     it.tenant.save_as("c", &shared, turn(1));
-    it.tenant.set_head(&name("d"), &shared).unwrap();
+    it.tenant.set_head(&name("d"), &shared, None).unwrap();
     drop(shared);
     it.tenant.delete_conversation(&name("c")).unwrap();
     it.restart();

@@ -50,8 +50,8 @@ fn a_conversation_goes_round_the_replicas_and_each_fetches_only_what_it_lacks() 
 
     let newcomer = replica(&bucket);
     assert_eq!(newcomer.tenant.listed("c"), "1 2 3 4 5 6 7 8 9");
-    assert_eq!(newcomer.tenant.conversations(5, None).unwrap().items[0].snapshots, 9);
-    let (snapshot, state) = newcomer.tenant.snapshot(&name("c"), Some(&turn(4))).unwrap();
+    assert_eq!(newcomer.tenant.conversations("", 5, None).unwrap().items[0].snapshots, 9);
+    let (snapshot, state) = newcomer.tenant.snapshot(&name("c"), &turn(4).into()).unwrap();
     assert_eq!(
         (snapshot.tier, newcomer.tenant.read_back(&state)),
         (Some(Tier::Remote), Ok(Tier::Remote))
@@ -79,16 +79,16 @@ fn forks_imports_exports_and_responses_work_from_any_replica_and_list_in_pages()
     let (_bucket, [a, b, c]) = fleet();
     let state = a.tenant.chat("c", "one");
     let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    a.tenant.set_head(&response, &a.tenant.cache(None, None, "stored")).unwrap();
-    b.tenant.fork(&name("c"), None, &name("fork"), None).unwrap();
+    a.tenant.set_head(&response, &a.tenant.cache(None, None, "stored"), None).unwrap();
+    b.tenant.fork(&name("c"), &Default::default(), &name("fork"), None).unwrap();
     c.tenant.imported("copy", &b.tenant.exported("fork", None)).unwrap();
     a.tenant.delete_conversation(&name("c")).unwrap();
 
     assert_eq!(c.tenant.restore("fork", turn(1)), Ok(state.id));
     a.tenant.restore("copy", turn(1)).unwrap();
     b.tenant.read_back(&b.tenant.head(&response).unwrap().unwrap()).unwrap();
-    let first = a.tenant.conversations(1, None).unwrap();
-    let second = a.tenant.conversations(1, first.next_cursor.as_deref()).unwrap();
+    let first = a.tenant.conversations("", 1, None).unwrap();
+    let second = a.tenant.conversations("", 1, first.next_cursor.as_deref()).unwrap();
     let mut names = [&first, &second].map(|page| page.items[0].conversation.as_str());
     names.sort();
     assert_eq!((names, second.next_cursor.is_none()), (["copy", "fork"], true));
@@ -118,7 +118,7 @@ fn a_delete_reaches_every_replica_at_its_next_poll_and_the_bucket_in_one_round()
         it.flush();
     }
 
-    a.tenant.delete_snapshot(&name("c"), &turn(2), None).unwrap();
+    a.tenant.delete_snapshot(&name("c"), &turn(2).into(), None).unwrap();
     assert!(!a.holds(b"second secret") && b.holds(b"second secret"));
     b.poll().unwrap();
     assert!(!b.holds(b"second secret") && b.holds(b"first secret"));

@@ -64,8 +64,12 @@ fn apply(it: &mut Fixture, model: &mut Model, step: Step) {
         }
         Step::Fork(c, selector, to, b) => {
             let target = branch_name(b).parse().unwrap();
-            let forked =
-                tenant.fork(&name(NAMES[c]), Some(&selector), &name(NAMES[to]), Some(&target));
+            let forked = tenant.fork(
+                &name(NAMES[c]),
+                &selector.clone().into(),
+                &name(NAMES[to]),
+                Some(&target),
+            );
             let expected = match model[c].get(&selector).copied() {
                 None => Err(ErrorKind::NotFound),
                 Some(id) if *model[to].entry(Selector::Branch(target)).or_insert(id) == id => {
@@ -76,8 +80,8 @@ fn apply(it: &mut Fixture, model: &mut Model, step: Step) {
             assert_eq!(forked.map(|it| it.state).map_err(|error| error.kind), expected);
         }
         Step::DeleteSnapshot(c, selector) => {
-            let deleted = tenant.delete_snapshot(&name(NAMES[c]), &selector, None);
-            let expected = model[c].remove(&selector).map(drop).ok_or(ErrorKind::NotFound);
+            let deleted = tenant.delete_snapshot(&name(NAMES[c]), &selector.clone().into(), None);
+            let expected = model[c].remove(&selector).map(|_| selector).ok_or(ErrorKind::NotFound);
             assert_eq!(deleted.map_err(|error| error.kind), expected);
         }
         Step::DeleteConversation(c) => {

@@ -14,7 +14,7 @@ fn the_worked_table_of_turns_holds() {
     let save = |state| tenant.save(&c, state, SaveAs::default()).unwrap();
 
     tenant.cache(None, None, "anonymous");
-    assert_eq!(tenant.conversations(10, None).unwrap().items, []);
+    assert_eq!(tenant.conversations("", 10, None).unwrap().items, []);
     let first = tenant.chat("c", "one");
     assert_eq!(tenant.listed("c"), "1");
     let ((saved, bytes), (again, no_bytes)) = (save(&first), save(&first));
@@ -34,7 +34,7 @@ fn the_worked_table_of_turns_holds() {
     }
 
     for text in ["restored", "restored again"] {
-        let (snapshot, seventh) = tenant.snapshot(&c, None).unwrap();
+        let (snapshot, seventh) = tenant.snapshot(&c, &Default::default()).unwrap();
         assert_eq!(snapshot.selector, turn(7));
         let next = tenant.chat_from(Some(&seventh), "c", text, TurnEnd::default());
         assert_eq!(tenant.head(&c).unwrap().unwrap().id, next.id);
@@ -48,7 +48,7 @@ fn the_worked_table_of_turns_holds() {
     it.reopen();
     assert_eq!(it.tenant.listed("c"), "1 2 7 8 b");
     assert_eq!(it.tenant.restore("c", turn(8)), Ok(head.id));
-    assert_eq!(it.tenant.snapshot(&c, None).unwrap().0.tier, Some(Tier::Disk));
+    assert_eq!(it.tenant.snapshot(&c, &Default::default()).unwrap().0.tier, Some(Tier::Disk));
 }
 
 #[test]
@@ -129,7 +129,10 @@ fn a_stale_if_state_or_append_is_refused_and_changes_nothing() {
     assert_eq!(kind(tenant.finish_turn(&racing, &late, append)), ErrorKind::Conflict);
     let stale = SaveAs { if_state: Some(first.id), ..at(branch("b")) };
     assert_eq!(kind(tenant.save(&c, &second, stale)), ErrorKind::Conflict);
-    assert_eq!(kind(tenant.delete_snapshot(&c, &turn(1), Some(first.id))), ErrorKind::Conflict);
+    assert_eq!(
+        kind(tenant.delete_snapshot(&c, &turn(1).into(), Some(first.id))),
+        ErrorKind::Conflict
+    );
     assert_eq!(tenant.listed("c"), "1 2");
 
     let third = tenant.cache(Some(&second), None, "three");
@@ -148,10 +151,10 @@ fn a_fork_writes_no_state_repeats_harmlessly_and_outlives_its_parent() {
     it.flush();
     let objects = it.files("objects");
 
-    let fork = |number, to| tenant.fork(&c, Some(&turn(number)), &name(to), None);
+    let fork = |number, to| tenant.fork(&c, &turn(number).into(), &name(to), None);
     assert_eq!(fork(1, "f").unwrap(), fork(1, "f").unwrap());
     assert_eq!(kind(fork(2, "f")), ErrorKind::Conflict);
-    let to_branch = |number| tenant.fork(&c, Some(&turn(number)), &c, Some(&"b".parse().unwrap()));
+    let to_branch = |number| tenant.fork(&c, &turn(number).into(), &c, Some(&"b".parse().unwrap()));
     assert_eq!(to_branch(1).unwrap().parent_snapshot.as_deref(), Some("c-t1"));
     assert_eq!(kind(to_branch(2)), ErrorKind::Conflict);
     assert_eq!(it.files("objects"), objects);
@@ -174,12 +177,12 @@ fn listings_page_in_order_and_awkward_names_stay_apart() {
         it.tenant.save_as("a", &state, selector);
     }
     let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    it.tenant.set_head(&response, &state).unwrap();
+    it.tenant.set_head(&response, &state, None).unwrap();
     it.restart();
 
     let (mut seen, mut cursor) = (Vec::new(), None);
     while seen.is_empty() || cursor.is_some() {
-        let page = it.tenant.conversations(3, cursor.as_deref()).unwrap();
+        let page = it.tenant.conversations("", 3, cursor.as_deref()).unwrap();
         seen.extend(page.items.into_iter().map(|summary| summary.conversation.to_string()));
         cursor = page.next_cursor;
     }

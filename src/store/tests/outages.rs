@@ -53,7 +53,7 @@ fn rival_turns_become_branches_even_if_a_crash_took_their_pieces() {
     );
     for tip in tips {
         let selector = branch(&format!("diverged-{}", &tip.id.to_string()[..8]));
-        let (snapshot, text) = b.tenant.snapshot(&name("c"), Some(&selector)).unwrap();
+        let (snapshot, text) = b.tenant.snapshot(&name("c"), &selector.clone().into()).unwrap();
         assert_eq!((snapshot.tier, text.is_text_only(), text.state()), (None, true, tip));
     }
     // The very same state, computed again.
@@ -92,7 +92,9 @@ fn a_delete_takes_the_conversations_responses_and_its_unsent_turns() {
     a.tenant.chat_from(Some(&first), "c", "secret", listed_turn());
     bucket.lock().down = false;
     let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    b.poll().and_then(|()| b.tenant.set_head(&response, &b.tenant.chat("c", "secret"))).unwrap();
+    b.poll()
+        .and_then(|()| b.tenant.set_head(&response, &b.tenant.chat("c", "secret"), None))
+        .unwrap();
     Sweeper::on(&b).round();
 
     let other = replica(&bucket);

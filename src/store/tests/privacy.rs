@@ -35,7 +35,7 @@ fn a_tenant_sees_and_shares_nothing_of_another_in_any_tier() {
                 (ErrorKind::NotFound, Ok(vec![]))
             );
             assert_eq!(
-                (b.listed("c").as_str(), b.conversations(5, None).unwrap().items),
+                (b.listed("c").as_str(), b.conversations("", 5, None).unwrap().items),
                 ("", vec![])
             );
             assert_eq!(b.usage(None).map(|usage| (usage.ram_bytes, usage.disk_bytes)), Ok((0, 0)));

@@ -66,7 +66,12 @@ fn work(it: &Fixture, writer: u8, in_window: &RwLock<()>) -> (Possible, u32) {
         let (conversation, selector) =
             (["x", "y"][usize::from(a % 2)], branch(&format!("{writer}-{}", b % 4)));
         let (outcome, becomes) = if c % 5 < 2 {
-            (it.tenant.delete_snapshot(&name(conversation), &selector, None), None)
+            (
+                it.tenant
+                    .delete_snapshot(&name(conversation), &selector.clone().into(), None)
+                    .map(drop),
+                None,
+            )
         } else {
             let state = it.tenant.cache(None, None, &format!("word {}", d % 12));
             (

@@ -113,7 +113,7 @@ impl Fixture {
 
     /// Deletes and evicts everything, and checks that no byte is left over.
     pub fn assert_empties(&self) {
-        for summary in self.tenant.conversations(usize::MAX, None).unwrap().items {
+        for summary in self.tenant.conversations("", usize::MAX, None).unwrap().items {
             self.tenant.delete_conversation(&summary.conversation).unwrap();
         }
         self.store.empty_ram().unwrap();
@@ -297,14 +297,17 @@ impl Drive for TenantStore {
     }
 
     fn restore(&self, conversation: &str, selector: Selector) -> Result<StateId> {
-        let (_, state) = self.snapshot(&name(conversation), Some(&selector))?;
+        let (_, state) = self.snapshot(&name(conversation), &selector.clone().into())?;
         assert_eq!(State::new(state.body.clone(), None).id, state.id, "the text changed");
         self.read_back(&state).map(|_| state.id)
     }
 
     fn exported(&self, conversation: &str, selector: Option<Selector>) -> Vec<u8> {
         let mut file = Vec::new();
-        self.export(&name(conversation), selector.as_ref()).unwrap().write_to(&mut file).unwrap();
+        self.export(&name(conversation), &selector.map(Into::into).unwrap_or_default())
+            .unwrap()
+            .write_to(&mut file)
+            .unwrap();
         file
     }
 

@@ -27,7 +27,7 @@ fn a_turn_whose_pieces_a_crash_took_stays_listed_until_it_is_computed_again() {
     it.reopen();
     it.tick(Timestamp::now()).unwrap();
 
-    let (snapshot, text) = it.tenant.snapshot(&name("c"), None).unwrap();
+    let (snapshot, text) = it.tenant.snapshot(&name("c"), &Default::default()).unwrap();
     assert_eq!((snapshot.selector, snapshot.tier, text.state()), (turn(2), None, lost.clone()));
     let copy = Fixture::new();
     copy.tenant.imported("c", &it.tenant.exported("c", None)).unwrap();
@@ -129,7 +129,7 @@ fn retention_ends_idle_conversations_but_none_that_has_a_save_or_a_running_turn(
 fn a_conversations_responses_go_with_it() {
     let it = Fixture::new();
     let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    it.tenant.set_head(&response, &it.tenant.chat("c", "secret")).unwrap();
+    it.tenant.set_head(&response, &it.tenant.chat("c", "secret"), None).unwrap();
     it.tenant.delete_conversation(&name("c")).unwrap();
     assert!(it.tenant.head(&response).unwrap().is_none() && !it.holds(b"secret"));
 }

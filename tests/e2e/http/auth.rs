@@ -18,12 +18,16 @@ const ANYONE: &[&str] = &[NONE, WRONG, API, ADMIN, ACME];
 
 const OPEN: &str = "/live /health /health_generate /metrics /openapi.json /docs /docs/{file}";
 const ORDINARY: &str = "/v1/chat/completions /v1/completions /v1/responses /v1/responses/{id} \
+    /v1/responses/{id}/input_items /v1/responses/input_tokens /v1/conversations \
+    /v1/conversations/{id} /v1/conversations/{id}/items /v1/conversations/{id}/items/{item_id} \
     /v1/embeddings /generate /encode /tokenize /v1/tokenize /detokenize /v1/detokenize /v1/models \
     /v1/models/{model} /get_model_info /model_info";
+/// Whoever can start a generation can end one.
+const ANY_KEY: &str = "/abort_request";
 const SETTINGS: &str = "/get_server_info /server_info";
 const SNAPSHOT: &str = "/save_snapshot /list_snapshots /get_snapshot_info /restore_snapshot \
     /delete_snapshot /fork_snapshot /list_conversations /delete_conversation /export_snapshot \
-    /import_snapshot /verify_snapshots /snapshot_stats /tokenize_chat";
+    /import_snapshot /verify_snapshots /snapshot_stats /tokenize_chat /get_messages";
 const OPERATOR: &str = "/flush_cache /pause_generation /continue_generation \
     /release_memory_occupation /resume_memory_occupation";
 
@@ -53,9 +57,11 @@ fn holder(server: &Server, key: &str) -> Client {
 fn check_every_route(keys: &[&str], opened_by: [&[&str]; 4]) {
     let server = launch(keys).start();
     let [ordinary, settings, snapshot, operator] = opened_by;
+    let any_key = [ordinary, snapshot].concat();
     let classes = [
         (OPEN, ANYONE),
         (ORDINARY, ordinary),
+        (ANY_KEY, &any_key),
         (SETTINGS, settings),
         (SNAPSHOT, snapshot),
         (OPERATOR, operator),
@@ -145,6 +151,23 @@ fn an_append_takes_the_admin_routes_key_unless_a_restore_is_staged() {
 }
 
 #[test]
+fn the_api_key_reads_no_named_conversation_through_openais_routes() {
+    let server = launch(&[API, ADMIN]).start();
+    let api = server.with_key(API);
+    api.chat(hello(json!({"conversation_id": "c"})));
+
+    api.get("/v1/conversations/c/items").error(404, "not_found");
+    Reply::of(api.request(Method::DELETE, "/v1/conversations/c")).error(404, "not_found");
+    for path in ["/v1/responses", "/v1/responses/input_tokens"] {
+        api.post(path, json!({"input": "Hi", "conversation": "c"})).error(404, "not_found");
+    }
+
+    let own = api.post("/v1/conversations", json!({})).ok()["id"].take();
+    api.post("/v1/responses", json!({"input": "Hi", "conversation": own, "max_output_tokens": 2}))
+        .ok();
+}
+
+#[test]
 fn a_tenant_sees_only_its_own_and_only_the_admin_key_crosses_over() {
     let server = launch(&[ACME, API, ADMIN]).start();
     let [acme, zenith, api, admin] = [ACME, ZENITH, API, ADMIN].map(|key| server.with_key(key));
@@ -167,6 +190,15 @@ fn a_tenant_sees_only_its_own_and_only_the_admin_key_crosses_over() {
         .error(404, "not_found");
     let path = format!("/v1/responses/{}", response["id"].as_str().unwrap());
     Reply::of(zenith.request(Method::DELETE, &path)).error(404, "not_found");
+    let open = acme.post("/v1/conversations", json!({})).ok();
+    let own = format!("/v1/conversations/{}", open["id"].as_str().unwrap());
+    let stored = "/get_messages?conversation_id=c".to_owned();
+    for path in [format!("{path}/input_items"), path, format!("{own}/items"), own, stored] {
+        acme.get(&path).ok();
+        zenith.get(&path).error(404, "not_found");
+    }
+    let reference = json!({"type": "item_reference", "id": response["output"][0]["id"]});
+    zenith.post("/v1/responses", json!({"input": [reference]})).error(404, "not_found");
     assert_eq!(zenith.chat(turn)["reuse"]["reused_tokens"], 0);
 
     let known = listed(&zenith, Some("acme")).error(401, "unauthorized");

@@ -131,8 +131,13 @@ fn everyday_mistakes_are_told_their_cause() {
             "{path}: {message}"
         );
     }
-    for path in ["/restore_snapshot", "/get_snapshot_info", "/delete_snapshot", "/export_snapshot"]
-    {
+    for path in [
+        "/restore_snapshot",
+        "/get_snapshot_info",
+        "/get_messages",
+        "/delete_snapshot",
+        "/export_snapshot",
+    ] {
         let reply = server.post(path, json!({"conversation_id": "c", "turn_number": 9}));
         assert_eq!(reply.json["success"], false);
         assert!(reply.error(404, "not_found").contains("turn 9"), "{path}");
@@ -171,6 +176,9 @@ fn a_wrong_value_is_blamed_on_its_field() {
         (json!({"rid": "r".repeat(256)}), "rid"),
         (json!({"if_state": "latest"}), "if_state"),
         (json!({"history": "new"}), "history"),
+        (json!({"state_id": "latest"}), "state_id"),
+        (json!({"n": 0}), "n"),
+        (json!({"truncation": "middle"}), "truncation"),
         (json!({"tool_choice": "required"}), "tool_choice"),
         (
             json!({"tool_choice": {"type": "function", "function": {"name": "absent"}}}),
@@ -180,6 +188,10 @@ fn a_wrong_value_is_blamed_on_its_field() {
     ] {
         assert_eq!(blamed(&server, CHAT, hello(fields)), field);
     }
+    let reference = json!({"input": [{"type": "item_reference"}]});
+    assert_eq!(blamed(&server, "/v1/responses", reference), "input[0].id");
+    let unspoken = json!({"items": [{"role": "user"}]});
+    assert_eq!(blamed(&server, "/v1/conversations", unspoken), "items[0].content");
     let nested = json!({"text": "Hi", "sampling_params": {"top_p": []}});
     assert_eq!(blamed(&server, "/generate", nested), "sampling_params.top_p");
     assert_eq!(blamed(&server, "/v1/completions", json!({"prompt": []})), "prompt");
@@ -195,7 +207,8 @@ fn what_cannot_be_honoured_is_refused_by_name_unless_it_asks_for_nothing() {
     let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
     let tool = json!({"type": "function", "function": {"name": "f"}});
     for (path, body, field) in [
-        (CHAT, hello(json!({"n": 2})), "n"),
+        ("/v1/responses", json!({"input": "Hi", "n": 2}), "n"),
+        ("/v1/completions", json!({"prompt": "Hi", "truncation": "auto"}), "truncation"),
         (CHAT, hello(json!({"messages": image})), "messages[0].content[0]"),
         (CHAT, hello(json!({"lora_path": "adapter"})), "lora_path"),
         (CHAT, hello(json!({"modalities": ["text", "audio"]})), "modalities"),
@@ -214,7 +227,7 @@ fn what_cannot_be_honoured_is_refused_by_name_unless_it_asks_for_nothing() {
         ("/v1/responses", json!({"input": "Hi", "rid": "mine"}), "rid"),
         (
             "/v1/responses",
-            json!({"input": [{"type": "item_reference", "id": "x"}]}),
+            json!({"input": [{"type": "web_search_call", "id": "x"}]}),
             "input[0].type",
         ),
         ("/generate", json!({"text": "Hi", "image_data": "data:,"}), "image_data"),

@@ -5,7 +5,9 @@ use std::process::Command;
 use reqwest::Method;
 
 use super::{CHAT, Operation, hello, list};
-use crate::support::{Launch, Model, Reply, Server, Value, dev_cache, json, run_python};
+use crate::support::{
+    Launch, Model, Reply, Server, Value, dev_cache, json, run_client, run_python, user,
+};
 
 /// Their replies are the configuration and the spec themselves.
 const UNILLUSTRATED: [&str; 3] = ["/get_server_info", "/server_info", "/openapi.json"];
@@ -15,10 +17,31 @@ fn assert_same_fields(example: &Value, reply: &Value, path: &str) {
     match (example, reply) {
         (Value::Object(ours), Value::Object(theirs)) if example["type"] == reply["type"] => {
             assert_eq!(Vec::from_iter(ours.keys()), Vec::from_iter(theirs.keys()), "{path}");
-            ours.iter().for_each(|(name, it)| assert_same_fields(it, &theirs[name], path));
+            // On OpenAI's routes, `metadata` is whatever the caller gave.
+            let is_fixed = |name: &str| name != "metadata" || !path.starts_with("/v1/");
+            for (name, it) in ours.iter().filter(|(name, _)| is_fixed(name)) {
+                assert_same_fields(it, &theirs[name], path);
+            }
         }
         (Value::Array(_), Value::Array(_)) => assert_same_fields(&example[0], &reply[0], path),
         _ => {}
+    }
+}
+
+/// The server mints the ids in OpenAI's paths, so no example of one can exist beforehand.
+fn use_real_ids(server: &Server, operation: &mut Operation) {
+    let mut ids = Vec::new();
+    if operation.path.starts_with("/v1/responses/{id}") {
+        let request = json!({"input": "Hi", "max_output_tokens": 2, "ignore_eos": true});
+        ids.push(server.post("/v1/responses", request).ok()["id"].take());
+    } else if operation.path.starts_with("/v1/conversations/{id}") {
+        let id = server.post("/v1/conversations", json!({"items": [user("Hi")]})).ok()["id"].take();
+        let items = format!("/v1/conversations/{}/items", id.as_str().unwrap());
+        ids.extend([id, server.get(&items).ok()["first_id"].take()]);
+    }
+    let parameters = operation.spec["parameters"].as_array_mut().into_iter().flatten();
+    for (parameter, id) in parameters.filter(|parameter| parameter["in"] == "path").zip(ids) {
+        parameter["example"] = id;
     }
 }
 
@@ -27,16 +50,17 @@ fn the_served_spec_is_the_committed_one_and_its_examples_work() {
     let server = Launch::new(Model::Llama).args(["--enable-memory-saver"]).start();
     assert!(server.get("/openapi.json").text() == include_str!("../../../openapi/openapi.json"));
 
-    for operation in Operation::all(&server) {
+    for mut operation in Operation::all(&server) {
         // The conversation that the examples speak of.
         server.post("/continue_generation", json!({})).ok();
         server.post("/resume_memory_occupation", json!({})).ok();
         server.chat(hello(json!({"conversation_id": "demo", "turn_number": 1})));
+        use_real_ids(&server, &mut operation);
 
         let reply = operation.send_example(&server);
 
         let expected = match operation.path.as_str() {
-            "/v1/responses/{id}" => 404,
+            "/abort_request" => 404,
             "/import_snapshot" => 400,
             _ => 200,
         };
@@ -183,9 +207,11 @@ fn a_request_id_is_echoed_and_logged() {
 #[test]
 fn the_official_client_reads_every_reply_strictly() {
     let server = Server::start(Model::Qwen3);
-    let checked = run_python("openai_shapes.py", &json!({"url": server.url}));
-    assert_eq!(
-        checked,
-        json!(["chat", "tools", "completions", "embeddings", "responses", "errors"])
-    );
+    // The current package, and the old one that SGLang's users have.
+    for run in [run_client, run_python] {
+        assert_eq!(
+            run("openai_shapes.py", &json!({"url": server.url})),
+            json!(["chat", "tools", "completions", "embeddings", "responses", "errors"])
+        );
+    }
 }

@@ -154,14 +154,14 @@ fn an_exported_file_imports_whole() {
 }
 
 #[test]
-fn version_2_keeps_its_unsent_unrecorded_and_text_only_turns() {
+fn version_2_keeps_all_that_it_added() {
     let (bucket, launch) = (Seaweed::start(), launch());
     let mut newer = 0;
     for (path, bytes) in contents("../format-2/bucket") {
         newer += usize::from(bytes.starts_with(b"SNAPSERV\x02"));
         bucket.put(&format!("old/{path}"), bytes);
     }
-    assert_eq!(newer, 1);
+    assert_eq!(newer, 7);
     let server = open(bucket.join(launch, "old"), "../format-2/replica", false);
     let admin = server.with_key(ADMIN);
 
@@ -176,7 +176,29 @@ fn version_2_keeps_its_unsent_unrecorded_and_text_only_turns() {
         "evicted"
     );
     restore(&admin, branch);
-    assert_eq!(contents("../format-2/bucket/owners").count(), 1);
+    assert_eq!(contents("../format-2/bucket/owners").count(), 4);
+
+    let sampling = json!({"temperature": 0.7, "top_k": 1, "max_tokens": 5, "ignore_eos": true});
+    let once = with(
+        sampling,
+        json!({"conversation_id": "keyed", "history": "append", "messages": [user("Once")]}),
+    );
+    let repeat =
+        admin.request(Method::POST, "/v1/chat/completions").header("idempotency-key", "turn");
+    assert_eq!(
+        (&Reply::of(repeat.json(&once)).ok()["turn_number"], listed(&admin, "keyed").as_str()),
+        (&json!(2), "1 2")
+    );
+    let import = admin.request(Method::POST, "/import_snapshot?conversation_id=copy");
+    Reply::of(import.body(fs::read(fixture("../format-2/keyed.export")).unwrap())).ok();
+    for name in ["keyed", "copy"] {
+        let listing = admin.post("/list_snapshots", json!({"conversation_id": name})).ok();
+        assert_eq!(listing["snapshots"][1]["metadata"], json!({"step": 2}));
+    }
+    let ids = fs::read(fixture("../format-2/ids.json")).unwrap();
+    let [opened, response]: [String; 2] = serde_json::from_slice(&ids).unwrap();
+    assert_eq!(admin.get(&format!("/v1/conversations/{opened}")).ok()["metadata"]["topic"], "demo");
+    assert_eq!(admin.get(&format!("/v1/responses/{response}")).ok()["conversation"]["id"], opened);
 }
 
 /// The recordings would pass in silence if the fixture lacked what they cannot see.

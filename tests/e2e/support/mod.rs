@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 pub use client::{Client, Reply};
 pub use dialogue::*;
 pub use models::Model;
-pub use python::{python, run_python};
+pub use python::{client_python, python, run_client, run_python};
 pub use serde_json::{Value, json};
 pub use server::{Launch, Server};
 

@@ -5,15 +5,15 @@ use std::mem::take;
 use std::sync::Arc;
 
 use super::output::{
-    EventFields, IncompleteDetails, ItemBody, OutputItem, OutputPart, ResponseError,
+    Echo, EventFields, IncompleteDetails, ItemBody, OutputItem, OutputPart, ResponseError,
     ResponseObject, ResponseUsage, Status, StreamEvent,
 };
 use crate::domain::{FinishReason, Vocabulary};
-use crate::http::error::ApiError;
+use crate::http::error::{ApiError, ApiResult};
 use crate::http::wire::logprobs::Logprob;
 use crate::http::wire::report::Report;
 use crate::prompt::Fragment;
-use crate::service::{Completion, Delta, Event};
+use crate::service::{Completion, Delta, Event, Generation, ModelInfo};
 
 #[derive(Clone, PartialEq)]
 enum Kind {
@@ -65,10 +65,10 @@ pub struct Assembler {
 }
 
 impl Assembler {
-    pub fn new(response: ResponseObject, vocabulary: Arc<Vocabulary>) -> Self {
+    pub fn new(model: &ModelInfo, generation: &Generation, echo: Echo) -> Self {
         let mut assembler = Self {
-            response,
-            vocabulary,
+            response: ResponseObject::new(generation, &model.served_name, echo),
+            vocabulary: model.vocabulary.clone(),
             open: None,
             pending_logprobs: Vec::new(),
             reasoning_tokens: 0,
@@ -98,8 +98,17 @@ impl Assembler {
         take(&mut self.events)
     }
 
-    pub fn into_response(self) -> ResponseObject {
-        self.response
+    /// The whole response. It is built as a stream's is, so that the two cannot differ.
+    pub async fn collect(mut self, mut generation: Generation) -> ApiResult<ResponseObject> {
+        loop {
+            let event = generation.next().await?;
+            let done = matches!(event, Event::Done(_));
+            self.push(event);
+            self.take_events();
+            if done {
+                return Ok(self.response);
+            }
+        }
     }
 
     fn add(&mut self, delta: Delta) {
@@ -135,7 +144,8 @@ impl Assembler {
         };
         self.close(status);
         self.response.status = status;
-        self.response.usage = Some(ResponseUsage::new(completion, self.reasoning_tokens));
+        self.response.usage =
+            Some(ResponseUsage::new(completion, self.reasoning_tokens, self.response.echo.store));
         self.response.report = Some(Report::of(completion));
         self.emit_response(event);
     }

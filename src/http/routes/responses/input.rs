@@ -8,14 +8,16 @@ use utoipa::ToSchema;
 use crate::domain::{Message, Role, ToolCall};
 use crate::http::body::TextOrList;
 use crate::http::error::{ApiError, ApiResult};
-use crate::http::limits;
-use crate::http::wire::check::{at_most, required};
+
+use crate::http::wire::check::required;
 use crate::http::wire::messages::{ChatRole, ContentPart, arguments_text, text};
 
 #[derive(Deserialize, ToSchema)]
 pub struct InputItem {
-    /// `message` (the default), `reasoning`, `function_call` or `function_call_output`.
+    /// `message` (the default), `reasoning`, `function_call`, `function_call_output` or `item_reference`.
     r#type: Option<String>,
+    /// For a reference, the stored item that it stands for.
+    id: Option<String>,
     role: Option<ChatRole>,
     content: Option<TextOrList<ContentPart>>,
     call_id: Option<String>,
@@ -24,21 +26,25 @@ pub struct InputItem {
     output: Option<TextOrList<ContentPart>>,
 }
 
-pub fn messages(input: TextOrList<InputItem>) -> ApiResult<Vec<Message>> {
-    let items = match input {
-        TextOrList::Text(text) => return Ok(vec![Message::new(Role::User, text)]),
-        TextOrList::List(items) => items,
-    };
-    at_most("input", items.len(), limits::MESSAGES, "items")?;
+impl InputItem {
+    pub fn reference(&self) -> Option<&str> {
+        let is_reference =
+            self.r#type.as_deref().map_or(self.role.is_none(), |it| it == "item_reference");
+        self.id.as_deref().filter(|_| is_reference)
+    }
+}
+
+/// `name` is the field that holds the items, in which no reference is left.
+pub fn messages(name: &str, items: Vec<InputItem>) -> ApiResult<Vec<Message>> {
     let mut messages = Vec::new();
     for (at, item) in items.into_iter().enumerate() {
-        add(&mut messages, at, item)?;
+        add(&mut messages, &format!("{name}[{at}]"), item)?;
     }
     Ok(messages)
 }
 
-fn add(messages: &mut Vec<Message>, at: usize, item: InputItem) -> ApiResult<()> {
-    let field = |name: &str| format!("input[{at}].{name}");
+fn add(messages: &mut Vec<Message>, place: &str, item: InputItem) -> ApiResult<()> {
+    let field = |name: &str| format!("{place}.{name}");
     let text_of = |name: &str, content| text(&field(name), required(&field(name), content)?);
     match item.r#type.as_deref().unwrap_or("message") {
         "message" => {
@@ -63,6 +69,7 @@ fn add(messages: &mut Vec<Message>, at: usize, item: InputItem) -> ApiResult<()>
             tool_call_id: Some(required(&field("call_id"), item.call_id)?),
             ..Message::new(Role::Tool, text_of("output", item.output)?)
         }),
+        "item_reference" => return Err(ApiError::invalid(&field("id"), "this field is required")),
         kind => {
             let way_out =
                 format_args!("send messages, function calls and their outputs, not `{kind:.40}`");

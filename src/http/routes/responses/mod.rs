@@ -2,34 +2,37 @@
 
 mod assembler;
 mod input;
+mod items;
+pub mod open;
 mod output;
+pub mod stored;
 
 use axum::Json;
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
+
+use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use serde::de::IgnoredAny;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use self::assembler::Assembler;
 use self::input::InputItem;
-use self::output::{Echo, ResponseObject, StreamEvent};
-use super::SnapshotCall;
-use crate::domain::Chat;
+use self::output::{ConversationRef, Echo, ResponseObject, StreamEvent};
+
+use crate::domain::{Chat, ConversationId, Message, Role};
 use crate::http::auth::Caller;
-use crate::http::body::{Call, TextOrList, request};
+use crate::http::body::{Call, TextOrList, TextOrObject, request};
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
 use crate::http::sse::{self, Frame};
-use crate::http::wire::check::{ensure, json_at_most, name, required};
+use crate::http::wire::check::{ensure, json_at_most, name};
 use crate::http::wire::messages::template_arguments;
-use crate::http::wire::sampling::{FormatKind, SamplingParams};
+use crate::http::wire::sampling::{FormatKind, SamplingParams, TruncationField};
 use crate::http::wire::tools::{self, ToolChoiceFields};
 use crate::http::wire::turn::TurnFields;
 use crate::http::wire::{logprobs, refused};
-use crate::service::{self, Event, GenerateRequest, Input, ResponseOptions, Service};
+use crate::service::{self, GenerateRequest, History, Input, ResponseOptions, Service, Snapshots};
 
 #[derive(Deserialize, ToSchema)]
 struct ResponseFields {
@@ -39,13 +42,13 @@ struct ResponseFields {
     instructions: Option<String>,
     /// The input follows this stored response. Using one twice forks it.
     previous_response_id: Option<String>,
+    /// The input follows this conversation, and is added to it with the output.
+    conversation: Option<TextOrObject<ConversationRef>>,
     /// Function tools.
     #[schema(value_type = Option<Vec<Object>>)]
     tools: Option<Vec<Map<String, Value>>>,
     max_output_tokens: Option<u32>,
-    #[schema(inline)]
     text: Option<TextOptions>,
-    #[schema(inline)]
     reasoning: Option<ReasoningOptions>,
     /// `message.output_text.logprobs` adds log-probabilities.
     include: Option<Vec<String>>,
@@ -53,7 +56,7 @@ struct ResponseFields {
     /// Further variables for the chat template, such as `enable_thinking`.
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
-    /// Echoed, and not stored.
+    /// Echoed, and stored with the response.
     #[schema(value_type = Option<Object>)]
     metadata: Option<Map<String, Value>>,
     /// Answer with server-sent events.
@@ -62,7 +65,6 @@ struct ResponseFields {
 
 #[derive(Deserialize, ToSchema)]
 struct TextOptions {
-    #[schema(inline)]
     format: Option<TextFormat>,
 }
 
@@ -81,17 +83,40 @@ struct ReasoningOptions {
 request!(ResponseRequest {
     own: ResponseFields,
     tools: ToolChoiceFields,
-    sampling: SamplingParams,
-    turn: TurnFields,
-} refusing refused::GENERATION, refused::RESPONSES);
+    sampling: SamplingParams, truncation: TruncationField, turn: TurnFields,
+} refusing refused::GENERATION, refused::ONE_CHOICE, refused::RESPONSES);
 
 impl ResponseRequest {
-    fn read(self, caller: Caller) -> ApiResult<(GenerateRequest, Echo)> {
+    async fn read(self, service: &Service, caller: Caller) -> ApiResult<(GenerateRequest, Echo)> {
         let own = self.own;
         let previous = name("previous_response_id", own.previous_response_id)?;
-        let messages = own.input.map(input::messages).transpose()?.unwrap_or_default();
-        let given = !messages.is_empty() || previous.is_some();
-        ensure(given, "input", "this field, or `previous_response_id`, is required")?;
+        let conversation = own.conversation.map(|it| match it {
+            TextOrObject::Text(id) | TextOrObject::Object(ConversationRef { id }) => id,
+        });
+        let conversation: Option<ConversationId> = name("conversation", conversation)?;
+        let messages = match own.input {
+            None => Vec::new(),
+            Some(TextOrList::Text(text)) => vec![Message::new(Role::User, text)],
+            Some(TextOrList::List(given)) => {
+                let snapshots = Snapshots::new(service, caller.tenant.clone());
+                let context = match (
+                    given.iter().any(|it| it.reference().is_some()),
+                    &conversation,
+                    &previous,
+                ) {
+                    (true, Some(id), _) => snapshots.conversation(id.clone()).await?.messages,
+                    (true, _, Some(id)) => snapshots.response(id).await?.input,
+                    _ => Vec::new(),
+                };
+                items::read(&snapshots, &items::items(&context), "input", given).await?
+            }
+        };
+        let given = !messages.is_empty() || previous.is_some() || conversation.is_some();
+        ensure(
+            given,
+            "input",
+            "this field, or `previous_response_id` or `conversation`, is required",
+        )?;
         let chat = Chat {
             messages,
             tools: tools::definitions(own.tools.unwrap_or_default())?,
@@ -103,6 +128,7 @@ impl ResponseRequest {
 
         let mut output = self.sampling.output()?;
         output.max_tokens = own.max_output_tokens.or(output.max_tokens);
+        output.truncate = self.truncation.is_auto();
         output.tool_choice = self.tools.choice(&chat.tools)?;
         let included =
             own.include.iter().flatten().any(|part| part == "message.output_text.logprobs");
@@ -112,9 +138,10 @@ impl ResponseRequest {
             output.format = format.r#type.with("text.format.schema", format.schema)?;
         }
 
-        let options = ResponseOptions { previous, instructions: own.instructions };
+        let mut options =
+            ResponseOptions { previous, instructions: own.instructions, ..Default::default() };
         json_at_most("metadata", &own.metadata, limits::FREE_FORM_BYTES)?;
-        let echo = Echo::new(&options, &chat, &output, own.metadata.unwrap_or_default());
+        let mut echo = Echo::new(&options, &chat, &output, own.metadata.unwrap_or_default());
         let mut request = self.turn.request(caller, Input::Chat(chat), output)?;
         if request.rid.is_some() {
             return Err(ApiError::refused(
@@ -122,6 +149,21 @@ impl ResponseRequest {
                 "a response's id opens its history, so the server mints it",
             ));
         }
+        if let Some(id) = conversation {
+            let is_alone = options.previous.is_none()
+                && request.turn.conversation.is_none()
+                && request.turn.history != Some(History::Full);
+            ensure(
+                is_alone,
+                "conversation",
+                "it goes with no `previous_response_id`, `conversation_id` or whole history",
+            )?;
+            (echo.conversation, options.opens_conversation) =
+                (Some(ConversationRef { id: id.to_string() }), true);
+            (request.turn.conversation, request.turn.history) = (Some(id), Some(History::Append));
+        }
+        echo.store = !request.caching.store_nothing;
+        options.echo = serde_json::to_string(&echo).expect("it is plain data");
         request.turn.response = Some(options);
         Ok((request, echo))
     }
@@ -142,10 +184,9 @@ pub async fn create(
     Call(caller, body): Call<ResponseRequest>,
 ) -> ApiResult<Response> {
     let streamed = body.own.stream == Some(true);
-    let (request, echo) = body.read(caller)?;
-    let mut generation = service::generate(&service, request).await?;
-    let response = ResponseObject::new(&generation.rid, &service.model().served_name, echo);
-    let mut assembler = Assembler::new(response, service.model().vocabulary.clone());
+    let (request, echo) = body.read(&service, caller).await?;
+    let generation = service::generate(&service, request).await?;
+    let mut assembler = Assembler::new(service.model(), &generation, echo);
     if streamed {
         let opening = frames(assembler.take_events());
         return Ok(sse::events(generation, opening, move |event| {
@@ -156,16 +197,7 @@ pub async fn create(
             frames(assembler.take_events())
         }));
     }
-    // The same assembler as a stream's, so that the two cannot differ.
-    loop {
-        let event = generation.next().await?;
-        let done = matches!(event, Event::Done(_));
-        assembler.push(event);
-        assembler.take_events();
-        if done {
-            return Ok(Json(assembler.into_response()).into_response());
-        }
-    }
+    Ok(Json(assembler.collect(generation).await?).into_response())
 }
 
 fn frames(events: Vec<StreamEvent>) -> Vec<Frame> {
@@ -173,23 +205,24 @@ fn frames(events: Vec<StreamEvent>) -> Vec<Frame> {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct ResponseDeleted {
-    id: String,
+pub struct InputTokens {
     object: &'static str,
-    deleted: bool,
+    input_tokens: usize,
 }
 
-/// Delete a stored response
+/// Count a response's input tokens
+///
+/// It takes the fields of a response, and generates and stores nothing.
 #[utoipa::path(
-    delete, path = "/v1/responses/{id}", tag = "Generation",
-    params(("id" = String, Path, example = "resp_0123456789abcdef0123456789abcdef")),
-    responses((status = 200, description = "Gone.", body = ResponseDeleted))
+    post, path = "/v1/responses/input_tokens", tag = "Generation",
+    request_body(content = ResponseRequest, example = json!({"input": "My name is Ada."})),
+    responses((status = 200, description = "The count.", body = InputTokens))
 )]
-pub async fn delete(
-    id: Result<Path<String>, PathRejection>,
-    SnapshotCall(snapshots, _): SnapshotCall<IgnoredAny>,
-) -> ApiResult<Json<ResponseDeleted>> {
-    let Path(id) = id.map_err(|error| ApiError::invalid("id", error))?;
-    snapshots.delete_response(&required("id", name("id", Some(id.clone()))?)?).await?;
-    Ok(Json(ResponseDeleted { id, object: "response", deleted: true }))
+pub async fn input_tokens(
+    State(service): State<Service>,
+    Call(caller, body): Call<ResponseRequest>,
+) -> ApiResult<Json<InputTokens>> {
+    let input_tokens =
+        service::count_tokens(&service, body.read(&service, caller).await?.0).await?;
+    Ok(Json(InputTokens { object: "response.input_tokens", input_tokens }))
 }

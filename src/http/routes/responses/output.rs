@@ -1,18 +1,20 @@
 //! The shapes of a response and of its stream's events.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::domain::{Chat, RequestId, Sampling, Timestamp};
+use crate::domain::{Chat, Sampling};
 use crate::http::wire::envelope::unix_seconds;
 use crate::http::wire::logprobs::Logprob;
-use crate::http::wire::report::{CachedTokens, Report};
+use crate::http::wire::report::Report;
+use crate::http::wire::sampling::Truncation;
 use crate::prompt::{OutputFormat, ToolChoice};
-use crate::service::{Completion, Output, ResponseOptions};
+use crate::service::{Completion, Generation, Output, ResponseOptions};
 
 #[derive(Clone, Copy, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[schema(as = ResponseStatus)]
 pub enum Status {
     InProgress,
     Completed,
@@ -32,17 +34,17 @@ pub struct ResponseObject {
     pub incomplete_details: Option<IncompleteDetails>,
     pub usage: Option<ResponseUsage>,
     #[serde(flatten)]
-    echo: Echo,
+    pub echo: Echo,
     #[serde(flatten)]
     pub report: Option<Report>,
 }
 
 impl ResponseObject {
-    pub fn new(id: &RequestId, model: &str, echo: Echo) -> Self {
+    pub fn new(generation: &Generation, model: &str, echo: Echo) -> Self {
         Self {
-            id: id.to_string(),
+            id: generation.rid.to_string(),
             object: "response",
-            created_at: unix_seconds(Timestamp::now()),
+            created_at: unix_seconds(generation.created),
             model: model.to_owned(),
             status: Status::InProgress,
             output: Vec::new(),
@@ -55,8 +57,8 @@ impl ResponseObject {
     }
 }
 
-/// The settings that a response repeats.
-#[derive(Clone, Serialize, ToSchema)]
+/// The settings that a response repeats. They are stored with it.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
 pub struct Echo {
     instructions: Option<String>,
     previous_response_id: Option<String>,
@@ -69,6 +71,20 @@ pub struct Echo {
     text: Value,
     #[schema(value_type = Object)]
     metadata: Map<String, Value>,
+    pub truncation: Truncation,
+    pub store: bool,
+    pub conversation: Option<ConversationRef>,
+}
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct ConversationRef {
+    pub id: String,
+}
+
+impl Default for Echo {
+    fn default() -> Self {
+        Self::new(&ResponseOptions::default(), &Chat::default(), &Output::default(), Map::new())
+    }
 }
 
 impl Echo {
@@ -107,6 +123,9 @@ impl Echo {
             parallel_tool_calls: matches!(output.tool_choice, ToolChoice::Auto),
             text: json!({"format": format}),
             metadata,
+            truncation: if output.truncate { Truncation::Auto } else { Truncation::Disabled },
+            store: true,
+            conversation: None,
         }
     }
 }
@@ -119,18 +138,24 @@ pub struct ResponseError {
 
 #[derive(Clone, Serialize, ToSchema)]
 pub struct IncompleteDetails {
-    /// `max_output_tokens`, or null when an operator paused generation.
+    /// `max_output_tokens`, or null after a pause or an abort.
     pub reason: Option<&'static str>,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
 pub struct ResponseUsage {
     input_tokens: u32,
-    input_tokens_details: CachedTokens,
+    input_tokens_details: InputDetails,
     output_tokens: u32,
-    #[schema(inline)]
     output_tokens_details: ReasoningTokens,
     total_tokens: u32,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+struct InputDetails {
+    cached_tokens: u32,
+    /// Those that were computed, and kept for later requests.
+    cache_write_tokens: u32,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -139,11 +164,14 @@ struct ReasoningTokens {
 }
 
 impl ResponseUsage {
-    pub fn new(completion: &Completion, reasoning_tokens: u32) -> Self {
+    pub fn new(completion: &Completion, reasoning_tokens: u32, is_stored: bool) -> Self {
         let output_tokens = completion.output_ids.len() as u32;
         Self {
             input_tokens: completion.prompt_tokens,
-            input_tokens_details: CachedTokens { cached_tokens: completion.reuse.reused_tokens },
+            input_tokens_details: InputDetails {
+                cached_tokens: completion.reuse.reused_tokens,
+                cache_write_tokens: if is_stored { completion.reuse.computed_tokens } else { 0 },
+            },
             output_tokens,
             output_tokens_details: ReasoningTokens { reasoning_tokens },
             total_tokens: completion.prompt_tokens + output_tokens,
@@ -165,6 +193,7 @@ pub enum ItemBody {
     Reasoning { summary: Vec<Value>, content: Vec<OutputPart> },
     Message { role: &'static str, content: Vec<OutputPart> },
     FunctionCall { call_id: String, name: String, arguments: String },
+    FunctionCallOutput { call_id: String, output: String },
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -172,6 +201,7 @@ pub enum ItemBody {
 pub enum OutputPart {
     OutputText { text: String, annotations: Vec<Value>, logprobs: Vec<Logprob> },
     ReasoningText { text: String },
+    InputText { text: String },
 }
 
 #[derive(Serialize, ToSchema)]

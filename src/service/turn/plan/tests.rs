@@ -3,9 +3,10 @@ use crate::domain::{Chat, Tenant};
 use crate::service::reuse::test_state;
 use crate::service::{Caching, ResponseOptions};
 
-fn state_of(model: &str) -> Arc<State> {
+fn state_of(model: &str, is_chat: bool) -> Arc<State> {
     let mut body = test_state(vec![1], Vec::new(), &[]);
     body.fingerprint.layout = model.into();
+    body.transcript.chat = is_chat.then(Chat::default);
     Arc::new(State::new(body, None))
 }
 
@@ -13,7 +14,10 @@ fn state_of(model: &str) -> Arc<State> {
 fn planned(words: &str) -> Result<String> {
     let is = |word| words.split(' ').any(|it| it == word);
     let fails = |word, kind: ErrorKind| if is(word) { Err(kind.because("")) } else { Ok(()) };
-    let (served, state) = (state_of("ours"), state_of(if is("stale") { "other" } else { "ours" }));
+    let (served, state) = (
+        state_of("ours", is("chat")),
+        state_of(if is("stale") { "other" } else { "ours" }, is("chat")),
+    );
     let (id, input) = ("c".parse::<ConversationId>().unwrap(), Input::Chat(Chat::default()));
     let max_tokens = is("max_tokens=0").then_some(0);
     let output = Output { embedding: is("embed"), max_tokens, ..Output::default() };
@@ -23,8 +27,10 @@ fn planned(words: &str) -> Result<String> {
         if_state: is("if_state").then_some(served.id),
         may_read_stored: !is("keyless"),
         rebuild: is("rebuild").then_some(true),
-        response: is("response").then(ResponseOptions::default),
+        response: is("response")
+            .then(|| ResponseOptions { opens_conversation: true, ..Default::default() }),
         selector: None,
+        follows: Default::default(),
     };
     let reuse = if is("reuse=off") { ReusePolicy::Off } else { ReusePolicy::Auto };
     let caching = Caching { salt: None, reuse, store_nothing: is("store=false") };
@@ -36,6 +42,9 @@ fn planned(words: &str) -> Result<String> {
         head: is("known").then(|| state.clone()),
         head_confirmed: fails("outage", ErrorKind::Unavailable),
         head_is_latest: fails("unrecorded", ErrorKind::Conflict),
+        is_open: is("open"),
+        branch: Ok(is("branch").then(|| served.clone())),
+        chosen: Ok(is("chosen").then(|| served.clone())),
         staged: is("staged"),
         previous: fails("expired", ErrorKind::NotFound)
             .map(|()| is("previous").then_some(state.clone())),
@@ -48,12 +57,13 @@ fn planned(words: &str) -> Result<String> {
         Some("load") => Request::Load(id, state),
         Some("recompute") => Request::Recompute(turn.conversation, state),
         _ => Request::Generate(
-            GenerateRequest { tenant, rid: None, input, output, turn, caching }.into(),
+            GenerateRequest { tenant, rid: None, input, output, turn, caching, key: None }.into(),
         ),
     };
     let TurnPlan { prompt, base, work, commit, settings, .. } = plan(request, facts)?;
     let guard = match &commit {
-        Commit::Turn(next) | Commit::Response(Some(next)) => {
+        Commit::Turn(next) if next.advances_from.is_some() => "+same_branch",
+        Commit::Turn(next) | Commit::Response(Some(next), _) => {
             ["+any_head", "+same_head"][usize::from(next.builds_on_head)]
         }
         _ => "",
@@ -89,6 +99,13 @@ fn every_kind_of_request_has_its_plan_or_its_refusal() {
         ("repair", "Again Named Ingest Replace Append"),
         ("known unrecorded", "Whole Search Generate Turn+any_head Full"),
         ("known append unrecorded", "conflict"),
+        ("known append chat", "Whole Named Generate Turn+same_head Append"),
+        ("known append stale branch if_state", "After Named Generate Turn+same_branch Append"),
+        ("known append stale unrecorded chosen", "After Named Generate Turn+same_head Append"),
+        ("response known append chat", "Whole Named Generate Response+same_head Append"),
+        ("response new append open keyless", "Whole Search Generate Response+same_head Full"),
+        ("response known append chat keyless", "not_found"),
+        ("response known append", "conflict"),
         ("new if_state", "conflict"),
         ("known stale if_state", "conflict"),
         ("known if_state outage", "unavailable"),

@@ -140,10 +140,11 @@ impl Index {
         self.read(|db| all(db, "SELECT key FROM ledgers INDEXED BY unsent WHERE ahead", [], first))
     }
 
-    /// The stored responses that were turns of a conversation.
-    pub fn responses_of(&self, conversation: Key) -> Result<Vec<Key>> {
+    /// The hidden ledgers that go with a conversation: its stored responses, and its receipts.
+    pub fn dependants(&self, conversation: Key) -> Result<Vec<Key>> {
         let sql =
-            "SELECT ledgers.key FROM states JOIN ledgers ON response = states.key WHERE owner = ?";
+            "SELECT ledgers.key FROM states JOIN ledgers ON response = states.key WHERE owner = ?1
+            UNION SELECT key FROM ledgers WHERE origin = ?1 AND position IS NULL";
         self.read(|db| all(db, sql, [conversation], first))
     }
 
@@ -170,10 +171,11 @@ impl Index {
         self.read(|db| all(db, sql, (tenant, after, limit), |row| row.try_into()))
     }
 
-    /// Key and sealed ledger of the conversations that were forked from one.
-    pub fn forks(&self, origin: Key) -> Result<Vec<(Key, Vec<u8>)>> {
-        let sql = "SELECT key, copy FROM ledgers WHERE origin = ? ORDER BY position";
-        self.read(|db| all(db, sql, [origin], |row| row.try_into()))
+    /// The conversations that were forked from one.
+    pub fn forks(&self, origin: Key) -> Result<Vec<Key>> {
+        let sql =
+            "SELECT key FROM ledgers WHERE origin = ? AND position IS NOT NULL ORDER BY position";
+        self.read(|db| all(db, sql, [origin], first))
     }
 
     /// The tenant and the sealed copy of a ledger that the index knows.

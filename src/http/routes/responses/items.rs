@@ -1,0 +1,160 @@
+//! Stored messages as items, and items by their ids.
+//!
+//! A response's own output has the ids that it was sent with, which name the response. Any other
+//! item's id is a hash of its contents, so that it stays the same while others come and go.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use utoipa::ToSchema;
+
+use super::assembler::Assembler;
+use super::input::{self, InputItem};
+use super::output::{ItemBody, OutputItem, OutputPart, ResponseObject, Status};
+use crate::domain::{ErrorKind, Message, RequestId, Role};
+use crate::http::body::FromFields;
+use crate::http::error::{ApiError, ApiResult};
+use crate::http::limits;
+use crate::http::wire::check::{at_most, within};
+use crate::service::{Snapshots, StoredResponse};
+
+fn bodies(message: &Message) -> Vec<ItemBody> {
+    let (text, role) = (message.content.clone(), message.role.into());
+    let own = match message.role {
+        Role::Tool => ItemBody::FunctionCallOutput {
+            call_id: message.tool_call_id.clone().unwrap_or_default(),
+            output: text,
+        },
+        Role::Assistant => {
+            let part =
+                OutputPart::OutputText { text, annotations: Vec::new(), logprobs: Vec::new() };
+            ItemBody::Message { role, content: vec![part] }
+        }
+        Role::System | Role::User => {
+            ItemBody::Message { role, content: vec![OutputPart::InputText { text }] }
+        }
+    };
+    let only_more = message.content.is_empty()
+        && (message.reasoning.is_some() || !message.tool_calls.is_empty());
+    let reasoning = message.reasoning.clone().map(|text| ItemBody::Reasoning {
+        summary: Vec::new(),
+        content: vec![OutputPart::ReasoningText { text }],
+    });
+    let calls = message.tool_calls.iter().cloned().map(|call| ItemBody::FunctionCall {
+        call_id: call.id,
+        name: call.name,
+        arguments: call.arguments,
+    });
+    reasoning.into_iter().chain((!only_more).then_some(own)).chain(calls).collect()
+}
+
+pub fn items(messages: &[Message]) -> Vec<OutputItem> {
+    let mut seen = HashMap::new();
+    let item = |body: ItemBody| {
+        let hash = blake3::hash(json!(body).to_string().as_bytes()).to_hex();
+        let earlier = seen.entry(hash).and_modify(|count| *count += 1).or_insert(0);
+        OutputItem { id: format!("msg_{hash:.24}_{earlier}"), status: Status::Completed, body }
+    };
+    messages.iter().flat_map(bodies).map(item).collect()
+}
+
+/// A stored response, and the messages that it followed.
+pub async fn response(
+    snapshots: &Snapshots,
+    id: &RequestId,
+) -> ApiResult<(ResponseObject, Vec<Message>)> {
+    let StoredResponse { echo, generation, input } = snapshots.response(id).await?;
+    let echo = echo
+        .map(|json| serde_json::from_str(&json))
+        .transpose()
+        .map_err(|_| ApiError::internal())?;
+    let assembler =
+        Assembler::new(snapshots.service.model(), &generation, echo.unwrap_or_default());
+    Ok((assembler.collect(generation).await?, input))
+}
+
+/// The response whose output has an item, if its id tells.
+pub fn owner(item: &str) -> Option<RequestId> {
+    format!("resp_{}", item.strip_prefix("item_")?.rsplit_once('_')?.0).parse().ok()
+}
+
+/// The messages of a request's items, with each reference replaced by what it stands for.
+pub async fn read(
+    snapshots: &Snapshots,
+    context: &[OutputItem],
+    field: &str,
+    mut items: Vec<InputItem>,
+) -> ApiResult<Vec<Message>> {
+    at_most(field, items.len(), limits::MESSAGES, "items")?;
+    let (mut bytes, mut known) = (0, HashMap::new());
+    let remember = |item: &OutputItem| (item.id.clone(), json!(item));
+    known.extend(context.iter().map(remember));
+    for item in &mut items {
+        if let Some(id) = item.reference() {
+            if let Some(owner) = owner(id).filter(|_| !known.contains_key(id)) {
+                known.extend(response(snapshots, &owner).await?.0.output.iter().map(remember));
+            }
+            let unknown =
+                || ErrorKind::NotFound.because(format!("no item {id:.80?} is stored here"));
+            let found = known.get(id).ok_or_else(unknown)?;
+            bytes += found.to_string().len();
+            at_most(field, bytes, limits::BODY_BYTES, "bytes of items that are referred to")?;
+            *item = InputItem::from_fields(found)?;
+        }
+    }
+    input::messages(field, items)
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct ItemQuery {
+    /// The id of the item before the page.
+    after: Option<String>,
+    #[schema(minimum = 1, maximum = 100, default = 20)]
+    limit: Option<usize>,
+    order: Option<Order>,
+}
+
+/// `desc`, the latest first, is the default.
+#[derive(PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum Order {
+    Asc,
+    Desc,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ItemPage {
+    object: &'static str,
+    data: Vec<OutputItem>,
+    /// Empty on an empty page, as is `last_id`.
+    first_id: String,
+    last_id: String,
+    has_more: bool,
+}
+
+impl ItemPage {
+    pub fn of(data: Vec<OutputItem>, has_more: bool) -> Self {
+        let [first_id, last_id] =
+            [data.first(), data.last()].map(|it| it.map_or(String::new(), |it| it.id.clone()));
+        Self { object: "list", data, first_id, last_id, has_more }
+    }
+}
+
+impl ItemQuery {
+    pub fn page(self, mut all: Vec<OutputItem>) -> ApiResult<ItemPage> {
+        let limit = within("limit", self.limit, 1..=limits::ITEMS)?.unwrap_or(20);
+        if self.order != Some(Order::Asc) {
+            all.reverse();
+        }
+        if let Some(after) = self.after {
+            let at = all.iter().position(|item| item.id == after);
+            all.drain(
+                ..=at.ok_or_else(|| ApiError::invalid("after", "it is none of these items"))?,
+            );
+        }
+        let has_more = all.len() > limit;
+        all.truncate(limit);
+        Ok(ItemPage::of(all, has_more))
+    }
+}

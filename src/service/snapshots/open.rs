@@ -1,0 +1,104 @@
+//! *Open* conversations: those made through OpenAI's route. Their names are random, so whoever holds
+//! one may use it. Each has a document, by which it exists before its first turn.
+
+use serde::{Deserialize, Serialize};
+
+use super::catalog::Snapshots;
+use crate::domain::{ConversationId, ErrorKind, Message, Result, Timestamp};
+use crate::service::reply::Recording;
+use crate::service::turn::{
+    ConversationLock, Request, Ticket, mint, replay, start, without_instructions,
+};
+
+#[derive(Serialize, Deserialize)]
+struct Document {
+    created: Timestamp,
+    metadata: String,
+}
+
+pub struct OpenConversation {
+    pub id: ConversationId,
+    pub created: Timestamp,
+    /// A JSON object.
+    pub metadata: String,
+    pub messages: Vec<Message>,
+}
+
+/// Until this is used or dropped, the conversation has no other turn here.
+pub struct OpenTurn(Ticket, ConversationLock);
+
+impl Snapshots {
+    pub async fn open_conversation(
+        &self,
+        metadata: String,
+        messages: Vec<Message>,
+    ) -> Result<OpenConversation> {
+        if let Some(first) = replay(self.keyed.as_deref())
+            && let Some(turn) = first?.completion().await?.turn
+        {
+            return self.conversation(turn.conversation).await;
+        }
+        let (id, created) = (ConversationId::from(&mint("conv_")), Timestamp::now());
+        let opened = OpenConversation { id: id.clone(), created, metadata, messages };
+        self.describe(&opened, true).await?;
+        if !opened.messages.is_empty()
+            && let Err(error) = self
+                .set_messages(self.begin_turn(&id).await?, id.clone(), opened.messages.clone())
+                .await
+        {
+            return self.delete_conversation(id).await.and(Err(error));
+        }
+        Ok(opened)
+    }
+
+    /// Stores its metadata.
+    pub async fn describe(&self, open: &OpenConversation, is_new: bool) -> Result<()> {
+        let document = Document { created: open.created, metadata: open.metadata.clone() };
+        let (id, bytes) =
+            (open.id.clone(), rmp_serde::to_vec_named(&document).expect("it is plain data"));
+        self.in_store(move |store| store.set_document(&id, &bytes, is_new)).await
+    }
+
+    pub async fn conversation(&self, id: ConversationId) -> Result<OpenConversation> {
+        self.in_store(move |store| {
+            let head = store.head(&id)?;
+            let unknown = || {
+                ErrorKind::NotFound.because(format!(
+                    "no conversation {:?} was made through /v1/conversations",
+                    id.as_str()
+                ))
+            };
+            let Document { created, metadata } =
+                Recording::decode(&store.document(&id)?.ok_or_else(unknown)?)?;
+            let chat = head.as_ref().and_then(|head| head.transcript.chat.as_ref());
+            let messages = chat.map_or(&[][..], without_instructions).to_vec();
+            Ok(OpenConversation { id, created, metadata, messages })
+        })
+        .await
+    }
+
+    /// To be called before the messages are read that `set_messages` will replace.
+    pub async fn begin_turn(&self, id: &ConversationId) -> Result<OpenTurn> {
+        let ticket = self.admit()?;
+        let mut lock = ticket.admitted.unless_aborted(ticket.lock(id)).await?;
+        lock.turn.iter_mut().try_for_each(|turn| turn.hold_head(None))?;
+        Ok(OpenTurn(ticket, lock))
+    }
+
+    pub async fn set_messages(
+        &self,
+        OpenTurn(ticket, lock): OpenTurn,
+        id: ConversationId,
+        messages: Vec<Message>,
+    ) -> Result<()> {
+        if messages.is_empty() {
+            return self
+                .in_store(move |store| lock.turn.iter().try_for_each(|it| store.clear_head(it)))
+                .await;
+        }
+        let done =
+            start(ticket, Request::Rewrite(id, messages), Some(lock)).await?.completion().await?;
+        let cut = ErrorKind::Unavailable.because("the items were not stored; try again");
+        done.turn.map(drop).ok_or(cut)
+    }
+}

@@ -1,0 +1,174 @@
+//! Runs one job in its slot: relays the worker's tokens to the caller, and aborts and captures to
+//! the worker. However it ends, its state is put in the store and its slot is released.
+
+use std::time::Instant;
+
+use tokio::sync::mpsc;
+
+use super::acquire::{Acquired, Ticket};
+use super::commit::{Committed, Outcome};
+use super::registry::InFlight;
+use crate::domain::{FinishReason, Message, Result, Role, Tier, Token, TokenLogprob};
+use crate::prompt::{Fragment, ReplyParser};
+use crate::protocol::{Finish, Job, JobEvent, Sampled, Signal};
+use crate::service::{Completion, Delta, Event, blocking};
+use crate::supervisor::Replies;
+
+/// Where a request's events go.
+pub struct Outlet {
+    pub events: mpsc::UnboundedSender<Result<Event>>,
+    /// Present if the reply is to be stored.
+    pub recorded: Option<Vec<Delta>>,
+    /// The caller can come back for the reply, so its leaving stops nothing.
+    pub is_keyed: bool,
+    pub choice: u32,
+}
+
+impl Outlet {
+    fn send(
+        &mut self,
+        token: Option<Token>,
+        logprob: Option<TokenLogprob>,
+        fragments: Vec<Fragment>,
+    ) {
+        let delta = Delta { choice: self.choice, token, logprob, fragments };
+        self.recorded.iter_mut().for_each(|all| all.push(delta.clone()));
+        self.events.send(Ok(Event::Delta(delta))).ok();
+    }
+}
+
+/// The reply so far.
+#[derive(Clone, Default)]
+struct PartialReply {
+    parser: Option<ReplyParser>,
+    text: String,
+    output_ids: Vec<Token>,
+    logprobs: Vec<TokenLogprob>,
+}
+
+impl PartialReply {
+    fn push(&mut self, text: String) -> Vec<Fragment> {
+        self.text += &text;
+        match &mut self.parser {
+            Some(parser) => parser.push(&text),
+            None => Vec::from_iter((!text.is_empty()).then_some(Fragment::Content(text))),
+        }
+    }
+
+    fn close(&mut self) -> (Vec<Fragment>, Message) {
+        match self.parser.take() {
+            Some(parser) => parser.finish(),
+            None => (Vec::new(), Message::new(Role::Assistant, self.text.clone())),
+        }
+    }
+}
+
+pub async fn relay(
+    mut run: Acquired,
+    mut job: Replies<Job>,
+    in_flight: &mut InFlight,
+    outlet: &mut Outlet,
+) -> Result<(Completion, Committed)> {
+    let Ticket { service, arrived, admitted, .. } = run.ticket.clone();
+    let (link, id) = (run.worker.link.clone(), job.id);
+    let mut reply = PartialReply { parser: run.parser.take(), ..PartialReply::default() };
+    let (mut aborted, mut capturing) = (false, None);
+    loop {
+        let event = tokio::select! {
+            event = job.next() => event?,
+            () = outlet.events.closed(), if !aborted && !outlet.is_keyed => {
+                admitted.abort.cancel();
+                continue;
+            }
+            () = admitted.abort.cancelled(), if !aborted => {
+                aborted = true;
+                link.signal(Signal::Abort(id));
+                continue;
+            }
+            Some(request) = in_flight.capture_requests.recv(), if capturing.is_none() => {
+                capturing = Some(request);
+                link.signal(Signal::Capture(id));
+                continue;
+            }
+        };
+        match event {
+            JobEvent::Started => {}
+            JobEvent::Sampled(Sampled { token, logprob, text }) => {
+                if reply.output_ids.is_empty() && outlet.choice == 0 {
+                    service.control.metrics.first_token(arrived.elapsed());
+                }
+                service.builtin.last_token.send_replace(Some(Instant::now()));
+                reply.output_ids.push(token);
+                reply.logprobs.extend(logprob.clone());
+                outlet.send(Some(token), logprob, reply.push(text));
+            }
+            JobEvent::Captured(progress) => {
+                let so_far =
+                    Outcome { run, progress, message: reply.clone().close().1, finish: None };
+                let state;
+                (state, run) =
+                    blocking(move || Ok((so_far.store_unfinished(), so_far.run))).await?;
+                link.signal(Signal::Proceed(id));
+                capturing.take().map(|request| request.send(state));
+            }
+            JobEvent::Finished(last) => return finish(run, reply, *last, outlet).await,
+        }
+    }
+}
+
+async fn finish(
+    run: Acquired,
+    mut reply: PartialReply,
+    Finish { reason, text, embedding, reused, computed, progress }: Finish,
+    outlet: &mut Outlet,
+) -> Result<(Completion, Committed)> {
+    let mut fragments = reply.push(text);
+    let (last, message) = reply.close();
+    fragments.extend(last);
+    if !fragments.is_empty() {
+        outlet.send(None, None, fragments);
+    }
+    let truncated = run.prompt.truncated;
+    let Ticket { service, rid, arrived, created, .. } = run.ticket.clone();
+    let (metrics, prompt_tokens) = (&service.control.metrics, run.prompt.tokens.len() as u32);
+    let reuse = run.resumption.report(reused, computed, run.settings.history);
+    let miss_reason = reuse.miss_reason.map(<&str>::from);
+    metrics.prompted(reuse.source, reused, computed, miss_reason);
+
+    // A reply that nobody is there to receive is no part of the conversation.
+    let finish =
+        if outlet.events.is_closed() && !outlet.is_keyed { FinishReason::Aborted } else { reason };
+    let outcome = Outcome { run, progress, message: message.clone(), finish: Some(finish.clone()) };
+    let committed = blocking(move || Ok(outcome.commit())).await?;
+
+    let PartialReply { text, output_ids, logprobs, .. } = reply;
+    metrics.finished(&finish, output_ids.len() as u32, arrived.elapsed());
+    tracing::info!(
+        rid = rid.as_str(),
+        reason = finish.name(),
+        source = reuse.source.map_or("none", Tier::name),
+        reused,
+        computed,
+        generated = output_ids.len(),
+        miss_reason,
+        ms = arrived.elapsed().as_millis() as u64,
+        "finished"
+    );
+    let (turn, others) = Default::default();
+    let completion = Completion {
+        rid,
+        created,
+        prompt_tokens,
+        output_ids,
+        logprobs,
+        text,
+        message,
+        embedding,
+        finish,
+        reuse,
+        turn,
+        truncated,
+        others,
+    };
+    Ok((completion, committed))
+}
