@@ -100,11 +100,17 @@ class Process:
 
     @contextmanager
     def request(
-        self, path: str, body: Json | bytes | None, key: str | None = None, method: str = "POST"
+        self,
+        path: str,
+        body: Json | bytes | None,
+        key: str | None = None,
+        method: str = "POST",
+        idempotency_key: str | None = None,
     ) -> Iterator[HTTPResponse]:
         with closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)) as link:
             data = json.dumps(body).encode() if isinstance(body, dict) else body
             headers = {"Authorization": f"Bearer {key}"} if key else {}
+            headers |= {"Idempotency-Key": idempotency_key} if idempotency_key else {}
             link.request("GET" if body is None else method, path, data, headers)
             response = link.getresponse()
             if response.status != 200:

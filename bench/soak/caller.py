@@ -66,16 +66,19 @@ def merged(stream: bytes) -> Json:
     events = stream.split(b"\n\n")[:-1]
     if not events or not any(name in events[-1] for name in LAST_EVENTS):
         raise Unanswered
-    chunks = (json.loads(line[6:]) for line in stream.splitlines() if line.startswith(b"data: {"))
+    chunks = [json.loads(line[6:]) for line in stream.splitlines() if line.startswith(b"data: {")]
     reply = {name: it for chunk in chunks for name, it in chunk.items() if it is not None}
     reply = dict(reply.get("response", reply))
     if failure := reply.get("error"):
         raise Refused("a stream", STATUSES.get(failure["code"], 500), json.dumps(failure).encode())
-    return reply
+    deltas = (choice["delta"] for chunk in chunks for choice in chunk.get("choices", ()))
+    return reply | {"choices": "".join(delta.get("content") or "" for delta in deltas)}
 
 
 class Caller:
     """One client's connection to the replicas, and its record of how its requests went."""
+
+    keyed = False
 
     def __init__(self, key: str | None, replicas: list[Replica], random: Random) -> None:
         self.key, self.replicas, self.random = key, replicas, random
@@ -93,11 +96,11 @@ class Caller:
         stream = self.random.random() < 0.5
         return {"temperature": 0, "logit_bias": {self.tokens.reply: 100}, "stream": stream}
 
-    def call(self, path: str, body: Json, method: str = "POST") -> Json:
+    def call(self, path: str, body: Json, method: str = "POST", once: str | None = None) -> Json:
         self.replica.up.wait()
         began, proxy = time.monotonic(), self.replica.proxy
         try:
-            with self.replica.server.request(path, body, self.key, method) as response:
+            with self.replica.server.request(path, body, self.key, method, once) as response:
                 text = response.read()
             self.in_outage = proxy is not None and proxy.failed_since(began)
             return merged(text) if body.get("stream") else dict(json.loads(text))
@@ -109,7 +112,15 @@ class Caller:
                 raise Unanswered("503") from refusal
             raise
 
-    def erase(self, path: str, body: Json, method: str = "POST") -> None:
+    def change(self, path: str, body: Json) -> Json:
+        """A call that changes a conversation or stores a response."""
+        return self.call(path, body)
+
+    def repeats(self) -> list[Check]:
+        """A check for each answered call that may be sent again."""
+        return []
+
+    def erase(self, subject: str, path: str, body: Json, method: str = "POST") -> None:
         """Deletes only make room, so nothing is held to them."""
         for _ in range(5):
             with suppress(Unanswered, Refused):

@@ -38,8 +38,10 @@ class Save:
 @dataclass
 class Conversation:
     name: str
-    # Whether replicas share it through a bucket, which writes can reach late.
+    # Whether replicas share it through a bucket.
     shared: bool
+    # Whether its client sends idempotency keys, and so learns how each change went.
+    keyed: bool
     # The history that the client builds on when it sends a whole one.
     told: History = ()
     # The empty history stands for a conversation that the server does not know.
@@ -51,6 +53,8 @@ class Conversation:
     # The histories that an automatic turn may hold, and those that the listing must show.
     turns: set[History] = field(default_factory=set)
     listed: set[History] = field(default_factory=set)
+    # The numbers that turns were answered with. With keys, no other may be listed.
+    numbers: set[int] = field(default_factory=set)
     # Without a bucket: the unanswered appends since anything else may have moved the head.
     doubtful: set[History] = field(default_factory=set)
     saves: dict[str, Save] = field(default_factory=dict)
@@ -60,6 +64,11 @@ class Conversation:
     unconfirmed: set[History] = field(default_factory=set)
     # Answered turns that an append passed over. Each must end up in a `diverged-` branch.
     diverged: list[set[History]] = field(default_factory=list)
+
+    @property
+    def lags(self) -> bool:
+        """Whether its writes can reach the bucket late."""
+        return self.shared and not self.keyed
 
     def possible_heads(self) -> set[History]:
         return self.heads | {turn for turn in self.late if includes([turn], self.heads)}
@@ -93,12 +102,13 @@ class Conversation:
         """A full-history turn was answered, with a `state_id` or without."""
         self.told, self.blocked, self.doubtful = history, not recorded, set()
         self.turns.add(history)
-        if self.shared:
+        if self.lags:
             # It never waits for a bucket that has just failed, so it may be late at any time.
             self.perhaps({history})
             self.unconfirmed = {history} if recorded else self.unconfirmed
         elif recorded:
-            self.heads, self.listed, self.older = {history}, {history}, set()
+            self.heads, self.older = {history}, set()
+            self.listed = (self.listed if self.shared else set()) | {history}
         else:
             self.older |= self.heads
             # If no turn was ever recorded, the conversation may still be unknown.
@@ -111,7 +121,7 @@ class Conversation:
             raise Violation("a save of another turn than the head", f"it is none of {possible}")
         self.saves[branch] = Save(named, True, state_id)
         # A save leaves the head alone, so a late turn that was made on that head may still move it.
-        if not self.shared:
+        if not self.lags:
             self.see_heads(named)
             self.told = min(named)
 

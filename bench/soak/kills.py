@@ -4,6 +4,7 @@ import secrets
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from random import Random
 from threading import Event
 from urllib.parse import urlsplit
@@ -14,13 +15,17 @@ from ..page import table
 from ..process import Failure
 from .caller import Caller, Replica
 from .history import Violation
+from .keyed import KeyedCaller
 from .proxy import Proxy
 from .witness import Witness
 
 SETUPS = ["disk", "bucket"]
-CLIENTS, PAUSE_SECONDS = 4, 0.01
+# For each tenant. With a bucket, clients with keys mostly wait for leases, so it takes more.
+PLAIN_CLIENTS, KEYED_CLIENTS, PAUSE_SECONDS = 2, {"disk": 2, "bucket": 4}, 0.01
 # The mean time between kills. With a bucket, one in a hundred outlasts the timeouts and polls.
 KILL_SECONDS, LONG_SECONDS = 0.12, 6
+# A replica must live for 10 s to outwait the lease on a key, so each in turn is spared for so long.
+SPARED_SECONDS = 25
 # This share of the starts is killed too, within so long, since a start repairs the store.
 KILLED_STARTS, START_SECONDS = 0.1, 0.05
 # How long replicas get to send what they hold, once the faults are over.
@@ -80,7 +85,7 @@ class Fleet:
 
 
 def strike(fleet: Fleet, clients: list[Witness], kills: int) -> None:
-    over, random = Event(), fleet.random
+    over, random, began = Event(), fleet.random, time.monotonic()
 
     def keep_acting(client: Witness) -> None:
         try:
@@ -98,7 +103,8 @@ def strike(fleet: Fleet, clients: list[Witness], kills: int) -> None:
                 if over.wait(LONG_SECONDS if long else random.expovariate(1 / KILL_SECONDS)):
                     break
                 budget = AMPLE_GB if fleet.proxies else random.choice(BUDGETS_GB)
-                fleet.kill(random.choice(fleet.replicas), budget)
+                stretch = int((time.monotonic() - began) / SPARED_SECONDS)
+                fleet.kill(fleet.replicas[stretch % len(fleet.replicas)], budget)
         finally:
             over.set()
     for job in jobs:
@@ -128,19 +134,20 @@ def check(lab: Lab, setup: str, kills: int, seed: int) -> int:
     random, began = Random(seed), time.monotonic()
     fleet = Fleet(lab, setup, random)
     keys = list(TENANTS.values()) if fleet.proxies else [None]
-    callers = [
-        Caller(keys[n % len(keys)], fleet.replicas, Random(random.random())) for n in range(CLIENTS)
-    ]
-    # Clients of different tenants give their conversations the same names.
-    clients = [Witness(f"client{n // len(keys)}", it) for n, it in enumerate(callers)]
+    clients = []
+    # Clients of different tenants use the same names for conversations and idempotency keys.
+    for n, key in product(range(PLAIN_CLIENTS + KEYED_CLIENTS[setup]), keys):
+        name, given = f"client{n}", (key, fleet.replicas, Random(random.random()))
+        caller = Caller(*given) if n < PLAIN_CLIENTS else KeyedCaller(name, *given)
+        clients.append(Witness(name, caller))
     strike(fleet, clients, kills)
     for replica in fleet.replicas:
         fleet.kill(replica, AMPLE_GB)
-    with ThreadPoolExecutor(CLIENTS) as pool:
+    with ThreadPoolExecutor(len(clients)) as pool:
         list(pool.map(settle, clients))
 
     tally = sum([it.tally for it in clients] + [it.tally for it in fleet.proxies], Counter[str]())
-    violations = [violation for caller in callers for violation in caller.violations]
+    violations = [violation for it in clients for violation in it.caller.violations]
     kinds = Counter(f"- {violation.kind}" for violation in violations)
     rows = [
         ("kills", kills),
@@ -153,6 +160,7 @@ def check(lab: Lab, setup: str, kills: int, seed: int) -> int:
     (lab.scratch / f"{setup}-violations.log").write_text("".join(f"{it}\n" for it in violations))
 
     needed = ["answered turns", "answered responses", "answered saves", "restores", "unanswered"]
+    needed += ["keyed calls that needed a retry", "keyed replies given again"]
     needed.append("refused with 503" if fleet.proxies else "refused with 507")
     if not violations and (unseen := [event for event in needed if not tally[event]]):
         raise Failure(f"the run was too short to see any of: {', '.join(unseen)}")

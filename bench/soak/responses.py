@@ -30,7 +30,7 @@ class Responses:
         if not caller.shared and len(self.stored) > KEPT:
             oldest = self.stored.popleft()
             caller.attempt(oldest.id, partial(self.follow, oldest, store=False))
-            caller.erase(f"{RESPONSES}/{oldest.id}", {}, "DELETE")
+            caller.erase(oldest.id, f"{RESPONSES}/{oldest.id}", {}, "DELETE")
         last = self.stored[-1] if self.stored else None
         previous = last if last and len(last.history) < LONGEST_HISTORY else None
         caller.attempt("a response", partial(self.follow, previous, store=True))
@@ -41,11 +41,11 @@ class Responses:
         body: Json = {"input": history[-1], "previous_response_id": previous and previous.id}
         body |= {"store": store, "max_output_tokens": len(REPLY), "ignore_eos": True}
         try:
-            reply = caller.call(RESPONSES, body | caller.sampling())
+            reply = (caller.change if store else caller.call)(RESPONSES, body | caller.sampling())
         except Refused as refusal:
             if refusal.status != 404 or not previous:
                 raise
-            if previous.replica is not caller.replica:
+            if previous.replica is not caller.replica and not caller.keyed:
                 raise Unsent("a response never reached the bucket", previous.id) from refusal
             with suppress(ValueError):
                 self.stored.remove(previous)

@@ -21,13 +21,18 @@ class Witness:
     def __init__(self, name: str, caller: Caller) -> None:
         self.caller, self.responses = caller, Responses(caller)
         self.random, self.tokens, self.tally = caller.random, caller.tokens, caller.tally
-        self.fresh = (Conversation(f"{name}-{n}", caller.shared) for n in itertools.count())
+        self.fresh = (
+            Conversation(f"{name}-{n}", caller.shared, caller.keyed) for n in itertools.count()
+        )
         self.active = list(itertools.islice(self.fresh, CONVERSATIONS))
         self.retired = deque[Conversation]()
 
     def act(self) -> None:
         if self.random.random() < 0.3:
             self.caller.replica = self.random.choice(self.caller.replicas)
+        if self.random.random() < 0.15 and (repeats := self.caller.repeats()):
+            self.caller.attempt(*self.random.choice(repeats))
+            return
         if self.random.random() < 0.2:
             self.responses.act()
             return
@@ -35,8 +40,8 @@ class Witness:
         weights: dict[Callable[[Conversation], object], int] = {self.replace: 3}
         if conversation.told:
             weights |= {self.append: 8, self.audit: 2, self.save: 2}
-        # With a bucket, late turns could change what a number names.
-        if conversation.told and not conversation.shared:
+        # Late turns could change what a number names.
+        if conversation.told and not conversation.lags:
             weights |= {self.rewind: 1, self.fork: 1}
         # A restore would hide whether a late turn became the head or a branch.
         if conversation.saves and not (conversation.unconfirmed or conversation.diverged):
@@ -54,17 +59,26 @@ class Witness:
                 return
             conversation = self.retired.popleft()
             self.caller.attempt(conversation.name, partial(self.audit, conversation))
-        self.caller.erase("/delete_conversation", {"conversation_id": conversation.name})
+        name = conversation.name
+        self.caller.erase(name, "/delete_conversation", {"conversation_id": name})
 
     def about(self, conversation: Conversation, path: str, **fields: object) -> Json:
         return self.caller.call(path, {"conversation_id": conversation.name} | fields)
+
+    def change(self, conversation: Conversation, path: str, **fields: object) -> Json:
+        return self.caller.change(path, {"conversation_id": conversation.name} | fields)
 
     def chat(self, conversation: Conversation, history: History, mode: str) -> Json:
         body = {"messages": messages(history), "history": mode, "max_tokens": len(REPLY)}
         body |= self.caller.sampling()
         if body["stream"]:
             body["stream_options"] = {"include_usage": True}
-        return self.about(conversation, CHAT, **body)
+        reply = self.change(conversation, CHAT, **body)
+        if reply.get("state_id"):
+            conversation.numbers.add(reply["turn_number"])
+        elif conversation.keyed:
+            raise Violation("a keyed turn answered without a state_id", reply)
+        return reply
 
     def append(self, conversation: Conversation) -> None:
         question, heads = self.caller.question(), conversation.possible_heads()
@@ -102,7 +116,7 @@ class Witness:
     def save(self, conversation: Conversation) -> None:
         branch, heads = self.caller.question(), conversation.possible_heads()
         try:
-            record = self.about(conversation, "/save_snapshot", branch_name=branch)
+            record = self.change(conversation, "/save_snapshot", branch_name=branch)
         except Unanswered:
             conversation.saves[branch] = Save(heads | conversation.older, certain=False)
             conversation.heads |= conversation.older
@@ -117,7 +131,7 @@ class Witness:
 
     def move_head(self, conversation: Conversation, to: set[History], **selector: object) -> Json:
         try:
-            reply = self.about(conversation, "/restore_snapshot", **selector)
+            reply = self.change(conversation, "/restore_snapshot", **selector)
         except Unanswered:
             conversation.perhaps(to)
             raise
@@ -156,7 +170,7 @@ class Witness:
             return
         branch, (number, history) = self.caller.question(), turn
         try:
-            self.about(conversation, "/fork_snapshot", turn_number=number, to_branch_name=branch)
+            self.change(conversation, "/fork_snapshot", turn_number=number, to_branch_name=branch)
         except Unanswered:
             conversation.saves[branch] = Save({history}, certain=False)
             raise
@@ -183,12 +197,15 @@ class Witness:
                 raise Violation("a save lost", name)
             elif not conversation.shared:
                 del conversation.saves[name]
-        if strays := [it for it in branches if not (conversation.shared and DIVERGED.match(it))]:
+        if strays := [it for it in branches if not (conversation.lags and DIVERGED.match(it))]:
             raise Violation("a save that was refused or absent is listed", strays)
 
         turns = [self.tokens.state_of(it["token_count"]) for it in records if not it["branch_name"]]
         if not all(any(map(fits, conversation.turns)) for fits in turns):
             raise Violation("a turn that was refused or absent is listed", records)
+        numbers = {it["turn_number"] for it in records if not it["branch_name"]}
+        if conversation.keyed and (extra := numbers - conversation.numbers):
+            raise Violation("a keyed turn applied twice or though refused", extra)
         if lost := [it for it in conversation.listed if not any(fits(it) for fits in turns)]:
             raise Violation("a turn left the listing", lost)
         self.tally["listings"] += 1
@@ -203,6 +220,11 @@ class Witness:
                 self.append(conversation)
             records = self.audit(conversation)
             branches = [it for it in records if DIVERGED.match(it["branch_name"] or "")]
+            # Late turns are sent in one write. If the last wins the head, all of them get numbers.
+            turns = [it for it in records if not it["branch_name"]]
+            turns.sort(key=lambda it: it["turn_number"])
+            pairs = itertools.pairwise(turns)
+            branches += [it for it, later in pairs if it["timestamp"] == later["timestamp"]]
             kept = [self.contents(conversation, record) for record in branches]
             lost = [it for it in conversation.diverged if not includes(kept, it)]
             if lost or conversation.unconfirmed:
@@ -213,4 +235,5 @@ class Witness:
 
         conversations = [it for it in [*self.retired, *self.active] if it.told]
         checks: list[Check] = [(it.name, partial(whole, it)) for it in conversations]
-        return checks + self.responses.last_checks()
+        # The repeats go first, so that the rest would see a second effect.
+        return self.caller.repeats() + checks + self.responses.last_checks()
