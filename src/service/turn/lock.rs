@@ -10,8 +10,10 @@ use crate::domain::{ConversationId, ErrorKind, Result, Tenant};
 use crate::service::blocking;
 use crate::store::{TenantStore, Turn};
 
+type Name = (Tenant, ConversationId);
+
 #[derive(Default)]
-pub struct ConversationLocks(Mutex<WeakValueHashMap<(Tenant, ConversationId), Weak<Line<()>>>>);
+pub struct ConversationLocks(Mutex<WeakValueHashMap<Name, Weak<Line<()>>>>);
 
 /// No other turn of the conversation starts until this is dropped.
 pub struct ConversationLock {

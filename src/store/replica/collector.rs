@@ -190,7 +190,7 @@ impl Replica {
         if let Some(now) = now {
             let mut lapse = |edit: &mut Edit| edit.lapse(now, &self.config);
             let mut lapsed = ledger.clone();
-            self.conversations.edit(&mut lapsed, &mut lapse)?;
+            self.conversations.edit(&mut lapsed, lapse)?;
             if lapsed != ledger {
                 let conversation = self.conversations.get(scope, &ledger.conversation);
                 self.disk().enter().and_then(|_open| {

@@ -35,7 +35,6 @@ pub fn objects_of(pinned: &PinnedState) -> Vec<Object> {
 
 impl Replica {
     /// Brings pieces from the bucket into `pinned`, from where they are written to the disk.
-
     pub(super) fn fetch_pieces(
         &self,
         pinned: &PinnedState,

@@ -179,7 +179,7 @@ impl TenantStore {
         let (_open, source) = (self.disk().enter()?, &self.source);
         let (target, mut deleted, mut receipts) =
             (self.conversation(conversation), None::<(StoredSelector, StateId)>, Vec::new());
-        let delete = &mut |edit: &mut Edit| {
+        let delete = |edit: &mut Edit| {
             let record = match &self.matches(edit, choice)?[..] {
                 [] => self.unlisted(edit, choice)?.0,
                 [only] => only.clone(),
@@ -200,7 +200,7 @@ impl TenantStore {
         };
         self.disk().with_ballast(|| {
             source.change(&target, None, Purpose::Delete, &mut |edit| {
-                match once(self.attempt.as_deref(), edit, None, &mut *delete) {
+                match once(self.attempt.as_deref(), edit, None, delete) {
                     // An earlier try got this far.
                     Err(error) if error.kind == ErrorKind::NotFound && deleted.is_some() => {}
                     record => deleted = Some(record?),

@@ -120,12 +120,12 @@ impl TenantStore {
     /// Durably moves the head and applies the listing policy. Gives the turn's number, listed or not.
     pub fn finish_turn(&self, turn: &Turn, state: &PinnedState, end: TurnEnd) -> Result<u32> {
         let (open, mut number) = (self.disk().enter()?, 0);
-        let finish = &mut |edit: &mut Edit| {
+        let finish = |edit: &mut Edit| {
             turn.check_current(edit, end.builds_on_head && end.advances_from.is_none())?;
             edit.finish_turn(state, &end, self.policy)
         };
         let change = &mut |edit: &mut Edit| {
-            self.turn_once(edit, Some(state.id).filter(|_| !end.restores), &mut *finish)
+            self.turn_once(edit, Some(state.id).filter(|_| !end.restores), finish)
                 .map(|it| number = it)
         };
         let needs_latest = end.builds_on_head || turn.holds_head || self.attempt.is_some();
@@ -137,10 +137,10 @@ impl TenantStore {
     /// Leaves the conversation without a head. Its snapshots stay.
     pub fn clear_head(&self, turn: &Turn) -> Result<()> {
         let _open = self.disk().enter()?;
-        let mut clear =
+        let clear =
             |edit: &mut Edit| turn.check_current(edit, true).map(|()| edit.ledger.head = None);
         self.change(&turn.conversation.id, None, |edit| {
-            once(self.attempt.as_deref(), edit, None, &mut clear)
+            once(self.attempt.as_deref(), edit, None, clear)
         })
         .map(drop)
     }

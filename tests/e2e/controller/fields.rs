@@ -97,7 +97,7 @@ fn observe(server: &Server, path: &str, request: impl FnOnce(&Value) -> Value) -
     }));
     let reply = server.post(path, with(base, request(&first)));
     let listing = server.post("/list_snapshots", about(json!({}))).json;
-    let is_file = reply.json.is_null().then(|| reply.bytes.len());
+    let is_file = reply.json.is_null().then_some(reply.bytes.len());
     steady(json!([reply.status, reply.json, is_file, listing]))
 }
 

@@ -182,7 +182,7 @@ fn a_restarted_worker_outlives_the_runtimes_threads() {
         )
     };
     std::thread::scope(|threads| {
-        (0..4).for_each(|_| drop(threads.spawn(|| (0..5).map(|_| large()).count())))
+        (0..4).for_each(|_| drop(threads.spawn(|| (0..5).for_each(|_| drop(large())))))
     });
     std::thread::sleep(std::time::Duration::from_secs(13));
     assert!(restarts(1));

@@ -198,6 +198,7 @@ pub enum ItemBody {
 
 #[derive(Clone, Serialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
+#[expect(clippy::enum_variant_names, reason = "they are OpenAI's")]
 pub enum OutputPart {
     OutputText { text: String, annotations: Vec<Value>, logprobs: Vec<Logprob> },
     ReasoningText { text: String },

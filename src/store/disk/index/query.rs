@@ -9,6 +9,9 @@ use crate::domain::{Result, Timestamp};
 use crate::store::format::Key;
 use crate::store::policy::eviction::Rank;
 
+/// A conversation's key, position and sealed ledger.
+type Listed = (Key, Vec<u8>, Vec<u8>);
+
 impl Index {
     pub fn state(&self, key: Key) -> Result<Option<StateRow>> {
         self.read(|db| rows::state(db, key))
@@ -158,13 +161,8 @@ impl Index {
         self.read(|db| all(db, sql, [now.0], first))
     }
 
-    /// Key, position and sealed ledger of a tenant's conversations, in order.
-    pub fn listing(
-        &self,
-        tenant: Key,
-        after: &[u8],
-        limit: usize,
-    ) -> Result<Vec<(Key, Vec<u8>, Vec<u8>)>> {
+    /// A tenant's conversations, in order.
+    pub fn listing(&self, tenant: Key, after: &[u8], limit: usize) -> Result<Vec<Listed>> {
         let sql = "SELECT key, position, copy FROM ledgers
                    WHERE tenant = ? AND position > ? ORDER BY position LIMIT ?";
         let limit = i64::try_from(limit).unwrap_or(i64::MAX);
