@@ -72,6 +72,7 @@ fn help(setting: &Setting) -> String {
 fn arguments(setting: &Setting) -> Vec<Arg> {
     let flag = Arg::new(setting.long())
         .long(setting.long())
+        .short(setting.short)
         .visible_aliases(setting.alias)
         .value_name(setting.value_name)
         .help(help(setting))

@@ -41,9 +41,18 @@ pub struct ModelConfig {
     pub served_name: String,
     /// A Jinja file to use instead of the model's own template.
     pub chat_template: Option<PathBuf>,
+    pub sampling_defaults: SamplingDefaults,
     /// Holds converted models and remembered digests.
     pub cache_dir: PathBuf,
     pub hub: HubConfig,
+}
+
+/// Whose sampling a request gets where it names none.
+#[derive(Clone, Copy, Debug, EnumString, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum SamplingDefaults {
+    Model,
+    Openai,
 }
 
 #[derive(Clone, Debug)]

@@ -20,6 +20,8 @@ pub struct Setting<T: ?Sized = dyn AnyValue> {
     pub value_name: &'static str,
     /// Another spelling of the flag.
     pub alias: Option<&'static str>,
+    /// The flag's one-letter form.
+    pub short: Option<char>,
     /// Other programs' variables that set it, the strongest first.
     pub(super) foreign: &'static [&'static str],
     /// Whether it may differ between the clones of a pod.

@@ -8,7 +8,7 @@ use strum::{EnumString, IntoStaticStr, VariantNames};
 
 pub use super::setting::{Setting, Source};
 use super::value::{Gigabytes, Seconds, Value};
-use super::{CacheType, HealthFailurePolicy, Host, Trigger};
+use super::{CacheType, HealthFailurePolicy, Host, SamplingDefaults, Trigger};
 
 pub const IGNORED: &str = "For Engram launch lines: passed to SGLang, else without effect";
 /// These have neither a flag nor a file key.
@@ -77,6 +77,7 @@ macro_rules! settings {
                     value_name: <$type>::KIND.1,
                     bounds: (0, UNBOUNDED),
                     alias: None,
+                    short: None,
                     foreign: &[],
                     per_pod: false,
                     source: Source::Default,
@@ -101,11 +102,14 @@ settings! {
     host;
     "Model" => {
         /// A hub id, a folder of safetensors or a GGUF file (required)
-        model_path: Option<PathBuf> = None, value_name: "MODEL", alias: Some("model");
+        model_path: Option<PathBuf> = None, value_name: "MODEL",
+            alias: Some("model"), short: Some('m');
         /// The model's name in replies [default: the model path]
         served_model_name: Option<String> = None, value_name: "NAME";
         /// A Jinja template to use instead of the model's own
         chat_template: Option<PathBuf> = None;
+        /// Whose sampling a request gets where it names none
+        sampling_defaults: SamplingDefaults = SamplingDefaults::Model;
         /// Where converted models are kept [default: ~/.cache/snapserve]
         model_cache_dir: Option<PathBuf> = None, value_name: "DIR";
     }
@@ -126,7 +130,7 @@ settings! {
     }
     "Engine" => {
         /// Tokens a conversation [default: the model's trained length, up to 8192]
-        context_length: Option<u32> = None, bounds: (16, 1 << 24);
+        context_length: Option<u32> = None, bounds: (16, 1 << 24), short: Some('c');
         /// Resident slots: the requests that run at once
         max_running_requests: u32 = 4, bounds: (1, 256);
         /// Compute threads [default: the physical cores that this process may use]
@@ -244,11 +248,12 @@ settings! {
         /// The hub clients' folder [default: ~/.cache/huggingface]
         hf_home: Option<PathBuf> = None, value_name: "DIR";
         /// Where downloads go [default: $HF_HOME/hub]
-        hf_hub_cache: Option<PathBuf> = None, value_name: "DIR";
+        hf_hub_cache: Option<PathBuf> = None,
+            value_name: "DIR", foreign: &["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"];
         /// Use only what is downloaded already
-        hf_hub_offline: bool = false;
+        hf_hub_offline: bool = false, foreign: &["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"];
         /// A token for gated and private models
-        hf_token: Option<SecretString> = None;
+        hf_token: Option<SecretString> = None, foreign: &["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"];
         /// A file that holds that token [default: $HF_HOME/token]
         hf_token_path: Option<PathBuf> = None;
         /// The format of the log on stderr; RUST_LOG filters it

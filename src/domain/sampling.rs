@@ -1,5 +1,7 @@
 //! How tokens are chosen, and what is said about each.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 
 use super::Token;
@@ -18,6 +20,12 @@ pub struct Sampling {
     pub repetition_penalty: f32,
 }
 
+impl Sampling {
+    pub const TEMPERATURES: RangeInclusive<f32> = 0.0..=100.0;
+    pub const REPETITION_PENALTIES: RangeInclusive<f32> = 0.01..=2.0;
+}
+
+/// OpenAI's defaults.
 impl Default for Sampling {
     fn default() -> Self {
         Self {

@@ -11,20 +11,22 @@ pub mod fuzz {
     pub use super::convert::fuzz as safetensors;
     pub use super::gguf::fuzz as gguf;
 }
+mod generation;
 mod gguf;
 mod hub;
 mod progress;
 mod source;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
 use self::cache::{Cache, Stat};
 use self::fingerprint::Digests;
+pub use self::generation::GenerationConfig;
 use self::gguf::Gguf;
 use self::source::Source;
-use crate::config::ModelConfig;
+use crate::config::{ModelConfig, SamplingDefaults};
 use crate::domain::Digest;
 
 #[derive(Clone, Debug)]
@@ -37,6 +39,8 @@ pub struct ModelFile {
     pub tokenizer: Digest,
     pub model_type: String,
     pub architectures: Vec<String>,
+    /// The defaults in force, which `--sampling-defaults` chooses.
+    pub generation: GenerationConfig,
     /// Each part, as it was when it was hashed.
     parts: Vec<(PathBuf, Stat)>,
 }
@@ -61,34 +65,29 @@ fn prepare_blocking(config: &ModelConfig) -> Result<ModelFile> {
         Source::Local(path) => path,
         Source::Hub(id) => hub::fetch(&id, &config.hub, &cache)?,
     };
-    if !local.is_dir() {
-        return ModelFile::open(&local, &cache);
-    }
-    let converted = convert::cached(&local, &cache)
-        .with_context(|| format!("cannot use the model {}", config.path))?;
-    Ok(ModelFile {
-        model_type: converted.model_type,
-        architectures: converted.architectures,
-        ..ModelFile::open(&converted.path, &cache)?
-    })
+    let converted = local.is_dir().then(|| convert::cached(&local, &cache)).transpose();
+    let converted = converted.with_context(|| format!("cannot use the model {}", config.path))?;
+    let model =
+        Gguf::open(&std::path::absolute(converted.as_ref().map_or(&local, |it| &it.path))?)?;
+    let generation = match (config.sampling_defaults, &converted) {
+        (SamplingDefaults::Openai, _) => GenerationConfig::default(),
+        (SamplingDefaults::Model, Some(_)) => convert::generation_config(&local)?,
+        (SamplingDefaults::Model, None) => GenerationConfig::from_gguf(&model.first().metadata),
+    };
+    let (model_type, architectures) = match converted {
+        Some(converted) => (converted.model_type, converted.architectures),
+        None => (model.architecture.clone(), vec![model.architecture.clone()]),
+    };
+    let parts = model.stats();
+    let Digests { weights, tokenizer } =
+        cache.remembered("gguf", &parts, || Digests::of(&model))?;
+    let path = model.first().path.clone();
+    tracing::info!(file = ?path, "using the model");
+    generation.log();
+    Ok(ModelFile { path, weights, tokenizer, model_type, architectures, generation, parts })
 }
 
 impl ModelFile {
-    fn open(path: &Path, cache: &Cache) -> Result<Self> {
-        let model = Gguf::open(&std::path::absolute(path)?)?;
-        let parts = model.stats();
-        let Digests { weights, tokenizer } =
-            cache.remembered("gguf", &parts, || Digests::of(&model))?;
-        Ok(Self {
-            path: model.first().path.clone(),
-            weights,
-            tokenizer,
-            model_type: model.architecture.clone(),
-            architectures: vec![model.architecture],
-            parts,
-        })
-    }
-
     /// Fails if loading the file again would give another model than the one that was hashed.
     pub fn check_unchanged(&self) -> Result<()> {
         if self.parts.iter().all(|(path, stat)| Stat::of(path).is_ok_and(|now| now == *stat)) {

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use super::gguf;
 use super::hub::ModelId;
+use super::{convert, gguf};
 
 pub enum Source {
     /// A GGUF file or a folder of safetensors.
@@ -41,7 +41,7 @@ fn in_folder(folder: &Path) -> Result<PathBuf> {
         folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))?.flatten();
     let mut names: Vec<_> = entries.flat_map(|entry| entry.file_name().into_string()).collect();
     names.sort();
-    if names.iter().any(|name| name.ends_with(".safetensors")) {
+    if names.iter().any(|name| name == convert::WEIGHTS || name == convert::INDEX) {
         return Ok(folder.into());
     }
     match gguf::models_among(&names)[..] {

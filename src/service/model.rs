@@ -7,7 +7,7 @@ use anyhow::Context;
 use crate::config::Config;
 use crate::domain::{Error, ErrorKind, Fingerprint, Result, StateBody, Token, Vocabulary};
 use crate::layout::Layout;
-use crate::model::ModelFile;
+use crate::model::{GenerationConfig, ModelFile};
 use crate::prompt::Template;
 use crate::protocol::Ready;
 use crate::supervisor::is_cache_unrotated;
@@ -18,6 +18,7 @@ pub struct ModelInfo {
     pub path: String,
     pub model_type: String,
     pub architectures: Vec<String>,
+    pub generation: GenerationConfig,
     pub context_length: u32,
     pub vocabulary: Arc<Vocabulary>,
     pub(super) fingerprint: Fingerprint,
@@ -45,6 +46,7 @@ impl ModelInfo {
             path: config.model.path.clone(),
             model_type: file.model_type,
             architectures: file.architectures,
+            generation: file.generation,
             context_length: ready.context_length,
             longest_prompt_bytes: spellings.max().unwrap_or(0) * ready.context_length as usize,
             vocabulary: Arc::new(ready.vocabulary),

@@ -16,7 +16,7 @@ use crate::protocol::{Launch, Ready};
 use crate::sys::{SharedMemory, Window};
 
 /// The worker needs no key, and reads no setting from its environment.
-const WITHHELD: [&str; 3] = ["SNAPSERVE_", "AWS_", "HF_"];
+const WITHHELD: [&str; 4] = ["SNAPSERVE_", "AWS_", "HF_", "HUGGING_FACE_"];
 const PASSED_ON: &str = "SNAPSERVE_LOG";
 
 /// The one variable of the engine's that changes what a state's bytes mean.

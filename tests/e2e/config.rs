@@ -103,6 +103,7 @@ fn settings_follow_from_each_other() {
     let transcript = Shell::with(&[("key", &[b'0'; 64]), ("tenants.toml", tenants)]).accepted(&[
         "--model=~/m.gguf --served-model-name small --chat-template t.jinja",
         "--context-length 8K --max-running-requests 1 --threads 3 --kv-cache-dtype Q8_0",
+        "-m org/other:Q8_0 -c 4096 --sampling-defaults openai",
         "XDG_DATA_HOME=/data XDG_CACHE_HOME=/cache",
         "HF_HOME=~/hub HF_ENDPOINT=http://127.0.0.1:9 HF_HUB_OFFLINE=1 HF_TOKEN=hf_secret",
         "--snapshot-trigger-policy every-n-turns --snapshot-every-n-turns 3 --snapshot-ttl-seconds 1.5",

@@ -64,6 +64,7 @@ pub fn config(s: &Settings, options: &Options) -> Option<SglangConfig> {
     let shared = [
         s.served_model_name.key,
         s.chat_template.key,
+        s.sampling_defaults.key,
         s.context_length.key,
         s.max_running_requests.key,
         s.watchdog_timeout.key,

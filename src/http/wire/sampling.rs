@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::check::{at_most, ensure, json_at_most, required, within};
-use crate::domain::{Token, parse_json};
+use crate::domain::{Sampling, Token, parse_json};
 use crate::http::body::{TextOrList, TextOrObject};
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
@@ -95,13 +95,17 @@ impl SamplingParams {
     pub fn output(self) -> ApiResult<Output> {
         let top_k = within("top_k", self.top_k, -1..=u32::MAX.into())?;
         let sampling = SamplingOverrides {
-            temperature: within("temperature", self.temperature, 0.0..=100.0)?,
+            temperature: within("temperature", self.temperature, Sampling::TEMPERATURES)?,
             top_p: within("top_p", self.top_p, 0.0..=1.0)?,
             top_k: top_k.map(|count| count.try_into().unwrap_or(0)),
             min_p: within("min_p", self.min_p, 0.0..=1.0)?,
             frequency_penalty: within("frequency_penalty", self.frequency_penalty, -2.0..=2.0)?,
             presence_penalty: within("presence_penalty", self.presence_penalty, -2.0..=2.0)?,
-            repetition_penalty: within("repetition_penalty", self.repetition_penalty, 0.01..=2.0)?,
+            repetition_penalty: within(
+                "repetition_penalty",
+                self.repetition_penalty,
+                Sampling::REPETITION_PENALTIES,
+            )?,
         };
         let seed =
             within("seed", self.seed.or(self.sampling_seed), i64::MIN.into()..=u64::MAX.into())?;

@@ -23,6 +23,7 @@ use self::plan::Plan;
 use self::settings::Settings;
 use super::cache::{self, Cache, Stat};
 use super::fingerprint;
+use super::generation::GenerationConfig;
 use super::gguf::Gguf;
 
 /// Part of the cache key. Raise it whenever the same folder would convert to other bytes.
@@ -84,6 +85,11 @@ pub fn cached(folder: &Path, cache: &Cache) -> Result<Converted> {
         model_type: config.need("model_type")?,
         architectures: config.get("architectures")?.unwrap_or_default(),
     })
+}
+
+/// It is read at each start, so that a converted file does not depend on what is made of it.
+pub fn generation_config(folder: &Path) -> Result<GenerationConfig> {
+    Ok(GenerationConfig::from_json(&Settings::optional(folder, GENERATION_CONFIG)?.values))
 }
 
 fn plan<'a>(folder: &Path, config: &Settings, checkpoint: &'a Checkpoint) -> Result<Plan<'a>> {

@@ -13,7 +13,7 @@ const MAX_SIZE: usize = 1 << 24;
 
 pub struct Settings {
     file: &'static str,
-    values: Map<String, Value>,
+    pub values: Map<String, Value>,
 }
 
 impl Settings {

@@ -3,6 +3,7 @@
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod names;
 mod read;
 mod value;
 mod write;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::names::{models_among, part_names, tagged};
 pub use self::read::Part;
 pub use self::value::{Metadata, Value};
 pub use self::write::{Precision, TensorInfo, Writer};
@@ -18,6 +20,8 @@ use super::cache::Stat;
 
 const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: u64 = 32;
+/// These predict tokens from another model's hidden states, and cannot run without it.
+const DRAFT_ARCHITECTURES: [&str; 3] = ["dflash", "eagle3", "gemma4-assistant"];
 
 /// A model in one file or several.
 pub struct Gguf {
@@ -37,11 +41,18 @@ impl Gguf {
         let text = |key: &str| parts[0].metadata.get(key).and_then(Value::as_text);
         let architecture = text("general.architecture").unwrap_or_default().to_owned();
         ensure!(
+            !DRAFT_ARCHITECTURES.contains(&architecture.as_str()),
+            "{} is a draft head for speculative decoding ({architecture}); give --model-path the \
+             model that it drafts for",
+            path.display()
+        );
+        ensure!(
             !architecture.is_empty()
                 && text("tokenizer.ggml.model").is_some()
                 && parts.iter().any(|part| part.tensor_count > 0),
             "{} is a GGUF file but no language model, which has an architecture, a tokenizer and \
-             weights; if it is an adapter or a projector, give --model-path the model itself",
+             weights; if it is an adapter, a projector or an importance matrix, give --model-path \
+             the model itself",
             path.display()
         );
         Ok(Self { architecture, parts })
@@ -67,31 +78,4 @@ impl Gguf {
     pub fn stats(&self) -> Vec<(PathBuf, Stat)> {
         self.parts.iter().map(|part| (part.path.clone(), part.stat)).collect()
     }
-}
-
-/// All the files of the model that this one belongs to, going by its name.
-pub fn part_names(name: &str) -> Vec<String> {
-    match split_name(name) {
-        Some((stem, _, count)) => {
-            (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect()
-        }
-        None => vec![name.to_owned()],
-    }
-}
-
-/// The first file of each language model among these files.
-pub fn models_among(names: &[String]) -> Vec<&str> {
-    let is_model = |name: &&str| {
-        name.ends_with(".gguf")
-            && !name.contains("mmproj")
-            && split_name(name).is_none_or(|(_, part, _)| part == 1)
-    };
-    names.iter().map(String::as_str).filter(is_model).collect()
-}
-
-fn split_name(name: &str) -> Option<(&str, u16, u16)> {
-    let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-    let (stem, part) = rest.rsplit_once('-')?;
-    let number = |digits: &str| digits.parse().ok().filter(|&n| digits.len() == 5 && n > 0);
-    Some((stem, number(part)?, number(count)?))
 }

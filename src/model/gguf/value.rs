@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde_json::Value as Json;
+
 /// Sorted, so that neither a converted file nor a digest depends on the order of insertion.
 pub type Metadata = BTreeMap<String, Value>;
 
@@ -40,6 +42,23 @@ impl Value {
     pub fn as_unsigned(&self) -> Option<u64> {
         let bytes = self.payload(U16).or(self.payload(U32))?;
         Some(bytes.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte)))
+    }
+
+    /// A 32-bit number, or an array of them.
+    pub fn numbers(&self) -> Option<Json> {
+        let number = |kind, bytes| match u32::from_le_bytes(kind) {
+            U32 => Some(Json::from(u32::from_le_bytes(bytes))),
+            I32 => Some(i32::from_le_bytes(bytes).into()),
+            F32 => Some(f32::from_le_bytes(bytes).into()),
+            _ => None,
+        };
+        match (self.payload(ARRAY), self.0.as_chunks().0) {
+            (Some(_), [_, kind, _, _, items @ ..]) => {
+                items.iter().map(|item| number(*kind, *item)).collect()
+            }
+            (None, &[kind, bytes]) => number(kind, bytes),
+            _ => None,
+        }
     }
 
     fn payload(&self, kind: u32) -> Option<&[u8]> {

@@ -10,6 +10,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
 use super::ModelId;
+use super::retry::{self, LONGEST_WAIT, RETRIES};
 use crate::config::HubConfig;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -51,7 +52,7 @@ impl<'a> Client<'a> {
         Ok(Self { http, token: hub.read_token(), endpoint, id })
     }
 
-    pub fn list(&self) -> Result<Listing> {
+    pub fn list(&self, retries: u32) -> Result<Listing> {
         #[derive(Deserialize)]
         struct Info {
             sha: String,
@@ -64,7 +65,7 @@ impl<'a> Client<'a> {
 
         let revision = self.id.revision.replace('/', "%2F");
         let path = format!("api/models/{}/revision/{revision}", self.id.repository);
-        let reply = self.send(Method::GET, self.endpoint.join(&path)?, 0)?;
+        let reply = self.send(Method::GET, self.endpoint.join(&path)?, 0, retries)?;
         let info: Info = reply.json().context("the hub's list of files makes no sense")?;
         ensure!(is_hex(&info.sha, 40), "the hub named no commit for {}", self.id.repository);
         let files = info.siblings.into_iter().map(|file| file.rfilename).collect();
@@ -73,7 +74,7 @@ impl<'a> Client<'a> {
 
     pub fn describe(&self, commit: &str, name: &str) -> Result<RemoteFile> {
         let url = self.endpoint.join(&format!("{}/resolve/{commit}/{name}", self.id.repository))?;
-        let reply = self.send(Method::HEAD, url.clone(), 0)?;
+        let reply = self.send(Method::HEAD, url.clone(), 0, RETRIES)?;
         let etag = header(&reply, "x-linked-etag").or(header(&reply, ETAG.as_str()));
         let checksum = etag
             .map(|etag| etag.trim_start_matches("W/").trim_matches('"').to_owned())
@@ -87,11 +88,37 @@ impl<'a> Client<'a> {
 
     /// The file from `offset` on, or, with status 200, all of it.
     pub fn open(&self, file: &RemoteFile, offset: u64) -> Result<Response> {
-        self.send(Method::GET, file.url.clone(), offset)
+        self.send(Method::GET, file.url.clone(), offset, RETRIES)
+    }
+
+    fn send(&self, method: Method, url: Url, offset: u64, retries: u32) -> Result<Response> {
+        let mut retried = 0;
+        loop {
+            let (error, requested) = match self.follow(&method, url.clone(), offset) {
+                Ok(reply) if reply.status().is_success() || is_description(&method, &reply) => {
+                    return Ok(reply);
+                }
+                Ok(reply) if retry::is_transient(reply.status().as_u16()) => {
+                    (self.refusal(&reply), retry::requested_wait(reply.headers()))
+                }
+                Ok(reply) => return Err(self.refusal(&reply)),
+                Err(unreachable) => (unreachable, None),
+            };
+            let wait = requested.unwrap_or(retry::backoff(retried));
+            if wait > LONGEST_WAIT {
+                return Err(error.context(format!("the hub asks for a wait of {wait:?}")));
+            }
+            if retried == retries {
+                return Err(error);
+            }
+            retried += 1;
+            tracing::warn!("retry {retried} of {retries} in {wait:?}: {error:#}");
+            std::thread::sleep(wait);
+        }
     }
 
     /// Follows redirects by hand, because a large file's checksum is on the redirect itself.
-    fn send(&self, method: Method, mut url: Url, offset: u64) -> Result<Response> {
+    fn follow(&self, method: &Method, mut url: Url, offset: u64) -> Result<Response> {
         for _ in 0..MAX_REDIRECTS {
             let mut request = self.http.request(method.clone(), url.clone());
             if let Some(token) = &self.token
@@ -111,14 +138,10 @@ impl<'a> Client<'a> {
                     self.id.repository
                 )
             })?;
-            let status = reply.status();
-            let described = method == Method::HEAD && header(&reply, "x-linked-size").is_some();
+            let is_redirect = reply.status().is_redirection() && !is_description(method, &reply);
             match header(&reply, LOCATION.as_str()) {
-                _ if status.is_success() || (status.is_redirection() && described) => {
-                    return Ok(reply);
-                }
-                Some(location) if status.is_redirection() => url = url.join(location)?,
-                _ => return Err(self.refusal(&reply)),
+                Some(location) if is_redirect => url = url.join(location)?,
+                _ => return Ok(reply),
             }
         }
         Err(anyhow!("the hub redirects without end"))
@@ -146,9 +169,20 @@ impl<'a> Client<'a> {
                      ({status}); check the spelling, or, if it is private, {token}"
                 )
             }
+            (status @ StatusCode::TOO_MANY_REQUESTS, _) if self.token.is_none() => anyhow!(
+                "the hub answered {status} for {repository}; try again later, or set HF_TOKEN for \
+                 a higher limit"
+            ),
             (status, _) => anyhow!("the hub answered {status} for {repository}; try again later"),
         }
     }
+}
+
+/// Whether this is a redirect that says all that a HEAD request asks.
+fn is_description(method: &Method, reply: &Response) -> bool {
+    method == Method::HEAD
+        && reply.status().is_redirection()
+        && header(reply, "x-linked-size").is_some()
 }
 
 fn header<'a>(reply: &'a Response, name: &str) -> Option<&'a str> {

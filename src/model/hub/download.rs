@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use aws_lc_rs::digest;
 use reqwest::StatusCode;
+use reqwest::blocking::Response;
 
 use super::client::{Client, RemoteFile};
 use crate::model::{cache, progress};
@@ -39,8 +40,14 @@ pub fn to(blob: &Path, client: &Client, remote: &RemoteFile) -> Result<()> {
 
 fn complete(file: &mut File, client: &Client, remote: &RemoteFile) -> Result<()> {
     let (mut furthest, mut stalls) = (file.metadata()?.len(), 0);
-    while file.metadata()?.len() < remote.size {
-        let Err(error) = transfer(file, client, remote).context("cannot write to the hub cache")?
+    let stopped = |at| {
+        format!("the download stopped at {at} of {} bytes; start again to resume it", remote.size)
+    };
+    while let have = file.metadata()?.len()
+        && have < remote.size
+    {
+        let reply = client.open(remote, have).with_context(|| stopped(have))?;
+        let Err(error) = transfer(file, reply, remote).context("cannot write to the hub cache")?
         else {
             break;
         };
@@ -48,10 +55,7 @@ fn complete(file: &mut File, client: &Client, remote: &RemoteFile) -> Result<()>
         stalls = if reached > furthest { 0 } else { stalls + 1 };
         furthest = furthest.max(reached);
         if stalls == MAX_STALLS {
-            return Err(error.context(format!(
-                "the download stopped at {reached} of {} bytes; start again to resume it",
-                remote.size
-            )));
+            return Err(error.context(stopped(reached)));
         }
         tracing::warn!(file = remote.name, reached, "resuming the download: {error:#}");
         std::thread::sleep(Duration::from_millis(100 << stalls));
@@ -60,12 +64,8 @@ fn complete(file: &mut File, client: &Client, remote: &RemoteFile) -> Result<()>
 }
 
 /// The outer error is the disk's and final. The inner one is the network's and worth a retry.
-fn transfer(file: &mut File, client: &Client, remote: &RemoteFile) -> io::Result<Result<()>> {
+fn transfer(file: &mut File, reply: Response, remote: &RemoteFile) -> io::Result<Result<()>> {
     let mut have = file.metadata()?.len();
-    let reply = match client.open(remote, have) {
-        Ok(reply) => reply,
-        Err(error) => return Ok(Err(error)),
-    };
     if reply.status() != StatusCode::PARTIAL_CONTENT {
         file.set_len(0)?;
         have = 0;

@@ -4,6 +4,9 @@ use anyhow::{Result, bail};
 
 use crate::model::{convert, gguf};
 
+/// What llama.cpp takes when none is named, in its order.
+const DEFAULT_QUANTISATIONS: [&str; 2] = ["Q4_K_M", "Q8_0"];
+
 #[derive(Debug, PartialEq)]
 pub struct ModelId {
     pub repository: String,
@@ -45,7 +48,7 @@ impl ModelId {
             return Ok(Choice::Safetensors(present.map(Into::into).collect()));
         }
         let models = gguf::models_among(files);
-        match self.matching(&models)[..] {
+        match self.matching(files, &models)[..] {
             [only] => Ok(Choice::Gguf(gguf::part_names(only))),
             [] if models.is_empty() && self.selector.is_none() => bail!(
                 "{repository} has neither {} nor a GGUF file; use a repository that has one",
@@ -63,14 +66,16 @@ impl ModelId {
         }
     }
 
-    fn matching<'a>(&self, models: &[&'a str]) -> Vec<&'a str> {
-        let Some(selector) = &self.selector else { return models.to_vec() };
-        if let Some(exact) = models.iter().find(|name| *name == selector) {
-            return vec![exact];
+    fn matching<'a>(&self, files: &'a [String], models: &[&'a str]) -> Vec<&'a str> {
+        let Some(selector) = &self.selector else {
+            let mut by_default = DEFAULT_QUANTISATIONS.iter().map(|tag| gguf::tagged(models, tag));
+            return by_default.find(|found| !found.is_empty()).unwrap_or_else(|| models.to_vec());
+        };
+        // A whole name is taken at its word, since a model's name may look like a draft head's.
+        match files.iter().find(|name| *name == selector && name.ends_with(".gguf")) {
+            Some(exact) => vec![exact],
+            None => gguf::tagged(models, selector),
         }
-        // Whole words only, so that F16 is not BF16 and Q6_K is not Q6_K_L.
-        let words = |text: &str| format!("-{}-", text.to_lowercase().replace(['.', '/'], "-"));
-        models.iter().copied().filter(|name| words(name).contains(&words(selector))).collect()
     }
 }
 
@@ -109,6 +114,37 @@ mod tests {
         }
         for id in ["a/b", "a/b:Q4_0"] {
             assert!(choose(id, &files).unwrap_err().to_string().contains("m-BF16.gguf"));
+        }
+    }
+
+    #[test]
+    fn the_model_is_found_among_the_files_that_repositories_hold() {
+        // The first file is the one to find.
+        for (id, files) in [
+            ("a/b", "m-Q4_K_M.gguf m-Q8_0.gguf m-Q4_K_S.gguf"),
+            ("a/b", "m.q8_0.gguf m.f16.gguf mtp-m.Q4_K_M.gguf"),
+            ("a/b", "m-F16.gguf eagle3-m-Q8_0.gguf dflash-m.gguf dspark-m.gguf m-mtp-Q8_0.gguf"),
+            ("a/b", "m-F16.gguf imatrix_unsloth.gguf m.imatrix.gguf ._m-F16.gguf"),
+            ("a/b", "mtp-builds/m-F16.gguf imatrix.gguf"),
+            ("a/b", "m-Q4_K_M.gguf m-UD-Q4_K_M.gguf MTP/m-Q4_K_M-MTP.gguf"),
+            ("a/b", "m-mtp-Q4_K_M.gguf m-mtp-Q8_0.gguf mmproj-Q4_K_M.gguf"),
+            ("a/b:Q4_K_M", "m_q4_k_m.gguf m_q4_k_s.gguf"),
+            ("a/b:f16", "m_f16.gguf m_bf16.gguf"),
+            ("a/b:Q4_0", "m-Q4_0.gguf other_q4_0.gguf"),
+            ("a/b:IQ4_XS", "m-imatrix-IQ4_XS.gguf m-Q8_0.gguf imatrix.gguf"),
+            ("a/b:m-mtp-Q8_0.gguf", "m-mtp-Q8_0.gguf m-Q8_0.gguf"),
+        ] {
+            let mut files: Vec<_> = files.split(' ').collect();
+            let expected = Choice::Gguf(vec![files[0].into()]);
+            files.reverse();
+            assert_eq!(choose(id, &files).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn a_choice_between_different_models_is_left_to_the_user() {
+        for files in [["m-1b-Q8_0.gguf", "m-7b-Q8_0.gguf"], ["m-3-Q8_0.gguf", "m-3.1-Q8_0.gguf"]] {
+            assert!(choose("a/b", &files).unwrap_err().to_string().contains(&files.join(", ")));
         }
     }
 

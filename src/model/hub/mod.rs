@@ -6,6 +6,7 @@
 mod client;
 mod download;
 mod id;
+mod retry;
 
 use std::fs;
 use std::io::ErrorKind;
@@ -39,16 +40,16 @@ pub fn fetch(id: &ModelId, hub: &HubConfig, cache: &Cache) -> Result<PathBuf> {
     if let Some(Ok(model)) = known.as_ref().map(|listing| repository.assemble(listing, None)) {
         return Ok(model);
     }
-    let from_cache = || {
-        let commit = commit.clone().context("it has not been downloaded")?;
+    let cached = commit.clone().context("it has not been downloaded").and_then(|commit| {
         let files = cache.recall(&note(&commit));
         let files = files.unwrap_or_else(|| files_below(&repository.snapshot(&commit)));
         repository.assemble(&Listing { commit, files }, None)
-    };
+    });
     if hub.offline {
-        return from_cache().with_context(|| {
+        return cached.with_context(|| {
             format!(
-                "cannot load {} from {} while offline; unset HF_HUB_OFFLINE to download it",
+                "cannot load {} from {} while offline; unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE \
+                 to download it",
                 id.repository,
                 hub.cache_dir.display()
             )
@@ -56,10 +57,11 @@ pub fn fetch(id: &ModelId, hub: &HubConfig, cache: &Cache) -> Result<PathBuf> {
     }
 
     let client = Client::new(hub, id)?;
-    let listing = match client.list() {
+    // A start that has a model to fall back on does not wait for the hub to recover.
+    let listing = match client.list(if cached.is_ok() { 0 } else { retry::RETRIES }) {
         Ok(listing) => listing,
         Err(error) => {
-            let Ok(model) = from_cache() else { return Err(error) };
+            let Ok(model) = cached else { return Err(error) };
             tracing::warn!("using the cached model: {error:#}");
             return Ok(model);
         }

@@ -205,7 +205,7 @@ fn decoding(
         max_tokens: output.max_tokens.unwrap_or(u32::MAX),
         sampling,
         seed: output.seed.unwrap_or_else(|| u64::from_le_bytes(random_bytes())),
-        logit_bias: output.logit_bias,
+        logit_bias: model.generation.logit_bias(output.logit_bias),
         stop: output.stop,
         stop_tokens: output.stop_tokens,
         ignore_eos: output.ignore_eos,

@@ -38,6 +38,7 @@ pub enum Request<S> {
 /// What the server knows as a request is planned. An error here counts only if the plan needs it.
 pub struct Facts<'a, S> {
     pub fingerprint: &'a Fingerprint,
+    pub default_sampling: Sampling,
     pub single_user: bool,
     pub rebuild_by_default: bool,
     pub has_store: bool,
@@ -193,13 +194,18 @@ pub fn plan<S: Clone + Deref<Target = State>>(
                 builds_on_head: true,
                 advances_from: None,
             };
-            let plan =
-                anonymous(prompt, Base::Search(facts.head.clone()), output, facts.head.as_deref());
+            let plan = anonymous(
+                prompt,
+                Base::Search(facts.head.clone()),
+                output,
+                facts.head.as_deref(),
+                &facts,
+            );
             Ok(TurnPlan { commit: Commit::Turn(next), ..plan })
         }
         Request::Recompute(id, state) => {
             let (prompt, off) = (PromptPlan::Again(state.clone()), MissReason::Disabled);
-            let mut plan = anonymous(prompt, Base::Cold(off), Output::default(), None);
+            let mut plan = anonymous(prompt, Base::Cold(off), Output::default(), None, &facts);
             (plan.settings.sampling, plan.settings.salt) = (state.sampling, state.salt);
             Ok(TurnPlan {
                 work: Work::Ingest,
@@ -250,11 +256,17 @@ fn plan_generation<S: Clone + Deref<Target = State>>(
             let earlier = previous.as_ref().and_then(|previous| previous.transcript.chat.as_ref());
             let chat = history::respond(earlier, response.instructions.clone(), new);
             let base = Base::Search(previous.clone().or(closest()?));
-            anonymous(PromptPlan::Whole(Input::Chat(chat)), base, output, previous.as_deref())
+            anonymous(
+                PromptPlan::Whole(Input::Chat(chat)),
+                base,
+                output,
+                previous.as_deref(),
+                &facts,
+            )
         }
         (_, input, Some(state)) => after(state, input, output, turn.rebuild, &facts)?,
         (_, input, None) => {
-            anonymous(PromptPlan::Whole(input), Base::Search(closest()?), output, None)
+            anonymous(PromptPlan::Whole(input), Base::Search(closest()?), output, None, &facts)
         }
     };
 
@@ -340,7 +352,7 @@ fn after<S: Clone + Deref<Target = State>>(
         }
         (input, _) => PromptPlan::After(state.clone(), input),
     };
-    Ok(anonymous(prompt, base, output, Some(state)))
+    Ok(anonymous(prompt, base, output, Some(state), facts))
 }
 
 /// A plan outside any conversation. Its input is added to the state that it `follows`, if any.
@@ -349,6 +361,7 @@ fn anonymous<S>(
     base: Base<S>,
     output: Output,
     follows: Option<&State>,
+    facts: &Facts<'_, S>,
 ) -> TurnPlan<S> {
     let work = match output {
         Output { embedding: true, .. } => Work::Embed,
@@ -356,7 +369,7 @@ fn anonymous<S>(
         _ => Work::Generate,
     };
     let (history, salt) = follows.map_or((History::Full, None), |it| (History::Append, it.salt));
-    let sampling = output.sampling.over(Sampling::default());
+    let sampling = output.sampling.over(facts.default_sampling);
     let settings = Settings { history, sampling, salt, must_reuse: false };
     TurnPlan { prompt, base, work, commit: Commit::Cache, output, settings }
 }

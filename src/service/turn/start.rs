@@ -137,6 +137,7 @@ async fn gather_and_plan(
 ) -> Result<TurnPlan<PinnedState>> {
     let mut facts = Facts {
         fingerprint: &service.model().fingerprint,
+        default_sampling: service.model().generation.sampling,
         single_user: service.config.single_user,
         rebuild_by_default: service.config.rebuild_stale_state,
         has_store: service.builtin.store(tenant).is_ok(),

@@ -53,13 +53,24 @@ fn a_gguf_header_with_absurd_counts_is_refused() {
 }
 
 #[test]
-fn a_gguf_architecture_that_the_engine_lacks_is_named() {
+fn a_gguf_architecture_that_the_engine_lacks_or_that_only_drafts_is_named() {
     let (launch, file) = on_a_copy(Model::SlidingWindow);
     let mut bytes = fs::read(&file).unwrap();
     let at = bytes.windows(6).position(|name| name == b"gemma3").unwrap();
-    bytes[at..at + 6].copy_from_slice(b"novel9");
-    fs::write(&file, bytes).unwrap();
-    assert_says(&launch.fails(), &["architecture", "novel9"]);
+    for (architecture, cause) in [("novel9", "architecture"), ("eagle3", "is a draft head")] {
+        bytes[at..at + 6].copy_from_slice(architecture.as_bytes());
+        fs::write(&file, &bytes).unwrap();
+        assert_says(&launch.fails(), &[cause, architecture]);
+    }
+}
+
+#[test]
+fn a_folder_means_its_one_model_whatever_lies_beside_it() {
+    let (launch, folder) = on_a_copy(Model::Generated("split"));
+    for name in ["mtp-model.gguf", "imatrix.gguf", "._model.gguf", "adapter_model.safetensors"] {
+        fs::write(folder.join(name), "no model").unwrap();
+    }
+    assert_eq!(signature(&launch.start()), signature(&Server::start(Model::SlidingWindow)));
 }
 
 #[test]

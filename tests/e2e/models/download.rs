@@ -121,7 +121,54 @@ fn a_hub_that_fails_matters_only_to_a_model_that_is_not_cached() {
     launch.start();
     fs::remove_dir_all(launch.path("model-cache")).unwrap();
     hub.state().hang_up = true;
-    assert_says(&launch.start().log(), &["using the cached model"]);
+    let log = launch.start().log();
+    assert_says(&log, &["using the cached model"]);
+    assert!(!log.contains("retry 1"), "a start with a cached model waited for the hub");
+}
+
+#[test]
+fn a_busy_hub_is_asked_again_when_it_says() {
+    let hub = llama_hub();
+    hub.state().failures = vec![
+        ("/api/", 429, r#"RateLimit: "api";r=0;t=2"#),
+        ("/model.safetensors", 503, "Retry-After: 1"),
+        ("/content/", 429, r#"RateLimit: "resolvers";r=9;t=300"#),
+    ];
+    let server = hub.launch(REPOSITORY).start();
+    assert_says(&server.log(), &["1 of 5 in 3s", "1 of 5 in 2s", "1 of 5 in 500ms"]);
+    assert_eq!(signature(&server), signature(&Server::start(Model::Llama)));
+}
+
+#[test]
+fn a_hub_that_stays_busy_is_not_waited_for_without_end() {
+    let hub = llama_hub();
+    hub.state().failures = vec![("/content/", 429, "Retry-After: 0"); 7];
+    assert_says(&hub.launch(REPOSITORY).fails(), &["429", "set HF_TOKEN", "resume"]);
+    assert_eq!(hub.take_downloads().len(), 6);
+
+    hub.state().failures = vec![("/api/", 429, "Retry-After: 86400")];
+    assert_says(&hub.launch(REPOSITORY).fails(), &["429", "asks for a wait of 86401s"]);
+    assert_eq!(hub.state().requests.len(), 1);
+}
+
+#[test]
+fn the_older_variables_of_the_hubs_client_are_read() {
+    let hub = llama_hub();
+    hub.state().token = Some("hf_secret");
+    let launch = hub.launch(REPOSITORY);
+    let older = (launch.clone().env("HUGGING_FACE_HUB_TOKEN", "hf_secret"))
+        .env("HF_HUB_CACHE", "")
+        .env("HUGGINGFACE_HUB_CACHE", launch.path("older"));
+    let offline = older.clone().env("HF_HUB_OFFLINE", "").env("TRANSFORMERS_OFFLINE", "1");
+    assert_says(&offline.fails(), &["while offline", "TRANSFORMERS_OFFLINE"]);
+    assert_says(&older.clone().env("HF_TOKEN", "hf_other").fails(), &["gated"]);
+    let captured = older.clone().env("SNAPSHOT_CONTROL_DIR", launch.path("control"));
+    assert_says(&captured.fails(), &["HUGGING_FACE_HUB_TOKEN would be captured"]);
+
+    let server = older.start();
+    assert!(launch.path("older/models--acme--tiny/refs/main").exists());
+    let environment = fs::read(format!("/proc/{}/environ", server.worker_pid())).unwrap();
+    assert!(!String::from_utf8_lossy(&environment).contains("hf_secret"));
 }
 
 #[test]
@@ -165,4 +212,27 @@ fn one_gguf_of_a_repository_is_chosen_by_name() {
         assert_eq!(signature(&hub.launch(&format!("{REPOSITORY}:{selector}")).start()), expected);
         assert_eq!(hub.take_downloads().len(), parts);
     }
+}
+
+#[test]
+fn the_model_is_found_as_llama_cpp_finds_it() {
+    let hub = llama_hub();
+    let model = fs::read(Model::SlidingWindow.path()).unwrap();
+    let names = "m_f16 m_q8_0 m_q4_k_m mtp-m-Q4_K_M eagle3-m-Q8_0 mtp-m-Q5_0 imatrix mmproj-F16";
+    hub.state().files = names.split(' ').map(|it| (format!("{it}.gguf"), model.clone())).collect();
+    let downloaded = |selector: &str| {
+        let launch = hub.launch(&format!("{REPOSITORY}{selector}"));
+        launch.start();
+        let files = files_in(&launch.path(CACHED).join("snapshots").join(COMMIT));
+        Vec::from_iter(files.iter().map(|it| it.file_stem().unwrap().to_str().unwrap().to_owned()))
+    };
+    assert_eq!(downloaded(""), ["m_q4_k_m"]);
+    assert_eq!(downloaded(":Q4_K_M"), ["m_q4_k_m"]);
+    let only_a_draft = hub.launch(&format!("{REPOSITORY}:Q5_0")).fails();
+    assert_says(&only_a_draft, &["it has m_f16.gguf, m_q4_k_m.gguf, m_q8_0.gguf"]);
+
+    hub.state().files.remove("m_q4_k_m.gguf");
+    assert_eq!(downloaded(""), ["m_q8_0"]);
+    hub.state().files.remove("m_q8_0.gguf");
+    assert_eq!(downloaded(""), ["m_f16"]);
 }

@@ -31,6 +31,8 @@ pub struct State {
     pub hang_up: bool,
     /// A file that is served with a flipped bit.
     pub damaged: Option<&'static str>,
+    /// Each answers, once, the first request whose path has its text: with this status and header.
+    pub failures: Vec<(&'static str, u16, &'static str)>,
     pub requests: Vec<Request>,
     closed: bool,
 }
@@ -85,9 +87,11 @@ impl MockHub {
         launch
             .set("--model-cache-dir", cache)
             .env("HF_ENDPOINT", format!("http://{}", self.origins[0].0))
+            .env("HF_HOME", &home)
             .env("HF_HUB_CACHE", home.join("hub"))
             .env("HF_TOKEN_PATH", home.join("token"))
             .env("HF_TOKEN", "")
+            .env("HUGGING_FACE_HUB_TOKEN", "")
             .env("HF_HUB_OFFLINE", "0")
             .env("NO_PROXY", "127.0.0.1")
     }
@@ -110,11 +114,15 @@ impl Drop for MockHub {
 }
 
 impl State {
-    fn answer(&self, request: &Request, content: SocketAddr) -> Vec<u8> {
+    fn answer(&mut self, request: &Request, content: SocketAddr) -> Vec<u8> {
         let refuse = |status, code| head(status, 0, &format!("X-Error-Code: {code}\r\n"));
         let path = request.path.as_str();
         if self.hang_up {
             return Vec::new();
+        }
+        if let Some(at) = self.failures.iter().position(|failure| path.contains(failure.0)) {
+            let (_, status, header) = self.failures.remove(at);
+            return head(status, 0, &format!("{header}\r\n"));
         }
         if let Some(name) = path.strip_prefix("/content/") {
             let offset = if self.ignore_ranges { 0 } else { request.offset };

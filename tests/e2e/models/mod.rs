@@ -1,10 +1,11 @@
-//! `--model-path`: conversion, downloads, identity and bad files.
+//! `--model-path`: conversion, downloads, identity, sampling defaults and bad files.
 
 mod agreement;
 mod bad_files;
 mod cache;
 mod download;
 mod mock_hub;
+mod sampling;
 
 use std::fs;
 use std::path::{Path, PathBuf};

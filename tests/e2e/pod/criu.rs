@@ -19,7 +19,8 @@ fn script(name: &str) -> Command {
         .env("SNAPSERVE", env!("CARGO_BIN_EXE_snapserve"))
         .env("CRIU", dev_cache().join("criu/criu"));
     // Snapshot mode would refuse a developer's own secrets.
-    for name in ["HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"] {
+    for name in ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"]
+    {
         command.env_remove(name);
     }
     command

@@ -105,12 +105,14 @@ fn no_key_is_in_sglangs_arguments_or_the_log_and_ours_do_not_open_it() {
 #[test]
 fn flags_that_sglang_shares_are_passed_on_and_the_others_are_named() {
     let launch = launch(
-        "--watchdog-timeout 9 --context-length 2K --trust-remote-code --max-disk-gb 1 -- --tp 2",
+        "--watchdog-timeout 9 --context-length 2K --trust-remote-code --max-disk-gb 1 \
+         --sampling-defaults openai -- --tp 2",
         "",
     );
     let server = launch.start();
 
     let arguments = started(&launch)["arguments"].to_string();
+    assert!(arguments.contains("--sampling-defaults=openai"));
     assert!(arguments.ends_with(
         r#""--watchdog-timeout=9","--context-length=2048","--trust-remote-code","--tp","2"]"#
     ));

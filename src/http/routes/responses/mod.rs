@@ -141,7 +141,9 @@ impl ResponseRequest {
         let mut options =
             ResponseOptions { previous, instructions: own.instructions, ..Default::default() };
         json_at_most("metadata", &own.metadata, limits::FREE_FORM_BYTES)?;
-        let mut echo = Echo::new(&options, &chat, &output, own.metadata.unwrap_or_default());
+        let defaults = service.model().generation.sampling;
+        let mut echo =
+            Echo::new(&options, &chat, &output, defaults, own.metadata.unwrap_or_default());
         let mut request = self.turn.request(caller, Input::Chat(chat), output)?;
         if request.rid.is_some() {
             return Err(ApiError::refused(

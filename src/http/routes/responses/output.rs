@@ -83,7 +83,13 @@ pub struct ConversationRef {
 
 impl Default for Echo {
     fn default() -> Self {
-        Self::new(&ResponseOptions::default(), &Chat::default(), &Output::default(), Map::new())
+        Self::new(
+            &ResponseOptions::default(),
+            &Chat::default(),
+            &Output::default(),
+            Sampling::default(),
+            Map::new(),
+        )
     }
 }
 
@@ -92,9 +98,10 @@ impl Echo {
         options: &ResponseOptions,
         chat: &Chat,
         output: &Output,
+        defaults: Sampling,
         metadata: Map<String, Value>,
     ) -> Self {
-        let sampling = output.sampling.over(Sampling::default());
+        let sampling = output.sampling.over(defaults);
         let flat = |tool: &Value| {
             let mut function = tool["function"].clone();
             function["type"] = "function".into();

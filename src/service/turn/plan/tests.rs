@@ -36,6 +36,7 @@ fn planned(words: &str) -> Result<String> {
     let caching = Caching { salt: None, reuse, store_nothing: is("store=false") };
     let facts = Facts {
         fingerprint: &served.fingerprint,
+        default_sampling: Default::default(),
         single_user: is("single_user"),
         rebuild_by_default: false,
         has_store: !is("storeless"),
