@@ -82,6 +82,8 @@ def recipes() -> dict[str, Recipe]:
         "mamba2": Recipe("mamba2", MAMBA2),
         "hybrid": Recipe("granitemoehybrid", GRANITE),
         "hybrid-agent": Recipe("granitemoehybrid", GRANITE, byte_level(template=AGENT)),
+        # K-quants need rows of 256 weights.
+        "wide": Recipe("llama", ATTENTION | {"hidden_size": 256, "intermediate_size": 256}),
         # The rest exist for the branches of the converter.
         "llama2": Recipe(
             "llama",

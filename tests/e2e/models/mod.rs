@@ -5,6 +5,7 @@ mod bad_files;
 mod cache;
 mod download;
 mod mock_hub;
+mod quantised;
 mod sampling;
 
 use std::fs;
