@@ -33,6 +33,11 @@ pub struct Message {
 }
 
 impl Chat {
+    /// The last message, if it is a reply that could go on.
+    pub fn open_reply(&self) -> Option<&Message> {
+        self.messages.last().filter(|it| it.role == Role::Assistant && it.tool_calls.is_empty())
+    }
+
     /// About what its text takes in memory.
     pub fn bytes(&self) -> usize {
         let message = |it: &Message| {
@@ -48,6 +53,15 @@ impl Chat {
 }
 
 impl Message {
+    /// Adds what the model wrote after this part of its reply.
+    pub fn extend(&mut self, rest: Self) {
+        self.content += &rest.content;
+        if let Some(reasoning) = rest.reasoning {
+            *self.reasoning.get_or_insert_default() += &reasoning;
+        }
+        self.tool_calls.extend(rest.tool_calls);
+    }
+
     pub fn new(role: Role, content: impl Into<String>) -> Self {
         Self {
             role,

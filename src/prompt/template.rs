@@ -1,7 +1,7 @@
 //! A model's chat template, and what was learned about it. The same chat always renders the same.
 
 use super::constraint::ToolChoice;
-use super::dialect::short_id;
+use super::dialect::{END_THINK, THINK, opened_reasoning, short_id};
 use super::fold::fold;
 use super::jinja::Jinja;
 use super::probe::{ANSWER, QUESTION, Reasoning, Tools};
@@ -57,13 +57,39 @@ impl Template {
         self.jinja.render(&chat, add_generation_prompt)
     }
 
+    /// The prompt that the model's next words follow: a new reply's, or the chat's open reply.
+    pub fn render_prompt(&self, chat: &Chat, continues: bool) -> Result<String> {
+        let Some(reply) = chat.open_reply().filter(|_| continues) else {
+            return self.render(chat, true);
+        };
+        let earlier = chat.messages[..chat.messages.len() - 1].to_vec();
+        if earlier.is_empty() {
+            return Err(ErrorKind::InvalidRequest
+                .because("the reply to continue is the only message; send a message before it"));
+        }
+        let mut text = self.render(&with_messages(chat, earlier), true)?;
+        let opened = opened_reasoning(&text).is_some();
+        if let Some(Reasoning { padding, .. }) = &self.reasoning
+            && (opened || reply.reasoning.is_some())
+        {
+            if !opened {
+                text += &format!("{THINK}{}", padding.after_open);
+            }
+            text += reply.reasoning.as_deref().unwrap_or_default();
+            if !reply.content.is_empty() {
+                text += &format!("{}{END_THINK}{}", padding.before_close, padding.after_close);
+            }
+        }
+        Ok(text + &reply.content)
+    }
+
     /// What follows a reply's text when the messages before it are unknown: the tokens that close
     /// it, the chat's messages less their system prompt, and the generation prompt.
-    pub fn render_continuation(&self, chat: &Chat) -> Result<String> {
+    pub fn render_continuation(&self, chat: &Chat, continues: bool) -> Result<String> {
         let opening = [Message::new(Role::User, QUESTION), Message::new(Role::Assistant, ANSWER)];
         let new = chat.messages.iter().skip_while(|message| message.role == Role::System);
         let messages = opening.into_iter().chain(new.cloned()).collect();
-        let rendered = self.render(&with_messages(chat, messages), true)?;
+        let rendered = self.render_prompt(&with_messages(chat, messages), continues)?;
         let (_, continuation) = rendered.split_once(ANSWER).ok_or_else(|| {
             ErrorKind::InvalidRequest.because(
                 "the model's chat template leaves earlier replies out, so messages cannot follow \

@@ -52,6 +52,8 @@ pub struct Output {
     pub other_choices: u32,
     /// Leave out a chat's oldest turns if it does not fit the context.
     pub truncate: bool,
+    /// If the chat ends with an assistant's message that has no calls, go on from its text.
+    pub continues_reply: bool,
 }
 
 /// Absent settings are the snapshot's on a restore, and the defaults otherwise.

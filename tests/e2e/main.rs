@@ -4,6 +4,7 @@ mod commands;
 mod config;
 mod controller;
 mod durability;
+mod families;
 mod fleet;
 mod generated_clients;
 mod generation;

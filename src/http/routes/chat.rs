@@ -3,13 +3,15 @@
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::complete;
+use crate::domain::Chat;
 use crate::http::body::{Call, request};
 use crate::http::error::ApiResult;
 use crate::http::sse;
+use crate::http::wire::check::ensure;
 use crate::http::wire::envelope::{Envelope, Heading};
 use crate::http::wire::logprobs::{ChatLogprobs, LogprobFields};
 use crate::http::wire::messages::{AssistantMessage, ChatFields};
@@ -18,12 +20,44 @@ use crate::http::wire::report::finish_reason;
 use crate::http::wire::sampling::{ChoicesField, SamplingParams, StreamFields, TruncationField};
 use crate::http::wire::tools::ToolChoiceFields;
 use crate::http::wire::turn::TurnFields;
-use crate::prompt::Fragment;
+use crate::prompt::{Fragment, OutputFormat, ToolChoice};
 use crate::service::{self, Completion, Event, Generation, Input, Output, Service};
+
+#[derive(Deserialize, ToSchema)]
+struct EndingFields {
+    /// Go on from the last message, an assistant's. It is the default for a chat that ends so,
+    /// unless the reply is constrained or `max_tokens` is 0.
+    continue_final_message: Option<bool>,
+    /// True starts a new reply. False goes only with a reply that is continued.
+    add_generation_prompt: Option<bool>,
+}
+
+impl EndingFields {
+    fn continues(&self, chat: &Chat, output: &Output) -> ApiResult<bool> {
+        let is_open = chat.open_reply().is_some();
+        let is_free = output.format == OutputFormat::Text
+            && matches!(output.tool_choice, ToolChoice::Auto | ToolChoice::None);
+        let by_default = is_open && is_free && output.max_tokens != Some(0);
+        let continues = (self.continue_final_message)
+            .unwrap_or(by_default && self.add_generation_prompt != Some(true));
+        ensure(
+            is_open || !continues,
+            "continue_final_message",
+            "the last message must be an assistant's, without tool calls",
+        )?;
+        ensure(
+            self.add_generation_prompt != Some(continues),
+            "add_generation_prompt",
+            "it must be the opposite of `continue_final_message`",
+        )?;
+        Ok(continues)
+    }
+}
 
 request!(ChatRequest {
     chat: ChatFields,
     tools: ToolChoiceFields,
+    ending: EndingFields,
     sampling: SamplingParams,
     logprobs: LogprobFields,
     stream: StreamFields, choices: ChoicesField, truncation: TruncationField,
@@ -49,13 +83,14 @@ pub async fn create(
     let chat = body.chat.chat()?;
     let logprobs = body.logprobs.wanted()?;
     let other_choices = body.choices.others()?;
-    let output = Output {
+    let mut output = Output {
         logprobs,
         other_choices,
         truncate: body.truncation.is_auto(),
         tool_choice: body.tools.choice(&chat.tools)?,
         ..body.sampling.output()?
     };
+    output.continues_reply = body.ending.continues(&chat, &output)?;
     let request = body.turn.request(caller, Input::Chat(chat), output)?;
     if body.stream.stream == Some(true) {
         let generation = service::generate(&service, request).await?;

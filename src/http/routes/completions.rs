@@ -39,7 +39,7 @@ request!(CompletionRequest {
     sampling: SamplingParams,
     stream: StreamFields, choices: ChoicesField,
     turn: TurnFields,
-} refusing refused::GENERATION, refused::NO_TRUNCATION);
+} refusing refused::GENERATION, refused::NEW_REPLY, refused::NO_TRUNCATION);
 
 /// Continue a text
 ///

@@ -31,7 +31,7 @@ enum Encoding {
     Base64,
 }
 
-request!(EmbeddingRequest { own: EmbeddingFields, turn: TurnFields } refusing refused::GENERATION, refused::ONE_CHOICE, refused::NO_TRUNCATION, refused::EMBEDDINGS);
+request!(EmbeddingRequest { own: EmbeddingFields, turn: TurnFields } refusing refused::GENERATION, refused::NEW_REPLY, refused::ONE_CHOICE, refused::NO_TRUNCATION, refused::EMBEDDINGS);
 
 /// Embed texts
 ///

@@ -61,12 +61,7 @@ pub const GENERATION: &[Refusal] = &[
         "a stop string is never part of a reply",
     ),
     refuse(&["skip_special_tokens"], "true", "detokenize `output_ids` to see control tokens"),
-    refuse(
-        &["add_generation_prompt", "separate_reasoning"],
-        "true",
-        "use /tokenize_chat and /generate",
-    ),
-    refuse(&["continue_final_message"], "false", "send the text to continue to /v1/completions"),
+    refuse(&["separate_reasoning"], "true", "use /tokenize_chat and /generate"),
     refuse(&["chat_template"], "null", "launch with --chat-template"),
     refuse(&["session_params"], "null", "use `conversation_id` with `history: \"append\"`"),
     refuse(
@@ -80,6 +75,12 @@ pub const GENERATION: &[Refusal] = &[
         LEAVE_OUT,
     ),
     refuse(&["truncate_prompt_tokens"], "null", "shorten the prompt"),
+];
+
+/// For the routes of generation other than chat.
+pub const NEW_REPLY: &[Refusal] = &[
+    refuse(&["add_generation_prompt"], "true", "use /tokenize_chat and /generate"),
+    refuse(&["continue_final_message"], "false", "send the chat to /v1/chat/completions"),
 ];
 
 pub const ONE_CHOICE: &[Refusal] =

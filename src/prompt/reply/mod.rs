@@ -33,6 +33,16 @@ impl ReplyParser {
         Self { reasoning, calls, output: Output::new(ids) }
     }
 
+    /// For a reply of which `begun` is in the prompt already.
+    pub fn after(mut self, begun: &Message) -> Self {
+        if !begun.content.is_empty() {
+            self.reasoning = None;
+        } else if let (Some(reader), Some(_)) = (&mut self.reasoning, &begun.reasoning) {
+            reader.resume();
+        }
+        self
+    }
+
     /// What is now certain. Text that may yet turn out to be a marker is held back.
     pub fn push(&mut self, text: &str) -> Vec<Fragment> {
         match &mut self.reasoning {

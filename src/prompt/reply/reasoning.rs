@@ -74,6 +74,11 @@ impl ReasoningReader {
         String::new()
     }
 
+    pub fn resume(&mut self) {
+        self.open("");
+        self.skip.clear();
+    }
+
     fn open(&mut self, written_padding: &str) {
         self.phase = Phase::Reasoning(Seeker::new(&self.padding.before_close, END_THINK));
         self.skip = self.padding.after_open.strip_prefix(written_padding).unwrap_or("").to_owned();

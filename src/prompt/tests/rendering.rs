@@ -141,9 +141,12 @@ fn another_servers_call_ids_suit_a_template_that_wants_nine_characters() {
 #[test]
 fn a_continuation_closes_the_reply_and_repeats_no_system_prompt() {
     for messages in [vec![user("More")], vec![system("Be brief."), user("More")]] {
-        let text = template(PLAIN).render_continuation(&chat(messages)).unwrap();
+        let text = template(PLAIN).render_continuation(&chat(messages), false).unwrap();
         assert_eq!(text, "<end><user>More<end><assistant>");
     }
     let forgetful = template("{{ messages[-1].content }}");
-    assert_refused(forgetful.render_continuation(&chat([user("More")])), "send the whole chat");
+    assert_refused(
+        forgetful.render_continuation(&chat([user("More")]), false),
+        "send the whole chat",
+    );
 }

@@ -93,7 +93,7 @@ pub struct Prepared {
 pub async fn prepare(service: &Service, plan: TurnPlan<PinnedState>) -> Result<Prepared> {
     let TurnPlan { prompt, base, work, commit, output, settings } = plan;
     let known = base.state().filter(|it| it.salt == settings.salt).map(PinnedState::state);
-    let preparer = Preparer::new(service);
+    let preparer = Preparer { continues_reply: output.continues_reply, ..Preparer::new(service) };
     let prompt = match prompt {
         PromptPlan::Whole(Input::Chat(chat)) if chat.bytes() > MAX_CHAT_BYTES => {
             return Err(ErrorKind::TooLarge.because(format!(
@@ -112,7 +112,7 @@ pub async fn prepare(service: &Service, plan: TurnPlan<PinnedState>) -> Result<P
 pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Result<(Acquired, Job)> {
     let Prepared { mut prompt, base, work, commit, output, settings } = prepared;
     let Settings { sampling, salt, must_reuse, .. } = settings;
-    let (Preparer { model, worker }, room) =
+    let (Preparer { model, worker, .. }, room) =
         (Preparer::new(&ticket.service), u32::from(work == Work::Generate));
     model.check_prompt_length(prompt.tokens.len(), room)?;
     let (mut decoding, parser) =
@@ -194,10 +194,23 @@ fn decoding(
     rendered: Option<&Rendered>,
 ) -> Result<(Decoding, Option<ReplyParser>)> {
     let (constraint, parser) = match rendered {
-        Some(Rendered { chat, text }) => {
+        Some(Rendered { chat, text, continues }) => {
             let (template, choice) = (model.template()?, &output.tool_choice);
             let constraint = template.constraint(chat, text, &output.format, choice)?;
-            (constraint, Some(template.reply_parser(chat, text, choice, random_bytes())))
+            let parser = template.reply_parser(chat, text, choice, random_bytes());
+            match chat.open_reply().filter(|_| *continues) {
+                Some(begun)
+                    if constraint.is_some()
+                        && (!begun.content.is_empty() || begun.reasoning.is_some()) =>
+                {
+                    return Err(ErrorKind::InvalidRequest.because(
+                        "a reply that has begun cannot be held to a JSON format or a forced call; \
+                         leave out the last message, or the constraint",
+                    ));
+                }
+                Some(begun) => (constraint, Some(parser.after(begun))),
+                None => (constraint, Some(parser)),
+            }
         }
         None => (output.format.constraint()?, None),
     };

@@ -206,7 +206,11 @@ impl Outcome {
 
         let mut chat = prompt.chat.clone().filter(|_| length >= prompt_tokens);
         if let Some(chat) = chat.as_mut().filter(|_| self.run.work == Work::Generate) {
-            chat.messages.push(self.message.clone());
+            let continues = prompt.rendered.as_ref().is_some_and(|it| it.continues);
+            match chat.messages.last_mut().filter(|_| continues) {
+                Some(begun) => begun.extend(self.message.clone()),
+                None => chat.messages.push(self.message.clone()),
+            }
         }
         Transcript { tokens, replies, chat }
     }

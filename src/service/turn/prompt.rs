@@ -35,6 +35,8 @@ pub struct Prompt {
 pub struct Rendered {
     pub chat: Chat,
     pub text: String,
+    /// The reply goes on from the chat's last message.
+    pub continues: bool,
 }
 
 impl Prompt {
@@ -63,11 +65,14 @@ impl Prompt {
 pub struct Preparer {
     pub model: Arc<ModelInfo>,
     pub worker: Arc<Worker>,
+    /// A chat that ends with part of a reply is left open there.
+    pub continues_reply: bool,
 }
 
 impl Preparer {
     pub fn new(service: &Service) -> Self {
-        Self { model: service.model().clone(), worker: service.builtin.worker() }
+        let (model, worker) = (service.model().clone(), service.builtin.worker());
+        Self { model, worker, continues_reply: false }
     }
 
     /// What a chat has in common with the `known` state is not tokenised again.
@@ -96,8 +101,12 @@ impl Preparer {
     async fn after(&self, state: &State, input: Input) -> Result<Prompt> {
         let (added, rendered) = match input {
             Input::Chat(chat) => {
-                let text = self.model.template()?.render_continuation(&chat)?;
-                (self.tokenize(text.clone(), false).await?, Some(Rendered { chat, text }))
+                let continues = self.continues(&chat);
+                let text = self.model.template()?.render_continuation(&chat, continues)?;
+                (
+                    self.tokenize(text.clone(), false).await?,
+                    Some(Rendered { chat, text, continues }),
+                )
             }
             Input::Text(text) => (self.tokenize(text, false).await?, None),
             Input::Tokens(tokens) => (self.model.vocabulary.check(&tokens).map(|()| tokens)?, None),
@@ -144,10 +153,10 @@ impl Preparer {
     }
 
     pub async fn chat(&self, chat: Chat, known: Option<Arc<State>>) -> Result<Prompt> {
-        let model = self.model.clone();
+        let (model, continues) = (self.model.clone(), self.continues(&chat));
         let (chat, text, landmarks, known) = blocking(move || {
             let template = model.template()?;
-            let text = template.render(&chat, true)?;
+            let text = template.render_prompt(&chat, continues)?;
             model.check_text_length(&text)?;
             let landmarks = (!model.layout.rewinds()).then(|| template.landmarks(&chat, &text));
             let known = known
@@ -184,8 +193,12 @@ impl Preparer {
                     .push((tokens.len() as u32 - position(seam, offset).await?).max(1));
             }
         }
-        let rendered = Some(Rendered { chat: chat.clone(), text });
+        let rendered = Some(Rendered { chat: chat.clone(), text, continues });
         Ok(Prompt { chat: Some(chat), rendered, checkpoints, ..Prompt::raw(tokens, true) })
+    }
+
+    fn continues(&self, chat: &Chat) -> bool {
+        self.continues_reply && chat.open_reply().is_some()
     }
 
     async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {

@@ -10,7 +10,8 @@ const THEIRS: &str = "messages tools tool_choice parallel_tool_calls chat_templa
     sampling_seed logit_bias stop stop_token_ids ignore_eos response_format json_schema logprobs \
     top_logprobs stream stream_options prompt input input_ids text instructions include \
     encoding_format sampling_params return_logprob top_logprobs_num return_text_in_logprobs \
-    logprob_start_len previous_response_id conversation n items";
+    logprob_start_len previous_response_id conversation n items continue_final_message \
+    add_generation_prompt";
 /// They change no conversation. A count takes a response's whole body, and reads what makes its prompt.
 const ELSEWHERE: [&str; 5] =
     ["/input_tokens", "okenize", "_generation", "_occupation", "/abort_request"];
