@@ -48,6 +48,8 @@ pub struct Output {
     pub logprobs: Option<u32>,
     pub format: OutputFormat,
     pub tool_choice: ToolChoice,
+    /// The reply ends where a second tool call would begin.
+    pub one_call: bool,
     /// Further replies to the same prompt, which are no part of any conversation.
     pub other_choices: u32,
     /// Leave out a chat's oldest turns if it does not fit the context.

@@ -87,6 +87,7 @@ pub async fn create(
         logprobs,
         other_choices,
         truncate: body.truncation.is_auto(),
+        one_call: body.tools.one_call(),
         tool_choice: body.tools.choice(&chat.tools)?,
         ..body.sampling.output()?
     };

@@ -83,11 +83,12 @@ impl Continuation {
             ["text"] => Input::Text(self.own.text.unwrap_or_default()),
             _ => Input::Tokens(self.own.continuation_ids.unwrap_or_default()),
         };
+        let one_call = self.tools.one_call();
         let tool_choice =
             self.tools.choice(if let Input::Chat(chat) = &input { &chat.tools } else { &[] })?;
         let output = self.own.sampling_params.unwrap_or_default().output()?;
         let max_tokens = self.own.max_new_tokens.or(output.max_tokens);
-        Ok((input, Output { max_tokens, logprobs, tool_choice, ..output }))
+        Ok((input, Output { max_tokens, logprobs, tool_choice, one_call, ..output }))
     }
 }
 

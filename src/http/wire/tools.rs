@@ -47,7 +47,7 @@ fn definition(field: &str, mut tool: Map<String, Value>) -> ApiResult<Value> {
 pub struct ToolChoiceFields {
     /// `auto`, `none`, `required`, or a function. The last two give one call that fits its schema.
     tool_choice: Option<TextOrObject<ChosenTool>>,
-    /// False is refused where `tool_choice` is `auto`, which leaves the model free.
+    /// False ends the reply after its first call.
     parallel_tool_calls: Option<bool>,
 }
 
@@ -65,6 +65,10 @@ struct ChosenFunction {
 }
 
 impl ToolChoiceFields {
+    pub fn one_call(&self) -> bool {
+        self.parallel_tool_calls == Some(false)
+    }
+
     pub fn choice(self, tools: &[Value]) -> ApiResult<ToolChoice> {
         let invalid = |problem| Err(ApiError::invalid("tool_choice", problem));
         let choice = match self.tool_choice {
@@ -95,13 +99,6 @@ impl ToolChoiceFields {
                 ToolChoice::Named(name)
             }
         };
-        if self.parallel_tool_calls == Some(false)
-            && matches!(choice, ToolChoice::Auto)
-            && !tools.is_empty()
-        {
-            let way_out = "leave it out, or force a single call with `tool_choice`";
-            return Err(ApiError::refused("parallel_tool_calls", way_out));
-        }
         Ok(choice)
     }
 }

@@ -44,20 +44,36 @@ struct PartialReply {
     text: String,
     output_ids: Vec<Token>,
     logprobs: Vec<TokenLogprob>,
+    one_call: bool,
+    /// A second call began where only one is allowed, so the reply is over.
+    is_cut: bool,
 }
 
 impl PartialReply {
     fn push(&mut self, text: String) -> Vec<Fragment> {
+        if self.is_cut {
+            return Vec::new();
+        }
         self.text += &text;
-        match &mut self.parser {
+        let mut fragments = match &mut self.parser {
             Some(parser) => parser.push(&text),
             None => Vec::from_iter((!text.is_empty()).then_some(Fragment::Content(text))),
+        };
+        let is_second = |it: &Fragment| matches!(it, Fragment::ToolCall { index: 1, .. });
+        if let Some(at) = fragments.iter().position(is_second).filter(|_| self.one_call) {
+            fragments.truncate(at);
+            self.is_cut = true;
         }
+        fragments
     }
 
     fn close(&mut self) -> (Vec<Fragment>, Message) {
-        match self.parser.take() {
-            Some(parser) => parser.finish(),
+        match self.parser.take().map(ReplyParser::finish) {
+            Some((_, mut message)) if self.is_cut => {
+                message.tool_calls.truncate(1);
+                (Vec::new(), message)
+            }
+            Some(parsed) => parsed,
             None => (Vec::new(), Message::new(Role::Assistant, self.text.clone())),
         }
     }
@@ -71,7 +87,8 @@ pub async fn relay(
 ) -> Result<(Completion, Committed)> {
     let Ticket { service, arrived, admitted, .. } = run.ticket.clone();
     let (link, id) = (run.worker.link.clone(), job.id);
-    let mut reply = PartialReply { parser: run.parser.take(), ..PartialReply::default() };
+    let (parser, one_call) = (run.parser.take(), run.output.one_call);
+    let mut reply = PartialReply { parser, one_call, ..PartialReply::default() };
     let (mut aborted, mut capturing) = (false, None);
     loop {
         let event = tokio::select! {
@@ -93,6 +110,7 @@ pub async fn relay(
         };
         match event {
             JobEvent::Started => {}
+            JobEvent::Sampled(_) if reply.is_cut => {}
             JobEvent::Sampled(Sampled { token, logprob, text }) => {
                 if reply.output_ids.is_empty() && outlet.choice == 0 {
                     service.control.metrics.first_token(arrived.elapsed());
@@ -101,6 +119,9 @@ pub async fn relay(
                 reply.output_ids.push(token);
                 reply.logprobs.extend(logprob.clone());
                 outlet.send(Some(token), logprob, reply.push(text));
+                if reply.is_cut {
+                    link.signal(Signal::Abort(id));
+                }
             }
             JobEvent::Captured(progress) => {
                 let so_far =
@@ -135,6 +156,8 @@ async fn finish(
     let miss_reason = reuse.miss_reason.map(<&str>::from);
     metrics.prompted(reuse.source, reused, computed, miss_reason);
 
+    let cut_at = reply.output_ids.last().filter(|_| reply.is_cut);
+    let reason = cut_at.map_or(reason, |&token| FinishReason::StopToken(token));
     // A reply that nobody is there to receive is no part of the conversation.
     let finish =
         if outlet.events.is_closed() && !outlet.is_keyed { FinishReason::Aborted } else { reason };

@@ -1,5 +1,6 @@
 //! Chat templates, and the formats in which models reason and call tools.
 
+mod calls;
 mod continuing;
 
 use crate::support::*;
@@ -8,4 +9,28 @@ const CHAT: &str = "/v1/chat/completions";
 
 fn assistant(content: &str) -> Value {
     json!({"role": "assistant", "content": content})
+}
+
+/// Has no tools of its own, and no reasoning.
+const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n\
+    {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+/// A launch of the scripted model that `tests/python/parrot.py` writes from these settings.
+fn parrot(settings: Value) -> Launch {
+    let launch = Launch::model_path("");
+    let path = launch.path("parrot.gguf");
+    let usual = json!({"path": path, "template": CHATML, "lead": "assistant\n"});
+    run_python("parrot.py", &with(usual, settings));
+    launch.set("--model-path", path)
+}
+
+fn tools() -> Value {
+    let properties = json!({
+        "city": {"type": "string", "description": "Where."},
+        "days": {"type": "integer", "description": "How long."},
+    });
+    let parameters = json!({"type": "object", "properties": properties, "required": ["city"]});
+    let function =
+        json!({"name": "weather", "description": "Forecasts.", "parameters": parameters});
+    json!([{"type": "function", "function": function}])
 }

@@ -205,18 +205,12 @@ fn a_wrong_value_is_blamed_on_its_field() {
 fn what_cannot_be_honoured_is_refused_by_name_unless_it_asks_for_nothing() {
     let server = Server::start(Model::Qwen3);
     let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
-    let tool = json!({"type": "function", "function": {"name": "f"}});
     for (path, body, field) in [
         ("/v1/responses", json!({"input": "Hi", "n": 2}), "n"),
         ("/v1/completions", json!({"prompt": "Hi", "truncation": "auto"}), "truncation"),
         (CHAT, hello(json!({"messages": image})), "messages[0].content[0]"),
         (CHAT, hello(json!({"lora_path": "adapter"})), "lora_path"),
         (CHAT, hello(json!({"modalities": ["text", "audio"]})), "modalities"),
-        (
-            CHAT,
-            hello(json!({"tools": [tool], "parallel_tool_calls": false})),
-            "parallel_tool_calls",
-        ),
         ("/v1/completions", json!({"prompt": "Hi", "best_of": 3}), "best_of"),
         ("/v1/completions", json!({"prompt": "Hi", "echo": true}), "echo"),
         ("/v1/completions", json!({"prompt": "Hi", "suffix": "!"}), "suffix"),

@@ -129,6 +129,7 @@ impl ResponseRequest {
         let mut output = self.sampling.output()?;
         output.max_tokens = own.max_output_tokens.or(output.max_tokens);
         output.truncate = self.truncation.is_auto();
+        output.one_call = self.tools.one_call();
         output.tool_choice = self.tools.choice(&chat.tools)?;
         let included =
             own.include.iter().flatten().any(|part| part == "message.output_text.logprobs");

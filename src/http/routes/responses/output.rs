@@ -127,7 +127,7 @@ impl Echo {
                 ToolChoice::Required => "required".into(),
                 ToolChoice::Named(name) => json!({"type": "function", "name": name}),
             },
-            parallel_tool_calls: matches!(output.tool_choice, ToolChoice::Auto),
+            parallel_tool_calls: output.tool_choice == ToolChoice::Auto && !output.one_call,
             text: json!({"format": format}),
             metadata,
             truncation: if output.truncate { Truncation::Auto } else { Truncation::Disabled },
