@@ -4,6 +4,7 @@ mod client;
 mod host;
 mod launch;
 mod probe;
+mod sessions;
 mod snapshots;
 mod terminal;
 
@@ -15,6 +16,7 @@ use clap::{Parser, Subcommand};
 use crate::{app, pod, service, telemetry, worker};
 use client::Connection;
 use launch::Launch;
+use sessions::Sessions;
 use snapshots::Snapshots;
 
 #[derive(Parser)]
@@ -34,6 +36,8 @@ enum Command {
     Probe(Connection),
     /// Inspect and manage a running server's snapshots
     Snapshots(Snapshots),
+    /// List, save and delete the sessions of a running server's clients
+    Sessions(Sessions),
     #[command(hide = true)]
     Worker,
     #[command(hide = true)]
@@ -57,6 +61,7 @@ pub fn run() -> ExitCode {
         Command::Config(launch) => launch.print(),
         Command::Probe(connection) => probe::run(connection),
         Command::Snapshots(snapshots) => snapshots.run(),
+        Command::Sessions(sessions) => sessions.run(),
         Command::Worker => worker::run(),
         Command::Keeper => service::sglang::keep(),
     };

@@ -35,7 +35,7 @@ impl Raw {
             [problem] => bail!("{problem}"),
             all => bail!("{} problems with the settings:\n- {}", all.len(), all.join("\n- ")),
         }
-        let (config, site) = (config(&settings, &options)?, site(&settings)?);
+        let (config, site) = (config(&settings, &options, &host)?, site(&settings)?);
         Ok(Resolved { config, site, warnings: found.warnings, settings, origin: (self, host) })
     }
 }
@@ -80,12 +80,12 @@ fn required<T: Clone>(setting: &Setting<Option<T>>) -> anyhow::Result<T> {
     setting.value.clone().with_context(|| format!("{} is required", setting.key))
 }
 
-fn config(s: &Settings, options: &sglang::Options) -> anyhow::Result<Config> {
+fn config(s: &Settings, options: &sglang::Options, host: &Host) -> anyhow::Result<Config> {
     let publisher_port =
         s.dyn_forwardpass_metric_port.value.filter(|_| s.enable_forward_pass_metrics.value);
     Ok(Config {
         model: model(s)?,
-        engine: engine(s),
+        engine: engine(s, host),
         sglang: sglang::config(s, options),
         service: service(s),
         http: HttpConfig { cors_origins: s.cors_origin.value.clone().unwrap_or_default() },
@@ -117,9 +117,12 @@ fn model(s: &Settings) -> anyhow::Result<ModelConfig> {
     })
 }
 
-fn engine(s: &Settings) -> EngineConfig {
+fn engine(s: &Settings, host: &Host) -> EngineConfig {
     EngineConfig {
         context_length: s.context_length.value,
+        memory_bytes: host
+            .memory_bytes
+            .map(|all| all.saturating_sub(s.max_warm_memory_gb.value.bytes())),
         slots: s.max_running_requests.value,
         threads: s.threads.value,
         gpu_layers: s.gpu_layers.value,
@@ -137,6 +140,7 @@ fn service(s: &Settings) -> ServiceConfig {
         rebuild_stale_state: s.rebuild_stale_state.value,
         health_check_interval: s.snapshot_health_check_interval.value,
         health_failure: s.snapshot_health_failure_policy.value,
+        unstored_state: s.unstored_state.value,
     }
 }
 

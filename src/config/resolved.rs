@@ -69,8 +69,10 @@ pub struct HubConfig {
 /// All that the worker is told about how to run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EngineConfig {
-    /// Tokens a conversation. Absent: the model's trained length, up to 8,192.
+    /// Tokens a conversation. Absent: the model's trained length, as far as `memory_bytes` hold it.
     pub context_length: Option<u32>,
+    /// The memory that the RAM tier leaves, if that is known.
+    pub memory_bytes: Option<u64>,
     pub slots: u32,
     pub threads: u32,
     pub gpu_layers: i32,
@@ -125,6 +127,16 @@ pub struct ServiceConfig {
     /// Check every Nth captured state. Zero checks none.
     pub health_check_interval: u64,
     pub health_failure: HealthFailurePolicy,
+    pub unstored_state: UnstoredState,
+}
+
+/// Where the state of a request is cached that has both `store: false` and a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum UnstoredState {
+    Ram,
+    Disk,
+    None,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr, VariantNames)]

@@ -8,7 +8,7 @@ use strum::{EnumString, IntoStaticStr, VariantNames};
 
 pub use super::setting::{Setting, Source};
 use super::value::{Gigabytes, Seconds, Value};
-use super::{CacheType, HealthFailurePolicy, Host, SamplingDefaults, Trigger};
+use super::{CacheType, HealthFailurePolicy, Host, SamplingDefaults, Trigger, UnstoredState};
 
 pub const IGNORED: &str = "For Engram launch lines: passed to SGLang, else without effect";
 /// These have neither a flag nor a file key.
@@ -129,7 +129,7 @@ settings! {
         single_user: bool = false;
     }
     "Engine" => {
-        /// Tokens a conversation [default: the model's trained length, up to 8192]
+        /// Tokens a conversation [default: the model's trained length, as far as memory holds it]
         context_length: Option<u32> = None, bounds: (16, 1 << 24), short: Some('c');
         /// Resident slots: the requests that run at once
         max_running_requests: u32 = 4, bounds: (1, 256);
@@ -180,6 +180,8 @@ settings! {
         conversation_retention: Option<Seconds> = None;
         /// How long a save lives unless it gives ttl_seconds [default: for ever]
         snapshot_ttl_seconds: Option<Seconds> = None;
+        /// Where the state of a `store: false` request is cached, if it names a session
+        unstored_state: UnstoredState = UnstoredState::Ram;
         /// Recompute an incompatible or damaged state unless a request says not to
         rebuild_stale_state: bool = false;
         /// Check every Nth state for NaN, infinity and all zeros; 0 checks none

@@ -9,7 +9,7 @@ pub use serde_json::Value as Json;
 use serde_json::json;
 use strum::VariantNames;
 
-use super::resolved::{CacheType, HealthFailurePolicy, SamplingDefaults, Trigger};
+use super::resolved::{CacheType, HealthFailurePolicy, SamplingDefaults, Trigger, UnstoredState};
 use super::settings::{LogFormat, Worker};
 
 pub const GIB: f64 = (1u64 << 30) as f64;
@@ -114,7 +114,7 @@ values! {
     PathBuf: Kind::Path, "FILE", non_empty, |path| json!(path.to_string_lossy());
     Vec<String>: Kind::List, "VALUE", list, |items| json!(items);
     SecretString: Kind::Secret, "KEY", |text, _| parse_secret(text), |_| json!("(hidden)");
-    CacheType, HealthFailurePolicy, LogFormat, SamplingDefaults, Trigger, Worker:
+    CacheType, HealthFailurePolicy, LogFormat, SamplingDefaults, Trigger, UnstoredState, Worker:
         Kind::Choice(Self::VARIANTS), "NAME", choice, |it| json!(<&str>::from(it));
 }
 

@@ -16,7 +16,7 @@ pub use chat::{Chat, Message, Role, ToolCall};
 pub use digest::{Digest, KeyId, PieceId, PrefixKey, StateId};
 pub use error::{Error, ErrorKind, Result};
 pub use json::{RESERVED_KEY, parse_json};
-pub use name::{BranchName, ConversationId, RequestId, Tenant};
+pub use name::{BranchName, ConversationId, RequestId, SessionId, Tenant};
 pub use sampling::{Constraint, FinishReason, Form, Sampling, TokenLogprob};
 pub use snapshot::{Choice, MAX_METADATA_BYTES, Selector, Snapshot, Tier};
 pub use state::{Checkpoint, Fingerprint, Piece, PieceRef, Span, State, StateBody, Transcript};

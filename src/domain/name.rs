@@ -73,9 +73,16 @@ name!(
     Tenant, "tenant"
 );
 
+name!(
+    /// What a client calls a run of its requests. It labels their states, and orders nothing.
+    SessionId,
+    "session_id"
+);
+
 impl ConversationId {
     /// No caller's name can hold a control character, so the two kinds never meet.
     const HIDDEN_MARK: char = '\u{1}';
+    const SESSION_MARK: &str = "\u{1}\u{2}";
 
     /// The hidden conversation whose head is a stored response.
     pub fn of_response(id: &RequestId) -> Self {
@@ -85,6 +92,15 @@ impl ConversationId {
     /// The hidden conversation that holds the receipt of an idempotency key.
     pub fn of_key(key: KeyId) -> Self {
         Self(format!("{0}{0}{key}", Self::HIDDEN_MARK).into())
+    }
+
+    /// The owner of a session's states. It has no ledger.
+    pub fn of_session(id: &SessionId) -> Self {
+        Self(format!("{}{id}", Self::SESSION_MARK).into())
+    }
+
+    pub fn session(&self) -> Option<SessionId> {
+        self.0.strip_prefix(Self::SESSION_MARK).map(|name| SessionId(name.into()))
     }
 
     pub fn is_of_key(&self) -> bool {
@@ -99,6 +115,15 @@ impl ConversationId {
 impl From<&RequestId> for ConversationId {
     fn from(rid: &RequestId) -> Self {
         Self(rid.0.clone())
+    }
+}
+
+impl SessionId {
+    /// Clients choose these for other servers too, so one that is no valid name goes by its hash.
+    pub fn of(label: &str) -> Self {
+        label
+            .parse()
+            .unwrap_or_else(|_| Self(blake3::hash(label.as_bytes()).to_hex().as_str().into()))
     }
 }
 

@@ -77,9 +77,17 @@ impl Model {
         unsafe { ffi::llama_model_n_ctx_train(self.raw.as_ptr()) as u32 }
     }
 
-    pub fn has_sliding_window(&self) -> bool {
+    /// The tokens in its sliding window, if it has one.
+    pub fn sliding_window(&self) -> Option<u32> {
         // SAFETY: the model is live.
-        unsafe { ffi::llama_model_n_swa(self.raw.as_ptr()) > 0 }
+        u32::try_from(unsafe { ffi::llama_model_n_swa(self.raw.as_ptr()) })
+            .ok()
+            .filter(|&it| it > 0)
+    }
+
+    pub fn weight_bytes(&self) -> u64 {
+        // SAFETY: the model is live.
+        unsafe { ffi::llama_model_size(self.raw.as_ptr()) }
     }
 
     pub(super) fn vocabulary_size(&self) -> usize {

@@ -132,6 +132,10 @@ pub struct Caller {
     pub tenant: Tenant,
     pub may_read_stored: bool,
     pub key: Option<IdempotencyKey>,
+    /// What a header calls its session.
+    pub session: Option<String>,
+    /// It has headers that only Codex sends.
+    pub is_codex: bool,
 }
 
 impl Pass {
@@ -163,6 +167,12 @@ impl Pass {
                 );
             }
         }
-        Ok(Caller { tenant, may_read_stored: self.may_read_stored, key: None })
+        Ok(Caller {
+            tenant,
+            may_read_stored: self.may_read_stored,
+            key: None,
+            session: None,
+            is_codex: false,
+        })
     }
 }

@@ -6,6 +6,7 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::domain::{Error, ErrorKind};
@@ -16,6 +17,7 @@ pub type ApiResult<T> = Result<T, ApiError>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
     OpenAi,
+    Anthropic,
     Engram,
 }
 
@@ -52,12 +54,17 @@ impl ApiError {
         Self { status, ..ErrorKind::InvalidRequest.because(message).into() }
     }
 
+    pub fn body(self, dialect: Dialect) -> Value {
+        match dialect {
+            Dialect::OpenAi => json!(OpenAiFailure::from(self)),
+            Dialect::Anthropic => json!(AnthropicFailure::from(self)),
+            Dialect::Engram => json!(Failure::from(self)),
+        }
+    }
+
     pub fn render(self, dialect: Dialect) -> Response {
         let status = self.status;
-        let mut response = match dialect {
-            Dialect::OpenAi => (status, Json(OpenAiFailure::from(self))).into_response(),
-            Dialect::Engram => (status, Json(Failure::from(self))).into_response(),
-        };
+        let mut response = (status, Json(self.body(dialect))).into_response();
         let headers = response.headers_mut();
         if is_retryable(status) {
             headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
@@ -144,5 +151,37 @@ impl From<ApiError> for OpenAiFailure {
             _ => "invalid_request_error",
         };
         Self { error: OpenAiError { message, r#type, param, code } }
+    }
+}
+
+/// How the Messages API fails, before or during a stream.
+#[derive(Serialize, ToSchema)]
+pub struct AnthropicFailure {
+    /// Always `error`.
+    r#type: &'static str,
+    error: AnthropicError,
+}
+
+#[derive(Serialize, ToSchema)]
+struct AnthropicError {
+    r#type: &'static str,
+    /// The cause and the way out.
+    message: String,
+    code: &'static str,
+}
+
+impl From<ApiError> for AnthropicFailure {
+    fn from(ApiError { status, code, message, .. }: ApiError) -> Self {
+        let r#type = match status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            _ if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        Self { r#type: "error", error: AnthropicError { r#type, message, code } }
     }
 }

@@ -62,7 +62,11 @@ impl Gate {
             return Err(ErrorKind::Overloaded.because(message).into());
         }
         self.origins.check(request.headers(), open)?;
-        let pass = self.keyring.admit(self.level, bearer(request.headers()))?;
+        let admit = |key| self.keyring.admit(self.level, key);
+        let pass = match (admit(bearer(request.headers())), request.headers().get("x-api-key")) {
+            (Err(_), Some(key)) => admit(Some(key.as_bytes()))?,
+            (pass, _) => pass?,
+        };
         request.extensions_mut().insert(pass);
         // Held until the reply begins, because a request that waits still holds its fields.
         let share = self.bodies.share();

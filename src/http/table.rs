@@ -7,15 +7,16 @@ use utoipa_axum::router::UtoipaMethodRouter;
 use utoipa_axum::routes;
 
 use super::auth::Level::{self, Any, Generation, Open, Operator, Ordinary, Settings, Snapshot};
-use super::error::Dialect::{self, Engram, OpenAi};
+use super::error::Dialect::{self, Anthropic, Engram, OpenAi};
 use super::proxy::{
     self,
     Sglang::{self, IfEngram, Lacks, LooksUp, Runs},
 };
 use super::routes::responses::{open, stored};
 use super::routes::{
-    App, chat, completions, conversations, docs, embeddings, encode, generate, health, info,
-    lifecycle, messages, responses, restore, snapshots, storage, tokenize, transfer,
+    App, anthropic, chat, completions, conversations, docs, embeddings, encode, generate, health,
+    info, lifecycle, messages, responses, restore, sessions, snapshots, storage, tokenize,
+    transfer,
 };
 use crate::service::sglang::Relay;
 use crate::service::{Control, Service};
@@ -94,7 +95,7 @@ impl ModelRoutes for Relay {
     }
 
     fn handler(&self, route: &Route, _: MethodRouter<Service>, how: Sglang) -> MethodRouter<App> {
-        proxy::handler(self, route.paths[0], &route.operations, how)
+        proxy::handler(self, route.paths[0], &route.operations, how, route.dialect)
     }
 }
 
@@ -128,6 +129,8 @@ pub fn routes() -> Vec<Route> {
         model(Ordinary, OpenAi, Lacks, routes!(open::get, open::update, open::delete)).keyed(),
         model(Ordinary, OpenAi, Lacks, routes!(open::list_items, open::add_items)).keyed(),
         model(Ordinary, OpenAi, Lacks, routes!(open::get_item, open::delete_item)).keyed(),
+        model(Generation, Anthropic, Runs, routes!(anthropic::create)).keyed(),
+        model(Generation, Anthropic, LooksUp, routes!(anthropic::count_tokens)),
         model(Any, Engram, LooksUp, routes!(lifecycle::abort)),
         model(Generation, OpenAi, Runs, routes!(embeddings::create)).keyed(),
         model(Generation, OpenAi, Runs, routes!(generate::generate)).keyed(),
@@ -141,6 +144,8 @@ pub fn routes() -> Vec<Route> {
         model(Snapshot, Engram, Lacks, routes!(snapshots::fork)).keyed(),
         model(Snapshot, Engram, Lacks, routes!(conversations::list)),
         model(Snapshot, Engram, Lacks, routes!(conversations::delete)).keyed(),
+        model(Snapshot, Engram, Lacks, routes!(sessions::list)),
+        model(Snapshot, Engram, Lacks, routes!(sessions::delete)).keyed(),
         model(Snapshot, Engram, Lacks, routes!(transfer::export)),
         model(Snapshot, Engram, Lacks, routes!(transfer::import)).keyed(),
         model(Snapshot, Engram, Lacks, routes!(storage::verify)),

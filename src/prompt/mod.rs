@@ -29,3 +29,4 @@ pub use dialect::REPLY_MARKERS;
 pub use landmarks::Landmarks;
 pub use reply::{Fragment, ReplyParser};
 pub use template::Template;
+pub use tojson::dumps;

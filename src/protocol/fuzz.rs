@@ -27,6 +27,7 @@ pub fn seeds() -> Vec<Vec<Vec<u8>>> {
 fn engine() -> EngineConfig {
     EngineConfig {
         context_length: Some(64),
+        memory_bytes: None,
         slots: 2,
         threads: 2,
         gpu_layers: -1,
@@ -43,6 +44,7 @@ fn ready() -> Ready {
         engine: engine(),
         context_length: 64,
         lane_bytes: 1 << 20,
+        most_checkpoints: 4,
         layout: layouts().pop().unwrap(),
         vocabulary,
         chat_template: Some("{{ messages }}".into()),

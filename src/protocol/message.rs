@@ -1,6 +1,6 @@
 //! The server sends `Command`s, of which the first is a `Launch` call, and the worker `Event`s.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,8 +10,8 @@ use crate::config::EngineConfig;
 use crate::domain::{Constraint, FinishReason, Result, Sampling, Token, TokenLogprob, Vocabulary};
 use crate::layout::Layout;
 
-/// Checkpoints that one job may ask for within its prompt.
-pub const MAX_CHECKPOINTS: usize = 3;
+/// The bounds of `Ready::most_checkpoints`.
+pub const CHECKPOINTS: RangeInclusive<usize> = 4..=32;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {
@@ -25,6 +25,8 @@ pub struct Ready {
     pub engine: EngineConfig,
     pub context_length: u32,
     pub lane_bytes: usize,
+    /// How many one job may ask for. The larger they are, the fewer.
+    pub most_checkpoints: usize,
     pub layout: Layout,
     pub vocabulary: Vocabulary,
     pub chat_template: Option<String>,
@@ -49,8 +51,8 @@ pub enum Command {
 pub enum Signal {
     /// Finish a job where it stands, through the usual path.
     Abort(CallId),
-    /// Put a running job's state in its lane, and pause the job until `Proceed`.
-    Capture(CallId),
+    /// Once a job has evaluated this many tokens, put its state in its lane and pause it until `Proceed`.
+    Capture(CallId, u32),
     Proceed(CallId),
     /// Stop or restart all evaluation. Jobs stay in their slots.
     Freeze(bool),

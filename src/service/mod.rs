@@ -22,4 +22,4 @@ pub use snapshots::{OpenConversation, RestoreRequest, SaveRequest, Snapshots, St
 pub use task::{blocking, joined};
 pub use turn::{count_tokens, generate};
 
-pub use crate::store::{ConversationSummary, Damaged, key_reused};
+pub use crate::store::{ConversationSummary, Damaged, SessionSummary, key_reused};

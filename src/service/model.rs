@@ -23,6 +23,7 @@ pub struct ModelInfo {
     pub vocabulary: Arc<Vocabulary>,
     pub(super) fingerprint: Fingerprint,
     pub(super) layout: Layout,
+    pub(super) most_checkpoints: usize,
     /// A model without a usable template still serves everything but chat.
     template: Result<Template>,
     /// No longer text can fit the context.
@@ -62,6 +63,7 @@ impl ModelInfo {
                 layout: ready.layout.describe(),
             },
             layout: ready.layout,
+            most_checkpoints: ready.most_checkpoints,
             template,
         })
     }
@@ -73,7 +75,12 @@ impl ModelInfo {
     /// Refuses at once what would take long to tokenise and then be refused.
     pub(super) fn check_text_length(&self, text: &str) -> Result<()> {
         if text.len() > self.longest_prompt_bytes {
-            return Err(self.too_long(format_args!("{} bytes", text.len())));
+            let longest_token = self.longest_prompt_bytes / self.context_length as usize;
+            return Err(self.too_long(
+                text.len().div_ceil(longest_token),
+                0,
+                ", going by its bytes alone",
+            ));
         }
         Ok(())
     }
@@ -84,15 +91,17 @@ impl ModelInfo {
         match tokens {
             0 => Err(ErrorKind::InvalidRequest.because(empty)),
             _ if tokens + room as usize <= self.context_length as usize => Ok(()),
-            _ => Err(self.too_long(format_args!("{tokens} tokens"))),
+            _ => Err(self.too_long(tokens, room, "")),
         }
     }
 
-    fn too_long(&self, size: std::fmt::Arguments<'_>) -> Error {
+    /// Agents and frameworks know an overflow by how this begins, and then shorten their history.
+    fn too_long(&self, tokens: usize, room: u32, note: &str) -> Error {
+        let context = self.context_length;
         ErrorKind::ContextLengthExceeded.because(format!(
-            "the prompt has {size}, and the context holds {} tokens of prompt and reply; \
-             shorten it, or raise --context-length",
-            self.context_length
+            "prompt is too long: {tokens} tokens > {} maximum{note}; the context holds {context} \
+             tokens of prompt and reply; shorten it, or raise --context-length",
+            context - room
         ))
     }
 

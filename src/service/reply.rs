@@ -1,9 +1,12 @@
 //! What a generation gives back. A `Recording` is stored by the names of its fields, so these may
 //! only gain fields that have a default.
 
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::request::History;
 use crate::domain::{
@@ -12,18 +15,47 @@ use crate::domain::{
 };
 use crate::prompt::Fragment;
 
-/// A request that has a slot. Dropping it stops the work, unless the request has a key.
+/// A request in progress. Dropping it stops the work, unless the request has a key.
 pub struct Generation {
     pub rid: RequestId,
     pub created: Timestamp,
-    pub prompt_tokens: u32,
-    pub(super) events: mpsc::UnboundedReceiver<Result<Event>>,
+    pub prompt: PromptSize,
+    pub(super) events: Events,
+}
+
+pub(super) enum Events {
+    /// It has no slot yet, and may still be refused.
+    Waiting(oneshot::Receiver<Result<Generation>>),
+    Running(mpsc::UnboundedReceiver<Result<Event>>),
+}
+
+/// A prompt's tokens, and how many of them are reused. Both are final by the first event.
+#[derive(Clone, Default)]
+pub struct PromptSize(Arc<Mutex<(u32, u32)>>);
+
+impl PromptSize {
+    pub fn get(&self) -> (u32, u32) {
+        *self.0.lock()
+    }
+
+    pub(super) fn set(&self, tokens: u32, reused: u32) {
+        *self.0.lock() = (tokens, reused);
+    }
 }
 
 impl Generation {
-    /// Nothing follows `Done` or an error.
+    /// Nothing follows `Done` or an error. It is safe to cancel.
     pub async fn next(&mut self) -> Result<Event> {
-        self.events.recv().await.ok_or_else(Error::internal)?
+        loop {
+            match &mut self.events {
+                Events::Waiting(started) => {
+                    *self = started.await.map_err(|_| Error::internal())??
+                }
+                Events::Running(events) => {
+                    return events.recv().await.ok_or_else(Error::internal)?;
+                }
+            }
+        }
     }
 
     pub async fn completion(mut self) -> Result<Completion> {
@@ -58,12 +90,14 @@ impl Recording {
     }
 
     pub fn play(self) -> Generation {
-        let Completion { ref rid, created, prompt_tokens, .. } = self.completion;
+        let Completion { ref rid, created, prompt_tokens, reuse, .. } = self.completion;
+        let prompt = PromptSize::default();
+        prompt.set(prompt_tokens, reuse.reused_tokens);
         let (rid, (sender, events)) = (rid.clone(), mpsc::unbounded_channel());
         let all =
             self.deltas.into_iter().map(Event::Delta).chain([Event::Done(self.completion.into())]);
         all.for_each(|event| drop(sender.send(Ok(event))));
-        Generation { rid, created, prompt_tokens, events }
+        Generation { rid, created, prompt, events: Events::Running(events) }
     }
 }
 
@@ -150,6 +184,8 @@ pub enum MissReason {
     Damaged,
     /// The closest state is in a bucket that did not answer.
     Unreachable,
+    /// The request has `store: false`, so those before it have left nothing.
+    NotStored,
     /// `reuse: "off"`.
     Disabled,
     /// `rebuild: true` recomputed an incompatible or damaged state.

@@ -2,7 +2,7 @@
 
 use crate::domain::{
     Chat, Choice, ConversationId, Digest, Error, ErrorKind, KeyId, RequestId, Sampling, Selector,
-    StateId, Tenant, Token,
+    SessionId, StateId, Tenant, Token,
 };
 use crate::prompt::{OutputFormat, ToolChoice};
 
@@ -129,6 +129,7 @@ pub struct Caching {
     pub reuse: ReusePolicy,
     /// `store: false`.
     pub store_nothing: bool,
+    pub session: Option<SessionId>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

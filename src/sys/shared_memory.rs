@@ -59,10 +59,12 @@ impl SharedMemory {
 pub struct Window(MmapMut);
 
 impl Window {
-    /// Gives the pages back to the system. They read as zeros afterwards.
-    pub fn discard(&mut self) -> io::Result<()> {
+    /// Gives the pages from `offset` on back to the system. They read as zeros afterwards.
+    pub fn discard(&mut self, offset: usize) -> io::Result<()> {
         // SAFETY: `&mut self` shows that nothing borrows the bytes that change.
-        unsafe { self.0.unchecked_advise(UncheckedAdvice::Remove) }
+        unsafe {
+            self.0.unchecked_advise_range(UncheckedAdvice::Remove, offset, self.len() - offset)
+        }
     }
 }
 

@@ -94,13 +94,8 @@ impl Loop<'_> {
             Input::Signal(Signal::Abort(id)) => {
                 find(&mut self.sequences, id).into_iter().for_each(Sequence::abort)
             }
-            Input::Signal(Signal::Capture(id)) => {
-                if let Some((sequence, (mut slots, _))) =
-                    find(&mut self.sequences, id).zip(self.runtime.slots())
-                {
-                    sequence.paused = true;
-                    outbox.reply::<Job>(id, Ok(JobEvent::Captured(sequence.progress(&mut slots)?)));
-                }
+            Input::Signal(Signal::Capture(id, at)) => {
+                find(&mut self.sequences, id).into_iter().for_each(|it| it.capture_at = Some(at))
             }
             Input::Signal(Signal::Proceed(id)) => {
                 find(&mut self.sequences, id).into_iter().for_each(|it| it.paused = false)
@@ -185,7 +180,13 @@ impl Loop<'_> {
     /// The one way out of a slot: its state is in the lane before the server hears of the finish.
     fn settle(&mut self) -> anyhow::Result<()> {
         let Some((mut slots, _)) = self.runtime.slots() else { return Ok(()) };
-        self.sequences.iter_mut().try_for_each(|sequence| sequence.settle(&mut slots))?;
+        for sequence in &mut self.sequences {
+            sequence.settle(&mut slots)?;
+            if sequence.pause_for_capture() {
+                let captured = JobEvent::Captured(sequence.progress(&mut slots)?);
+                self.outbox.reply::<Job>(sequence.id, Ok(captured));
+            }
+        }
         for sequence in self.sequences.extract_if(.., |sequence| sequence.is_done()) {
             let (id, finish) = (sequence.id, sequence.finish(&mut slots)?);
             self.outbox.reply::<Job>(id, Ok(JobEvent::Finished(Box::new(finish))));

@@ -5,6 +5,7 @@
 //! needs that token to make them.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use super::reply_text::ReplyText;
 use super::schedule::Want;
@@ -13,11 +14,15 @@ use crate::domain::{FinishReason, Result, Token, TokenKind, Vocabulary};
 use crate::engine::{self, Chunk, Grammar, Model, Sampler};
 use crate::protocol::{CallId, Decoding, Finish, Goal, Job, Progress, Sampled, Share};
 
+const LOG_EVERY: Duration = Duration::from_secs(10);
+
 pub struct Sequence {
     pub id: CallId,
     pub slot: u32,
     /// Waiting for the server to read a capture.
     pub paused: bool,
+    /// Where the server wants a capture.
+    pub capture_at: Option<u32>,
     /// The last pass that it took part in.
     pub served: u64,
     tokens: Vec<Token>,
@@ -34,6 +39,7 @@ pub struct Sequence {
     checkpoints: Vec<(u32, Range<usize>)>,
     anchor: Option<Anchor>,
     capture: bool,
+    logged: Instant,
 }
 
 enum Task {
@@ -74,6 +80,8 @@ impl Sequence {
             id,
             slot: job.start.slot,
             paused: false,
+            capture_at: None,
+            logged: Instant::now(),
             served: 0,
             tokens: job.tokens,
             prompt_tokens,
@@ -95,9 +103,10 @@ impl Sequence {
         let embeds = live && matches!(self.task, Task::Embed(_));
         let next = self.checkpoint_positions.iter().copied().find(|&at| at > self.evaluated);
         let until = (self.target - u32::from(embeds)).min(next.unwrap_or(u32::MAX));
+        let until = until.min(self.capture_at.unwrap_or(u32::MAX));
         match until.saturating_sub(self.evaluated) {
             _ if self.paused => Want::Nothing,
-            0 if embeds => Want::Embed,
+            0 if embeds && self.capture_at.is_none_or(|at| at > self.evaluated) => Want::Embed,
             0 => Want::Nothing,
             _ if live && self.evaluated >= self.prompt_tokens => Want::Decode,
             tokens => Want::Prefill { tokens, served: self.served },
@@ -143,6 +152,17 @@ impl Sequence {
     ) -> Result<Option<Sampled>> {
         self.evaluated += count;
         self.computed = self.computed.max(self.evaluated.min(self.prompt_tokens) - self.reused);
+        if self.evaluated < self.prompt_tokens && self.logged.elapsed() >= LOG_EVERY {
+            let Self { slot, reused, computed, .. } = *self;
+            tracing::info!(
+                slot,
+                reused,
+                computed,
+                left = self.prompt_tokens - self.evaluated,
+                "computing a prompt"
+            );
+            self.logged = Instant::now();
+        }
         let Some(output) = output else { return Ok(None) };
         let Task::Generate(writer) = &mut self.task else {
             self.task = Task::Embed(Some(normalised(output)));
@@ -193,6 +213,13 @@ impl Sequence {
             self.evaluated = slots.rewind(self.slot, self.target, self.anchor.as_ref())?;
         }
         Ok(())
+    }
+
+    /// Pauses the job if it has come as far as the server wants for a capture.
+    pub fn pause_for_capture(&mut self) -> bool {
+        let is_due = self.capture_at.take_if(|at| *at <= self.evaluated).is_some();
+        self.paused |= is_due;
+        is_due
     }
 
     pub fn is_done(&self) -> bool {

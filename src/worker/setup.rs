@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use super::slots::Slots;
-use super::{ENGINE, SharedModel};
+use super::{ENGINE, SharedModel, context_length};
+use crate::config::EngineConfig;
 use crate::domain::{Token, Vocabulary};
 use crate::engine::{self, Chunk, Context, Model, Part};
 use crate::layout::{Layout, Sample};
-use crate::protocol::{Launch, MAX_CHECKPOINTS, Memory, Ready};
+use crate::protocol::{CHECKPOINTS, Launch, Memory, Ready};
 use crate::sys::{SharedMemory, Window, trim_heap};
 
-/// A model trained for more would take gigabytes a slot that few conversations use.
-const DEFAULT_CONTEXT_LIMIT: u32 = 8192;
+/// The checkpoints of one prompt take about this much, or are as few as may be.
+const CHECKPOINT_BYTES: usize = 1 << 30;
 
 /// A pass of a large model can outlast the watchdog's patience, but no single operation of it.
 static BEAT: fn() = || ENGINE.beat();
@@ -32,6 +33,8 @@ pub struct Runtime {
 pub struct Room {
     pub whole: usize,
     pub checkpoint: usize,
+    /// How many a job may take.
+    checkpoints: usize,
 }
 
 pub fn start(
@@ -41,7 +44,10 @@ pub fn start(
 ) -> anyhow::Result<(Runtime, Ready)> {
     let model = Arc::new(Model::load(&launch.model, &launch.engine)?);
     let trained = model.trained_context();
-    let context_length = launch.engine.context_length.unwrap_or(trained.min(DEFAULT_CONTEXT_LIMIT));
+    let context_length = match launch.engine.context_length {
+        Some(length) => length,
+        None => default_context(&model, &launch.engine)?,
+    };
     if context_length > trained {
         tracing::warn!(
             "--context-length {context_length} is beyond the {trained} tokens that the model was trained for"
@@ -61,7 +67,7 @@ pub fn start(
 
     let mut context = Context::new(model.clone(), &launch.engine, context_length, &BEAT)?;
     let (layout, room) = measure(&mut context, &model, launch.engine.slots, context_length)?;
-    let lane_bytes = room.whole + MAX_CHECKPOINTS * room.checkpoint;
+    let lane_bytes = room.whole + room.checkpoints * room.checkpoint;
     let lanes = memory.windows(launch.engine.slots as usize, lane_bytes)?;
     let vocabulary = model.vocabulary(crate::prompt::REPLY_MARKERS);
     let [bos, eos] = model.bos_and_eos();
@@ -69,6 +75,7 @@ pub fn start(
         engine: launch.engine.clone(),
         context_length,
         lane_bytes,
+        most_checkpoints: room.checkpoints,
         layout: layout.clone(),
         vocabulary: vocabulary.clone(),
         chat_template: model.chat_template(),
@@ -82,6 +89,22 @@ pub fn start(
         Runtime { launch, vocabulary, context_length, model: shared, context, layout, lanes, room },
         ready,
     ))
+}
+
+/// Learns what a token takes from one small slot.
+fn default_context(model: &Arc<Model>, config: &EngineConfig) -> anyhow::Result<u32> {
+    const SMALL: u32 = 256;
+    let mut small =
+        Context::new(model.clone(), &EngineConfig { slots: 1, ..config.clone() }, SMALL, &BEAT)?;
+    let mut size =
+        |length| measure(&mut small, model, 1, length).map(|(_, room)| room.whole as u64);
+    let token_bytes =
+        (size(2 * SMALL)? - size(SMALL)?) / u64::from(SMALL) * u64::from(config.slots);
+    let memory = config.memory_bytes.filter(|_| config.gpu_layers == 0);
+    let spare = memory.map(|bytes| bytes.saturating_sub(model.weight_bytes()));
+    let (length, reason) = context_length::choose(model.trained_context(), spare, token_bytes);
+    tracing::info!("each slot has a context of {length} tokens: {reason}");
+    Ok(length)
 }
 
 /// Evaluates two tokens to see what a state looks like and how it grows.
@@ -109,7 +132,7 @@ fn measure(
     let layout = Layout::discover(&Sample {
         version: engine::STATE_VERSION,
         slots,
-        windowed: model.has_sliding_window(),
+        windowed: model.sliding_window().is_some(),
         tokens: &TOKENS,
         whole: &whole,
         partial: &partial,
@@ -118,15 +141,19 @@ fn measure(
     let full = |of_one: usize, of_two: usize| of_one + of_two.saturating_sub(of_one) * cells;
     let whole = full(whole_of_one, whole.len());
     let room = if layout.rewinds() {
-        Room { whole, checkpoint: 0 }
+        Room { whole, checkpoint: 0, checkpoints: 0 }
     } else if layout.is_understood() {
-        Room { whole, checkpoint: full(partial_of_one, partial.len()) }
+        let window = model.sliding_window().unwrap_or(0) as usize;
+        let usual = partial_of_one + partial.len().saturating_sub(partial_of_one) * window;
+        let checkpoints =
+            (CHECKPOINT_BYTES / usual).clamp(*CHECKPOINTS.start(), *CHECKPOINTS.end());
+        Room { whole, checkpoint: full(partial_of_one, partial.len()), checkpoints }
     } else {
         tracing::warn!(
             "this model's state cannot be cut into spans, so every turn stores all of it"
         );
         // It may not grow evenly, and room that is never written costs nothing.
-        Room { whole: 4 * whole, checkpoint: 4 * whole }
+        Room { whole: 4 * whole, checkpoint: 4 * whole, checkpoints: *CHECKPOINTS.start() }
     };
     Ok((layout, room))
 }
@@ -148,7 +175,7 @@ impl Runtime {
     pub fn set_memory(&mut self, memory: Memory) -> anyhow::Result<()> {
         if memory < Memory::Everything {
             self.context = None;
-            self.lanes.iter_mut().try_for_each(Window::discard)?;
+            self.lanes.iter_mut().try_for_each(|lane| lane.discard(0))?;
         }
         let model = match (memory, self.model()) {
             (Memory::Nothing, _) => None,

@@ -1,6 +1,6 @@
 //! `snapserve snapshots`: each subcommand is one of the server's snapshot routes.
 
-mod show;
+pub mod show;
 mod transfer;
 mod tree;
 

@@ -66,7 +66,7 @@ fn size(bytes: &Value) -> String {
     bytes.as_u64().map_or_else(|| cell(bytes), |bytes| HumanBytes(bytes).to_string())
 }
 
-fn listing<const N: usize>(
+pub fn listing<const N: usize>(
     header: [&str; N],
     items: &[Value],
     row: fn(&Value) -> [String; N],

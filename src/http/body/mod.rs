@@ -29,6 +29,9 @@ use super::wire::check::{name, within};
 use crate::domain::ErrorKind;
 use crate::service::IdempotencyKey;
 
+/// Claude Code's, OpenCode's and Codex's.
+const SESSION_HEADERS: [&str; 3] = ["x-claude-code-session-id", "x-session-id", "session-id"];
+
 /// A request's fields, and for whom it runs. This is a handler's only way to learn its tenant, so
 /// none can skip the part of authorisation that hangs on the body.
 pub struct Call<T>(pub Caller, pub T);
@@ -64,10 +67,14 @@ impl<T: FromFields> Call<T> {
         pass.check_append(fields.as_ref().is_ok_and(|fields| fields["history"] == "append"))?;
         let fields = fields?;
         let caller = pass.caller(name("tenant", Scope::from_fields(&fields)?.tenant)?)?;
-        Ok(Self(
-            Caller { key: idempotency_key(parts, &fields, &caller)?, ..caller },
-            T::from_fields(&fields)?,
-        ))
+        let header = |name: &&str| parts.headers.get(*name).filter(|it| !it.is_empty());
+        let session = SESSION_HEADERS
+            .iter()
+            .find_map(header)
+            .map(|it| String::from_utf8_lossy(it.as_bytes()).into());
+        let is_codex = ["originator", "session-id"].iter().any(|name| header(name).is_some());
+        let key = idempotency_key(parts, &fields, &caller)?;
+        Ok(Self(Caller { key, session, is_codex, ..caller }, T::from_fields(&fields)?))
     }
 }
 

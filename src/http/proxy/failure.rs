@@ -64,5 +64,6 @@ pub fn find(status: StatusCode, body: &[u8], path: &str, how: Sglang) -> Option<
         (None, 400 | 422) => InvalidRequest,
         (None, _) => Internal,
     };
-    Some(kind.because(message).into())
+    let opening = if kind == ContextLengthExceeded { "prompt is too long: " } else { "" };
+    Some(kind.because(format!("{opening}{message}")).into())
 }

@@ -17,7 +17,7 @@ use tokio::sync::{mpsc, oneshot};
 use utoipa::openapi::PathItem;
 
 use super::body::{Call, FromFields};
-use super::error::{ApiError, ApiResult, OpenAiFailure};
+use super::error::{ApiError, ApiResult, Dialect};
 use super::routes::App;
 use crate::domain::Result;
 use crate::service::sglang::{Relay, Relayed};
@@ -65,11 +65,12 @@ pub fn handler(
     path: &'static str,
     operations: &PathItem,
     how: Sglang,
+    dialect: Dialect,
 ) -> MethodRouter<App> {
     let (relay, posts) = (relay.clone(), operations.post.is_some());
     let pass_on = move |Call(_caller, Fields(json))| async move {
         let relayed = relay.send(path, posts.then_some(json), how != Sglang::LooksUp).await?;
-        reply(relayed, path, how).await
+        reply(relayed, path, how, dialect).await
     };
     let methods = [
         (MethodFilter::GET, &operations.get),
@@ -84,13 +85,20 @@ pub fn handler(
     })
 }
 
-async fn reply(mut relayed: Relayed, path: &str, how: Sglang) -> ApiResult<Response> {
+async fn reply(
+    mut relayed: Relayed,
+    path: &str,
+    how: Sglang,
+    dialect: Dialect,
+) -> ApiResult<Response> {
     let status = relayed.response.status();
     let kind = relayed.response.headers().get(header::CONTENT_TYPE).cloned();
     let kind = kind.unwrap_or(HeaderValue::from_static("application/json"));
     if status.is_success() && kind.as_bytes().starts_with(b"text/event-stream") {
         let unbuffered = [("x-accel-buffering", "no"), ("cache-control", "no-cache")];
-        return Ok(([(header::CONTENT_TYPE, kind)], unbuffered, events(relayed)).into_response());
+        return Ok(
+            ([(header::CONTENT_TYPE, kind)], unbuffered, events(relayed, dialect)).into_response()
+        );
     }
     let mut body = Vec::new();
     while let Some(chunk) = relayed.chunk().await? {
@@ -103,7 +111,7 @@ async fn reply(mut relayed: Relayed, path: &str, how: Sglang) -> ApiResult<Respo
 }
 
 /// A task moves the chunks, so that an abort ends the request even if its client reads nothing.
-fn events(relayed: Relayed) -> Body {
+fn events(relayed: Relayed, dialect: Dialect) -> Body {
     let ((chunks, mut moved), (report, outcome)) = (mpsc::channel(1), oneshot::channel());
     tokio::spawn(async move {
         tokio::select! {
@@ -111,10 +119,13 @@ fn events(relayed: Relayed) -> Body {
             () = chunks.closed() => {}
         }
     });
-    let failure = stream::once(outcome).filter_map(|outcome| async {
-        let failure = OpenAiFailure::from(ApiError::from(outcome.ok()?.err()?));
+    let failure = stream::once(outcome).filter_map(move |outcome| async move {
+        let failure = ApiError::from(outcome.ok()?.err()?).body(dialect);
         // The first blank line ends an event that was cut short.
-        Some(format!("\n\ndata: {}\n\ndata: [DONE]\n\n", serde_json::json!(failure)).into())
+        Some(Bytes::from(match dialect {
+            Dialect::Anthropic => format!("\n\nevent: error\ndata: {failure}\n\n"),
+            _ => format!("\n\ndata: {failure}\n\ndata: [DONE]\n\n"),
+        }))
     });
     let frames = stream::poll_fn(move |context| moved.poll_recv(context)).chain(failure);
     Body::from_stream(frames.map(Ok::<Bytes, Infallible>))

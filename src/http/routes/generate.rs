@@ -68,18 +68,15 @@ pub async fn generate(
 
 fn stream(service: &Service, generation: Generation, asked: SglangLogprobFields) -> Response {
     let vocabulary = service.model().vocabulary.clone();
-    let meta_info = MetaInfo {
-        id: generation.rid.to_string(),
-        prompt_tokens: generation.prompt_tokens,
-        ..MetaInfo::default()
-    };
+    let meta_info = MetaInfo { id: generation.rid.to_string(), ..MetaInfo::default() };
     let mut so_far = Generated { meta_info, ..Generated::default() };
-    let mut logprobs = Vec::new();
+    let (prompt, mut logprobs) = (generation.prompt.clone(), Vec::new());
     sse::chunks(generation, Vec::new(), move |event| match event {
         Event::Delta(step) => {
             so_far.text += &plain_text(step.fragments);
             so_far.output_ids.extend(step.token);
             logprobs.extend(step.logprob);
+            so_far.meta_info.prompt_tokens = prompt.get().0;
             so_far.meta_info.completion_tokens = so_far.output_ids.len();
             so_far.meta_info.logprobs = asked.report(&vocabulary, &logprobs);
             vec![frame(&so_far)]

@@ -1,6 +1,7 @@
 //! One file for each resource. A handler only turns a request into a service call, and the result
 //! into a reply.
 
+pub mod anthropic;
 pub mod chat;
 pub mod completions;
 pub mod conversations;
@@ -14,6 +15,7 @@ pub mod lifecycle;
 pub mod messages;
 pub mod responses;
 pub mod restore;
+pub mod sessions;
 pub mod snapshots;
 pub mod storage;
 pub mod tokenize;

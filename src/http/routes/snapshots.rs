@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::{SnapshotCall, once};
-use crate::domain::{ConversationId, MAX_METADATA_BYTES};
+use crate::domain::{ConversationId, MAX_METADATA_BYTES, SessionId};
 use crate::http::body::{Call, request};
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
@@ -23,6 +23,8 @@ use crate::service::{self, Service};
 
 #[derive(Deserialize, ToSchema)]
 struct SaveFields {
+    /// Save this session's longest recent state, in `conversation_id` or else under its own name.
+    session_id: Option<String>,
     /// A label, echoed in the reply and in listings.
     snapshot_id: Option<String>,
     /// Delete the snapshot after this long.
@@ -84,8 +86,15 @@ pub async fn save(
             (body.own.metadata.map(|it| Value::from(it).to_string()), body.state.choice()?);
         let is_clear = choice.is_empty() || rid.is_none() || conversation.is_none();
         ensure(is_clear, "rid", "give this or a `state_id` or `head`, not both")?;
+        let session = body.own.session_id.as_deref().map(SessionId::of);
+        ensure(
+            session.is_none() || rid.is_none() && choice.is_empty(),
+            "session_id",
+            "it goes with no `rid`, `state_id` or `head`",
+        )?;
         let request = service::SaveRequest {
             rid,
+            session,
             choice,
             metadata,
             conversation,

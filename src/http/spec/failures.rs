@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use crate::domain::ErrorKind::{self, *};
 use crate::http::auth::Level;
-use crate::http::error::{ApiError, Dialect, Failure, OpenAiFailure, is_retryable};
+use crate::http::error::{ApiError, Dialect, is_retryable};
 use crate::http::table::Route;
 
 /// One error of each code and status, and what it means.
@@ -16,7 +16,7 @@ fn catalogue() -> [(ApiError, &'static str); 17] {
     [
         (ApiError::invalid("rid", "expected text, not a list"), "change the request"),
         (
-            of(ContextLengthExceeded, "the prompt has 9000 tokens, and the context holds 8192"),
+            of(ContextLengthExceeded, "prompt is too long: 9000 tokens > 8191 maximum"),
             "shorten the prompt, or serve a longer context",
         ),
         (
@@ -68,6 +68,7 @@ fn catalogue() -> [(ApiError, &'static str); 17] {
 pub fn add(operation: &mut Value, route: &Route, shared: &mut Map<String, Value>) {
     let schema = match route.dialect {
         Dialect::OpenAi => "OpenAiFailure",
+        Dialect::Anthropic => "AnthropicFailure",
         Dialect::Engram => "Failure",
     };
     for errors in catalogue().chunk_by(|(one, _), (next, _)| one.status == next.status) {
@@ -88,13 +89,8 @@ pub fn add(operation: &mut Value, route: &Route, shared: &mut Map<String, Value>
 
 fn response(errors: &[(ApiError, &str)], schema: &str, dialect: Dialect) -> Value {
     let meanings = errors.iter().map(|(error, meaning)| format!("`{}`: {meaning}.", error.code));
-    let examples = errors.iter().map(|(error, _)| {
-        let body = match dialect {
-            Dialect::OpenAi => json!(OpenAiFailure::from(error.clone())),
-            Dialect::Engram => json!(Failure::from(error.clone())),
-        };
-        (error.code, json!({"value": body}))
-    });
+    let examples =
+        errors.iter().map(|(error, _)| (error.code, json!({"value": error.clone().body(dialect)})));
     let mut response = json!({
         "description": meanings.collect::<Vec<_>>().join(" "),
         "content": {"application/json": {

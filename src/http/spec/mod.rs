@@ -10,8 +10,9 @@ use utoipa::ToSchema;
 use utoipa::openapi::{RefOr, Schema};
 
 use super::auth::Level;
-use super::error::{Failure, OpenAiFailure};
+use super::error::{AnthropicFailure, Failure, OpenAiFailure};
 use super::limits;
+use super::routes::anthropic::{InputBlock, ResultBlock};
 use super::table::Route;
 use super::wire::messages::ContentPart;
 use super::wire::tools::ChosenTool;
@@ -30,9 +31,12 @@ pub fn document(routes: &[Route]) -> String {
     let mut named: Vec<_> = routes.iter().flat_map(|route| route.schemas.clone()).collect();
     add_schema::<Failure>(&mut named);
     add_schema::<OpenAiFailure>(&mut named);
+    add_schema::<AnthropicFailure>(&mut named);
     // utoipa does not list a type that only a generic field has.
     add_schema::<ChosenTool>(&mut named);
     add_schema::<ContentPart>(&mut named);
+    add_schema::<InputBlock>(&mut named);
+    add_schema::<ResultBlock>(&mut named);
     let schemas: Map<_, _> = named.into_iter().map(|(name, it)| (name, plain(&it))).collect();
 
     let replies: Value = serde_json::from_str(REPLIES).expect("the examples are JSON");

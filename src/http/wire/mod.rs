@@ -4,6 +4,7 @@ pub mod check;
 pub mod envelope;
 pub mod logprobs;
 pub mod messages;
+pub mod parts;
 pub mod prompts;
 pub mod record;
 pub mod refused;

@@ -68,7 +68,7 @@ pub struct Reuse {
     /// The first prompt token that differs from the closest stored state.
     diverged_at: Option<u32>,
     /// `no_state`, `diverged`, `no_checkpoint`, `evicted`, `incompatible`, `damaged`, `unreachable`,
-    /// `disabled` or `rebuilt`. Null when a whole state was reused.
+    /// `not_stored`, `disabled` or `rebuilt`. Null when a whole state was reused.
     miss_reason: Option<&'static str>,
     /// `full` or `append`: how the request was read.
     history: &'static str,

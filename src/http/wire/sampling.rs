@@ -117,7 +117,7 @@ impl SamplingParams {
             // A negative seed is as good as any other bit pattern.
             seed: seed.map(|seed| seed as u64),
             logit_bias: logit_bias(self.logit_bias.unwrap_or_default())?,
-            stop: stop_strings(self.stop.map(TextOrList::into_list).unwrap_or_default())?,
+            stop: stop_strings("stop", self.stop.map(TextOrList::into_list).unwrap_or_default())?,
             stop_tokens,
             ignore_eos: self.ignore_eos.unwrap_or(false),
             format: format(self.response_format, self.json_schema)?,
@@ -136,12 +136,12 @@ fn logit_bias(biases: BTreeMap<String, f32>) -> ApiResult<Vec<(Token, f32)>> {
     biases.into_iter().map(entry).collect()
 }
 
-fn stop_strings(mut stop: Vec<String>) -> ApiResult<Vec<String>> {
+pub fn stop_strings(field: &str, mut stop: Vec<String>) -> ApiResult<Vec<String>> {
     // Forms send an empty one for none.
     stop.retain(|text| !text.is_empty());
-    at_most("stop", stop.len(), limits::STOP_STRINGS, "strings")?;
+    at_most(field, stop.len(), limits::STOP_STRINGS, "strings")?;
     let longest = stop.iter().map(String::len).max().unwrap_or(0);
-    at_most("stop", longest, limits::STOP_STRING_BYTES, "bytes")?;
+    at_most(field, longest, limits::STOP_STRING_BYTES, "bytes")?;
     Ok(stop)
 }
 

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::check::{at_most, ensure, name};
-use crate::domain::{Choice, ConversationId, RequestId, Selector, StateId};
+use crate::domain::{Choice, ConversationId, RequestId, Selector, SessionId, StateId};
 use crate::http::auth::Caller;
 use crate::http::body::request;
 use crate::http::error::{ApiError, ApiResult};
@@ -112,8 +112,10 @@ struct ReuseFields {
     cache_salt: Option<String>,
     /// `off`: compute everything. `require`: 409 rather than start cold.
     reuse: Option<ReuseMode>,
-    /// False: keep nothing of this request.
+    /// False: keep nothing of this request, except a session's state as `--unstored-state` says.
     store: Option<bool>,
+    /// Labels the request's state with a session, unless a header does. It does not limit reuse.
+    prompt_cache_key: Option<String>,
     /// On an append, recompute an incompatible or damaged state.
     rebuild: Option<bool>,
 }
@@ -147,7 +149,8 @@ impl TurnFields {
         input: Input,
         output: Output,
     ) -> ApiResult<GenerateRequest> {
-        let ReuseFields { history, cache_salt, reuse, store, rebuild } = self.reuse;
+        let ReuseFields { history, cache_salt, reuse, store, prompt_cache_key, rebuild } =
+            self.reuse;
         let (conversation, rid) = self.conversation.names()?;
         at_most(
             "cache_salt",
@@ -180,7 +183,14 @@ impl TurnFields {
             Some(ReuseMode::Off) => ReusePolicy::Off,
             Some(ReuseMode::Require) => ReusePolicy::Require,
         };
-        let caching = Caching { salt: cache_salt, reuse, store_nothing: store == Some(false) };
+        let session = caller
+            .session
+            .or(prompt_cache_key)
+            .filter(|it| !it.is_empty())
+            .as_deref()
+            .map(SessionId::of);
+        let caching =
+            Caching { salt: cache_salt, session, reuse, store_nothing: store == Some(false) };
         Ok(GenerateRequest {
             tenant: caller.tenant,
             rid,

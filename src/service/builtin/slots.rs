@@ -35,6 +35,15 @@ pub struct Slot {
     pub resident: Option<Resident>,
 }
 
+impl Slot {
+    /// Gives back the lane's pages from this offset on.
+    pub fn free_lane(&mut self, offset: usize) {
+        if let Err(error) = self.lane.discard(offset) {
+            tracing::warn!(%error, "cannot free a lane of shared memory");
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Resident {
     pub tenant: Tenant,
@@ -99,9 +108,7 @@ impl Slots {
             slot.resident.take_if(|resident| gone(resident));
             if slot.resident.is_none() {
                 clear(slot.index);
-                if let Err(error) = slot.lane.discard() {
-                    tracing::warn!(%error, "cannot free a lane of shared memory");
-                }
+                slot.free_lane(0);
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use super::spacing::thin;
 use crate::domain::{Checkpoint, ErrorKind, Piece, Result, Span, State};
 use crate::layout::{Blob, Extent, Layout};
 use crate::protocol::Progress;
@@ -9,9 +10,10 @@ use crate::sys::in_parallel;
 
 /// Spans end on multiples of this, so that a shared beginning is the same pieces in every state.
 const SPAN_TOKENS: u32 = 128;
-/// A state has the checkpoint that ends its system prompt, and this many more: before the last
-/// message, before the reply, and after it.
+/// A state keeps this many of its latest checkpoints: before the last message, before the reply,
+/// and after it.
 const RECENT_CHECKPOINTS: usize = 3;
+const CUTTERS: usize = 4;
 
 #[derive(Default)]
 pub struct Cut {
@@ -39,6 +41,8 @@ pub struct Capture<'a> {
     pub progress: &'a Progress,
     /// The stored state that the job started from, and at which position.
     pub base: Option<(&'a State, u32)>,
+    /// The checkpoints to keep whatever lies near them, and how many to keep besides the latest.
+    pub wanted: (&'a [u32], usize),
     pub check_health: bool,
 }
 
@@ -60,7 +64,7 @@ impl Capture<'_> {
             let places = taken.iter().map(|(at, _)| *at).chain([evaluated]);
             let pieces: Vec<_> = places.map(|at| (at, OnceLock::new())).collect();
             // A checkpoint is tens of megabytes to copy and hash while the caller waits for its last byte.
-            in_parallel(pieces.len(), pieces.len(), |index| -> Result<()> {
+            in_parallel(CUTTERS, pieces.len(), |index| -> Result<()> {
                 let piece = match taken.get(index) {
                     Some((at, place)) => {
                         let bytes = &self.lane[place.clone()];
@@ -74,8 +78,12 @@ impl Capture<'_> {
             for (at, piece) in pieces {
                 cut.add_checkpoint(at, piece.into_inner().expect("every index was worked on"));
             }
-            cut.checkpoints
-                .drain(1..cut.checkpoints.len().saturating_sub(RECENT_CHECKPOINTS).max(1));
+            let (all, (wanted, most)) =
+                (Vec::from_iter(cut.checkpoints.iter().map(|it| it.at)), self.wanted);
+            let fixed =
+                [&all[..1], wanted, &all[all.len().saturating_sub(RECENT_CHECKPOINTS)..]].concat();
+            let kept = thin(&all, &fixed, evaluated, most + 1);
+            cut.checkpoints.retain(|it| kept.contains(&it.at));
         }
 
         let mut start = cut.spans.last().map_or(0, |span| span.end);

@@ -38,23 +38,20 @@ impl Prefixes {
     }
 }
 
-/// A state that cannot rewind is of use at its checkpoints alone. Any other is of use anywhere, so
-/// its keys lie where prompts usually leave it: around its last replies, and at lengths that grow
-/// by halves, for a shared beginning.
+/// A state's keys lie where prompts usually leave it: at its checkpoints, or else around its last
+/// replies. More lie at lengths that grow by halves, so that any shared beginning is noticed.
 pub fn keys(state: &StateBody, vocabulary: &Vocabulary) -> Vec<PrefixKey> {
     let (text, offsets) = spell(&state.transcript, vocabulary);
     let mut positions: Vec<u32> =
         state.checkpoints.iter().map(|checkpoint| checkpoint.at).collect();
-    let mut lengths = Vec::new();
     if positions.is_empty() {
         let last_replies = state.transcript.replies.iter().rev().take(2);
         positions.extend(
             last_replies.flat_map(|reply| [reply.start, reply.end]).chain([state.evaluated]),
         );
-        let growing =
-            std::iter::successors(Some(SHORTEST_SHARED), |length| Some(length + length / 2));
-        lengths.extend(growing.take_while(|&length| length < text.len()));
     }
+    let growing = std::iter::successors(Some(SHORTEST_SHARED), |length| Some(length + length / 2));
+    let mut lengths: Vec<_> = growing.take_while(|&length| length < text.len()).collect();
     lengths.extend(
         positions.iter().map(|&position| offsets[position as usize]).filter(|&length| length > 0),
     );

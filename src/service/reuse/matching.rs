@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use super::spacing::FAR;
 use crate::domain::{StateBody, Token, Transcript, Vocabulary};
 use crate::service::MissReason;
 
@@ -50,8 +51,8 @@ pub fn fit(state: &StateBody, prompt: &[Token], respell: bool, vocabulary: &Voca
     let at = if rewinds { limit } else { checkpoints.rfind(|&at| at <= limit).unwrap_or(0) };
     let diverged_at = (common < state.evaluated.min(length)).then_some(common);
     let miss = match diverged_at {
-        Some(_) => Some(MissReason::Diverged),
-        None => (at < limit).then_some(MissReason::NoCheckpoint),
+        Some(_) if limit - at < FAR => Some(MissReason::Diverged),
+        _ => (at < limit).then_some(MissReason::NoCheckpoint),
     };
     Fit { tokens, replies, common, at, diverged_at, miss }
 }

@@ -5,6 +5,7 @@ mod keys;
 mod matching;
 mod resume;
 mod search;
+pub mod spacing;
 
 pub use capture::{Capture, Cut};
 pub use keys::{keys, spell};

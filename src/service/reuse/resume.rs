@@ -16,7 +16,7 @@ use crate::store::{PinnedState, TenantStore};
 use crate::telemetry::Metrics;
 
 /// The state that a prompt may start from.
-#[derive(strum::IntoStaticStr)]
+#[derive(Clone, strum::IntoStaticStr)]
 pub enum Base<S> {
     Cold(MissReason),
     /// The best that can be found. This state is the first guess, and a miss is no error.
@@ -47,7 +47,7 @@ pub struct Resumption {
     pub start: Start,
     /// The state that the job starts from, and its tier. Absent for a cold start.
     pub from: Option<(Candidate, Tier)>,
-    diverged_at: Option<u32>,
+    pub diverged_at: Option<u32>,
     pub miss: Option<MissReason>,
     /// Why the best candidate could not be read.
     failure: Option<Error>,
@@ -83,8 +83,13 @@ impl Resumer<'_> {
         let found = match base {
             Base::Cold(reason) => Found { passed_over: Some(reason), ..Found::default() },
             Base::Search(head) => {
-                let residents = self.store.is_none().then(|| slot.slots.residents(self.tenant));
-                self.search.automatic(head, self.store.as_ref(), residents.unwrap_or_default())
+                // A session's state may be too large for the RAM tier, and then only its slot has it.
+                let mut residents = slot.slots.residents(self.tenant);
+                residents.retain(|it| {
+                    self.store.is_none()
+                        || it.owner.as_ref().is_some_and(|it| it.session().is_some())
+                });
+                self.search.automatic(head, self.store.as_ref(), residents)
             }
             Base::Named { state, .. } if !required => {
                 self.search.automatic(Some(state), self.store.as_ref(), Vec::new())

@@ -62,8 +62,8 @@ impl Search<'_> {
         Ok(Found { candidates: vec![candidate], passed_over: None })
     }
 
-    /// The conversation's head, and whatever the store has that reaches further. `others` stand in
-    /// for a store when there is none.
+    /// The conversation's head, and whatever the store has that reaches further. `others` are
+    /// states that only a slot may hold.
     pub fn automatic(
         &self,
         head: Option<PinnedState>,
@@ -84,13 +84,16 @@ impl Search<'_> {
                 self.consider(&mut found, state.state(), Some(state));
             }
         }
-        for state in others {
-            self.consider(&mut found, state, None);
-        }
+
         if let Some(store) = store
             && let Err(error) = self.by_prefix(store, &mut found)
         {
             tracing::warn!(%error, "the search for reusable state failed");
+        }
+        for state in others {
+            if found.candidates.iter().all(|known| known.state.id != state.id) {
+                self.consider(&mut found, state, None);
+            }
         }
         found
     }

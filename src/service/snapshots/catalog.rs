@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use crate::domain::{
-    BranchName, Choice, ConversationId, Error, ErrorKind, RequestId, Result, Selector, Snapshot,
-    StateId, Tenant, Tier, Token, Usage,
+    BranchName, Choice, ConversationId, Error, ErrorKind, RequestId, Result, Selector, SessionId,
+    Snapshot, StateId, Tenant, Tier, Token, Usage,
 };
 use crate::service::turn::{KeyedCall, Ticket, mint};
 use crate::service::{IdempotencyKey, Service, blocking};
 use crate::store::{
-    Claim, ConversationSummary, Deleted, Listing, PinnedState, TenantStore, Verified,
+    Claim, ConversationSummary, Deleted, Listing, PinnedState, SessionSummary, TenantStore,
+    Verified,
 };
 
 pub struct Stats {
@@ -190,6 +191,15 @@ impl Snapshots {
             delete(&store).inspect(|_| worker.forget_deleted(&tenant, &store))
         })
         .await
+    }
+
+    pub async fn sessions(&self, limit: usize) -> Result<Vec<SessionSummary>> {
+        self.in_store(move |store| store.sessions(limit)).await
+    }
+
+    /// Says whether it had any state.
+    pub async fn delete_session(&self, id: SessionId) -> Result<bool> {
+        self.delete(move |store| store.delete_session(&id)).await
     }
 
     pub async fn delete_response(&self, id: &RequestId) -> Result<()> {

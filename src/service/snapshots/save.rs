@@ -2,11 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use tokio::sync::oneshot;
-
 use super::catalog::{Snapshots, unnamed};
 use crate::domain::{
-    Choice, ConversationId, ErrorKind, RequestId, Result, Selector, Snapshot, StateId,
+    Choice, ConversationId, ErrorKind, RequestId, Result, Selector, SessionId, Snapshot, StateId,
 };
 
 use crate::service::turn::{Finished, Request, Ticket, mint, no_head, start};
@@ -18,6 +16,8 @@ pub struct SaveRequest {
     pub selector: Option<Selector>,
     /// The state to save, if not the latest.
     pub choice: Choice,
+    /// Or the session whose longest recent state is meant.
+    pub session: Option<SessionId>,
     pub label: Option<String>,
     pub metadata: Option<String>,
     pub ttl: Option<Duration>,
@@ -41,9 +41,23 @@ struct Subject {
 impl Snapshots {
     pub async fn save(&self, request: SaveRequest) -> Result<Saved> {
         let began = self.service.builtin.store(&self.tenant).map(|_| Instant::now())?;
-        let SaveRequest { rid, conversation, selector, choice, label, metadata, ttl, if_state } =
-            request;
-        let fallback = conversation.clone().or(rid.as_ref().map(Into::into)).ok_or_else(unnamed)?;
+        let SaveRequest {
+            rid,
+            conversation,
+            selector,
+            choice,
+            session,
+            label,
+            metadata,
+            ttl,
+            if_state,
+        } = request;
+        let namesake = session.as_ref().map(|id| id.as_str().parse()).transpose()?;
+        let fallback = conversation
+            .clone()
+            .or(rid.as_ref().map(Into::into))
+            .or(namesake)
+            .ok_or_else(unnamed)?;
         // A crash may have taken both the first call's reply and its `rid`.
         let id = fallback.clone();
         if self.keyed.is_some()
@@ -51,7 +65,14 @@ impl Snapshots {
         {
             return Ok(Saved { snapshot, written_bytes: 0, recomputed: false });
         }
-        let Subject { mut pinned, named, mut recomputed } = if choice.is_empty() {
+        let Subject { mut pinned, named, mut recomputed } = if let Some(id) = session {
+            let pinned = self.in_store(move |store| store.session_state(&id)).await?;
+            Subject {
+                named: Finished { conversation: None, state: pinned.id, unfinished: false },
+                pinned,
+                recomputed: false,
+            }
+        } else if choice.is_empty() {
             self.subject(rid.as_ref(), &fallback).await?
         } else {
             let (_, pinned) = self.pin(fallback.clone(), choice).await?;
@@ -95,14 +116,10 @@ impl Snapshots {
             let named = Finished { conversation, state: pinned.id, unfinished };
             Ok(Subject { pinned, named, recomputed: false })
         };
-        if let Some(running) = rid.and_then(|rid| registry.running(&self.tenant, rid)) {
-            let (request, captured) = oneshot::channel();
-            // No answer means that the request finished meanwhile.
-            if running.captures.send(request).await.is_ok()
-                && let Ok(pinned) = captured.await
-            {
-                return subject(pinned?, running.conversation, true);
-            }
+        if let Some(running) = rid.and_then(|rid| registry.running(&self.tenant, rid))
+            && let Some(pinned) = running.capture(0).await
+        {
+            return subject(pinned?, running.conversation, true);
         }
         let known = rid.and_then(|rid| registry.finished(&self.tenant, rid));
         if let Some(finished) = known

@@ -7,23 +7,27 @@ use super::keyed::KeyedCall;
 use super::lock::ConversationLock;
 use super::plan::{Commit, PromptPlan, Settings, TurnPlan, Work};
 use super::prompt::{Preparer, Prompt, Rendered};
+use super::registry::{Prefill, WORTH_SHARING};
 use super::truncate::truncate;
 use crate::domain::{
-    ConversationId, Error, ErrorKind, RequestId, Result, Sampling, Tenant, Timestamp,
+    ConversationId, Digest, Error, ErrorKind, RequestId, Result, Sampling, Tenant, Timestamp,
 };
 use crate::prompt::ReplyParser;
 use crate::protocol::{Decoding, Goal, Job};
-use crate::service::builtin::Worker;
+use crate::service::builtin::{Reservation, Worker};
 use crate::service::lifecycle::Admitted;
-use crate::service::reuse::{Base, Resumer, Resumption, Search, fit};
+use crate::service::reuse::{Base, Resumer, Resumption, Search, fit, spacing};
 use crate::service::room::Place;
-use crate::service::{Input, MissReason, ModelInfo, Output, Service, blocking};
-use crate::store::PinnedState;
+use crate::service::{Input, MissReason, ModelInfo, Output, PromptSize, Service, blocking};
+use crate::store::{PinnedState, Session};
 use crate::sys::random_bytes;
 use crate::telemetry::Metrics;
 
 /// More than a body can hold, and less than an export can carry of one state.
 const MAX_CHAT_BYTES: usize = 48 << 20;
+
+/// How often a request waits for another that computes the start of its prompt.
+const MOST_FOLLOWED: usize = 3;
 
 /// An admitted request. It counts as in flight until every copy is dropped.
 #[derive(Clone)]
@@ -34,6 +38,8 @@ pub struct Ticket {
     pub arrived: Instant,
     pub created: Timestamp,
     pub keyed: Option<Arc<KeyedCall>>,
+    pub session: Option<Arc<Session>>,
+    pub prompt: PromptSize,
     pub admitted: Arc<Admitted>,
     /// The state that a repair made, so that it is not evicted before its caller has it.
     pub repaired: Arc<OnceLock<PinnedState>>,
@@ -49,6 +55,8 @@ impl Ticket {
             arrived,
             created: Timestamp::now(),
             keyed: None,
+            session: None,
+            prompt: PromptSize::default(),
             admitted,
             repaired: Arc::default(),
         })
@@ -66,6 +74,8 @@ pub struct Acquired {
     pub worker: Arc<Worker>,
     pub resumption: Resumption,
     pub prompt: Prompt,
+    /// The places where later prompts are likely to part from this one.
+    pub wanted_checkpoints: Vec<u32>,
     /// Present when the reply is a chat message.
     pub parser: Option<ReplyParser>,
     pub work: Work,
@@ -111,74 +121,122 @@ pub async fn prepare(service: &Service, plan: TurnPlan<PinnedState>) -> Result<P
 
 pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Result<(Acquired, Job)> {
     let Prepared { mut prompt, base, work, commit, output, settings } = prepared;
-    let Settings { sampling, salt, must_reuse, .. } = settings;
+    let Settings { sampling, must_reuse, .. } = settings;
     let (Preparer { model, worker, .. }, room) =
         (Preparer::new(&ticket.service), u32::from(work == Work::Generate));
     model.check_prompt_length(prompt.tokens.len(), room)?;
     let (mut decoding, parser) =
         decoding(&model, output.clone(), sampling, prompt.rendered.as_ref())?;
 
-    let waiting = (work != Work::Load).then(|| ticket.service.queue.join(prompt.tokens.len()));
-    let reservation = worker.slots.reserve(&ticket.tenant).await;
-    drop(waiting);
+    let (mut followed, mut _captured) = (0, None);
+    let mut resumption = loop {
+        let waiting = (work != Work::Load).then(|| ticket.service.queue.join(prompt.tokens.len()));
+        let slot = worker.slots.reserve(&ticket.tenant).await;
+        drop(waiting);
+        let must_record =
+            (commit.must_be_recorded() || ticket.keyed.is_some()) && work != Work::Load;
+        let (own, guess) = (ticket.clone(), base.clone());
+        // The search comes after the queue, because the requests ahead may store what this one needs.
+        let resume = move || {
+            resume(&own, &mut prompt, guess, slot, (room, settings.salt), must_record)
+                .map(|it| (prompt, it))
+        };
+        let resumption;
+        (prompt, resumption) = blocking(resume).await?;
+        let (from, salt) = (resumption.start.at, settings.salt);
+        if from + WORTH_SHARING >= prompt.tokens.len() as u32
+            || !matches!(base, Base::Search(_))
+            || followed == MOST_FOLLOWED
+        {
+            break resumption;
+        }
+        let own = Prefill { tokens: prompt.tokens.clone(), from, salt };
+        let shares =
+            !commit.keeps_nothing() && ticket.service.builtin.store(&ticket.tenant).is_ok();
+        let Some((leader, shared)) =
+            ticket.service.registry.leader(&ticket.tenant, &ticket.rid, own, shares)
+        else {
+            break resumption;
+        };
+        // The slot is free meanwhile, and the next search finds what the leader has stored.
+        drop(resumption);
+        (followed, _captured) = (followed + 1, leader.capture(shared).await);
+    };
+    let (start, length) = (resumption.start, prompt.tokens.len() as u32);
+    if commit.keeps_nothing()
+        && start.at < length / 2
+        && matches!(
+            resumption.miss,
+            Some(MissReason::NoState | MissReason::Diverged | MissReason::NoCheckpoint)
+        )
+    {
+        resumption.miss = Some(MissReason::NotStored);
+    }
+    if must_reuse && resumption.from.is_none() {
+        let reason: &str = resumption.miss.unwrap_or(MissReason::NoState).into();
+        return Err(ErrorKind::ReuseUnavailable.because(format!(
+            "no stored state fits this prompt ({reason}); send `reuse: \"auto\"` to compute it"
+        )));
+    }
+    model.check_prompt_length(prompt.tokens.len(), room)?;
+    decoding.max_tokens = decoding.max_tokens.min(model.context_length - length);
+    let goal = match work {
+        Work::Generate => Goal::Generate(decoding),
+        Work::Ingest | Work::Load => Goal::Ingest,
+        Work::Embed => Goal::Embed,
+    };
+    let (mut wanted_checkpoints, capture) =
+        (prompt.checkpoints.within(length), !matches!(commit, Commit::Nothing));
+    let parting = resumption.diverged_at.filter(|&common| common >= start.at + spacing::FAR);
+    wanted_checkpoints
+        .extend(parting.map(|at| spacing::before_parting(&prompt.tokens, at, &model.vocabulary)));
+    let mut checkpoints = Vec::new();
+    if !model.layout.rewinds() {
+        checkpoints = spacing::plan(start.at, length, &wanted_checkpoints, model.most_checkpoints);
+    }
+    let job = Job { start, tokens: prompt.tokens.clone(), checkpoints, goal, capture };
+    let lock = None;
+    let run = Acquired {
+        worker,
+        resumption,
+        prompt,
+        wanted_checkpoints,
+        parser,
+        work,
+        commit,
+        settings,
+        output,
+        _place,
+        lock,
+        ticket,
+    };
+    Ok((run, job))
+}
 
-    // The search comes after the queue, because the requests ahead may store what this one needs.
-    blocking(move || {
-        let Ticket { service, tenant, .. } = &ticket;
-        let (store, metrics) = (service.builtin.store(tenant).ok(), &service.control.metrics);
-        if let Some(store) = store
-            .as_ref()
-            .filter(|_| (commit.must_be_recorded() || ticket.keyed.is_some()) && work != Work::Load)
-        {
-            store.check_room().inspect_err(|error| report_unrecorded(metrics, error))?;
-        }
-        // A state that lost its pieces still says in which tokens its replies were sampled.
-        if let Some(lost) =
-            base.state().filter(|it| it.is_text_only() && it.fingerprint == model.fingerprint)
-        {
-            prompt.adopt(&fit(lost, &prompt.tokens, prompt.respell, &model.vocabulary));
-        }
-        let (tokens, respell) = (&prompt.tokens, prompt.respell);
-        let search = Search { model: &model, tokens, respell, room, salt };
-        let resumer = Resumer { search, tenant, store, metrics };
-        let resumption = resumer.resume(base, reservation)?;
-        if let Some((base, _)) = &resumption.from {
-            prompt.adopt(&base.fit);
-        } else if must_reuse {
-            let reason: &str = resumption.miss.unwrap_or(MissReason::NoState).into();
-            return Err(ErrorKind::ReuseUnavailable.because(format!(
-                "no stored state fits this prompt ({reason}); send `reuse: \"auto\"` to compute it"
-            )));
-        }
-        model.check_prompt_length(prompt.tokens.len(), room)?;
-        let (start, length) = (resumption.start, prompt.tokens.len() as u32);
-        decoding.max_tokens = decoding.max_tokens.min(model.context_length - length);
-        let goal = match work {
-            Work::Generate => Goal::Generate(decoding),
-            Work::Ingest | Work::Load => Goal::Ingest,
-            Work::Embed => Goal::Embed,
-        };
-        let mut checkpoints = prompt.checkpoints.within(length, start.at);
-        checkpoints.retain(|_| !model.layout.rewinds());
-        let capture = !matches!(commit, Commit::Nothing);
-        let job = Job { start, tokens: prompt.tokens.clone(), checkpoints, goal, capture };
-        let lock = None;
-        let run = Acquired {
-            worker,
-            resumption,
-            prompt,
-            parser,
-            work,
-            commit,
-            settings,
-            output,
-            _place,
-            lock,
-            ticket,
-        };
-        Ok((run, job))
-    })
-    .await
+/// Reads the best state for a prompt, which takes that state's sampled tokens. This blocks.
+fn resume(
+    ticket: &Ticket,
+    prompt: &mut Prompt,
+    base: Base<PinnedState>,
+    slot: Reservation,
+    (room, salt): (u32, Option<Digest>),
+    must_record: bool,
+) -> Result<Resumption> {
+    let (Ticket { service, tenant, .. }, model) = (ticket, ticket.service.model());
+    let (store, metrics) = (service.builtin.store(tenant).ok(), &service.control.metrics);
+    if let Some(store) = store.as_ref().filter(|_| must_record) {
+        store.check_room().inspect_err(|error| report_unrecorded(metrics, error))?;
+    }
+    // A state that lost its pieces still says in which tokens its replies were sampled.
+    if let Some(lost) =
+        base.state().filter(|it| it.is_text_only() && it.fingerprint == model.fingerprint)
+    {
+        prompt.adopt(&fit(lost, &prompt.tokens, prompt.respell, &model.vocabulary));
+    }
+    let search = Search { model, tokens: &prompt.tokens, respell: prompt.respell, room, salt };
+    let resumption = Resumer { search, tenant, store, metrics }.resume(base, slot)?;
+    resumption.from.iter().for_each(|(base, _)| prompt.adopt(&base.fit));
+    Ok(resumption)
 }
 
 pub fn report_unrecorded(metrics: &Metrics, error: &Error) {

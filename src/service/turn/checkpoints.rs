@@ -9,20 +9,8 @@ pub struct CheckpointPositions {
 }
 
 impl CheckpointPositions {
-    /// A checkpoint this near another saves less than it costs.
-    const LEAST_GAP: u32 = 8;
-
-    /// The positions worth a checkpoint in a prompt of `length` tokens that resumes at `at`.
-    pub fn within(&self, length: u32, at: u32) -> Vec<u32> {
+    pub fn within(&self, length: u32) -> Vec<u32> {
         let from_end = self.from_end.iter().map(|&back| length.saturating_sub(back));
-        let mut positions: Vec<u32> = self.from_start.into_iter().chain(from_end).collect();
-        positions.sort_unstable();
-        let mut previous = at;
-        positions.retain(|&position| {
-            let apart = position >= previous + Self::LEAST_GAP && position < length;
-            previous = if apart { position } else { previous };
-            apart
-        });
-        positions
+        self.from_start.into_iter().chain(from_end).collect()
     }
 }

@@ -13,11 +13,11 @@ use crate::domain::{
     ConversationId, ErrorKind, FinishReason, Message, Result, State, StateBody, TokenKind,
     Transcript,
 };
-use crate::protocol::Progress;
+use crate::protocol::{CHECKPOINTS, Progress};
 
 use crate::service::builtin::Resident;
 use crate::service::reuse::{Candidate, Capture, Cut, keys};
-use crate::store::{PinnedState, TenantStore, WritePolicy};
+use crate::store::{PinnedState, Session, TenantStore, WritePolicy};
 
 /// A *probe* is an anonymous request of at most this many tokens, at most one of them sampled, as a
 /// load balancer sends. Its state is not worth a disk write.
@@ -51,7 +51,7 @@ pub fn commit_load(mut run: Acquired, state: &PinnedState) -> Result<()> {
 impl Outcome {
     /// Stores a running job as far as it has come, for a save.
     pub fn store_unfinished(&self) -> Result<PinnedState> {
-        if matches!(self.run.commit, Commit::Nothing | Commit::Choices) {
+        if self.run.commit.keeps_nothing() {
             return Err(ErrorKind::NotFound
                 .because("the request was sent with `store: false`, so it has no state"));
         }
@@ -65,14 +65,16 @@ impl Outcome {
             return nothing;
         }
         let Ok(store) = self.store() else {
-            if let (Ok(cut), false) = (self.cut(), matches!(self.run.commit, Commit::Choices)) {
+            if let (Ok(cut), false) = (self.cut(), self.run.commit.keeps_nothing()) {
                 self.leave_resident(Arc::new(self.state(&cut)));
             }
             return nothing;
         };
         let mut saveable = None;
         let state = match self.cut().and_then(|cut| self.put(&store, cut)) {
-            Ok(state) if matches!(self.run.commit, Commit::Choices) => Ok(state),
+            Ok(state) if state.is_deleted() && self.run.commit.conversation().is_none() => {
+                Ok(state)
+            }
             Ok(state) => {
                 self.leave_resident(state.state());
                 let conversation = self.run.commit.conversation().cloned();
@@ -87,7 +89,9 @@ impl Outcome {
                 // The conversation must still move on, or its next append would lose this turn.
                 self.progress.evaluated = 0;
                 match self.run.commit {
-                    Commit::Choices | Commit::Cache | Commit::Aside(_) => return nothing,
+                    Commit::Choices | Commit::Volatile | Commit::Cache | Commit::Aside(_) => {
+                        return nothing;
+                    }
                     Commit::Replace(..) => {
                         let message = format!("the turn is text only, and {error}");
                         Err(ErrorKind::NotFound.because(message))
@@ -96,6 +100,10 @@ impl Outcome {
                 }
             }
         };
+        // Few prompts take more checkpoints than a turn does.
+        if let Some((_, place)) = self.progress.checkpoints.get(*CHECKPOINTS.start()) {
+            self.run.resumption.lease.free_lane(place.start);
+        }
         Committed {
             saveable,
             unrecorded: state.map(|state| Some((state, Recorder::new(self.run, store)))),
@@ -114,7 +122,10 @@ impl Outcome {
     fn owner(&self) -> Option<ConversationId> {
         match &self.run.commit {
             Commit::Aside(owner) => Some(owner.clone()),
-            commit => commit.conversation().cloned().or_else(|| self.response()),
+            commit => {
+                let session = self.run.ticket.session.as_deref().map(Session::owner);
+                commit.conversation().or(session).cloned().or_else(|| self.response())
+            }
         }
     }
 
@@ -145,6 +156,7 @@ impl Outcome {
             lane: &resumption.lease.lane,
             progress: &self.progress,
             base: base.map(|(base, _)| (&*base.state, base.fit.at)),
+            wanted: (&self.run.wanted_checkpoints, service.model().most_checkpoints),
             check_health: interval > 0
                 && (service.captures.fetch_add(1, Relaxed) + 1) % interval == 0,
         };
@@ -163,11 +175,14 @@ impl Outcome {
     fn put(&self, store: &TenantStore, cut: Cut) -> Result<PinnedState> {
         let policy = match self.run.commit {
             Commit::Choices => WritePolicy::Never,
+            Commit::Volatile => WritePolicy::RamOnly,
             _ if self.is_probe() => WritePolicy::IfNamed,
             _ => WritePolicy::Behind,
         };
         let turn = self.run.lock.as_ref().and_then(|lock| lock.turn.as_ref());
-        store.put(self.state(&cut), cut.fresh, policy, turn)
+        let state = store.put(self.state(&cut), cut.fresh, policy, turn)?;
+        self.run.ticket.session.iter().try_for_each(|it| store.drop_if_ended(it, &state))?;
+        Ok(state)
     }
 
     fn state(&self, cut: &Cut) -> State {

@@ -9,10 +9,10 @@ use super::registry::InFlight;
 use super::relay::{Outlet, relay};
 use crate::domain::{ConversationId, FinishReason, Result};
 use crate::protocol::Job;
-use crate::service::reply::Recording;
+use crate::service::reply::{Events, Recording};
 use crate::service::reuse::Base;
 use crate::service::{Completion, Event, Generation, Output, ReuseReport, blocking};
-use crate::store::PinnedState;
+use crate::store::{PinnedState, Session};
 use crate::supervisor::Replies;
 
 /// Puts `state` in its slot and makes it the head. It holds a lease, so it must not be cancelled.
@@ -32,7 +32,8 @@ pub async fn execute(
     answer: oneshot::Sender<Result<Generation>>,
 ) {
     let (rid, metrics) = (run.ticket.rid.clone(), run.ticket.service.control.metrics.clone());
-    let (created, prompt_tokens) = (run.ticket.created, job.tokens.len() as u32);
+    let (created, prompt) = (run.ticket.created, run.ticket.prompt.clone());
+    prompt.set(job.tokens.len() as u32, job.start.at);
     let job = match submit(&mut run, job).await {
         Ok(job) => job,
         Err(error) => {
@@ -44,7 +45,9 @@ pub async fn execute(
     // Should this request fail, its rid must not go on meaning an earlier one.
     in_flight.forget_earlier();
     let (sender, events) = mpsc::unbounded_channel();
-    answer.send(Ok(Generation { rid: rid.clone(), created, prompt_tokens, events })).ok();
+    answer
+        .send(Ok(Generation { rid: rid.clone(), created, prompt, events: Events::Running(events) }))
+        .ok();
 
     let is_keyed = run.ticket.keyed.is_some();
     let recorded = (is_keyed || matches!(run.commit, Commit::Response(..))).then(Vec::new);
@@ -74,10 +77,10 @@ async fn complete(
     let (ticket, work, settings) =
         (run.ticket.clone(), run.work, Settings { must_reuse: false, ..run.settings });
     let again = (run.output.other_choices > 0).then(|| (run.prompt.clone(), run.output.clone()));
-    let is_stored = !matches!(run.commit, Commit::Nothing | Commit::Choices);
-    // Outside any conversation, a delete by its rid finds the other choices.
-    let owner =
-        run.commit.conversation().cloned().unwrap_or_else(|| ConversationId::from(&ticket.rid));
+    let is_stored = !matches!(run.commit, Commit::Nothing | Commit::Choices | Commit::Volatile);
+    // Outside any conversation or session, a delete by its rid finds the other choices.
+    let owner = run.commit.conversation().or(ticket.session.as_deref().map(Session::owner));
+    let owner = owner.cloned().unwrap_or_else(|| ConversationId::from(&ticket.rid));
     let (mut first, committed) = relay(run, job, in_flight, outlet).await?;
     let mut unrecorded = committed.unrecorded?;
 

@@ -6,6 +6,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::history;
+use crate::config::UnstoredState;
 use crate::domain::{
     ConversationId, Digest, Error, ErrorKind, Fingerprint, Message, Result, Sampling, Selector,
     State, StateId,
@@ -40,6 +41,7 @@ pub struct Facts<'a, S> {
     pub fingerprint: &'a Fingerprint,
     pub default_sampling: Sampling,
     pub single_user: bool,
+    pub unstored_state: UnstoredState,
     pub rebuild_by_default: bool,
     pub has_store: bool,
     pub head: Option<S>,
@@ -105,6 +107,8 @@ pub enum Commit {
     Nothing,
     /// It is held for the request's other choices, and no longer.
     Choices,
+    /// It is cached in RAM alone.
+    Volatile,
     Cache,
     /// A choice after the first. It is deleted with its conversation, if it has one.
     Aside(ConversationId),
@@ -132,10 +136,19 @@ impl Commit {
     /// it cannot be recorded, where a turn with its whole history is answered all the same.
     pub fn must_be_recorded(&self) -> bool {
         match self {
-            Self::Nothing | Self::Choices | Self::Cache | Self::Aside(_) | Self::Head(_) => false,
+            Self::Nothing
+            | Self::Choices
+            | Self::Volatile
+            | Self::Cache
+            | Self::Aside(_)
+            | Self::Head(_) => false,
             Self::Turn(turn) => turn.builds_on_head,
             Self::Replace(..) | Self::Response(..) => true,
         }
+    }
+
+    pub fn keeps_nothing(&self) -> bool {
+        matches!(self, Self::Nothing | Self::Choices)
     }
 
     /// The conversation whose head moves.
@@ -145,6 +158,7 @@ impl Commit {
             Self::Turn(turn) | Self::Response(Some(turn), _) => Some(&turn.conversation),
             Self::Nothing
             | Self::Choices
+            | Self::Volatile
             | Self::Cache
             | Self::Aside(_)
             | Self::Response(None, _) => None,
@@ -278,7 +292,10 @@ fn plan_generation<S: Clone + Deref<Target = State>>(
         builds_on_head,
         advances_from,
     };
+    let unstored = caching.session.map(|_| facts.unstored_state).filter(|_| caching.store_nothing);
     plan.commit = match (turn.conversation.map(next), turn.response) {
+        _ if unstored == Some(UnstoredState::Ram) => Commit::Volatile,
+        _ if unstored == Some(UnstoredState::Disk) => Commit::Cache,
         _ if caching.store_nothing && plan.output.other_choices > 0 => Commit::Choices,
         _ if caching.store_nothing => Commit::Nothing,
         (next, Some(response)) => Commit::Response(next, response.echo),

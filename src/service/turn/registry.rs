@@ -10,18 +10,24 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use crate::domain::{ConversationId, ErrorKind, RequestId, Result, State, StateId, Tenant};
+use crate::domain::{
+    ConversationId, Digest, ErrorKind, RequestId, Result, State, StateId, Tenant, Token,
+};
+use crate::service::reuse::shared_length;
 use crate::store::PinnedState;
 use crate::sys::random_bytes;
 
 /// Ten minutes are promised from the end of a stream, which a slow client sees later than we do.
 const SAVEABLE: Duration = Duration::from_secs(12 * 60);
 const MAX_PROBES: usize = 1 << 17;
+/// Fewer tokens are computed sooner than another request's state is captured and loaded.
+pub const WORTH_SHARING: u32 = 128;
 const STAGED: Duration = Duration::from_secs(60);
 
 /// A rid and a conversation of the same name are the same thing to a save and to a restore.
 type Name = (Tenant, ConversationId);
-type CaptureRequest = oneshot::Sender<Result<PinnedState>>;
+/// After how many tokens, at the earliest, and for whom.
+type CaptureRequest = (u32, oneshot::Sender<Result<PinnedState>>);
 
 #[derive(Clone, Default)]
 pub struct Registry(Arc<Mutex<Requests>>);
@@ -40,8 +46,26 @@ struct Requests {
 #[derive(Clone)]
 pub struct Running {
     pub conversation: Option<ConversationId>,
-    pub captures: mpsc::Sender<CaptureRequest>,
+    captures: mpsc::Sender<CaptureRequest>,
     pub abort: CancellationToken,
+    /// Present once it has a slot, if others may use its state.
+    prefill: Option<Arc<Prefill>>,
+}
+
+/// A prompt that a slot is about to compute, from `from` on.
+pub struct Prefill {
+    pub tokens: Vec<Token>,
+    pub from: u32,
+    pub salt: Option<Digest>,
+}
+
+impl Running {
+    /// Its state once it has evaluated `at` tokens. Nothing, if it finishes first.
+    pub async fn capture(&self, at: u32) -> Option<Result<PinnedState>> {
+        let (request, captured) = oneshot::channel();
+        self.captures.send((at, request)).await.ok()?;
+        captured.await.ok()
+    }
 }
 
 #[derive(Clone)]
@@ -72,12 +96,40 @@ impl Registry {
             )));
         }
         let (captures, capture_requests) = mpsc::channel(1);
-        requests.running.insert(name.clone(), Running { conversation, captures, abort });
+        requests
+            .running
+            .insert(name.clone(), Running { conversation, captures, abort, prefill: None });
         Ok(InFlight { capture_requests, registry: self.clone(), name })
     }
 
     pub fn running(&self, tenant: &Tenant, rid: &RequestId) -> Option<Running> {
         self.0.lock().running.get(&(tenant.clone(), rid.into())).cloned()
+    }
+
+    /// The running request that computes most of this prompt already, and up to where. If there is
+    /// none, later requests may follow this one, provided that it `shares`.
+    pub fn leader(
+        &self,
+        tenant: &Tenant,
+        rid: &RequestId,
+        own: Prefill,
+        shares: bool,
+    ) -> Option<(Running, u32)> {
+        let (running, name) = (&mut self.0.lock().running, (tenant.clone(), rid.into()));
+        let others = running.iter().filter(|(other, _)| other.0 == *tenant && **other != name);
+        let useful = others.filter_map(|(_, other)| {
+            let theirs = other.prefill.as_ref().filter(|it| it.salt == own.salt)?;
+            let shared = shared_length(&own.tokens, &theirs.tokens)
+                .min(own.tokens.len() - 1)
+                .min(theirs.tokens.len() - 1) as u32;
+            (shared >= own.from.max(theirs.from) + WORTH_SHARING).then_some((other, shared))
+        });
+        let leader =
+            useful.max_by_key(|(_, shared)| *shared).map(|(it, shared)| (it.clone(), shared));
+        if let Some(entry) = running.get_mut(&name).filter(|_| shares && leader.is_none()) {
+            entry.prefill = Some(own.into());
+        }
+        leader
     }
 
     pub fn finished(&self, tenant: &Tenant, rid: &RequestId) -> Option<Finished> {

@@ -102,9 +102,9 @@ pub async fn relay(
                 link.signal(Signal::Abort(id));
                 continue;
             }
-            Some(request) = in_flight.capture_requests.recv(), if capturing.is_none() => {
+            Some((at, request)) = in_flight.capture_requests.recv(), if capturing.is_none() => {
                 capturing = Some(request);
-                link.signal(Signal::Capture(id));
+                link.signal(Signal::Capture(id, at));
                 continue;
             }
         };

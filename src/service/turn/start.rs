@@ -1,7 +1,11 @@
-//! Starts a request. Everything that can refuse it does so before `start` returns, and so before
-//! the first byte of the reply.
+//! Starts a request. Everything that can refuse it does so before the first byte of the reply,
+//! unless it has to wait for long.
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::oneshot;
+use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::acquire::{Acquired, Ticket, acquire, prepare};
@@ -14,9 +18,12 @@ use super::registry::mint;
 use crate::domain::{Choice, Error, ErrorKind, Result, Selector, Tenant};
 use crate::protocol::Job;
 use crate::service::lifecycle::queue_is_full;
-use crate::service::reply::Recording;
+use crate::service::reply::{Events, Recording};
 use crate::service::{GenerateRequest, Generation, History, Service, blocking};
 use crate::store::{Claim, PinnedState, Turn};
+
+/// How long a stream holds back its status, in case its request is refused.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub async fn generate(service: &Service, mut request: GenerateRequest) -> Result<Generation> {
     let GenerateRequest { tenant, rid, turn, key, caching, .. } = &mut request;
@@ -34,8 +41,15 @@ pub async fn generate(service: &Service, mut request: GenerateRequest) -> Result
     let staged = || service.registry.staged(tenant, &(&rid).into());
     turn.conversation = turn.conversation.take().or_else(staged);
 
-    let ticket = Ticket { keyed, ..Ticket::admit(service, tenant, rid)? };
-    start(ticket, Request::Generate(Box::new(request)), None).await
+    let session = caching.session.as_ref().zip(service.builtin.store(tenant).ok());
+    let session = session.map(|(id, store)| Arc::new(store.join(id)));
+    let ticket = Ticket { keyed, session, ..Ticket::admit(service, tenant, rid)? };
+    let (rid, created, prompt) = (ticket.rid.clone(), ticket.created, ticket.prompt.clone());
+    let mut started = launch(ticket, Request::Generate(Box::new(request)), None)?;
+    match timeout(PATIENCE, &mut started).await {
+        Ok(generation) => generation.map_err(|_| Error::internal())?,
+        Err(_) => Ok(Generation { rid, created, prompt, events: Events::Waiting(started) }),
+    }
 }
 
 /// What the first call with this key generated, if that took effect.
@@ -59,15 +73,26 @@ pub async fn count_tokens(service: &Service, request: GenerateRequest) -> Result
     Ok(prepare(service, plan).await?.prompt.tokens.len())
 }
 
-/// The request runs in a task of its own: once the worker has it, it is seen to its end whether or
-/// not its caller stays. A restore passes the `lock` that it has taken already.
+/// Gives the request once it has a slot. A restore passes the `lock` that it has taken already.
 pub async fn start(
     ticket: Ticket,
     request: Request<PinnedState>,
-    mut lock: Option<ConversationLock>,
+    lock: Option<ConversationLock>,
 ) -> Result<Generation> {
+    launch(ticket, request, lock)?.await.map_err(|_| Error::internal())?
+}
+
+/// The request runs in a task of its own: once the worker has it, it is seen to its end whether or
+/// not its caller stays.
+fn launch(
+    ticket: Ticket,
+    request: Request<PinnedState>,
+    mut lock: Option<ConversationLock>,
+) -> Result<oneshot::Receiver<Result<Generation>>> {
+    let (mut answer, answered) = oneshot::channel();
     if let Some(first) = replay(ticket.keyed.as_deref()) {
-        return first;
+        answer.send(first).ok();
+        return Ok(answered);
     }
     let (conversation, output) = match &request {
         Request::Generate(request) => (request.turn.conversation.clone(), Some(&request.output)),
@@ -88,7 +113,6 @@ pub async fn start(
         let tokens: Vec<_> = output.stop_tokens.iter().copied().chain(biased).collect();
         ticket.service.model().vocabulary.check(&tokens)?;
     }
-    let (mut answer, answered) = oneshot::channel();
     let task = async move {
         let approach = plan_and_acquire(&ticket, request, &mut lock);
         let acquired = tokio::select! {
@@ -105,7 +129,7 @@ pub async fn start(
         }
     };
     tokio::spawn(task.in_current_span());
-    answered.await.map_err(|_| Error::internal())?
+    Ok(answered)
 }
 
 /// Only on success does `lock` pass to the result. It is safe to cancel, because the worker has not
@@ -139,6 +163,7 @@ async fn gather_and_plan(
         fingerprint: &service.model().fingerprint,
         default_sampling: service.model().generation.sampling,
         single_user: service.config.single_user,
+        unstored_state: service.config.unstored_state,
         rebuild_by_default: service.config.rebuild_stale_state,
         has_store: service.builtin.store(tenant).is_ok(),
         head: begun.and_then(Turn::head).cloned(),

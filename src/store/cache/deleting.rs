@@ -31,9 +31,14 @@ impl Cache {
             let parents = self.disk.with_ballast(|| self.disk.delete_unnamed(&states));
             states.drain(..).for_each(|key| self.queue.drop_if_deleted(key));
             for parent in parents?.into_iter().filter(|_| ancestors == Ancestors::Go) {
-                let anonymous = match self.disk.index().state(parent)? {
-                    Some(row) => row.owner.is_none(),
-                    None => self.disk.in_use().get(parent).is_some_and(|it| it.owner.is_none()),
+                let owner = match self.disk.index().state(parent)? {
+                    Some(row) => Some(row.owner),
+                    None => self.disk.in_use().get(parent).map(|it| it.owner_key()),
+                };
+                // A session is no conversation, and has no ledger.
+                let anonymous = match owner {
+                    Some(Some(owner)) => self.disk.index().ledger(owner)?.is_none(),
+                    owner => owner.is_some(),
                 };
                 states.extend(anonymous.then_some(parent));
             }

@@ -9,6 +9,7 @@ mod writing;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -27,6 +28,8 @@ use crate::domain::{Piece, Result, State, StateId, Usage};
 pub enum WritePolicy {
     /// Nobody finds it, and it goes with its last pin.
     Never,
+    /// It stays in RAM while there is room.
+    RamOnly,
     /// For a probe, which is not worth a write.
     IfNamed,
     /// Shortly after the reply.
@@ -140,6 +143,11 @@ impl Cache {
         Ok(found)
     }
 
+    /// The states that only RAM has, each with how long it has been there.
+    pub fn unwritten(&self) -> Vec<(PinnedState, Duration)> {
+        self.queue.all()
+    }
+
     /// A state's pieces that are not in RAM. Nothing, if this replica does not have it whole.
     pub fn pieces_outside_ram(&self, state: Key) -> Result<Option<Vec<Key>>> {
         let pieces = match self.queue.get(state) {
@@ -182,7 +190,10 @@ impl Cache {
 
     /// Empties RAM of all but the states that wait for the disk.
     pub fn clear(&self) {
-        while self.queue.drop_oldest(Life::Probe) || self.queue.drop_oldest(Life::Stranded) {}
+        while self.queue.drop_oldest(Life::Probe)
+            || self.queue.drop_oldest(Life::Stranded)
+            || self.queue.drop_oldest(Life::Volatile)
+        {}
         self.promotions.lock().clear();
         self.ram.clear();
     }

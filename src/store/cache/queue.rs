@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::domain::StateId;
 use crate::store::format::Key;
+use crate::store::policy::eviction::recent_ends;
 use crate::store::state::{Life, PinnedState};
 
 #[derive(Default)]
@@ -15,8 +16,8 @@ pub struct WriteQueue(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    /// For `Probe`, `Queued` and `Stranded`, their states in order of arrival.
-    queues: [LinkedHashMap<Key, Entry>; 3],
+    /// For `Probe`, `Queued`, `Stranded` and `Volatile`, their states in order of arrival.
+    queues: [LinkedHashMap<Key, Entry>; 4],
     prefixes: HashMap<Key, Vec<StateId>>,
     probe_bytes: u64,
     text_bytes: u64,
@@ -110,6 +111,29 @@ impl WriteQueue {
         let mut table = self.0.lock();
         let oldest = table.queues[life as usize].keys().next().copied();
         oldest.and_then(|key| table.remove(key)).is_some()
+    }
+
+    /// Drops the oldest volatile state that is not its session's main one, or else the oldest.
+    pub fn drop_volatile(&self) -> bool {
+        let mut table = self.0.lock();
+        let (queue, mut sessions) =
+            (&table.queues[Life::Volatile as usize], HashMap::<_, Vec<_>>::new());
+        for (key, Entry { state, .. }) in queue {
+            sessions.entry(state.owner_key()).or_default().push((*key, state.parent_key()));
+        }
+        let length = |key: &&Key| queue[*key].state.transcript.tokens.len();
+        let main: Vec<_> = sessions
+            .values()
+            .filter_map(|all| recent_ends(all).iter().rev().max_by_key(length).copied())
+            .collect();
+        let victim = queue.keys().min_by_key(|key| main.contains(key)).copied();
+        victim.and_then(|key| table.remove(key)).is_some()
+    }
+
+    pub fn all(&self) -> Vec<(PinnedState, Duration)> {
+        let table = self.0.lock();
+        let entries = table.queues.iter().flat_map(|queue| queue.values());
+        entries.map(|it| (it.state.clone(), it.since.elapsed())).collect()
     }
 
     pub fn count(&self, life: Life) -> usize {

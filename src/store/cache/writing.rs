@@ -7,8 +7,8 @@ use super::ram::User;
 use crate::domain::{ErrorKind, Result};
 use crate::store::disk::{Commit, Committed, Purpose};
 use crate::store::format::Key;
-use crate::store::policy::eviction::probe_allowance;
-use crate::store::state::Life;
+use crate::store::policy::eviction::{probe_allowance, volatile_allowance};
+use crate::store::state::{Life, PinnedState};
 
 /// How many states each queue may hold.
 const MAX_WAITING: usize = 256;
@@ -37,14 +37,14 @@ impl Cache {
         Ok(committed)
     }
 
-    /// Runs a write of a turn's text. Stranded states may pin evicted files, and then make way.
+    /// Runs a write of a turn's text. States that only RAM has may pin evicted files, and then make way.
     pub fn for_turn<T>(&self, mut write: impl FnMut() -> Result<T>) -> Result<T> {
         match write() {
             Err(error)
                 if error.kind == ErrorKind::StorageFull
                     && self.disk.index().totals(None).garbage > 0 =>
             {
-                while self.queue.drop_oldest(Life::Stranded) {}
+                while self.queue.drop_oldest(Life::Stranded) || self.queue.drop_volatile() {}
                 write()
             }
             outcome => outcome,
@@ -99,9 +99,15 @@ impl Cache {
         outcome
     }
 
-    /// Drops copies that have been idle for `timeout`, and tries failed writes again.
+    /// Drops the copies and the volatile states that have been idle for `timeout`, and tries failed writes again.
     pub fn clean(&self, timeout: Duration) {
         self.ram.expire(timeout);
+        let is_idle = |(state, age): &(PinnedState, Duration)| {
+            state.life() == Life::Volatile && *age >= timeout
+        };
+        for _ in self.queue.all().into_iter().filter(is_idle) {
+            self.queue.drop_oldest(Life::Volatile);
+        }
         self.queue.keys(Life::Stranded).into_iter().for_each(|key| self.schedule(key));
     }
 
@@ -117,6 +123,7 @@ impl Cache {
                 self.drop_expendable();
             }
         }
+        self.drop_expendable();
     }
 
     fn drop_expendable(&self) {
@@ -127,6 +134,11 @@ impl Cache {
         {}
         while (queue.count(Life::Stranded) > MAX_WAITING || self.pending_bytes() > budget)
             && queue.drop_oldest(Life::Stranded)
+        {}
+        // What waits for the disk leaves soon, and is no reason to drop anything.
+        while (queue.count(Life::Volatile) > MAX_WAITING
+            || self.is_idle() && self.pending_bytes() > volatile_allowance(budget))
+            && queue.drop_volatile()
         {}
         self.ram.trim();
     }

@@ -69,7 +69,7 @@ impl Replica {
     }
 
     fn look_again(&self, key: Key) -> Result<()> {
-        match self.conversations.find(key)? {
+        match self.conversations.find(key)?.filter(|it| it.id.session().is_none()) {
             Some(conversation) => self.refresh(&conversation),
             None => match self.cache().owned_by(key)? {
                 states if states.is_empty() => Ok(()),

@@ -1,6 +1,8 @@
 //! Where a state's bytes are, as far as this replica goes.
 
 /// ```text
+///   put --> Volatile --saved--> Stored, or is forgotten when RAM is short
+///
 ///   put --> Probe --named--+       +--write failed--> Stranded --RAM is short--> (forgotten)
 ///                          v       |                     |
 ///   put ----------------> Queued --+ <------retried------+
@@ -22,6 +24,8 @@ pub enum Life {
     Queued,
     /// In RAM after its write failed, so it lasts only while RAM has room.
     Stranded,
+    /// In RAM for as long as that has room, and written only if it is saved.
+    Volatile,
     /// Its text and its pieces are on disk.
     Stored,
     /// Its messages and tokens remain, but not its pieces.

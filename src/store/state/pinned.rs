@@ -112,6 +112,10 @@ impl PinnedState {
         self.owner.as_ref().map(|owner| self.0.scope.conversation(owner))
     }
 
+    pub(in crate::store) fn parent_key(&self) -> Option<Key> {
+        self.parent.map(|parent| self.0.scope.state(parent))
+    }
+
     /// The keys of its pieces, in their order. None if it is text only.
     pub(in crate::store) fn piece_keys(&self) -> &[Key] {
         self.0.pieces.as_ref().map_or(&[], Pin::keys)

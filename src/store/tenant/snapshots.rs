@@ -255,7 +255,9 @@ impl TenantStore {
             states.extend(disk.with_ballast(|| source.erase(&dependant))?);
         }
         states.extend(source.cache().owned_by(target.key)?);
-        source.cache().scrub(states, Ancestors::Go)?;
+        // A session may have begun from the state of another, which lives on.
+        let ancestors = conversation.session().map_or(Ancestors::Go, |_| Ancestors::Stay);
+        source.cache().scrub(states, ancestors)?;
 
         let forks =
             source.relatives(&target, Relative::Fork)?.iter().map(|it| it.id.clone()).collect();

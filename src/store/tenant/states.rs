@@ -21,6 +21,7 @@ impl TenantStore {
         let life = match policy {
             _ if turn.is_some_and(Turn::outlived_a_delete) => Life::Deleted,
             WritePolicy::Never => Life::Deleted,
+            WritePolicy::RamOnly => Life::Volatile,
             WritePolicy::IfNamed => Life::Probe,
             WritePolicy::Behind => Life::Queued,
         };

@@ -8,7 +8,8 @@ use super::output::{
     Echo, EventFields, IncompleteDetails, ItemBody, OutputItem, OutputPart, ResponseError,
     ResponseObject, ResponseUsage, Status, StreamEvent,
 };
-use crate::domain::{FinishReason, Vocabulary};
+use super::toolset::Toolset;
+use crate::domain::{FinishReason, RequestId, Timestamp, Vocabulary};
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::wire::logprobs::Logprob;
 use crate::http::wire::report::Report;
@@ -42,19 +43,18 @@ impl OpenItem {
         }
     }
 
-    fn body(&self, content: Vec<OutputPart>) -> ItemBody {
+    fn body(&self, content: Vec<OutputPart>, tools: &Toolset) -> ItemBody {
         match self.kind.clone() {
             Kind::Reasoning => ItemBody::Reasoning { summary: Vec::new(), content },
             Kind::Message => ItemBody::Message { role: "assistant", content },
-            Kind::Call { id, name } => {
-                ItemBody::FunctionCall { call_id: id, name, arguments: self.text.clone() }
-            }
+            Kind::Call { id, name } => tools.item(id, name, self.text.clone()),
         }
     }
 }
 
 pub struct Assembler {
     response: ResponseObject,
+    tools: Toolset,
     vocabulary: Arc<Vocabulary>,
     open: Option<OpenItem>,
     /// Those of tokens whose text is still held back.
@@ -65,9 +65,11 @@ pub struct Assembler {
 }
 
 impl Assembler {
-    pub fn new(model: &ModelInfo, generation: &Generation, echo: Echo) -> Self {
+    pub fn new(model: &ModelInfo, id: &RequestId, created: Timestamp, echo: Echo) -> Self {
+        let offered = echo.tools.iter().filter_map(|tool| tool.as_object().cloned());
         let mut assembler = Self {
-            response: ResponseObject::new(generation, &model.served_name, echo),
+            tools: Toolset::read(offered.collect()).unwrap_or_default(),
+            response: ResponseObject::new(id, created, &model.served_name, echo),
             vocabulary: model.vocabulary.clone(),
             open: None,
             pending_logprobs: Vec::new(),
@@ -76,8 +78,13 @@ impl Assembler {
             sequence_number: 0,
         };
         assembler.emit_response("response.created");
-        assembler.emit_response("response.in_progress");
+        assembler.keep_alive();
         assembler
+    }
+
+    /// Codex's timer counts only events.
+    pub fn keep_alive(&mut self) {
+        self.emit_response("response.in_progress");
     }
 
     pub fn push(&mut self, event: Event) {
@@ -158,7 +165,11 @@ impl Assembler {
         if !self.is_in(&kind) {
             self.close(Status::Completed);
             let open = OpenItem { kind, text: String::new(), logprobs: Vec::new() };
-            self.emit_item("response.output_item.added", Status::InProgress, open.body(Vec::new()));
+            self.emit_item(
+                "response.output_item.added",
+                Status::InProgress,
+                open.body(Vec::new(), &self.tools),
+            );
             if let part @ Some(_) = open.part() {
                 let fields = EventFields { part, ..self.within(&open) };
                 self.emit("response.content_part.added", fields);
@@ -173,8 +184,10 @@ impl Assembler {
         let logprobs = take(&mut self.pending_logprobs);
         open.text += &text;
         let fields = EventFields { delta: Some(text), ..self.within(&open) };
-        match open.kind {
+        match &open.kind {
             Kind::Reasoning => self.emit("response.reasoning_text.delta", fields),
+            // Its input is a string within the arguments, and is sent once it is whole.
+            Kind::Call { name, .. } if self.tools.is_custom(name) => {}
             Kind::Call { .. } => self.emit("response.function_call_arguments.delta", fields),
             Kind::Message => {
                 open.logprobs.extend_from_slice(&logprobs);
@@ -188,15 +201,24 @@ impl Assembler {
     fn close(&mut self, status: Status) {
         let Some(open) = self.open.take() else { return };
         let (text, fields) = (Some(open.text.clone()), self.within(&open));
-        match &open.kind {
-            Kind::Reasoning => {
+        let body = open.body(Vec::from_iter(open.part()), &self.tools);
+        match &body {
+            ItemBody::Reasoning { .. } => {
                 self.emit("response.reasoning_text.done", EventFields { text, ..fields })
             }
-            Kind::Message => {
+            ItemBody::Message { .. } | ItemBody::FunctionCallOutput { .. } => {
                 let fields = EventFields { text, logprobs: Some(open.logprobs.clone()), ..fields };
                 self.emit("response.output_text.done", fields);
             }
-            Kind::Call { name, .. } => {
+            ItemBody::CustomToolCall { input, .. } => {
+                let (input, delta) = (Some(input.clone()), Some(input.clone()));
+                self.emit(
+                    "response.custom_tool_call_input.delta",
+                    EventFields { delta, ..self.within(&open) },
+                );
+                self.emit("response.custom_tool_call_input.done", EventFields { input, ..fields });
+            }
+            ItemBody::FunctionCall { name, .. } => {
                 let fields = EventFields { name: Some(name.clone()), arguments: text, ..fields };
                 self.emit("response.function_call_arguments.done", fields);
             }
@@ -204,7 +226,7 @@ impl Assembler {
         if let part @ Some(_) = open.part() {
             self.emit("response.content_part.done", EventFields { part, ..self.within(&open) });
         }
-        let body = open.body(Vec::from_iter(open.part()));
+
         let item = self.emit_item("response.output_item.done", status, body);
         self.response.output.push(item);
     }

@@ -2,19 +2,21 @@
 //! into become one message again, so that an echoed reply renders as it was written.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use super::toolset::{INPUT, Toolset};
 use crate::domain::{Message, Role, ToolCall};
 use crate::http::body::TextOrList;
 use crate::http::error::{ApiError, ApiResult};
 
 use crate::http::wire::check::required;
 use crate::http::wire::messages::{ChatRole, ContentPart, arguments_text, text};
+use crate::http::wire::parts::{arguments, stand_in};
 
 #[derive(Deserialize, ToSchema)]
 pub struct InputItem {
-    /// `message` (the default), `reasoning`, `function_call`, `function_call_output` or `item_reference`.
+    /// `message` (the default), `reasoning`, `function_call`, `custom_tool_call`, either's `_output`, or `item_reference`.
     r#type: Option<String>,
     /// For a reference, the stored item that it stands for.
     id: Option<String>,
@@ -22,8 +24,12 @@ pub struct InputItem {
     content: Option<TextOrList<ContentPart>>,
     call_id: Option<String>,
     name: Option<String>,
+    namespace: Option<String>,
     arguments: Option<Value>,
-    output: Option<TextOrList<ContentPart>>,
+    /// What a custom tool was called with.
+    input: Option<String>,
+    /// Text, or parts. A stand-in takes the place of a part that is not text.
+    output: Option<Value>,
 }
 
 impl InputItem {
@@ -35,15 +41,20 @@ impl InputItem {
 }
 
 /// `name` is the field that holds the items, in which no reference is left.
-pub fn messages(name: &str, items: Vec<InputItem>) -> ApiResult<Vec<Message>> {
+pub fn messages(name: &str, items: Vec<InputItem>, tools: &Toolset) -> ApiResult<Vec<Message>> {
     let mut messages = Vec::new();
     for (at, item) in items.into_iter().enumerate() {
-        add(&mut messages, &format!("{name}[{at}]"), item)?;
+        add(&mut messages, &format!("{name}[{at}]"), item, tools)?;
     }
     Ok(messages)
 }
 
-fn add(messages: &mut Vec<Message>, place: &str, item: InputItem) -> ApiResult<()> {
+fn add(
+    messages: &mut Vec<Message>,
+    place: &str,
+    item: InputItem,
+    tools: &Toolset,
+) -> ApiResult<()> {
     let field = |name: &str| format!("{place}.{name}");
     let text_of = |name: &str, content| text(&field(name), required(&field(name), content)?);
     match item.r#type.as_deref().unwrap_or("message") {
@@ -60,15 +71,25 @@ fn add(messages: &mut Vec<Message>, place: &str, item: InputItem) -> ApiResult<(
         "reasoning" => {
             reply(messages, |_| false).reasoning = Some(text_of("content", item.content)?)
         }
-        "function_call" => reply(messages, |_| true).tool_calls.push(ToolCall {
-            id: required(&field("call_id"), item.call_id)?,
-            name: required(&field("name"), item.name)?,
-            arguments: arguments_text(item.arguments),
-        }),
-        "function_call_output" => messages.push(Message {
+        kind @ ("function_call" | "custom_tool_call") => {
+            reply(messages, |_| true).tool_calls.push(ToolCall {
+                id: required(&field("call_id"), item.call_id)?,
+                name: tools.shown_name(item.namespace, required(&field("name"), item.name)?),
+                arguments: match kind {
+                    "function_call" => arguments_text(item.arguments),
+                    _ => arguments(&json!({INPUT: required(&field("input"), item.input)?})),
+                },
+            })
+        }
+        "function_call_output" | "custom_tool_call_output" => messages.push(Message {
             tool_call_id: Some(required(&field("call_id"), item.call_id)?),
-            ..Message::new(Role::Tool, text_of("output", item.output)?)
+            ..Message::new(Role::Tool, result_text(required(&field("output"), item.output)?))
         }),
+        // What another server's hosted tools did is in the messages that follow.
+        "web_search_call"
+        | "file_search_call"
+        | "code_interpreter_call"
+        | "image_generation_call" => {}
         "item_reference" => return Err(ApiError::invalid(&field("id"), "this field is required")),
         kind => {
             let way_out =
@@ -77,6 +98,19 @@ fn add(messages: &mut Vec<Message>, place: &str, item: InputItem) -> ApiResult<(
         }
     }
     Ok(())
+}
+
+fn result_text(output: Value) -> String {
+    let part = |part: &Value| {
+        part["text"]
+            .as_str()
+            .map_or_else(|| stand_in(part["type"].as_str().unwrap_or("part")), str::to_owned)
+    };
+    match output {
+        Value::String(text) => text,
+        Value::Array(parts) => Vec::from_iter(parts.iter().map(part)).join("\n"),
+        other => other.to_string(),
+    }
 }
 
 /// The assistant's message that the list ends with if it `has_room`, or else a new one.

@@ -12,6 +12,7 @@ use utoipa::ToSchema;
 use super::assembler::Assembler;
 use super::input::{self, InputItem};
 use super::output::{ItemBody, OutputItem, OutputPart, ResponseObject, Status};
+use super::toolset::Toolset;
 use crate::domain::{ErrorKind, Message, RequestId, Role};
 use crate::http::body::FromFields;
 use crate::http::error::{ApiError, ApiResult};
@@ -43,6 +44,7 @@ fn bodies(message: &Message) -> Vec<ItemBody> {
     });
     let calls = message.tool_calls.iter().cloned().map(|call| ItemBody::FunctionCall {
         call_id: call.id,
+        namespace: None,
         name: call.name,
         arguments: call.arguments,
     });
@@ -70,7 +72,7 @@ pub async fn response(
         .transpose()
         .map_err(|_| ApiError::internal())?;
     let assembler =
-        Assembler::new(snapshots.service.model(), &generation, echo.unwrap_or_default());
+        Assembler::new(snapshots.service.model(), id, generation.created, echo.unwrap_or_default());
     Ok((assembler.collect(generation).await?, input))
 }
 
@@ -85,6 +87,7 @@ pub async fn read(
     context: &[OutputItem],
     field: &str,
     mut items: Vec<InputItem>,
+    tools: &Toolset,
 ) -> ApiResult<Vec<Message>> {
     at_most(field, items.len(), limits::MESSAGES, "items")?;
     let (mut bytes, mut known) = (0, HashMap::new());
@@ -103,7 +106,7 @@ pub async fn read(
             *item = InputItem::from_fields(found)?;
         }
     }
-    input::messages(field, items)
+    input::messages(field, items, tools)
 }
 
 #[derive(Deserialize, ToSchema)]

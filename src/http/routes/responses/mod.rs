@@ -6,6 +6,7 @@ mod items;
 pub mod open;
 mod output;
 pub mod stored;
+mod toolset;
 
 use axum::Json;
 
@@ -20,7 +21,8 @@ use self::assembler::Assembler;
 use self::input::InputItem;
 use self::output::{ConversationRef, Echo, ResponseObject, StreamEvent};
 
-use crate::domain::{Chat, ConversationId, Message, Role};
+use self::toolset::Toolset;
+use crate::domain::{Chat, ConversationId, ErrorKind, Message, RequestId, Role, Timestamp};
 use crate::http::auth::Caller;
 use crate::http::body::{Call, TextOrList, TextOrObject, request};
 use crate::http::error::{ApiError, ApiResult};
@@ -29,10 +31,11 @@ use crate::http::sse::{self, Frame};
 use crate::http::wire::check::{ensure, json_at_most, name};
 use crate::http::wire::messages::template_arguments;
 use crate::http::wire::sampling::{FormatKind, SamplingParams, TruncationField};
-use crate::http::wire::tools::{self, ToolChoiceFields};
+use crate::http::wire::tools::ToolChoiceFields;
 use crate::http::wire::turn::TurnFields;
 use crate::http::wire::{logprobs, refused};
 use crate::service::{self, GenerateRequest, History, Input, ResponseOptions, Service, Snapshots};
+use crate::sys::random_bytes;
 
 #[derive(Deserialize, ToSchema)]
 struct ResponseFields {
@@ -44,7 +47,7 @@ struct ResponseFields {
     previous_response_id: Option<String>,
     /// The input follows this conversation, and is added to it with the output.
     conversation: Option<TextOrObject<ConversationRef>>,
-    /// Function tools.
+    /// Of the types `function`, `custom` and `namespace`. Hosted tools are left out.
     #[schema(value_type = Option<Vec<Object>>)]
     tools: Option<Vec<Map<String, Value>>>,
     max_output_tokens: Option<u32>,
@@ -89,6 +92,7 @@ request!(ResponseRequest {
 impl ResponseRequest {
     async fn read(self, service: &Service, caller: Caller) -> ApiResult<(GenerateRequest, Echo)> {
         let own = self.own;
+        let toolset = Toolset::read(own.tools.unwrap_or_default())?;
         let previous = name("previous_response_id", own.previous_response_id)?;
         let conversation = own.conversation.map(|it| match it {
             TextOrObject::Text(id) | TextOrObject::Object(ConversationRef { id }) => id,
@@ -108,7 +112,7 @@ impl ResponseRequest {
                     (true, _, Some(id)) => snapshots.response(id).await?.input,
                     _ => Vec::new(),
                 };
-                items::read(&snapshots, &items::items(&context), "input", given).await?
+                items::read(&snapshots, &items::items(&context), "input", given, &toolset).await?
             }
         };
         let given = !messages.is_empty() || previous.is_some() || conversation.is_some();
@@ -119,7 +123,7 @@ impl ResponseRequest {
         )?;
         let chat = Chat {
             messages,
-            tools: tools::definitions(own.tools.unwrap_or_default())?,
+            tools: toolset.functions,
             template_arguments: template_arguments(
                 own.chat_template_kwargs,
                 own.reasoning.and_then(|r| r.effort),
@@ -143,8 +147,8 @@ impl ResponseRequest {
             ResponseOptions { previous, instructions: own.instructions, ..Default::default() };
         json_at_most("metadata", &own.metadata, limits::FREE_FORM_BYTES)?;
         let defaults = service.model().generation.sampling;
-        let mut echo =
-            Echo::new(&options, &chat, &output, defaults, own.metadata.unwrap_or_default());
+        let mut echo = Echo::new(&options, &output, defaults, own.metadata.unwrap_or_default());
+        (echo.tools, echo.omitted_tools) = (toolset.offered, toolset.omitted);
         let mut request = self.turn.request(caller, Input::Chat(chat), output)?;
         if request.rid.is_some() {
             return Err(ApiError::refused(
@@ -186,16 +190,26 @@ pub async fn create(
     State(service): State<Service>,
     Call(caller, body): Call<ResponseRequest>,
 ) -> ApiResult<Response> {
-    let streamed = body.own.stream == Some(true);
+    let (streamed, is_codex) = (body.own.stream == Some(true), caller.is_codex);
     let (request, echo) = body.read(&service, caller).await?;
-    let generation = service::generate(&service, request).await?;
-    let mut assembler = Assembler::new(service.model(), &generation, echo);
+    let generation = match service::generate(&service, request).await {
+        // Codex knows an overflow only as a response that failed.
+        Err(error) if streamed && is_codex && error.kind == ErrorKind::ContextLengthExceeded => {
+            let id = RequestId::from_random("resp_", random_bytes());
+            let mut assembler = Assembler::new(service.model(), &id, Timestamp::now(), echo);
+            assembler.fail(error.into());
+            return Ok(sse::all(frames(assembler.take_events())));
+        }
+        generation => generation?,
+    };
+    let mut assembler = Assembler::new(service.model(), &generation.rid, generation.created, echo);
     if streamed {
         let opening = frames(assembler.take_events());
         return Ok(sse::events(generation, opening, move |event| {
             match event {
-                Ok(event) => assembler.push(event),
-                Err(error) => assembler.fail(error),
+                None => assembler.keep_alive(),
+                Some(Ok(event)) => assembler.push(event),
+                Some(Err(error)) => assembler.fail(error),
             }
             frames(assembler.take_events())
         }));

@@ -13,6 +13,7 @@ use super::input::{self, InputItem};
 use super::items::{self, ItemPage, ItemQuery};
 use super::output::OutputItem;
 use super::stored::ResponseDeleted;
+use super::toolset::Toolset;
 use crate::domain::{ConversationId, ErrorKind, MAX_METADATA_BYTES};
 use crate::http::body::{Call, FromFields, request};
 use crate::http::error::ApiResult;
@@ -72,8 +73,14 @@ pub async fn create(
     Call(caller, body): Call<OpenRequest>,
 ) -> ApiResult<Response> {
     once(&service, caller, async |snapshots| {
-        let messages =
-            items::read(&snapshots, &[], "items", body.items.items.unwrap_or_default()).await?;
+        let messages = items::read(
+            &snapshots,
+            &[],
+            "items",
+            body.items.items.unwrap_or_default(),
+            &Toolset::default(),
+        )
+        .await?;
         Ok(ConversationObject::from(
             snapshots.open_conversation(body.metadata.json()?, messages).await?,
         ))
@@ -164,9 +171,11 @@ pub async fn add_items(
         let (open, given) = (snapshots.conversation(id).await?, required("items", body.items)?);
         ensure(!given.is_empty(), "items", "the list is empty")?;
         let before = items::items(&open.messages);
-        let messages =
-            [open.messages.clone(), items::read(&snapshots, &before, "items", given).await?]
-                .concat();
+        let messages = [
+            open.messages.clone(),
+            items::read(&snapshots, &before, "items", given, &Toolset::default()).await?,
+        ]
+        .concat();
         let added = items::items(&messages).split_off(before.len());
         snapshots.set_messages(turn, open.id, messages).await?;
         Ok(ItemPage::of(added, false))
@@ -184,7 +193,9 @@ async fn position(snapshots: &Snapshots, all: &[OutputItem], id: &str) -> ApiRes
     let index = response.output.iter().position(|it| it.id == id).ok_or_else(absent)?;
     let text = |item: &OutputItem| {
         let body = json!(item.body);
-        json!([body["type"], body["role"], body["content"][0]["text"], body["call_id"]])
+        // A stored call does not say that it was a custom tool's.
+        let kind = body["type"].as_str().map(|it| it.replace("custom_tool", "function"));
+        json!([kind, body["role"], body["content"][0]["text"], body["call_id"]])
     };
     // The conversation begins with what is left of the items before this one.
     let mut at = 0;
@@ -231,7 +242,9 @@ pub async fn delete_item(
         let mut all = items::items(&open.messages);
         all.remove(position(&snapshots, &all, &item).await?);
         let rest = Vec::<InputItem>::from_fields(&json!(all))?;
-        snapshots.set_messages(turn, id, input::messages("items", rest)?).await?;
+        snapshots
+            .set_messages(turn, id, input::messages("items", rest, &Toolset::default())?)
+            .await?;
         Ok(ConversationObject::from(open))
     })
     .await

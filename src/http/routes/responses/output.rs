@@ -4,13 +4,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::domain::{Chat, Sampling};
+use crate::domain::{RequestId, Sampling, Timestamp};
 use crate::http::wire::envelope::unix_seconds;
 use crate::http::wire::logprobs::Logprob;
 use crate::http::wire::report::Report;
 use crate::http::wire::sampling::Truncation;
 use crate::prompt::{OutputFormat, ToolChoice};
-use crate::service::{Completion, Generation, Output, ResponseOptions};
+use crate::service::{Completion, Output, ResponseOptions};
 
 #[derive(Clone, Copy, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -40,11 +40,11 @@ pub struct ResponseObject {
 }
 
 impl ResponseObject {
-    pub fn new(generation: &Generation, model: &str, echo: Echo) -> Self {
+    pub fn new(id: &RequestId, created: Timestamp, model: &str, echo: Echo) -> Self {
         Self {
-            id: generation.rid.to_string(),
+            id: id.to_string(),
             object: "response",
-            created_at: unix_seconds(generation.created),
+            created_at: unix_seconds(created),
             model: model.to_owned(),
             status: Status::InProgress,
             output: Vec::new(),
@@ -65,7 +65,11 @@ pub struct Echo {
     max_output_tokens: Option<u32>,
     temperature: f32,
     top_p: f32,
-    tools: Vec<Value>,
+    pub tools: Vec<Value>,
+    /// The types of the hosted tools, which the model was not offered.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    pub omitted_tools: Vec<String>,
     tool_choice: Value,
     parallel_tool_calls: bool,
     text: Value,
@@ -83,30 +87,18 @@ pub struct ConversationRef {
 
 impl Default for Echo {
     fn default() -> Self {
-        Self::new(
-            &ResponseOptions::default(),
-            &Chat::default(),
-            &Output::default(),
-            Sampling::default(),
-            Map::new(),
-        )
+        Self::new(&ResponseOptions::default(), &Output::default(), Sampling::default(), Map::new())
     }
 }
 
 impl Echo {
     pub fn new(
         options: &ResponseOptions,
-        chat: &Chat,
         output: &Output,
         defaults: Sampling,
         metadata: Map<String, Value>,
     ) -> Self {
         let sampling = output.sampling.over(defaults);
-        let flat = |tool: &Value| {
-            let mut function = tool["function"].clone();
-            function["type"] = "function".into();
-            function
-        };
         let format = match &output.format {
             OutputFormat::Text => json!({"type": "text"}),
             OutputFormat::JsonObject => json!({"type": "json_object"}),
@@ -120,7 +112,8 @@ impl Echo {
             max_output_tokens: output.max_tokens,
             temperature: sampling.temperature,
             top_p: sampling.top_p,
-            tools: chat.tools.iter().map(flat).collect(),
+            tools: Vec::new(),
+            omitted_tools: Vec::new(),
             tool_choice: match &output.tool_choice {
                 ToolChoice::Auto => "auto".into(),
                 ToolChoice::None => "none".into(),
@@ -197,10 +190,32 @@ pub struct OutputItem {
 #[derive(Clone, Serialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ItemBody {
-    Reasoning { summary: Vec<Value>, content: Vec<OutputPart> },
-    Message { role: &'static str, content: Vec<OutputPart> },
-    FunctionCall { call_id: String, name: String, arguments: String },
-    FunctionCallOutput { call_id: String, output: String },
+    Reasoning {
+        summary: Vec<Value>,
+        content: Vec<OutputPart>,
+    },
+    Message {
+        role: &'static str,
+        content: Vec<OutputPart>,
+    },
+    FunctionCall {
+        call_id: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        namespace: Option<String>,
+        name: String,
+        arguments: String,
+    },
+    CustomToolCall {
+        call_id: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        namespace: Option<String>,
+        name: String,
+        input: String,
+    },
+    FunctionCallOutput {
+        call_id: String,
+        output: String,
+    },
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -246,4 +261,6 @@ pub struct EventFields {
     pub name: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub arguments: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input: Option<String>,
 }

@@ -38,6 +38,7 @@ fn planned(words: &str) -> Result<String> {
         fingerprint: &served.fingerprint,
         default_sampling: Default::default(),
         single_user: is("single_user"),
+        unstored_state: UnstoredState::Ram,
         rebuild_by_default: false,
         has_store: !is("storeless"),
         head: is("known").then(|| state.clone()),

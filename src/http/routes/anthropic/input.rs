@@ -1,0 +1,204 @@
+//! Anthropic's messages and tools as a chat. The blocks that one reply was split into become one
+//! message again, so that an echoed reply renders as it was written.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::domain::{Message, Role, ToolCall};
+use crate::http::body::TextOrList;
+use crate::http::error::{ApiError, ApiResult};
+use crate::http::limits;
+use crate::http::wire::check::{at_most, ensure, required};
+use crate::http::wire::messages::ChatRole;
+use crate::http::wire::parts::{arguments, stand_in};
+use crate::http::wire::tools::definitions;
+use crate::prompt::ToolChoice;
+use crate::service::Output;
+
+/// Claude Code begins its system prompt with such a line. It differs between sessions, and would
+/// keep them from sharing anything.
+const BILLING: &str = "x-anthropic-billing-header:";
+
+#[derive(Deserialize, ToSchema)]
+pub struct InputMessage {
+    /// A `system` message stays where it is.
+    role: ChatRole,
+    content: TextOrList<InputBlock>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct InputBlock {
+    /// `text`, `thinking`, `tool_use` or `tool_result`.
+    r#type: String,
+    text: Option<String>,
+    thinking: Option<String>,
+    id: Option<String>,
+    name: Option<String>,
+    input: Option<Value>,
+    tool_use_id: Option<String>,
+    /// A result's text, or its blocks.
+    content: Option<Value>,
+    is_error: Option<bool>,
+}
+
+/// A block of a system prompt or of a result. Only text is understood.
+#[derive(Deserialize, ToSchema)]
+pub struct ResultBlock {
+    r#type: String,
+    text: Option<String>,
+}
+
+fn texts(content: TextOrList<ResultBlock>) -> Vec<String> {
+    match content {
+        TextOrList::Text(text) => vec![text],
+        TextOrList::List(blocks) => {
+            blocks.into_iter().map(|it| it.text.unwrap_or_else(|| stand_in(&it.r#type))).collect()
+        }
+    }
+}
+
+pub fn messages(
+    system: Option<TextOrList<ResultBlock>>,
+    given: Vec<InputMessage>,
+) -> ApiResult<Vec<Message>> {
+    ensure(!given.is_empty(), "messages", "the list is empty; send at least one message")?;
+    let without_billing = |text: &String| match text.strip_prefix(BILLING) {
+        Some(rest) => rest.split_once('\n').map(|(_, rest)| rest.trim_start().to_owned()),
+        None => Some(text.clone()),
+    };
+    let system: Vec<_> = system
+        .map_or(Vec::new(), texts)
+        .iter()
+        .filter_map(without_billing)
+        .filter(|it| !it.is_empty())
+        .collect();
+    let mut messages =
+        Vec::from_iter((!system.is_empty()).then(|| Message::new(Role::System, system.join("\n"))));
+    let answered = given.iter().rposition(|it| Role::from(it.role) == Role::Assistant).unwrap_or(0);
+    for (at, InputMessage { role, content }) in given.into_iter().enumerate() {
+        match content {
+            TextOrList::Text(text) => messages.push(Message::new(role.into(), text)),
+            TextOrList::List(blocks) => add(
+                &mut messages,
+                &format!("messages[{at}].content"),
+                role.into(),
+                blocks,
+                at < answered,
+            )?,
+        }
+    }
+    at_most("messages", messages.len(), limits::MESSAGES, "messages and results")?;
+    Ok(messages)
+}
+
+/// Each result is a message of its own. What cannot be read is refused unless it `is_history`, which
+/// the client could not mend.
+fn add(
+    messages: &mut Vec<Message>,
+    place: &str,
+    role: Role,
+    blocks: Vec<InputBlock>,
+    is_history: bool,
+) -> ApiResult<()> {
+    let (mut own, mut parts, before) = (Message::new(role, ""), Vec::new(), messages.len());
+    for (at, block) in blocks.into_iter().enumerate() {
+        let field = |name: &str| format!("{place}[{at}].{name}");
+        match (block.r#type.as_str(), role) {
+            ("text", _) => parts.push(required(&field("text"), block.text)?),
+            ("thinking", Role::Assistant) => {
+                if let Some(text) = block.thinking.filter(|it| !it.is_empty()) {
+                    own.reasoning.get_or_insert_default().push_str(&text);
+                }
+            }
+            ("tool_use", Role::Assistant) => own.tool_calls.push(ToolCall {
+                id: required(&field("id"), block.id)?,
+                name: required(&field("name"), block.name)?,
+                arguments: arguments(&block.input.unwrap_or_else(|| Map::new().into())),
+            }),
+            ("tool_result", Role::User) => {
+                let content = block.content.map(serde_json::from_value).transpose();
+                let content =
+                    content.map_err(|error| ApiError::invalid(&field("content"), error))?;
+                let failed = if block.is_error == Some(true) { "Error: " } else { "" };
+                let text = format!("{failed}{}", content.map_or(Vec::new(), texts).join("\n"));
+                let tool_call_id = Some(required(&field("tool_use_id"), block.tool_use_id)?);
+                messages.push(Message { tool_call_id, ..Message::new(Role::Tool, text) });
+            }
+            // Another server's hidden reasoning, or the work of its own tools.
+            (_, Role::Assistant) => {}
+            (kind, _) if is_history => parts.push(stand_in(kind)),
+            (kind, _) => {
+                return Err(ApiError::refused(
+                    &field("type"),
+                    format_args!("send text, not `{kind:.40}`"),
+                ));
+            }
+        }
+    }
+    if !parts.is_empty() || messages.len() == before {
+        own.content = parts.join(if role == Role::Assistant { "" } else { "\n" });
+        messages.push(own);
+    }
+    Ok(())
+}
+
+/// The tools in the chat API's shape, and the types of those that were left out.
+pub fn tools(given: Vec<Map<String, Value>>) -> ApiResult<(Vec<Value>, Vec<String>)> {
+    at_most("tools", given.len(), limits::TOOLS, "tools")?;
+    let (mut functions, mut omitted) = (Vec::new(), Vec::new());
+    for mut tool in given {
+        match tool.get("type").and_then(Value::as_str) {
+            Some(kind) if kind != "custom" && !tool.contains_key("input_schema") => {
+                omitted.push(format!("{kind:.64}"))
+            }
+            _ => {
+                let names = [
+                    ("name", "name"),
+                    ("description", "description"),
+                    ("parameters", "input_schema"),
+                    ("strict", "strict"),
+                ];
+                let fields = names
+                    .into_iter()
+                    .filter_map(|(ours, theirs)| Some((ours.to_owned(), tool.remove(theirs)?)));
+                functions.push(fields.collect());
+            }
+        }
+    }
+    Ok((definitions(functions)?, omitted))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct ToolChoiceParam {
+    /// `auto`, `none`, `any` or `tool`. The last two give one call that fits its schema.
+    r#type: String,
+    name: Option<String>,
+    disable_parallel_tool_use: Option<bool>,
+}
+
+impl ToolChoiceParam {
+    pub fn apply(self, tools: &[Value], output: &mut Output) -> ApiResult<()> {
+        let has = |name: &String| tools.iter().any(|tool| tool["function"]["name"] == *name);
+        output.one_call = self.disable_parallel_tool_use == Some(true);
+        output.tool_choice = match (self.r#type.as_str(), self.name) {
+            ("auto", _) => ToolChoice::Auto,
+            ("none", _) => ToolChoice::None,
+            ("any", _) if !tools.is_empty() => ToolChoice::Required,
+            ("tool", Some(name)) if has(&name) => ToolChoice::Named(name),
+            ("any" | "tool", _) => {
+                return Err(ApiError::invalid(
+                    "tool_choice",
+                    "`tools` has no such tool with an `input_schema`",
+                ));
+            }
+            _ => {
+                return Err(ApiError::invalid(
+                    "tool_choice.type",
+                    "expected `auto`, `none`, `any` or `tool`",
+                ));
+            }
+        };
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! Anthropic's Messages API.
+
+mod input;
+mod output;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+pub use self::input::{InputBlock, ResultBlock};
+use self::input::{InputMessage, ToolChoiceParam};
+use self::output::{MessageEvent, MessageObject, Writer};
+use crate::domain::{Chat, RequestId};
+use crate::http::auth::Caller;
+use crate::http::body::{Call, TextOrList, request};
+use crate::http::error::{AnthropicFailure, ApiResult};
+use crate::http::sse;
+use crate::http::wire::check::required;
+use crate::http::wire::messages::template_arguments;
+use crate::http::wire::refused;
+use crate::http::wire::sampling::{FormatKind, SamplingParams, TruncationField, stop_strings};
+use crate::http::wire::turn::TurnFields;
+use crate::service::{self, Event, GenerateRequest, Input, Service};
+use crate::sys::random_bytes;
+
+#[derive(Deserialize, ToSchema)]
+struct MessageFields {
+    /// If the last is an assistant's, the reply goes on from it.
+    messages: Option<Vec<InputMessage>>,
+    system: Option<TextOrList<ResultBlock>>,
+    /// Those without an `input_schema` run on Anthropic's servers, and are left out.
+    #[schema(value_type = Option<Vec<Object>>)]
+    tools: Option<Vec<Map<String, Value>>>,
+    tool_choice: Option<ToolChoiceParam>,
+    stop_sequences: Option<Vec<String>>,
+    thinking: Option<Thinking>,
+    output_config: Option<OutputConfig>,
+    /// Further variables for the chat template.
+    #[schema(value_type = Option<Object>)]
+    chat_template_kwargs: Option<Map<String, Value>>,
+    /// Answer with server-sent events.
+    stream: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct Thinking {
+    /// `enabled` and `disabled` set the template's `enable_thinking`. `adaptive` leaves it to the model.
+    r#type: String,
+    /// Passed to the template as `thinking_budget`, and not enforced.
+    budget_tokens: Option<u32>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+struct OutputConfig {
+    /// Passed to the template as `reasoning_effort`.
+    effort: Option<String>,
+    format: Option<OutputSchema>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct OutputSchema {
+    r#type: FormatKind,
+    schema: Option<Value>,
+}
+
+request!(MessageRequest {
+    own: MessageFields,
+    sampling: SamplingParams,
+    truncation: TruncationField,
+    turn: TurnFields,
+} refusing refused::GENERATION, refused::NEW_REPLY, refused::ONE_CHOICE, refused::MESSAGES);
+
+impl MessageRequest {
+    /// Gives the kinds of tool that were left out, too.
+    fn read(self, caller: Caller) -> ApiResult<(GenerateRequest, Vec<String>)> {
+        let (own, mut output) = (self.own, self.sampling.output()?);
+        let config = own.output_config.unwrap_or_default();
+        let (tools, omitted) = input::tools(own.tools.unwrap_or_default())?;
+        let mut chat = Chat {
+            messages: input::messages(own.system, required("messages", own.messages)?)?,
+            tools,
+            template_arguments: template_arguments(own.chat_template_kwargs, config.effort)?,
+        };
+        if let Some(Thinking { r#type, budget_tokens }) = own.thinking {
+            let switch =
+                (r#type != "adaptive").then(|| ("enable_thinking", (r#type != "disabled").into()));
+            for (name, value) in
+                switch.into_iter().chain(budget_tokens.map(|it| ("thinking_budget", it.into())))
+            {
+                chat.template_arguments.entry(name).or_insert(value);
+            }
+        }
+        if let Some(choice) = own.tool_choice {
+            choice.apply(&chat.tools, &mut output)?;
+        }
+        if let Some(format) = config.format {
+            output.format = format.r#type.with("output_config.format.schema", format.schema)?;
+        }
+        output.stop = stop_strings(
+            "stop_sequences",
+            [output.stop, own.stop_sequences.unwrap_or_default()].concat(),
+        )?;
+        output.truncate = self.truncation.is_auto();
+        output.continues_reply = output.max_tokens != Some(0);
+        Ok((self.turn.request(caller, Input::Chat(chat), output)?, omitted))
+    }
+}
+
+/// Create a message
+///
+/// Starts from the longest stored state that fits the prompt. `model` is not checked.
+#[utoipa::path(
+    post, path = "/v1/messages", tag = "Generation",
+    request_body(content = MessageRequest, example = json!({
+        "messages": [{"role": "user", "content": "My name is Ada."}], "max_tokens": 16
+    })),
+    responses((status = 200, description = "The message; with `stream`, the events that build it.", content(
+        (MessageObject = "application/json"),
+        (MessageEvent = "text/event-stream")
+    )))
+)]
+pub async fn create(
+    State(service): State<Service>,
+    Call(caller, body): Call<MessageRequest>,
+) -> ApiResult<Response> {
+    let streamed = body.own.stream == Some(true);
+    let (mut request, omitted) = body.read(caller)?;
+    request.rid.get_or_insert_with(|| RequestId::from_random("msg_", random_bytes()));
+    let mut generation = service::generate(&service, request).await?;
+    let (mut writer, start) = Writer::new(service.model(), &generation, omitted);
+    if streamed {
+        let frames = |events: Vec<MessageEvent>| {
+            events.iter().map(|it| sse::named_frame(it.into(), it)).collect()
+        };
+        return Ok(sse::events(generation, frames(vec![start]), move |event| match event {
+            None => frames(vec![MessageEvent::Ping]),
+            Some(Ok(event)) => frames(writer.push(event)),
+            Some(Err(error)) => vec![sse::named_frame("error", &AnthropicFailure::from(error))],
+        }));
+    }
+    loop {
+        let event = generation.next().await?;
+        let is_last = matches!(event, Event::Done(_));
+        writer.push(event);
+        if is_last {
+            return Ok(Json(writer.message).into_response());
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct TokenCount {
+    input_tokens: usize,
+}
+
+/// Count a message's input tokens
+///
+/// It takes the fields of a message, and generates and stores nothing.
+#[utoipa::path(
+    post, path = "/v1/messages/count_tokens", tag = "Generation",
+    request_body(content = MessageRequest, example = json!({"messages": [{"role": "user", "content": "Hello"}]})),
+    responses((status = 200, description = "The count.", body = TokenCount))
+)]
+pub async fn count_tokens(
+    State(service): State<Service>,
+    Call(caller, body): Call<MessageRequest>,
+) -> ApiResult<Json<TokenCount>> {
+    let input_tokens = service::count_tokens(&service, body.read(caller)?.0).await?;
+    Ok(Json(TokenCount { input_tokens }))
+}

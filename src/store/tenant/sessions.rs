@@ -1,0 +1,122 @@
+//! Sessions. One is only the owner of some cached states, and lasts for as long as any of them does.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::TenantStore;
+use crate::domain::{ConversationId, ErrorKind, Result, SessionId, State, Timestamp};
+use crate::store::cache::Ancestors;
+use crate::store::conversations::Arrival;
+use crate::store::format::{Key, Manifest};
+use crate::store::policy::eviction::recent_ends;
+use crate::store::state::PinnedState;
+
+/// A request's part in a session, from its arrival.
+pub struct Session {
+    owner: ConversationId,
+    arrival: Arrival,
+}
+
+impl Session {
+    pub fn owner(&self) -> &ConversationId {
+        &self.owner
+    }
+}
+
+pub struct SessionSummary {
+    pub id: SessionId,
+    /// Its longest recent state.
+    pub main: Arc<State>,
+    pub states: usize,
+    pub used: Timestamp,
+}
+
+/// One owner's states with their parents, oldest first, and their last use.
+type Owned = (Vec<(Key, Option<Key>)>, Timestamp);
+
+impl TenantStore {
+    /// This does not block.
+    pub fn join(&self, id: &SessionId) -> Session {
+        let owner = ConversationId::of_session(id);
+        Session { arrival: self.arrive(&owner), owner }
+    }
+
+    /// Deletes a new state of a session that was deleted while the state was computed.
+    pub fn drop_if_ended(&self, session: &Session, state: &PinnedState) -> Result<()> {
+        if session.arrival.redeem().is_ok() || state.owner.as_ref() != Some(&session.owner) {
+            return Ok(());
+        }
+        let _open = self.disk().enter()?;
+        self.source.cache().scrub(vec![state.key()], Ancestors::Stay)
+    }
+
+    /// Those that were used last, newest first.
+    pub fn sessions(&self, limit: usize) -> Result<Vec<SessionSummary>> {
+        let _open = self.disk().enter()?;
+        let mut all = self.owned(None)?;
+        all.sort_by_key(|(_, used)| Reverse(*used));
+        Ok(all.into_iter().filter_map(|it| self.summary(it)).take(limit).collect())
+    }
+
+    /// A session's longest recent state.
+    pub fn session_state(&self, id: &SessionId) -> Result<PinnedState> {
+        let owned = self.disk().enter().and_then(|_open| self.owned(Some(id)))?;
+        let summary = owned.into_iter().find_map(|it| self.summary(it)).ok_or_else(|| {
+            let id = id.as_str();
+            ErrorKind::NotFound.because(format!("this replica has no state of a session {id:?}"))
+        })?;
+        self.pin(summary.main.id)
+    }
+
+    /// Removes its states that are not saved, and its stored responses. Says whether it had any.
+    pub fn delete_session(&self, id: &SessionId) -> Result<bool> {
+        let owned = self.disk().enter().and_then(|_open| self.owned(Some(id)))?;
+        self.delete_conversation(&ConversationId::of_session(id)).map(|_| !owned.is_empty())
+    }
+
+    fn owned(&self, id: Option<&SessionId>) -> Result<Vec<Owned>> {
+        let wanted = id.map(|id| self.scope.conversation(&ConversationId::of_session(id)));
+        let (mut unwritten, now) = (self.source.cache().unwritten(), self.disk().now());
+        unwritten.retain(|(it, _)| {
+            it.scope().tenant == self.scope.tenant
+                && wanted.is_none_or(|key| it.owner_key() == Some(key))
+        });
+        unwritten.sort_by_key(|(_, age)| Reverse(*age));
+        let rows = self.disk().index().of_sessions(self.scope.tenant, wanted)?;
+        let stored = rows.iter().map(|it| (it.owner, it.key, it.parent, it.used));
+        let in_ram = unwritten
+            .iter()
+            .map(|(it, age)| (it.owner_key(), it.key(), it.parent_key(), now.before(*age)));
+        let mut owners = HashMap::<_, Owned>::new();
+        for (owner, key, parent, used) in stored.chain(in_ram) {
+            let (states, last) = owners.entry(owner).or_insert((Vec::new(), used));
+            states.retain(|it| it.0 != key);
+            states.push((key, parent));
+            *last = used.max(*last);
+        }
+        // States that were saved outlive their session's delete, and do not keep it listed.
+        let saved: HashSet<_> =
+            rows.iter().filter(|it| it.names.kept > 0).map(|it| it.key).collect();
+        Ok(owners
+            .into_values()
+            .filter(|(states, _)| !states.iter().all(|it| saved.contains(&it.0)))
+            .collect())
+    }
+
+    /// Nothing, for another kind of owner. Reading here is no use of a state.
+    fn summary(&self, (states, used): Owned) -> Option<SessionSummary> {
+        let disk = self.disk();
+        let from_disk = |key| Some(Manifest::read(key, &|key| disk.read_text(key)).ok()?.0.into());
+        let recent = recent_ends(&states)
+            .into_iter()
+            .filter_map(|key| disk.in_use().text(key).or_else(|| from_disk(key)));
+        let main = recent.min_by_key(|it| Reverse(it.transcript.tokens.len()))?;
+        Some(SessionSummary {
+            id: main.owner.as_ref()?.session()?,
+            main,
+            states: states.len(),
+            used,
+        })
+    }
+}
