@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from . import crowds, durability, fleet, growth, turns
+from . import checkpoints, crowds, durability, fleet, growth, turns
 from .durability import compared
 from .lab import Lab, Samples
 
@@ -77,11 +77,12 @@ PRINTED: dict[str, Callable[[Lab], Results]] = {
     "hybrid-save": hybrid_save,
     "long": lambda lab: iter([("long", durability.long_conversation(lab, 2000, rounds=21))]),
     "idle": lambda lab: iter([("idle", durability.crowded_disk(lab, clients=60, follow_ups=5))]),
+    "checkpoints": lambda lab: iter([("checkpoints", checkpoints.cold_prefill(lab, 16_000, 2))]),
 }
 
 FOR_THE_PAGE = [*SHARED, *ALONE]
 NAMES = [*FOR_THE_PAGE, *PRINTED]
-WITHOUT_LLAMA_SERVER = {"baseline", "long", "idle"}
+WITHOUT_LLAMA_SERVER = {"baseline", "long", "idle", "checkpoints"}
 
 
 def run(lab: Lab, wanted: list[str]) -> Results:

@@ -71,7 +71,8 @@ fn commands() -> impl Iterator<Item = Command> {
         Job { start, tokens: vec![1; 4], checkpoints: vec![3], goal, capture: true }.into(),
         Memory::Weights.into(),
     ];
-    let signals = [Signal::Abort, Signal::Capture, Signal::Proceed].map(|make| make(CallId(1)));
+    let signals =
+        [Signal::Abort, |id| Signal::Capture(id, 9), Signal::Proceed].map(|make| make(CallId(1)));
     let signals = signals.into_iter().chain([Signal::Freeze(true)]).map(Command::Signal);
     signals.chain([Command::Ping]).chain(calls.map(|call| Command::Call(CallId(1), call)))
 }

@@ -205,7 +205,9 @@ impl Sequence {
 
     /// Takes a checkpoint if the slot has just reached a position for one, and rewinds if it has gone too far.
     pub fn settle(&mut self, slots: &mut Slots<'_>) -> anyhow::Result<()> {
-        if self.checkpoint_positions.get(self.checkpoints.len()) == Some(&self.evaluated) {
+        if self.capture
+            && self.checkpoint_positions.get(self.checkpoints.len()) == Some(&self.evaluated)
+        {
             self.checkpoints
                 .push((self.evaluated, slots.checkpoint(self.slot, self.checkpoints.len())?));
         }

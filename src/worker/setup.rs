@@ -33,7 +33,9 @@ pub struct Runtime {
 pub struct Room {
     pub whole: usize,
     pub checkpoint: usize,
-    /// How many a job may take.
+    /// What each token adds to `whole`.
+    token: usize,
+    /// How many checkpoints a job may take.
     checkpoints: usize,
 }
 
@@ -96,10 +98,8 @@ fn default_context(model: &Arc<Model>, config: &EngineConfig) -> anyhow::Result<
     const SMALL: u32 = 256;
     let mut small =
         Context::new(model.clone(), &EngineConfig { slots: 1, ..config.clone() }, SMALL, &BEAT)?;
-    let mut size =
-        |length| measure(&mut small, model, 1, length).map(|(_, room)| room.whole as u64);
     let token_bytes =
-        (size(2 * SMALL)? - size(SMALL)?) / u64::from(SMALL) * u64::from(config.slots);
+        measure(&mut small, model, 1, SMALL)?.1.token as u64 * u64::from(config.slots);
     let memory = config.memory_bytes.filter(|_| config.gpu_layers == 0);
     let spare = memory.map(|bytes| bytes.saturating_sub(model.weight_bytes()));
     let (length, reason) = context_length::choose(model.trained_context(), spare, token_bytes);
@@ -139,21 +139,22 @@ fn measure(
     });
     let cells = engine::slot_cells(context_length) as usize;
     let full = |of_one: usize, of_two: usize| of_one + of_two.saturating_sub(of_one) * cells;
-    let whole = full(whole_of_one, whole.len());
+    let (token, whole) =
+        (whole.len().saturating_sub(whole_of_one), full(whole_of_one, whole.len()));
     let room = if layout.rewinds() {
-        Room { whole, checkpoint: 0, checkpoints: 0 }
+        Room { whole, token, checkpoint: 0, checkpoints: 0 }
     } else if layout.is_understood() {
         let window = model.sliding_window().unwrap_or(0) as usize;
         let usual = partial_of_one + partial.len().saturating_sub(partial_of_one) * window;
         let checkpoints =
             (CHECKPOINT_BYTES / usual).clamp(*CHECKPOINTS.start(), *CHECKPOINTS.end());
-        Room { whole, checkpoint: full(partial_of_one, partial.len()), checkpoints }
+        Room { whole, token, checkpoint: full(partial_of_one, partial.len()), checkpoints }
     } else {
         tracing::warn!(
             "this model's state cannot be cut into spans, so every turn stores all of it"
         );
         // It may not grow evenly, and room that is never written costs nothing.
-        Room { whole: 4 * whole, checkpoint: 4 * whole, checkpoints: *CHECKPOINTS.start() }
+        Room { whole: 4 * whole, token, checkpoint: 4 * whole, checkpoints: *CHECKPOINTS.start() }
     };
     Ok((layout, room))
 }

@@ -1,5 +1,6 @@
 //! Tests through the real binary, worker and engine. One module for each area.
 
+mod agents;
 mod commands;
 mod config;
 mod controller;

@@ -77,6 +77,7 @@ def recipes() -> dict[str, Recipe]:
         "llama": Recipe("llama", ATTENTION),
         "llama-twin": Recipe("llama", ATTENTION),
         "babbler": Recipe("llama", ATTENTION, printable=False),
+        "long": Recipe("llama", ATTENTION | {"max_position_embeddings": 40_960}),
         "qwen2": Recipe("qwen2", ATTENTION),
         "qwen3": Recipe("qwen3", ATTENTION | {"head_dim": 128}, byte_level(template=AGENT)),
         "mamba2": Recipe("mamba2", MAMBA2),

@@ -83,7 +83,12 @@ fn name_generic_arguments(schemas: &mut Schemas) {
 
 /// The `allOf` of `#[serde(flatten)]` as one object, or as one for each variant of an enum in it.
 fn flattened(schema: &Value, schemas: &Schemas) -> Value {
-    let Some(groups) = schema["allOf"].as_array() else { return schema.clone() };
+    let Some(groups) = schema["allOf"].as_array() else {
+        let mut schema = schema.clone();
+        let variants = schema.get_mut("oneOf").and_then(Value::as_array_mut).into_iter().flatten();
+        variants.for_each(|variant| *variant = flattened(variant, schemas));
+        return schema;
+    };
     let mut variants = vec![json!({"type": "object", "required": [], "properties": {}})];
     for group in groups {
         // utoipa writes a flattened `Option` as "these fields, or null". It means "or none".

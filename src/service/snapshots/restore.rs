@@ -100,7 +100,9 @@ impl Snapshots {
             }
             acquired => (state.id, joined(tokio::spawn(load(acquired?.0, state))).await?),
         };
-        let (rid, reuse) = (rid.unwrap_or_else(|| mint("")), repaired.unwrap_or(reuse));
+        // A repeat must give the first call's id, even if a crash took that reply.
+        let of_key = self.keyed.as_ref().map(|it| RequestId::from_random("", it.attempt.key.0));
+        let (rid, reuse) = (rid.or(of_key).unwrap_or_else(|| mint("")), repaired.unwrap_or(reuse));
         self.service.registry.stage(&self.tenant, &conversation, &rid);
         Ok(Restored { rid, head, snapshot, restore_time: began.elapsed(), reuse, completion: None })
     }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::domain::StateId;
 use crate::store::format::Key;
-use crate::store::policy::eviction::recent_ends;
+
 use crate::store::state::{Life, PinnedState};
 
 #[derive(Default)]
@@ -113,21 +113,16 @@ impl WriteQueue {
         oldest.and_then(|key| table.remove(key)).is_some()
     }
 
-    /// Drops the oldest volatile state that is not its session's main one, or else the oldest.
+    /// Drops the oldest volatile state that is not its session's longest, or else the oldest. So
+    /// side requests make way for each other.
     pub fn drop_volatile(&self) -> bool {
         let mut table = self.0.lock();
-        let (queue, mut sessions) =
-            (&table.queues[Life::Volatile as usize], HashMap::<_, Vec<_>>::new());
-        for (key, Entry { state, .. }) in queue {
-            sessions.entry(state.owner_key()).or_default().push((*key, state.parent_key()));
-        }
-        let length = |key: &&Key| queue[*key].state.transcript.tokens.len();
-        let main: Vec<_> = sessions
-            .values()
-            .filter_map(|all| recent_ends(all).iter().rev().max_by_key(length).copied())
-            .collect();
-        let victim = queue.keys().min_by_key(|key| main.contains(key)).copied();
-        victim.and_then(|key| table.remove(key)).is_some()
+        let queue = &table.queues[Life::Volatile as usize];
+        let mut by_length: Vec<_> = queue.values().map(|it| &it.state).collect();
+        by_length.sort_by_key(|it| it.transcript.tokens.len());
+        let longest: HashMap<_, _> = by_length.iter().map(|it| (&it.owner, it.id)).collect();
+        let victim = queue.values().min_by_key(|it| longest[&it.state.owner] == it.state.id);
+        victim.map(|it| it.state.key()).and_then(|key| table.remove(key)).is_some()
     }
 
     pub fn all(&self) -> Vec<(PinnedState, Duration)> {

@@ -1,7 +1,5 @@
 //! The order in which states leave a full disk, and how a budget is divided.
 
-use std::collections::HashSet;
-use std::hash::Hash;
 use std::time::Duration;
 
 use crate::domain::{ConversationId, Timestamp};
@@ -74,19 +72,6 @@ impl Names {
 pub fn score(used: Timestamp, rank: Rank, children: u32) -> i64 {
     let is_superseded = children == 1 && rank < Rank::Head;
     used.before(Duration::from_secs(if is_superseded { 3600 } else { 0 })).0
-}
-
-/// Of a session's states and their parents, oldest first, the latest few that none of the others
-/// continues, newest first. The longest of these is its *main* state, and the rest are side requests'.
-pub fn recent_ends<K: Copy + Eq + Hash>(states: &[(K, Option<K>)]) -> Vec<K> {
-    let continued: HashSet<_> = states.iter().filter_map(|(_, parent)| *parent).collect();
-    states
-        .iter()
-        .rev()
-        .map(|(key, _)| *key)
-        .filter(|key| !continued.contains(key))
-        .take(8)
-        .collect()
 }
 
 /// The part of the RAM budget that volatile states may fill, which leaves room to write behind.

@@ -3,14 +3,18 @@
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::TenantStore;
 use crate::domain::{ConversationId, ErrorKind, Result, SessionId, State, Timestamp};
 use crate::store::cache::Ancestors;
 use crate::store::conversations::Arrival;
 use crate::store::format::{Key, Manifest};
-use crate::store::policy::eviction::recent_ends;
+
 use crate::store::state::PinnedState;
+
+/// How far back from its last use a session's states are recent, in time and in number.
+const RECENT: (Duration, usize) = (Duration::from_secs(600), 256);
 
 /// A request's part in a session, from its arrival.
 pub struct Session {
@@ -32,8 +36,11 @@ pub struct SessionSummary {
     pub used: Timestamp,
 }
 
-/// One owner's states with their parents, oldest first, and their last use.
-type Owned = (Vec<(Key, Option<Key>)>, Timestamp);
+struct Cached {
+    key: Key,
+    parent: Option<Key>,
+    used: Timestamp,
+}
 
 impl TenantStore {
     /// This does not block.
@@ -55,7 +62,7 @@ impl TenantStore {
     pub fn sessions(&self, limit: usize) -> Result<Vec<SessionSummary>> {
         let _open = self.disk().enter()?;
         let mut all = self.owned(None)?;
-        all.sort_by_key(|(_, used)| Reverse(*used));
+        all.sort_by_key(|states| Reverse(states[0].used));
         Ok(all.into_iter().filter_map(|it| self.summary(it)).take(limit).collect())
     }
 
@@ -75,42 +82,46 @@ impl TenantStore {
         self.delete_conversation(&ConversationId::of_session(id)).map(|_| !owned.is_empty())
     }
 
-    fn owned(&self, id: Option<&SessionId>) -> Result<Vec<Owned>> {
+    /// Each owner's states, the one used last first.
+    fn owned(&self, id: Option<&SessionId>) -> Result<Vec<Vec<Cached>>> {
         let wanted = id.map(|id| self.scope.conversation(&ConversationId::of_session(id)));
         let (mut unwritten, now) = (self.source.cache().unwritten(), self.disk().now());
         unwritten.retain(|(it, _)| {
             it.scope().tenant == self.scope.tenant
                 && wanted.is_none_or(|key| it.owner_key() == Some(key))
         });
-        unwritten.sort_by_key(|(_, age)| Reverse(*age));
+
         let rows = self.disk().index().of_sessions(self.scope.tenant, wanted)?;
         let stored = rows.iter().map(|it| (it.owner, it.key, it.parent, it.used));
         let in_ram = unwritten
             .iter()
             .map(|(it, age)| (it.owner_key(), it.key(), it.parent_key(), now.before(*age)));
-        let mut owners = HashMap::<_, Owned>::new();
-        for (owner, key, parent, used) in stored.chain(in_ram) {
-            let (states, last) = owners.entry(owner).or_insert((Vec::new(), used));
-            states.retain(|it| it.0 != key);
-            states.push((key, parent));
-            *last = used.max(*last);
+        let mut all: Vec<_> = stored.chain(in_ram).collect();
+        all.sort_by_key(|(.., used)| Reverse(*used));
+        let (mut owners, mut seen) = (HashMap::<_, Vec<_>>::new(), HashSet::new());
+        for (owner, key, parent, used) in all.into_iter().filter(|it| seen.insert(it.1)) {
+            owners.entry(owner).or_default().push(Cached { key, parent, used });
         }
         // States that were saved outlive their session's delete, and do not keep it listed.
         let saved: HashSet<_> =
             rows.iter().filter(|it| it.names.kept > 0).map(|it| it.key).collect();
         Ok(owners
             .into_values()
-            .filter(|(states, _)| !states.iter().all(|it| saved.contains(&it.0)))
+            .filter(|states| !states.iter().all(|it| saved.contains(&it.key)))
             .collect())
     }
 
     /// Nothing, for another kind of owner. Reading here is no use of a state.
-    fn summary(&self, (states, used): Owned) -> Option<SessionSummary> {
-        let disk = self.disk();
+    fn summary(&self, states: Vec<Cached>) -> Option<SessionSummary> {
+        let (disk, used) = (self.disk(), states[0].used);
+        let continued: HashSet<_> = states.iter().filter_map(|it| it.parent).collect();
+        let mut ends = states.iter().filter(|it| !continued.contains(&it.key)).peekable();
+        let since = ends.peek()?.used.before(RECENT.0);
         let from_disk = |key| Some(Manifest::read(key, &|key| disk.read_text(key)).ok()?.0.into());
-        let recent = recent_ends(&states)
-            .into_iter()
-            .filter_map(|key| disk.in_use().text(key).or_else(|| from_disk(key)));
+        let recent = ends
+            .take_while(|it| it.used >= since)
+            .take(RECENT.1)
+            .filter_map(|it| disk.in_use().text(it.key).or_else(|| from_disk(it.key)));
         let main = recent.min_by_key(|it| Reverse(it.transcript.tokens.len()))?;
         Some(SessionSummary {
             id: main.owner.as_ref()?.session()?,

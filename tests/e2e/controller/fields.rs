@@ -10,11 +10,12 @@ const THEIRS: &str = "messages tools tool_choice parallel_tool_calls chat_templa
     sampling_seed logit_bias stop stop_token_ids ignore_eos response_format json_schema logprobs \
     top_logprobs stream stream_options prompt input input_ids text instructions include \
     encoding_format sampling_params return_logprob top_logprobs_num return_text_in_logprobs \
-    logprob_start_len previous_response_id conversation n items continue_final_message \
+    logprob_start_len previous_response_id conversation n items prompt_cache_key \
+    system stop_sequences thinking output_config continue_final_message \
     add_generation_prompt";
 /// They change no conversation. A count takes a response's whole body, and reads what makes its prompt.
-const ELSEWHERE: [&str; 5] =
-    ["/input_tokens", "okenize", "_generation", "_occupation", "/abort_request"];
+const ELSEWHERE: [&str; 6] =
+    ["_tokens", "_session", "okenize", "_generation", "_occupation", "/abort_request"];
 /// What differs between two runs of the same request.
 const VOLATILE: &str = "id created created_at updated_at timestamp restore_time_ms expires_at tier \
     source written_bytes ram disk resident pending_bytes";
@@ -52,6 +53,7 @@ fn row(field: &str, path: &str, first: &Value) -> Option<(Value, Value)> {
         "ttl_seconds" => (none, json!(1e-6)),
         "limit" | "last" => (none, json!(1)),
         "cursor" => (none, json!("ff".repeat(8))),
+        "session_id" => (none, json!("unknown")),
         "prefix" => (none, json!("st")),
         "forks" | "create_new_request" => (json!({"max_new_tokens": 2}), json!(true)),
         "to_conversation_id" | "to_branch_name" => (none, json!("new")),
@@ -91,7 +93,7 @@ fn observe(server: &Server, path: &str, request: impl FnOnce(&Value) -> Value) -
     server.chat(turn("two", json!({"snapshot_id": "c-t1", "turn_number": 2})));
 
     let base = about(json!({
-        "messages": (path == CHAT).then(|| [user("Hi")]), "prompt": (path == "/v1/completions").then_some("Hi"),
+        "messages": matches!(path, CHAT | "/v1/messages").then(|| [user("Hi")]), "prompt": (path == "/v1/completions").then_some("Hi"),
         "input": "Hi", "text": matches!(path, "/generate" | "/encode").then_some("Hi"),
         "max_tokens": 2, "temperature": 0, "sampling_params": {"max_new_tokens": 2, "temperature": 0},
         "to_branch_name": "made",

@@ -1,5 +1,5 @@
 use super::*;
-use crate::domain::{Chat, Tenant};
+use crate::domain::{Chat, SessionId, Tenant};
 use crate::service::reuse::test_state;
 use crate::service::{Caching, ResponseOptions};
 
@@ -33,12 +33,17 @@ fn planned(words: &str) -> Result<String> {
         follows: Default::default(),
     };
     let reuse = if is("reuse=off") { ReusePolicy::Off } else { ReusePolicy::Auto };
-    let caching = Caching { salt: None, reuse, store_nothing: is("store=false") };
+    let caching = Caching {
+        salt: None,
+        session: is("session").then(|| SessionId::of("s")),
+        reuse,
+        store_nothing: is("store=false"),
+    };
     let facts = Facts {
         fingerprint: &served.fingerprint,
         default_sampling: Default::default(),
         single_user: is("single_user"),
-        unstored_state: UnstoredState::Ram,
+        unstored_state: words.rsplit(' ').next().unwrap().parse().unwrap_or(UnstoredState::Ram),
         rebuild_by_default: false,
         has_store: !is("storeless"),
         head: is("known").then(|| state.clone()),
@@ -56,6 +61,7 @@ fn planned(words: &str) -> Result<String> {
     let request = match words.split(' ').next() {
         Some("continue") => Request::Continue { id, state, input, output: output.into(), rebuild },
         Some("repair") => Request::Repair(id, state),
+        Some("rewrite") => Request::Rewrite(id, Vec::new()),
         Some("load") => Request::Load(id, state),
         Some("recompute") => Request::Recompute(turn.conversation, state),
         _ => Request::Generate(
@@ -84,6 +90,11 @@ fn every_kind_of_request_has_its_plan_or_its_refusal() {
         ("new", "Whole Search Generate Turn+any_head Full"),
         ("known outage", "Whole Search Generate Turn+any_head Full"),
         ("known store=false", "Whole Search Generate Nothing Full"),
+        ("known store=false session", "Whole Search Generate Volatile Full"),
+        ("response store=false session disk", "Whole Search Generate Cache Full"),
+        ("anonymous store=false session none", "Whole Search Generate Nothing Full"),
+        ("known session none", "Whole Search Generate Turn+any_head Full"),
+        ("rewrite known chat", "Whole Search Ingest Turn+same_head Append"),
         ("known if_state", "Whole Search Generate Turn+same_head Full"),
         ("known append", "After Named Generate Turn+same_head Append"),
         ("known append stale rebuild", "After Cold Generate Turn+same_head Append"),

@@ -124,11 +124,11 @@ impl Index {
         self.read(|db| all(db, "SELECT key FROM states WHERE owner = ?", [conversation], first))
     }
 
-    /// A tenant's whole states whose owner has no ledger, as a session has none. Oldest first.
+    /// A tenant's whole states whose owner has no ledger, as a session has none.
     pub fn of_sessions(&self, tenant: Key, owner: Option<Key>) -> Result<Vec<StateRow>> {
         let sql = "SELECT * FROM states INDEXED BY owners
             WHERE owner BETWEEN ?2 AND ?3 AND tenant = ?1 AND length(prefixes) > 0
-            AND NOT EXISTS (SELECT 1 FROM ledgers WHERE ledgers.key = owner) ORDER BY rowid";
+            AND NOT EXISTS (SELECT 1 FROM ledgers WHERE ledgers.key = owner) ";
         let [first, last] = [0, 0xff].map(|byte| owner.unwrap_or(Key([byte; 16])));
         self.read(|db| all(db, sql, (tenant, first, last), StateRow::parse))
     }
