@@ -21,13 +21,14 @@ const ORDINARY: &str = "/v1/chat/completions /v1/completions /v1/responses /v1/r
     /v1/responses/{id}/input_items /v1/responses/input_tokens /v1/conversations \
     /v1/conversations/{id} /v1/conversations/{id}/items /v1/conversations/{id}/items/{item_id} \
     /v1/embeddings /generate /encode /tokenize /v1/tokenize /detokenize /v1/detokenize /v1/models \
-    /v1/models/{model} /get_model_info /model_info";
+    /v1/models/{model} /get_model_info /model_info /v1/messages /v1/messages/count_tokens";
 /// Whoever can start a generation can end one.
 const ANY_KEY: &str = "/abort_request";
 const SETTINGS: &str = "/get_server_info /server_info";
 const SNAPSHOT: &str = "/save_snapshot /list_snapshots /get_snapshot_info /restore_snapshot \
     /delete_snapshot /fork_snapshot /list_conversations /delete_conversation /export_snapshot \
-    /import_snapshot /verify_snapshots /snapshot_stats /tokenize_chat /get_messages";
+    /import_snapshot /verify_snapshots /snapshot_stats /tokenize_chat /get_messages \
+    /list_sessions /delete_session";
 const OPERATOR: &str = "/flush_cache /pause_generation /continue_generation \
     /release_memory_occupation /resume_memory_occupation";
 

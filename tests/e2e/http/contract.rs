@@ -90,6 +90,10 @@ fn replies_to_generated_requests_keep_to_the_spec() {
     let checks = "not_a_server_error,status_code_conformance,content_type_conformance,\
         response_headers_conformance,response_schema_conformance";
 
+    // The spec describes an event's `data`, which Schemathesis would hold against the whole event.
+    let unstreamed = "[parameters]\n\"body.stream\" = false";
+    std::fs::write(server.launch.path("schemathesis.toml"), unstreamed).unwrap();
+
     let output = Command::new(dev_cache().join("python/bin/schemathesis"))
         .args(["run", &format!("{}/openapi.json", server.url), "--checks", checks])
         .args(["--phases", "examples,fuzzing", "--max-examples", "10", "--seed", "1"])
