@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use clap::Args;
 use reqwest::blocking::{RequestBuilder, Response};
-use reqwest::{StatusCode, Url, redirect};
+use reqwest::{Method, StatusCode, Url, redirect};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
@@ -110,6 +110,19 @@ fn key(
 }
 
 impl Client {
+    /// The server's address, without `/v1`.
+    pub fn url(&self) -> &str {
+        &self.base
+    }
+
+    pub fn api_key(&self) -> Option<&SecretString> {
+        self.api_key.as_ref()
+    }
+
+    pub fn get(&self, path: &'static str) -> anyhow::Result<Value> {
+        json(self.request(Method::GET, Route::Ordinary(path), |request| request)?)
+    }
+
     pub fn call(&self, route: Route, body: &Value) -> anyhow::Result<Value> {
         json(self.send(route, |request| request.json(body))?)
     }
@@ -135,6 +148,15 @@ impl Client {
         route: Route,
         fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
     ) -> anyhow::Result<Response> {
+        self.request(Method::POST, route, fill)
+    }
+
+    fn request(
+        &self,
+        method: Method,
+        route: Route,
+        fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> anyhow::Result<Response> {
         let (path, key, flags) = match route {
             Route::Ordinary(path) => (path, self.api_key.as_ref(), "--api-key-file"),
             Route::Admin(path) => {
@@ -142,7 +164,7 @@ impl Client {
                 (path, key, "--admin-api-key-file or --api-key-file")
             }
         };
-        let mut request = self.http.post(format!("{}{path}", self.base));
+        let mut request = self.http.request(method, format!("{}{path}", self.base));
         if let Some(key) = key {
             request = request.bearer_auth(key.expose_secret());
         }

@@ -1,5 +1,6 @@
 //! The subcommands. This is the only place that reads the arguments or decides an exit code.
 
+mod agent;
 mod client;
 mod host;
 mod launch;
@@ -14,6 +15,7 @@ use clap::error::ContextKind;
 use clap::{Parser, Subcommand};
 
 use crate::{app, pod, service, telemetry, worker};
+use agent::LaunchAgent;
 use client::Connection;
 use launch::Launch;
 use sessions::Sessions;
@@ -38,6 +40,8 @@ enum Command {
     Snapshots(Snapshots),
     /// List, save and delete the sessions of a running server's clients
     Sessions(Sessions),
+    /// Start a coding agent that uses a running server
+    Launch(LaunchAgent),
     #[command(hide = true)]
     Worker,
     #[command(hide = true)]
@@ -62,6 +66,7 @@ pub fn run() -> ExitCode {
         Command::Probe(connection) => probe::run(connection),
         Command::Snapshots(snapshots) => snapshots.run(),
         Command::Sessions(sessions) => sessions.run(),
+        Command::Launch(agent) => agent.run(),
         Command::Worker => worker::run(),
         Command::Keeper => service::sglang::keep(),
     };
