@@ -1,23 +1,32 @@
 //! Which checkpoints a model that cannot rewind takes and keeps. Pure.
 //!
 //! A prompt that parts from a state goes back to the checkpoint before that place. What it loses so
-//! is at most a fifth of what still matches, and no more than what follows anyway, or else `STEP`.
+//! is at most a fifth of what still matches, and no more than what follows anyway. Within two `STEP`s
+//! of the start, or one of the end, it may lose a `STEP`.
 //! So checkpoints lie close at both ends of a state, and thin out as its end moves away.
 
 use crate::domain::{Token, TokenKind, Vocabulary};
 
 const STEP: u32 = 256;
+/// Where a whole step would be more than a fifth.
+const HALF_STEPS: [u32; 2] = [640, 896];
 /// A checkpoint this near another saves less than it costs.
 const LEAST_GAP: u32 = 8;
 /// A prompt that parts further than this from a checkpoint lacks one, and takes it.
 pub const FAR: u32 = 48;
+
+/// How far the checkpoint at `next` may be from the one before it, in a state of `end` tokens.
+fn widest_gap(next: u32, end: u32) -> u32 {
+    let of_match = if next <= 2 * STEP { STEP } else { (next / 5).max(STEP / 2) };
+    of_match.min((end - next).max(STEP))
+}
 
 /// Those of the ascending `positions` that a state of `end` tokens needs, and the `fixed` ones.
 pub fn thin(positions: &[u32], fixed: &[u32], end: u32, most: usize) -> Vec<u32> {
     let keep = |slack: u32| {
         let mut kept = Vec::new();
         for (&at, &next) in positions.iter().zip(positions.iter().skip(1).chain([&end])) {
-            let allowed = (next / 5).min(end - next).max(STEP).saturating_mul(slack);
+            let allowed = widest_gap(next, end).saturating_mul(slack);
             if fixed.contains(&at) || next - kept.last().unwrap_or(&0) > allowed {
                 kept.push(at);
             }
@@ -38,6 +47,7 @@ pub fn plan(from: u32, length: u32, wanted: &[u32], most: usize) -> Vec<u32> {
     fixed.sort_unstable();
     fixed.dedup_by(|later, earlier| *later < *earlier + LEAST_GAP);
     let steps = ((from + 1).next_multiple_of(STEP)..length).step_by(STEP as usize);
+    let steps = steps.chain(HALF_STEPS.into_iter().filter(|at| (from + 1..length).contains(at)));
     let mut positions: Vec<_> =
         steps.filter(|at| !fixed.contains(at)).chain(fixed.clone()).collect();
     positions.sort_unstable();
@@ -69,6 +79,7 @@ fn no_parting_loses_much_however_a_state_grew_and_the_count_is_bounded() {
             kept = thin(&kept, &[end], end, 64);
             for (at, next) in [0].iter().chain(&kept).zip(&kept) {
                 assert!(next - at <= (next / 5).min(end - next).max(STEP), "{kept:?}");
+                assert!(*next <= 2 * STEP || next - at <= (next / 5).max(STEP / 2), "{kept:?}");
             }
             assert!(kept.len() <= 2 * end.ilog2() as usize + 16, "{kept:?}");
         }
