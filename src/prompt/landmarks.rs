@@ -10,6 +10,8 @@ use crate::domain::{Chat, Message, Role};
 pub struct Landmarks {
     /// The end of what all chats with this system prompt and these tools share.
     pub system_end: Option<usize>,
+    /// Where the user's words begin in a question that an agent has put its own notes before.
+    pub notes_end: Option<usize>,
     /// Where an edit of the last message would begin to differ.
     pub last_message_start: Option<usize>,
     /// The end of what stays when a reply joins the history, whatever becomes of its reasoning.
@@ -24,6 +26,7 @@ impl Template {
             .unwrap_or_else(|| self.last_message(chat, rendered));
         Landmarks {
             system_end: useful(self.system_end(chat, rendered)),
+            notes_end: notes_end(chat, rendered),
             last_message_start: useful(start),
             last_message_end: useful(end),
         }
@@ -72,6 +75,14 @@ impl Template {
         let text = self.render(other, true).ok()?;
         Some(shared(text.rsplit_once(QUESTION)?.0, rendered))
     }
+}
+
+/// Agents wrap their notes in tags, and may follow the question with a system message.
+fn notes_end(chat: &Chat, rendered: &str) -> Option<usize> {
+    let last = chat.messages.iter().rfind(|message| message.role != Role::System)?;
+    let question = (last.role == Role::User).then(|| last.content.trim())?;
+    let (_, words) = question.rsplit_once("\n</")?.1.split_once('\n')?;
+    Some(rendered.rfind(question)? + question.len() - words.trim_start().len())
 }
 
 /// The length of the longest common prefix.

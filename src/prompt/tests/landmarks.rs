@@ -51,6 +51,19 @@ fn a_block_that_is_always_opened_is_no_part_of_the_last_message() {
 }
 
 #[test]
+fn an_agents_notes_end_where_the_users_words_begin() {
+    let notes = "<note>\nx\n</note>\n<note>\ny\n</note>";
+    let rest = |chat: Chat| {
+        let text = template(PLAIN).render(&chat, true).unwrap();
+        template(PLAIN).landmarks(&chat, &text).notes_end.map(|at| text[at..].to_owned())
+    };
+    let question = format!("{notes}\n\na\nb");
+    assert!(rest(chat([user(&question), system("a")])).unwrap().starts_with("a\nb<end>"));
+    assert_eq!(rest(chat([user(notes)])), None);
+    assert_eq!(rest(chat([user(&question), assistant("b"), user("c")])), None);
+}
+
+#[test]
 fn a_template_that_will_not_tell_gives_none() {
     let source = "{{ 'a' if add_generation_prompt and messages[0].content == 'a' else raise_exception('No.') }}";
     assert_eq!(marked(source, &chat([user("a")])), "a");

@@ -180,12 +180,14 @@ impl Preparer {
             before.await.map(|before| (index + shared_length(&before, &tokens[index..])) as u32)
         };
         let mut checkpoints = CheckpointPositions::default();
-        if let Some(Landmarks { system_end, last_message_start, last_message_end }) = landmarks {
+        if let Some(Landmarks { system_end, notes_end, last_message_start, last_message_end }) =
+            landmarks
+        {
             if let Some(offset) = system_end {
                 checkpoints.from_start = Some(position((0, 0), offset).await?);
             }
             let end = last_message_end.unwrap_or(text.len());
-            for offset in last_message_start.into_iter().chain([end]) {
+            for offset in notes_end.into_iter().chain(last_message_start).chain([end]) {
                 let seam =
                     seam_before(offset, &text, &tokens, &self.model.vocabulary).unwrap_or_default();
                 checkpoints
