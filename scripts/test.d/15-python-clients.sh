@@ -1,5 +1,5 @@
-# The official openai package and a generator of clients. They have an environment of their own,
-# because SGLang holds the other one to an old openai.
+# The official anthropic and openai packages, and a generator of clients. They have an environment of
+# their own, because SGLang holds the other one to an old openai.
 
 prefix=$dev_cache/python-clients
 requirements=$root/tests/python/client-requirements.txt

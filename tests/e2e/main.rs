@@ -1,5 +1,6 @@
 //! Tests through the real binary, worker and engine. One module for each area.
 
+mod agent_clients;
 mod agents;
 mod commands;
 mod config;
@@ -10,6 +11,7 @@ mod fleet;
 mod generated_clients;
 mod generation;
 mod http;
+mod launch_agent;
 mod layers;
 mod models;
 mod observability;
