@@ -1,8 +1,9 @@
 """Random-weight GGUF files. They borrow the tokenizer and the chat template of a real model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import gguf
@@ -41,8 +42,11 @@ class Draft:
             self.matrix(f"blk.{layer}.attn_{part}.weight", count * head_width, self.width)
         self.matrix(f"blk.{layer}.attn_output.weight", self.width, heads * head_width)
 
-    def vocabulary(self, donor: Path, size: int) -> None:
-        """The donor's first tokens, padded to `size`. Replies consist of plain words."""
+    def vocabulary(self, donor: Path, size: int, script: Sequence[str] = ()) -> None:
+        """The donor's first tokens, padded to `size`.
+
+        Replies consist of plain words, or else each token of `script` is followed by the next.
+        """
         fields = gguf.GGUFReader(donor).fields
 
         def field(name: str) -> list[str]:
@@ -65,6 +69,11 @@ class Draft:
         words = [token.isascii() and token.isalpha() for token in bare]
         scales = np.where(words + [False] * padding, 0.05, 0.005)[:, None]
         embedding = self.random.standard_normal((size, self.width), np.float32) * scales
+        if script:
+            output = np.zeros_like(embedding, np.float16)
+            for channel, (token, following) in enumerate(pairwise(map(tokens.index, script))):
+                embedding[token, channel], output[following, channel] = 100, 10
+            self.gguf.add_tensor("output.weight", output)
         self.gguf.add_tensor("token_embd.weight", embedding.astype(np.float16))
 
 
@@ -97,12 +106,14 @@ GRANITE = HybridShape(768, 2048, 32, {10, 13, 17, 27}, key_heads=4, state=128, v
 TINY = HybridShape(64, 64, 3, {1}, key_heads=1, state=32, vocabulary=253)
 
 
-def write_hybrid(path: Path, donor: Path, shape: HybridShape = GRANITE) -> None:
+def write_hybrid(
+    path: Path, donor: Path, shape: HybridShape = GRANITE, script: Sequence[str] = ()
+) -> None:
     width, layers, attending, state = shape.width, shape.layers, shape.attending, shape.state
     inner, heads, kernel = 2 * width, width // 16, 4
     channels = inner + 2 * state
     with drafting(path, "granitehybrid", width, layers, shape.feed_forward) as draft:
-        draft.vocabulary(donor, shape.vocabulary)
+        draft.vocabulary(donor, shape.vocabulary, script)
         draft.gguf.add_head_count(width // 64)
         draft.gguf.add_head_count_kv([shape.key_heads * (n in attending) for n in range(layers)])
         draft.gguf.add_rope_scaling_finetuned(False)
@@ -127,10 +138,12 @@ def write_hybrid(path: Path, donor: Path, shape: HybridShape = GRANITE) -> None:
             draft.constant(f"{mixer}_norm.weight", 1, 1, inner)
 
 
-def write_small(path: Path, donor: Path, heads: int) -> None:
+def write_small(
+    path: Path, donor: Path, heads: int, vocabulary: int = 1024, script: Sequence[str] = ()
+) -> None:
     """One narrow layer that costs next to nothing, and keeps 256 bytes a token for each head."""
     with drafting(path, "llama", width=64, layers=1, inner=64) as draft:
-        draft.vocabulary(donor, 1024)
+        draft.vocabulary(donor, vocabulary, script)
         draft.gguf.add_head_count(heads)
         draft.gguf.add_key_length(64)
         draft.gguf.add_value_length(64)
