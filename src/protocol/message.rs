@@ -11,7 +11,7 @@ use crate::domain::{Constraint, FinishReason, Result, Sampling, Token, TokenLogp
 use crate::layout::Layout;
 
 /// The bounds of `Ready::most_checkpoints`.
-pub const CHECKPOINTS: RangeInclusive<usize> = 4..=32;
+pub const CHECKPOINTS: RangeInclusive<usize> = 5..=32;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {

@@ -46,6 +46,7 @@ pub fn plan(from: u32, length: u32, wanted: &[u32], most: usize) -> Vec<u32> {
     fixed.retain(|at| (from..length).contains(at));
     fixed.sort_unstable();
     fixed.dedup_by(|later, earlier| *later < *earlier + LEAST_GAP);
+    fixed.truncate(most + 1);
     let steps = ((from + 1).next_multiple_of(STEP)..length).step_by(STEP as usize);
     let steps = steps.chain(HALF_STEPS.into_iter().filter(|at| (from + 1..length).contains(at)));
     let mut positions: Vec<_> =
