@@ -57,7 +57,7 @@ fn the_api_key_reaches_a_conversation_only_by_a_name_that_the_server_made() {
         api.post(path, json!({"conversation": id, "input": "Hi", "max_output_tokens": 1}))
     };
     for path in ["/v1/responses", "/v1/responses/input_tokens"] {
-        respond(path, &json!("c")).error(401, "unauthorized");
+        respond(path, &json!("c")).error(404, "not_found");
     }
     api.get("/v1/conversations/c/items").error(404, "not_found");
     respond("/v1/responses", &api.post("/v1/conversations", json!({})).ok()["id"]).ok();
