@@ -219,7 +219,7 @@ impl Sequence {
 
     /// Pauses the job if it has come as far as the server wants for a capture.
     pub fn pause_for_capture(&mut self) -> bool {
-        let is_due = self.capture_at.take_if(|at| *at <= self.evaluated).is_some();
+        let is_due = self.capture_at.take_if(|at| *at <= self.evaluated && !self.paused).is_some();
         self.paused |= is_due;
         is_due
     }

@@ -30,8 +30,7 @@ pub struct SessionList {
 #[derive(Serialize, ToSchema)]
 struct Session {
     session_id: String,
-    /// Its longest recent state, which a save of the session takes.
-    state_id: String,
+    /// Of its longest recent state, which a save of the session takes.
     token_count: usize,
     state_count: usize,
     /// Its last use, in Unix seconds.
@@ -44,7 +43,7 @@ impl From<SessionSummary> for Session {
     fn from(SessionSummary { id, main, states, used }: SessionSummary) -> Self {
         Self {
             session_id: id.to_string(),
-            state_id: main.id.to_string(),
+
             token_count: main.transcript.tokens.len(),
             state_count: states,
             timestamp: used.as_secs_f64(),

@@ -50,6 +50,8 @@ pub struct Resident {
     pub state: Arc<State>,
     /// The state is a probe's, and the first to make way.
     pub probe: bool,
+    /// The state is volatile and too large for the RAM tier, so only this slot has it.
+    pub is_only_copy: bool,
 }
 
 impl Slots {
@@ -93,10 +95,18 @@ impl Slots {
     }
 
     pub fn residents(&self, tenant: &Tenant) -> Vec<Arc<State>> {
+        self.residents_that(tenant, |_| true)
+    }
+
+    pub fn residents_that(
+        &self,
+        tenant: &Tenant,
+        accept: impl Fn(&Resident) -> bool,
+    ) -> Vec<Arc<State>> {
         let idle = self.idle.lock();
         let residents = idle.iter().filter_map(|slot| slot.resident.as_ref());
         residents
-            .filter(|resident| resident.tenant == *tenant)
+            .filter(|resident| resident.tenant == *tenant && accept(resident))
             .map(|resident| resident.state.clone())
             .collect()
     }

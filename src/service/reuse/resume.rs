@@ -83,12 +83,9 @@ impl Resumer<'_> {
         let found = match base {
             Base::Cold(reason) => Found { passed_over: Some(reason), ..Found::default() },
             Base::Search(head) => {
-                // A session's state may be too large for the RAM tier, and then only its slot has it.
-                let mut residents = slot.slots.residents(self.tenant);
-                residents.retain(|it| {
-                    self.store.is_none()
-                        || it.owner.as_ref().is_some_and(|it| it.session().is_some())
-                });
+                let residents = slot
+                    .slots
+                    .residents_that(self.tenant, |it| self.store.is_none() || it.is_only_copy);
                 self.search.automatic(head, self.store.as_ref(), residents)
             }
             Base::Named { state, .. } if !required => {

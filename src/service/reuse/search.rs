@@ -91,7 +91,9 @@ impl Search<'_> {
             tracing::warn!(%error, "the search for reusable state failed");
         }
         for state in others {
-            if found.candidates.iter().all(|known| known.state.id != state.id) {
+            // Beside a store, such a state is of use only to a prompt that will get its slot.
+            if store.is_none() || self.candidate(state.clone(), None).fit.at >= state.evaluated / 2
+            {
                 self.consider(&mut found, state, None);
             }
         }

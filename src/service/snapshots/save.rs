@@ -66,7 +66,8 @@ impl Snapshots {
             return Ok(Saved { snapshot, written_bytes: 0, recomputed: false });
         }
         let Subject { mut pinned, named, mut recomputed } = if let Some(id) = session {
-            let pinned = self.in_store(move |store| store.session_state(&id)).await?;
+            let owner = fallback.clone();
+            let pinned = self.in_store(move |store| store.copy_of_session(&id, owner)).await?;
             Subject {
                 named: Finished { conversation: None, state: pinned.id, unfinished: false },
                 pinned,

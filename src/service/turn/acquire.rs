@@ -128,7 +128,7 @@ pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Resul
     let (mut decoding, parser) =
         decoding(&model, output.clone(), sampling, prompt.rendered.as_ref())?;
 
-    let (mut followed, mut _captured) = (0, None);
+    let (mut followed, mut _captured) = (Vec::new(), None);
     let mut resumption = loop {
         let waiting = (work != Work::Load).then(|| ticket.service.queue.join(prompt.tokens.len()));
         let slot = worker.slots.reserve(&ticket.tenant).await;
@@ -146,7 +146,7 @@ pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Resul
         let (from, salt) = (resumption.start.at, settings.salt);
         if from + WORTH_SHARING >= prompt.tokens.len() as u32
             || !matches!(base, Base::Search(_))
-            || followed == MOST_FOLLOWED
+            || followed.len() == MOST_FOLLOWED
         {
             break resumption;
         }
@@ -154,13 +154,14 @@ pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Resul
         let shares =
             !commit.keeps_nothing() && ticket.service.builtin.store(&ticket.tenant).is_ok();
         let Some((leader, shared)) =
-            ticket.service.registry.leader(&ticket.tenant, &ticket.rid, own, shares)
+            ticket.service.registry.leader(&ticket.tenant, &ticket.rid, own, shares, &followed)
         else {
             break resumption;
         };
         // The slot is free meanwhile, and the next search finds what the leader has stored.
         drop(resumption);
-        (followed, _captured) = (followed + 1, leader.capture(shared).await);
+        _captured = leader.capture(shared).await;
+        followed.push(leader);
     };
     let (start, length) = (resumption.start, prompt.tokens.len() as u32);
     if commit.keeps_nothing()

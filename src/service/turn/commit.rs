@@ -44,7 +44,8 @@ pub struct Committed {
 pub fn commit_load(mut run: Acquired, state: &PinnedState) -> Result<()> {
     let tenant = run.ticket.tenant.clone();
     let store = run.ticket.service.builtin.store(&tenant)?;
-    run.resumption.lease.resident = Some(Resident { tenant, state: state.state(), probe: false });
+    run.resumption.lease.resident =
+        Some(Resident { tenant, state: state.state(), probe: false, is_only_copy: false });
     Recorder::new(run, store).load(state)
 }
 
@@ -124,7 +125,9 @@ impl Outcome {
             Commit::Aside(owner) => Some(owner.clone()),
             commit => {
                 let session = self.run.ticket.session.as_deref().map(Session::owner);
-                commit.conversation().or(session).cloned().or_else(|| self.response())
+                let owner = commit.conversation().or(session).cloned().or_else(|| self.response());
+                // No later state continues a capture, so a delete by the rid must find it otherwise.
+                owner.or_else(|| self.finish.is_none().then(|| (&self.run.ticket.rid).into()))
             }
         }
     }
@@ -138,12 +141,19 @@ impl Outcome {
             self.progress.tokens.len() <= PROBE_TOKENS.min(self.run.prompt.tokens.len() + 1);
         let is_small =
             || self.run.prompt.chat.as_ref().is_none_or(|chat| chat.bytes() <= PROBE_BYTES);
-        brief && is_small() && self.finish.is_some() && matches!(self.run.commit, Commit::Cache)
+        brief
+            && is_small()
+            && self.finish.is_some()
+            && self.run.ticket.session.is_none()
+            && matches!(self.run.commit, Commit::Cache)
     }
 
     fn leave_resident(&mut self, state: Arc<State>) {
         let (tenant, probe) = (self.run.ticket.tenant.clone(), self.is_probe());
-        self.run.resumption.lease.resident = Some(Resident { tenant, state, probe });
+        let is_lost = || self.store().is_ok_and(|store| store.pin(state.id).is_err());
+        let is_only_copy =
+            matches!(self.run.commit, Commit::Volatile) && !state.confined && is_lost();
+        self.run.resumption.lease.resident = Some(Resident { tenant, state, probe, is_only_copy });
     }
 
     fn cut(&self) -> Result<Cut> {

@@ -82,6 +82,7 @@ async fn complete(
     let owner = run.commit.conversation().or(ticket.session.as_deref().map(Session::owner));
     let owner = owner.cloned().unwrap_or_else(|| ConversationId::from(&ticket.rid));
     let (mut first, committed) = relay(run, job, in_flight, outlet).await?;
+    in_flight.stop_leading();
     let mut unrecorded = committed.unrecorded?;
 
     while let Some((prompt, output)) =
@@ -103,6 +104,7 @@ async fn complete(
         let (mut run, job) = ticket.admitted.unless_aborted(acquired).await?;
         let job = submit(&mut run, job).await?;
         let (other, aside) = relay(run, job, in_flight, outlet).await?;
+        in_flight.stop_leading();
         // Only the first choice's recorder knows whether the conversation has been deleted.
         unrecorded = blocking(move || {
             if let (Some((_, first)), Ok(Some((state, _)))) = (&unrecorded, aside.unrecorded) {

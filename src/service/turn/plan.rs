@@ -292,7 +292,10 @@ fn plan_generation<S: Clone + Deref<Target = State>>(
         builds_on_head,
         advances_from,
     };
-    let unstored = caching.session.map(|_| facts.unstored_state).filter(|_| caching.store_nothing);
+    // Stored text must not outlive its delete as a session's.
+    let is_own = turn.conversation.is_none() && plan.settings.history == History::Full;
+    let unstored =
+        caching.session.map(|_| facts.unstored_state).filter(|_| caching.store_nothing && is_own);
     plan.commit = match (turn.conversation.map(next), turn.response) {
         _ if unstored == Some(UnstoredState::Ram) => Commit::Volatile,
         _ if unstored == Some(UnstoredState::Disk) => Commit::Cache,

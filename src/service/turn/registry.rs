@@ -27,7 +27,7 @@ const STAGED: Duration = Duration::from_secs(60);
 /// A rid and a conversation of the same name are the same thing to a save and to a restore.
 type Name = (Tenant, ConversationId);
 /// After how many tokens, at the earliest, and for whom.
-type CaptureRequest = (u32, oneshot::Sender<Result<PinnedState>>);
+pub type CaptureRequest = (u32, oneshot::Sender<Result<PinnedState>>);
 
 #[derive(Clone, Default)]
 pub struct Registry(Arc<Mutex<Requests>>);
@@ -114,10 +114,13 @@ impl Registry {
         rid: &RequestId,
         own: Prefill,
         shares: bool,
+        followed: &[Running],
     ) -> Option<(Running, u32)> {
         let (running, name) = (&mut self.0.lock().running, (tenant.clone(), rid.into()));
         let others = running.iter().filter(|(other, _)| other.0 == *tenant && **other != name);
-        let useful = others.filter_map(|(_, other)| {
+        let is_new =
+            |other: &Running| followed.iter().all(|it| !it.captures.same_channel(&other.captures));
+        let useful = others.filter(|(_, other)| is_new(other)).filter_map(|(_, other)| {
             let theirs = other.prefill.as_ref().filter(|it| it.salt == own.salt)?;
             let shared = shared_length(&own.tokens, &theirs.tokens)
                 .min(own.tokens.len() - 1)
@@ -196,6 +199,12 @@ pub struct InFlight {
 }
 
 impl InFlight {
+    /// Its job has ended, so no other request should wait for it.
+    pub fn stop_leading(&mut self) {
+        self.registry.0.lock().running.entry(self.name.clone()).and_modify(|it| it.prefill = None);
+        while self.capture_requests.try_recv().is_ok() {}
+    }
+
     pub fn forget_earlier(&self) {
         self.registry.0.lock().finished.0.remove(&self.name);
     }

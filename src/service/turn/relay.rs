@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 
 use super::acquire::{Acquired, Ticket};
 use super::commit::{Committed, Outcome};
-use super::registry::InFlight;
+use super::registry::{CaptureRequest, InFlight};
 use crate::domain::{FinishReason, Message, Result, Role, Tier, Token, TokenLogprob};
 use crate::prompt::{Fragment, ReplyParser};
 use crate::protocol::{Finish, Job, JobEvent, Sampled, Signal};
@@ -89,7 +89,15 @@ pub async fn relay(
     let (link, id) = (run.worker.link.clone(), job.id);
     let (parser, one_call) = (run.parser.take(), run.output.one_call);
     let mut reply = PartialReply { parser, one_call, ..PartialReply::default() };
-    let (mut aborted, mut capturing) = (false, None);
+    let (mut aborted, mut captures) = (false, Vec::new());
+    let ask_for_earliest = |captures: &[CaptureRequest]| {
+        captures
+            .iter()
+            .map(|(at, _)| *at)
+            .min()
+            .into_iter()
+            .for_each(|at| link.signal(Signal::Capture(id, at)));
+    };
     loop {
         let event = tokio::select! {
             event = job.next() => event?,
@@ -102,9 +110,9 @@ pub async fn relay(
                 link.signal(Signal::Abort(id));
                 continue;
             }
-            Some((at, request)) = in_flight.capture_requests.recv(), if capturing.is_none() => {
-                capturing = Some(request);
-                link.signal(Signal::Capture(id, at));
+            Some(request) = in_flight.capture_requests.recv() => {
+                captures.push(request);
+                ask_for_earliest(&captures);
                 continue;
             }
         };
@@ -124,13 +132,16 @@ pub async fn relay(
                 }
             }
             JobEvent::Captured(progress) => {
+                let due: Vec<_> =
+                    captures.extract_if(.., |(at, _)| *at <= progress.evaluated).collect();
                 let so_far =
                     Outcome { run, progress, message: reply.clone().close().1, finish: None };
                 let state;
                 (state, run) =
                     blocking(move || Ok((so_far.store_unfinished(), so_far.run))).await?;
+                ask_for_earliest(&captures);
                 link.signal(Signal::Proceed(id));
-                capturing.take().map(|request| request.send(state));
+                due.into_iter().for_each(|(_, request)| drop(request.send(state.clone())));
             }
             JobEvent::Finished(last) => return finish(run, reply, *last, outlet).await,
         }

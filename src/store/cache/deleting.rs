@@ -25,22 +25,27 @@ impl Cache {
 
     /// Deletes those of `states` that have no name. Their files go with the next collection.
     pub fn delete(&self, mut states: Vec<Key>, ancestors: Ancestors) -> Result<()> {
-        let mut seen = HashSet::new();
+        let owner_of = |key: Key| -> Result<_> {
+            let in_ram = || self.disk.in_use().get(key).map(|it| it.owner_key());
+            Ok(self.disk.index().state(key)?.map(|row| row.owner).or_else(in_ram))
+        };
+        // Within a session, which has no ledger, earlier states are as good as anonymous.
+        let (mut seen, mut anonymous) = (HashSet::new(), HashSet::from([None]));
+        for &key in states.iter().filter(|_| ancestors == Ancestors::Go) {
+            if let Some(Some(owner)) = owner_of(key)?
+                && self.disk.index().ledger(owner)?.is_none()
+            {
+                anonymous.insert(Some(owner));
+            }
+        }
         while !states.is_empty() {
             states.retain(|&key| seen.insert(key));
             let parents = self.disk.with_ballast(|| self.disk.delete_unnamed(&states));
             states.drain(..).for_each(|key| self.queue.drop_if_deleted(key));
             for parent in parents?.into_iter().filter(|_| ancestors == Ancestors::Go) {
-                let owner = match self.disk.index().state(parent)? {
-                    Some(row) => Some(row.owner),
-                    None => self.disk.in_use().get(parent).map(|it| it.owner_key()),
-                };
-                // A session is no conversation, and has no ledger.
-                let anonymous = match owner {
-                    Some(Some(owner)) => self.disk.index().ledger(owner)?.is_none(),
-                    owner => owner.is_some(),
-                };
-                states.extend(anonymous.then_some(parent));
+                states.extend(
+                    owner_of(parent)?.is_some_and(|it| anonymous.contains(&it)).then_some(parent),
+                );
             }
         }
         Ok(())

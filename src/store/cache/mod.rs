@@ -20,6 +20,7 @@ pub use self::reading::{Deliver, Lacking};
 use super::disk::{Disk, DiskSettings, Folder};
 use super::format::{Key, Manifest, Scope, Vault};
 use super::locks::Signal;
+use super::policy::eviction::volatile_allowance;
 use super::state::{Life, PinnedState};
 use crate::config::StoreConfig;
 use crate::domain::{Piece, Result, State, StateId, Usage};
@@ -91,7 +92,11 @@ impl Cache {
             None => Some((key, self.ram.dirty(key)?)),
         });
         *pinned.dirty() = dirty.collect();
-        self.enqueue(&pinned, life);
+        // One that could not stay must not push the others out first.
+        let bytes = || pinned.dirty().values().map(|it| it.bytes.len() as u64).sum::<u64>();
+        if life != Life::Volatile || bytes() < volatile_allowance(self.ram.budget()) {
+            self.enqueue(&pinned, life);
+        }
         pinned
     }
 

@@ -1,6 +1,6 @@
 //! The write queue: states that the disk's index does not know yet.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use hashlink::LinkedHashMap;
@@ -123,6 +123,28 @@ impl WriteQueue {
         let longest: HashMap<_, _> = by_length.iter().map(|it| (&it.owner, it.id)).collect();
         let victim = queue.values().min_by_key(|it| longest[&it.state.owner] == it.state.id);
         victim.map(|it| it.state.key()).and_then(|key| table.remove(key)).is_some()
+    }
+
+    /// What the volatile states take. Others may use the same pieces.
+    pub fn volatile_bytes(&self) -> u64 {
+        let (table, mut seen, mut bytes) = (self.0.lock(), HashSet::new(), 0);
+        for entry in table.queues[Life::Volatile as usize].values() {
+            let dirty = entry.state.dirty();
+            let own = dirty.iter().filter(|(key, _)| seen.insert(**key));
+            bytes += entry.text_bytes + own.map(|(_, piece)| piece.bytes.len() as u64).sum::<u64>();
+        }
+        bytes
+    }
+
+    /// Drops the volatile states that were computed from a stored one, and so pin its files.
+    pub fn drop_volatile_on_disk(&self) {
+        let mut table = self.0.lock();
+        let entries = table.queues[Life::Volatile as usize].iter();
+        let pinning =
+            entries.filter(|(_, it)| it.state.dirty().len() < it.state.piece_keys().len());
+        Vec::from_iter(pinning.map(|(key, _)| *key))
+            .into_iter()
+            .for_each(|key| drop(table.remove(key)));
     }
 
     pub fn all(&self) -> Vec<(PinnedState, Duration)> {

@@ -37,14 +37,15 @@ impl Cache {
         Ok(committed)
     }
 
-    /// Runs a write of a turn's text. States that only RAM has may pin evicted files, and then make way.
-    pub fn for_turn<T>(&self, mut write: impl FnMut() -> Result<T>) -> Result<T> {
+    /// Runs a write that a caller waits for. States that only RAM has may pin evicted files, and then make way.
+    pub fn with_room<T>(&self, mut write: impl FnMut() -> Result<T>) -> Result<T> {
         match write() {
             Err(error)
                 if error.kind == ErrorKind::StorageFull
                     && self.disk.index().totals(None).garbage > 0 =>
             {
-                while self.queue.drop_oldest(Life::Stranded) || self.queue.drop_volatile() {}
+                while self.queue.drop_oldest(Life::Stranded) {}
+                self.queue.drop_volatile_on_disk();
                 write()
             }
             outcome => outcome,
@@ -92,7 +93,10 @@ impl Cache {
     pub fn flush(&self) -> Result<()> {
         let mut outcome = Ok(());
         for key in [Life::Stranded, Life::Queued].map(|life| self.queue.keys(life)).concat() {
-            let is_owned = self.queue.get(key).is_some_and(|state| state.owner.is_some());
+            let is_owned = self
+                .queue
+                .get(key)
+                .is_some_and(|state| state.owner.as_ref().is_some_and(|it| it.session().is_none()));
             let written = self.write(key, Purpose::Foreground);
             outcome = if is_owned { outcome.and(written) } else { outcome };
         }
@@ -123,7 +127,6 @@ impl Cache {
                 self.drop_expendable();
             }
         }
-        self.drop_expendable();
     }
 
     fn drop_expendable(&self) {
@@ -135,11 +138,9 @@ impl Cache {
         while (queue.count(Life::Stranded) > MAX_WAITING || self.pending_bytes() > budget)
             && queue.drop_oldest(Life::Stranded)
         {}
-        // What waits for the disk leaves soon, and is no reason to drop anything.
-        while (queue.count(Life::Volatile) > MAX_WAITING
-            || self.is_idle() && self.pending_bytes() > volatile_allowance(budget))
-            && queue.drop_volatile()
-        {}
+        let allowance = volatile_allowance(budget);
+        let is_over = || self.pending_bytes() > allowance && queue.volatile_bytes() > allowance;
+        while (queue.count(Life::Volatile) > MAX_WAITING || is_over()) && queue.drop_volatile() {}
         self.ram.trim();
     }
 }

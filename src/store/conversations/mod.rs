@@ -156,7 +156,7 @@ impl Conversations {
         self.cache.disk().reconcile_index()?;
         let mut ledger = self.load(conversation, &mut current)?;
         self.apply(&mut ledger, Purpose::Turn, &mut change)?;
-        self.cache.for_turn(|| {
+        self.cache.with_room(|| {
             self.replace(conversation, &mut current, ledger.clone(), Some(&text), Purpose::Turn)
         })?;
         self.cache.schedule(state.key());
@@ -166,7 +166,7 @@ impl Conversations {
     /// Fails if the disk has no room for an ordinary turn.
     pub fn check_room(&self, tenant: Key) -> Result<()> {
         self.cache
-            .for_turn(|| self.cache.disk().reserve(tenant, TURN_BYTES, Purpose::Turn).map(drop))
+            .with_room(|| self.cache.disk().reserve(tenant, TURN_BYTES, Purpose::Turn).map(drop))
     }
 
     /// Makes a change that takes no room, and must hold even if the disk refuses it.

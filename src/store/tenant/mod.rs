@@ -75,7 +75,8 @@ impl TenantStore {
         self.attempt.iter().for_each(|it| it.note_target(conversation));
         let (conversation, mut outcome) = (self.conversation(conversation), None);
         let change = &mut |edit: &mut Edit| change(edit).map(|it| outcome = Some(it));
-        let bytes = self.source.change(&conversation, state, Purpose::Foreground, change)?;
+        let write = || self.source.change(&conversation, state, Purpose::Foreground, change);
+        let bytes = self.source.cache().with_room(write)?;
         Ok((outcome.expect("a change that succeeds has run"), bytes))
     }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::TenantStore;
-use crate::domain::{ConversationId, ErrorKind, Result, SessionId, State, Timestamp};
-use crate::store::cache::Ancestors;
+use crate::domain::{ConversationId, ErrorKind, Result, SessionId, State, StateBody, Timestamp};
+use crate::store::cache::{Ancestors, WritePolicy};
 use crate::store::conversations::Arrival;
 use crate::store::format::{Key, Manifest};
 
@@ -66,14 +66,16 @@ impl TenantStore {
         Ok(all.into_iter().filter_map(|it| self.summary(it)).take(limit).collect())
     }
 
-    /// A session's longest recent state.
-    pub fn session_state(&self, id: &SessionId) -> Result<PinnedState> {
+    /// A session's longest recent state as a conversation's own, so that either can be deleted alone.
+    pub fn copy_of_session(&self, id: &SessionId, owner: ConversationId) -> Result<PinnedState> {
         let owned = self.disk().enter().and_then(|_open| self.owned(Some(id)))?;
         let summary = owned.into_iter().find_map(|it| self.summary(it)).ok_or_else(|| {
             let id = id.as_str();
             ErrorKind::NotFound.because(format!("this replica has no state of a session {id:?}"))
         })?;
-        self.pin(summary.main.id)
+        let original = self.pin(summary.main.id)?;
+        let copy = State::new(StateBody { owner: Some(owner), ..original.body.clone() }, None);
+        self.put(copy, Vec::new(), WritePolicy::IfNamed, None)
     }
 
     /// Removes its states that are not saved, and its stored responses. Says whether it had any.
@@ -102,7 +104,7 @@ impl TenantStore {
         for (owner, key, parent, used) in all.into_iter().filter(|it| seen.insert(it.1)) {
             owners.entry(owner).or_default().push(Cached { key, parent, used });
         }
-        // States that were saved outlive their session's delete, and do not keep it listed.
+        // States that were saved by their rid outlive their session's delete, and do not keep it listed.
         let saved: HashSet<_> =
             rows.iter().filter(|it| it.names.kept > 0).map(|it| it.key).collect();
         Ok(owners

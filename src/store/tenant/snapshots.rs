@@ -255,10 +255,7 @@ impl TenantStore {
             states.extend(disk.with_ballast(|| source.erase(&dependant))?);
         }
         states.extend(source.cache().owned_by(target.key)?);
-        // A session may have begun from the state of another, which lives on.
-        let ancestors = conversation.session().map_or(Ancestors::Go, |_| Ancestors::Stay);
-        source.cache().scrub(states, ancestors)?;
-
+        source.cache().scrub(states, Ancestors::Go)?;
         let forks =
             source.relatives(&target, Relative::Fork)?.iter().map(|it| it.id.clone()).collect();
         Ok(Deleted { existed, snapshots, forks })

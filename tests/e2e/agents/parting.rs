@@ -86,10 +86,17 @@ fn requests_that_arrive_together_compute_what_they_share_once() {
 fn a_running_request_shares_nothing_with_another_salt_or_when_it_is_not_stored() {
     for first in [json!({"cache_salt": "mine"}), json!({"store": false}), json!({})] {
         let (server, messages) = (Server::start(Model::Llama), [user(filler(0, 800))]);
-        let endless = with(first.clone(), json!({"max_tokens": 7000}));
+        let endless = with(first.clone(), json!({"max_tokens": 7000, "rid": "r"}));
         let mut running = server.stream(CHAT, ask(messages.clone(), endless));
         running.nth(2).unwrap();
-        let reused = count(&server.chat(ask(messages, json!({}))), "reused_tokens");
+        let second = ask(messages, json!({"store": false}));
+        let reused = count(&server.chat(second.clone()), "reused_tokens");
         assert_eq!(reused > 0, first == json!({}), "{first}");
+
+        // What was captured for the second goes with the first.
+        server.post("/abort_request", json!({"rid": "r"})).ok();
+        running.count();
+        server.post("/delete_conversation", json!({"rid": "r"})).ok();
+        assert_eq!(count(&server.chat(second), "reused_tokens"), 0);
     }
 }

@@ -61,7 +61,8 @@ fn a_session_is_listed_saved_and_erased_wherever_its_states_are() {
         let (chat, _) = talk(&server, extra.clone());
         server.chat(ask([user("A title, please")], extra));
         let other = server.request(Method::POST, CHAT).header("x-session-id", "other");
-        Reply::of(other.json(&ask([user("Hi")], unstored("loses")))).ok();
+        Reply::of(other.json(&ask([user("Hi")], with(unstored("loses"), json!({"reuse": "off"})))))
+            .ok();
         let all = sessions(&server);
         assert_eq!((all[0].0.as_str(), &all[1..]), ("other", &[("main".into(), chat.tokens)][..]));
 
@@ -182,4 +183,49 @@ fn sessions_are_a_tenants_own_and_the_command_manages_them() {
     assert_eq!(run("key-of-a", &["save", "work", "--to", "kept"]), Some(saved));
     assert_eq!(run("key-of-a", &["delete", "work"]).unwrap(), "deleted work\n");
     assert_eq!(run("key-of-a", &["list"]).unwrap(), "no sessions\n");
+}
+
+#[test]
+fn a_session_and_a_conversation_are_deleted_apart() {
+    let server = Server::start(Model::Llama);
+    let (mut chat, _) = talk(&server, json!({"prompt_cache_key": "s"}));
+    let before = sessions(&server);
+    chat.say_with(&server, "Mine", json!({"conversation_id": "c"}));
+    let append = json!({"conversation_id": "c", "history": "append", "prompt_cache_key": "t", "store": false});
+    server.chat(ask([user("Unstored")], append));
+    for _ in 0..2 {
+        server.post("/save_snapshot", json!({"session_id": "s", "conversation_id": "c"})).ok();
+    }
+    server.post("/delete_conversation", json!({"conversation_id": "c"})).ok();
+    assert_eq!(sessions(&server), before);
+
+    // A request as short as a probe leaves no text from which a save could compute it again.
+    server.chat(ask([user("Hi")], json!({"prompt_cache_key": "s", "rid": "r", "max_tokens": 1})));
+    server.post("/delete_session", json!({"session_id": "s"})).ok();
+    server.post("/save_snapshot", json!({"rid": "r"})).error(404, "not_found");
+    assert!(!holds(&server.launch.store(), SECRET));
+}
+
+#[test]
+fn an_unstored_state_too_large_for_ram_pushes_no_other_out() {
+    let server = Launch::new(Model::Llama).set("--max-warm-memory-gb", "0.002").start();
+    talk(&server, unstored("s"));
+    let before = sessions(&server);
+    server.chat(ask([user(filler(1, 6000))], unstored("large")));
+    assert_eq!(sessions(&server), before);
+    assert_eq!(server.chat(ask([user("Other")], json!({})))["reuse"]["miss_reason"], "no_state");
+}
+
+#[test]
+fn unstored_states_that_began_from_stored_ones_do_not_keep_a_save_off_the_disk() {
+    let server = Launch::new(Model::Llama).set("--max-disk-gb", "0.008").start();
+    for at in 0..3 {
+        let mut chat = Dialogue::default();
+        chat.say(&server, filler(at, 1000));
+        let pending = || server.get("/snapshot_stats").ok()["pending_bytes"].as_u64().unwrap();
+        wait_for("the write", || (pending() < 500_000).then_some(()));
+        chat.say_with(&server, "More", unstored(&at.to_string())).reused();
+    }
+    server.chat(ask([user(filler(9, 2000))], json!({"rid": "r"})));
+    server.post("/save_snapshot", json!({"rid": "r"})).ok();
 }

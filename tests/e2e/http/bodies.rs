@@ -218,6 +218,11 @@ fn what_cannot_be_honoured_is_refused_by_name_unless_it_asks_for_nothing() {
         ("/v1/embeddings", json!({"input": "Hi", "dimensions": 8}), "dimensions"),
         (CHAT, hello(json!({"tools": [{"type": "web_search"}]})), "tools[0]"),
         ("/v1/responses", json!({"input": "Hi", "tools": [{"type": "namespace"}]}), "tools[0]"),
+        (
+            "/v1/responses",
+            json!({"input": "Hi", "tools": [{"type": "namespace", "name": "n", "tools": [{}, {}]}]}),
+            "tools[0]",
+        ),
         ("/v1/responses", json!({"input": "Hi", "background": true}), "background"),
         ("/v1/responses", json!({"input": "Hi", "rid": "mine"}), "rid"),
         (

@@ -38,6 +38,8 @@ struct MessageFields {
     stop_sequences: Option<Vec<String>>,
     thinking: Option<Thinking>,
     output_config: Option<OutputConfig>,
+    /// The older place of `output_config.format`.
+    output_format: Option<OutputSchema>,
     /// Further variables for the chat template.
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
@@ -96,7 +98,7 @@ impl MessageRequest {
         if let Some(choice) = own.tool_choice {
             choice.apply(&chat.tools, &mut output)?;
         }
-        if let Some(format) = config.format {
+        if let Some(format) = config.format.or(own.output_format) {
             output.format = format.r#type.with("output_config.format.schema", format.schema)?;
         }
         output.stop = stop_strings(

@@ -89,7 +89,11 @@ fn add(
         "web_search_call"
         | "file_search_call"
         | "code_interpreter_call"
-        | "image_generation_call" => {}
+        | "image_generation_call"
+        | "mcp_call"
+        | "mcp_list_tools"
+        | "tool_search_call"
+        | "tool_search_output" => {}
         "item_reference" => return Err(ApiError::invalid(&field("id"), "this field is required")),
         kind => {
             let way_out =

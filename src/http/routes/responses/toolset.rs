@@ -39,6 +39,10 @@ fn text<'a>(tool: &'a Tool, field: &str) -> &'a str {
     tool.get(field).and_then(Value::as_str).unwrap_or_default()
 }
 
+fn qualified(namespace: &str, name: &str) -> String {
+    format!("{}__{name}", namespace.trim_end_matches('_'))
+}
+
 impl Toolset {
     pub fn read(given: Vec<Tool>) -> ApiResult<Self> {
         at_most("tools", given.len(), limits::TOOLS, "tools")?;
@@ -75,7 +79,7 @@ impl Toolset {
             let mut function = if is_custom { as_function(&tool) } else { tool };
             // A namespace shows in a name only where that is needed to tell two tools apart.
             if let Some(namespace) = namespace.as_ref().filter(|_| namesakes[&name] > 1) {
-                function["name"] = format!("{}__{name}", namespace.trim_end_matches('_')).into();
+                function.entry("name").and_modify(|it| *it = qualified(namespace, &name).into());
             }
             set.callees
                 .insert(text(&function, "name").to_owned(), Callee { namespace, name, is_custom });
@@ -87,10 +91,8 @@ impl Toolset {
 
     /// The name that the model sees for the tool that an earlier call names.
     pub fn shown_name(&self, namespace: Option<String>, name: String) -> String {
-        let qualified =
-            namespace.as_ref().map(|it| format!("{}__{name}", it.trim_end_matches('_')));
-        qualified
-            .filter(|it| self.callees.get(it).is_some_and(|it| it.namespace == namespace))
+        let long = namespace.as_ref().map(|it| qualified(it, &name));
+        long.filter(|it| self.callees.get(it).is_some_and(|it| it.namespace == namespace))
             .unwrap_or(name)
     }
 
