@@ -54,6 +54,13 @@ def results(client: OpenAI) -> None:
     assert second.usage.input_tokens_details.cached_tokens >= first.usage.total_tokens - 1
 
 
+def additional_tools(client: OpenAI) -> None:
+    item = {"type": "additional_tools", "role": "developer", "tools": TOOLS[1:]}
+    (_, patch), response = run(client, input=[item, TASK], tools=TOOLS[:1])
+    assert patch.type == "custom_tool_call"
+    assert response.usage.input_tokens == run(client)[1].usage.input_tokens
+
+
 def one_call(client: OpenAI) -> None:
     items, _ = run(client, parallel_tool_calls=False)
     assert [item.name for item in items] == ["find"]
@@ -69,7 +76,7 @@ def overflow(client: OpenAI) -> None:
 
 def main() -> None:
     client = connect(SETTINGS["url"] + "/v1")
-    checks = [calls, results, one_call, overflow]
+    checks = [calls, results, additional_tools, one_call, overflow]
     for check in checks:
         check(client)
     print(json.dumps([check.__name__ for check in checks]))

@@ -2,7 +2,7 @@
 //! into become one message again, so that an echoed reply renders as it was written.
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::toolset::{INPUT, Toolset};
@@ -16,7 +16,8 @@ use crate::http::wire::parts::{arguments, stand_in};
 
 #[derive(Deserialize, ToSchema)]
 pub struct InputItem {
-    /// `message` (the default), `reasoning`, `function_call`, `custom_tool_call`, either's `_output`, or `item_reference`.
+    /// `message` (the default), `reasoning`, `function_call`, `custom_tool_call`, either's `_output`,
+    /// `additional_tools` or `item_reference`.
     r#type: Option<String>,
     /// For a reference, the stored item that it stands for.
     id: Option<String>,
@@ -30,9 +31,18 @@ pub struct InputItem {
     input: Option<String>,
     /// Text, or parts. A stand-in takes the place of a part that is not text.
     output: Option<Value>,
+    /// Additional tools are offered with the request's own.
+    #[schema(value_type = Option<Vec<Object>>)]
+    tools: Option<Vec<Map<String, Value>>>,
 }
 
 impl InputItem {
+    /// Codex sends its tools in an item for the newest models that it knows.
+    pub fn take_tools(&mut self) -> Vec<Map<String, Value>> {
+        let is_additional = self.r#type.as_deref() == Some("additional_tools");
+        self.tools.take_if(|_| is_additional).unwrap_or_default()
+    }
+
     pub fn reference(&self) -> Option<&str> {
         let is_reference =
             self.r#type.as_deref().map_or(self.role.is_none(), |it| it == "item_reference");
@@ -90,6 +100,7 @@ fn add(
         | "file_search_call"
         | "code_interpreter_call"
         | "image_generation_call" => {}
+        "additional_tools" if item.tools.is_none() => {}
         "item_reference" => return Err(ApiError::invalid(&field("id"), "this field is required")),
         kind => {
             let way_out =

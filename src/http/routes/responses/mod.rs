@@ -91,8 +91,12 @@ request!(ResponseRequest {
 
 impl ResponseRequest {
     async fn read(self, service: &Service, caller: Caller) -> ApiResult<(GenerateRequest, Echo)> {
-        let own = self.own;
-        let toolset = Toolset::read(own.tools.unwrap_or_default())?;
+        let mut own = self.own;
+        let mut tools = own.tools.unwrap_or_default();
+        if let Some(TextOrList::List(items)) = &mut own.input {
+            tools.extend(items.iter_mut().flat_map(InputItem::take_tools));
+        }
+        let toolset = Toolset::read(tools)?;
         let previous = name("previous_response_id", own.previous_response_id)?;
         let conversation = own.conversation.map(|it| match it {
             TextOrObject::Text(id) | TextOrObject::Object(ConversationRef { id }) => id,
