@@ -136,6 +136,8 @@ pub struct Caller {
     pub session: Option<String>,
     /// It has headers that only Codex sends.
     pub is_codex: bool,
+    /// It parses a call's arguments, and sends them back without the model's spaces.
+    pub compacts_arguments: bool,
 }
 
 impl Pass {
@@ -173,6 +175,7 @@ impl Pass {
             key: None,
             session: None,
             is_codex: false,
+            compacts_arguments: false,
         })
     }
 }

@@ -3,6 +3,8 @@
 
 use std::fs;
 
+use reqwest::Method;
+
 use crate::support::*;
 
 const CONTEXT: u32 = 2048;
@@ -35,7 +37,28 @@ fn namespaces_and_custom_tools_work_both_ways() {
         <tool_call>\n{\"name\": \"patch\", \"arguments\": {\"input\": \"-teh\\n+the\"}}\n</tool_call><|im_end|>";
     let server = scripted(reply).start();
     let checked = run_client("codex_tools.py", &json!({"url": server.url, "context": CONTEXT}));
-    assert_eq!(checked.as_array().unwrap().len(), 4, "{checked}");
+    assert_eq!(checked.as_array().unwrap().len(), 5, "{checked}");
+}
+
+#[test]
+fn a_call_is_reused_although_opencode_writes_its_arguments_anew() {
+    let reply = "<tool_call>\n{\"name\": \"find\", \"arguments\": {\"word\": \"a, b\", \"most\": 2}}\n</tool_call><|im_end|>";
+    let server = scripted(reply).start();
+    let tools = json!([{"type": "function", "function": {"name": "find"}}]);
+    let chat = |messages: Value| {
+        let request = server.request(Method::POST, "/v1/chat/completions");
+        let request = request.header("user-agent", "opencode/1 ai-sdk/provider-utils/4");
+        Reply::of(request.json(&json!({"messages": messages, "tools": tools}))).ok()
+    };
+    let first = chat(json!([user("Look.")]));
+    let mut echo = first["choices"][0]["message"].clone();
+    echo["tool_calls"][0]["function"]["arguments"] = r#"{"word":"a, b","most":2}"#.into();
+    let result =
+        json!({"role": "tool", "tool_call_id": echo["tool_calls"][0]["id"], "content": "None."});
+
+    let second = chat(json!([user("Look."), echo, result]));
+    let all_but_the_last = first["usage"]["total_tokens"].as_u64().unwrap() - 1;
+    assert_eq!(second["reuse"]["reused_tokens"], all_but_the_last, "{second}");
 }
 
 fn sessions_compute_little_beyond_what_changed(model: Model) {

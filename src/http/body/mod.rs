@@ -73,8 +73,15 @@ impl<T: FromFields> Call<T> {
             .find_map(header)
             .map(|it| String::from_utf8_lossy(it.as_bytes()).into());
         let is_codex = ["originator", "session-id"].iter().any(|name| header(name).is_some());
+        // OpenCode is built on Vercel's AI SDK.
+        let compacts_arguments = header(&"user-agent")
+            .and_then(|it| it.to_str().ok())
+            .is_some_and(|it| it.contains("ai-sdk/"));
         let key = idempotency_key(parts, &fields, &caller)?;
-        Ok(Self(Caller { key, session, is_codex, ..caller }, T::from_fields(&fields)?))
+        Ok(Self(
+            Caller { key, session, is_codex, compacts_arguments, ..caller },
+            T::from_fields(&fields)?,
+        ))
     }
 }
 

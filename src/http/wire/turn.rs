@@ -4,6 +4,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::check::{at_most, ensure, name};
+use super::parts::respace_arguments;
 use crate::domain::{Choice, ConversationId, RequestId, Selector, SessionId, StateId};
 use crate::http::auth::Caller;
 use crate::http::body::request;
@@ -146,7 +147,7 @@ impl TurnFields {
     pub fn request(
         self,
         caller: Caller,
-        input: Input,
+        mut input: Input,
         output: Output,
     ) -> ApiResult<GenerateRequest> {
         let ReuseFields { history, cache_salt, reuse, store, prompt_cache_key, rebuild } =
@@ -183,6 +184,9 @@ impl TurnFields {
             Some(ReuseMode::Off) => ReusePolicy::Off,
             Some(ReuseMode::Require) => ReusePolicy::Require,
         };
+        if let (Input::Chat(chat), true) = (&mut input, caller.compacts_arguments) {
+            respace_arguments(chat);
+        }
         let session = caller
             .session
             .or(prompt_cache_key)
