@@ -28,7 +28,8 @@ def complete_task(agent: Agent, snapserve: Path) -> None:
     has_note = [note in json.dumps(turn.request) for turn in turns]
     expect(f"whether each of {agent.name}'s requests holds the note", has_note, [False, True])
     first, second = (turn.reuse for turn in turns)
-    if second["reused_tokens"] <= first["reused_tokens"] + first["computed_tokens"]:
+    first_prompt = first["reused_tokens"] + first["computed_tokens"]
+    if second["miss_reason"] or second["reused_tokens"] <= first_prompt:
         raise Failure(f"{agent.name}'s call was not reused with its result: {first}, {second}")
 
 

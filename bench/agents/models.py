@@ -19,7 +19,9 @@ SMOLLM2_VOCABULARY = 49_152
 # The line break that ends a prompt, and then the answer, as SmolLM2's vocabulary spells them.
 SCRIPT = ["Ċ", "Done", ".", "<|im_end|>"]
 
-# The scripted model sees only the last tokens, so the template tells it that a result has come.
+# The scripted model takes a token for each byte, so an agent's whole prompt would take it minutes.
+SHORTEN = "{%- set most_characters = 400 -%}"
+# It sees only the last tokens, so the template tells it that a result has come.
 CUE = """
 {%- if add_generation_prompt and messages | selectattr('role', 'eq', 'tool') | list -%}
   {{- '<|answer|>' -}}
@@ -35,9 +37,10 @@ def write_measured(lab: Lab) -> None:
 
 
 def write_caller(path: Path, call: Json) -> None:
-    """A model that makes this call, and answers once it has the result."""
-    reply = f"<tool_call>\n{json.dumps(call)}\n</tool_call><|im_end|><|answer|>{ANSWER}</s>"
+    """A model that thinks, makes this call, and answers once it has the result."""
+    reply = f"<think>\nRead it.\n</think>\n\n<tool_call>\n{json.dumps(call)}\n</tool_call>"
+    reply += f"<|im_end|><|answer|>{ANSWER}</s>"
     settings = {"path": str(path), "reply": reply, "lead": "assistant\n"}
-    settings["template"] = TEMPLATE.read_text() + CUE
+    settings["template"] = SHORTEN + TEMPLATE.read_text() + CUE
     command = [sys.executable, str(ROOT / "tests/python/parrot.py")]
     subprocess.run(command, input=json.dumps(settings).encode(), stdout=subprocess.PIPE, check=True)

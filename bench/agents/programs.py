@@ -14,8 +14,7 @@ from .models import ANSWER
 from .recorder import Exchange, Recorder
 
 KEY = "a-key-for-this-check"
-# The scripted model's prompts take a token for each byte.
-CONTEXT = 131_072
+CONTEXT = 65_536
 READ_NOTE = "cat note.txt"
 
 
