@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from ..lab import DEV_CACHE, SNAPSERVE, Lab
 from ..page import table
 from ..process import Failure, expect, program
-from .checks import complete_task, measure_reuse
+from .checks import Figure, complete_task, measure_reuse
 from .models import MEASURED, write_measured
 from .programs import AGENTS
 
@@ -27,6 +27,13 @@ def finish_install() -> None:
         command = ["npm", "rebuild", "--offline", "--prefix", str(DEV_CACHE / "agents")]
         environment = {"HOME": home, "PATH": os.environ["PATH"]}
         subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
+
+
+def cells(figure: Figure) -> list[str]:
+    if not figure.reused:
+        return [f"{figure.prompt:,}", "", f"{figure.computed:,}", "", ""]
+    counts = figure.prompt, figure.changed, figure.computed, figure.excess
+    return [*(f"{count:,}" for count in counts), f"{figure.share:.1%}"]
 
 
 def main() -> None:
@@ -50,9 +57,7 @@ def main() -> None:
         print(f"{agent.name} completed its task", file=sys.stderr)
         for kind, model in MEASURED.items():
             for step, figure, is_met in measure_reuse(agent, options.snapserve, model):
-                counts = figure.prompt, figure.changed, figure.computed, figure.excess
-                share = "" if step == "First turn" else f"{figure.share:.1%}"
-                rows.append([agent.name, kind, step, *(f"{it:,}" for it in counts), share])
+                rows.append([agent.name, kind, step, *cells(figure)])
                 print(*rows[-1], sep=", ", file=sys.stderr)
                 if not is_met:
                     misses.append(f"{agent.name}, {kind}, {step.lower()}: {figure}")
