@@ -53,6 +53,8 @@ class Conversation:
     # The histories that an automatic turn may hold, and those that the listing must show.
     turns: set[History] = field(default_factory=set)
     listed: set[History] = field(default_factory=set)
+    # Whether a restore has come after the latest turn, which then need not be the head.
+    rewound: bool = False
     # The numbers that turns were answered with. With keys, no other may be listed.
     numbers: set[int] = field(default_factory=set)
     # Without a bucket: the unanswered appends since anything else may have moved the head.
@@ -92,7 +94,7 @@ class Conversation:
             self.unconfirmed = turns
             return
         self.see_heads(bases)
-        self.heads, self.unconfirmed = set(turns), set()
+        self.heads, self.unconfirmed, self.rewound = set(turns), set(), False
         self.late -= bases
         self.turns |= turns
         # A folder evicts automatic turns, all but the head. A bucket has room for all.
@@ -107,7 +109,7 @@ class Conversation:
             self.perhaps({history})
             self.unconfirmed = {history} if recorded else self.unconfirmed
         elif recorded:
-            self.heads, self.older = {history}, set()
+            self.heads, self.older, self.rewound = {history}, set(), False
             self.listed = (self.listed if self.shared else set()) | {history}
         else:
             self.older |= self.heads
@@ -129,7 +131,7 @@ class Conversation:
         # As after a save, the head may be the very one that a late turn was made on.
         self.heads = histories | (self.heads & self.late)
         self.told, self.blocked, self.older, self.doubtful = min(histories), False, set(), set()
-        self.listed = self.listed if self.shared else set()
+        self.listed, self.rewound = self.listed if self.shared else set(), True
 
     def perhaps(self, histories: set[History], append: bool = False) -> None:
         """A request that would make one of these the head may or may not have applied."""

@@ -152,7 +152,7 @@ class Witness:
 
     def head_turn(self, conversation: Conversation) -> tuple[int, History] | None:
         """The turn that is surely the head, and so stays. A crash may have taken its state."""
-        if not conversation.listed:
+        if not conversation.listed or conversation.rewound:
             return None
         turns = [it for it in self.audit(conversation) if not it["branch_name"]]
         record = max(turns, key=lambda it: it["turn_number"])
