@@ -1,9 +1,32 @@
-//! Unoptimised, the attention kernel is far slower than the engine's own, so such a build leaves it off.
+//! Compiles the bridge to llama.cpp's chat formats. Also leaves the attention kernel off in an
+//! unoptimised build, where it is far slower than the engine's own.
+
+use std::path::PathBuf;
+
+const BRIDGE: &str = "src/engine/formats.cpp";
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rerun-if-changed={BRIDGE}");
     println!("cargo::rustc-check-cfg=cfg(unoptimised, fuzzing)");
     if std::env::var("OPT_LEVEL").is_ok_and(|level| level == "0") {
         println!("cargo::rustc-cfg=unoptimised");
     }
+    let source = engine_source();
+    cc::Build::new()
+        .cpp(true)
+        .std("c++17")
+        .includes(["common", "include", "ggml/include", "vendor"].map(|dir| source.join(dir)))
+        .warnings(false)
+        .file(BRIDGE)
+        .compile("snapserve_formats");
+}
+
+/// The engine's crate exports no headers of its `common` library, but its build says where they are.
+fn engine_source() -> PathBuf {
+    let root = std::env::var_os("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 sets it");
+    let cache = std::fs::read_to_string(PathBuf::from(root).join("build/CMakeCache.txt"));
+    let cache = cache.expect("the engine is built with CMake");
+    let home = cache.lines().find_map(|line| line.strip_prefix("CMAKE_HOME_DIRECTORY:INTERNAL="));
+    home.expect("CMake records its source folder").into()
 }

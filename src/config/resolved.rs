@@ -41,6 +41,7 @@ pub struct ModelConfig {
     pub served_name: String,
     /// A Jinja file to use instead of the model's own template.
     pub chat_template: Option<PathBuf>,
+    pub trust_special_tokens: bool,
     pub sampling_defaults: SamplingDefaults,
     /// Holds converted models and remembered digests.
     pub cache_dir: PathBuf,

@@ -108,6 +108,8 @@ settings! {
         served_model_name: Option<String> = None, value_name: "NAME";
         /// A Jinja template to use instead of the model's own
         chat_template: Option<PathBuf> = None;
+        /// Read control tokens that a chat's messages spell as tokens, not as text
+        trust_special_tokens: bool = false;
         /// Whose sampling a request gets where it names none
         sampling_defaults: SamplingDefaults = SamplingDefaults::Model;
         /// Where converted models are kept [default: ~/.cache/snapserve]

@@ -40,23 +40,6 @@ impl Default for Sampling {
     }
 }
 
-/// The whole reply must have one of these forms.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Constraint {
-    pub forms: Vec<Form>,
-    /// The reply starts inside reasoning, which is free until this text closes it.
-    pub after: Option<String>,
-}
-
-/// A JSON value that fits `schema`, between two literal texts.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Form {
-    pub prefix: String,
-    /// A JSON Schema, as text.
-    pub schema: String,
-    pub suffix: String,
-}
-
 /// Log-probabilities are the model's own, before temperature, penalties and constraints.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TokenLogprob {

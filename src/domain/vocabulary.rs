@@ -12,6 +12,8 @@ pub enum TokenKind {
     /// Template structure, which replies leave out.
     Control,
     EndOfTurn,
+    /// Template structure that a reply shows, because its parser reads it.
+    Marker,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -59,7 +61,7 @@ impl Vocabulary {
     /// The token's bytes in a reply.
     pub fn visible(&self, token: Token) -> &[u8] {
         match self.kind(token) {
-            TokenKind::Text => self.spelling(token),
+            TokenKind::Text | TokenKind::Marker => self.spelling(token),
             TokenKind::Control | TokenKind::EndOfTurn => &[],
         }
     }

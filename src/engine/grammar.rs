@@ -1,37 +1,95 @@
 //! Turns a constraint into one of the engine's grammars.
 
+use std::collections::{HashMap, VecDeque};
 use std::ffi::{CStr, CString};
-use std::fmt::Write;
 use std::ptr;
 use std::sync::Arc;
 
 use llama_cpp_sys_2 as ffi;
 
+use super::pattern::{code, simplify_patterns};
 use super::stage::Stage;
-use super::{Model, log};
-use crate::domain::{Constraint, ErrorKind, Result};
+use super::{Formats, Model, log};
+use crate::domain::{Constraint, ErrorKind, Part, Result, Token, parse_json};
+
+const RECENT_TOKENS: usize = 160;
 
 /// Follows one reply, and masks the tokens that cannot continue it.
 pub struct Grammar {
     stage: Stage,
+    has_triggers: bool,
+    /// The last tokens, enough to hold the start of any trigger.
+    recent: VecDeque<Token>,
     /// The stage points into the model's vocabulary.
     _model: Arc<Model>,
 }
 
 impl Grammar {
     /// This can take seconds.
-    pub fn new(model: Arc<Model>, constraint: &Constraint) -> Result<Self> {
+    pub fn new(
+        model: Arc<Model>,
+        formats: Option<&Formats>,
+        constraint: &Constraint,
+        after_reasoning: bool,
+    ) -> Result<Self> {
         let refusal = |cause| {
             ErrorKind::InvalidRequest
                 .because(format!("the JSON schema cannot be enforced: {cause}"))
         };
-        let text = CString::new(notation(constraint)?).map_err(|it| refusal(it.to_string()))?;
+        let terminated =
+            |text: &String| CString::new(&**text).map_err(|it| refusal(it.to_string()));
+        let mut notation = Notation { formats, ..Notation::default() };
+        let lead = if after_reasoning { &constraint.after_reasoning[..] } else { &[] };
+        let (lead, form) = (notation.form(lead)?, notation.form(&constraint.form)?);
+        let text = terminated(&format!("root ::= {lead} {form}\n{}", notation.rules))?;
+        let triggers =
+            constraint.triggers.iter().flat_map(|own| own.iter().chain(&notation.triggers));
+        let triggers = triggers.map(terminated).collect::<Result<Vec<_>>>()?;
+        let mut patterns = Vec::from_iter(triggers.iter().map(|pattern| pattern.as_ptr()));
         // SAFETY: the strings outlive the call, which hands over a new sampler or none.
         let (stage, _) = log::hushed(|| unsafe {
-            let root = c"root".as_ptr();
-            Stage::own(ffi::llama_rs_sampler_init_grammar(model.vocab, text.as_ptr(), root))
+            let (vocab, text, root) = (model.vocab, text.as_ptr(), c"root".as_ptr());
+            Stage::own(match patterns.len() {
+                0 => ffi::llama_rs_sampler_init_grammar(vocab, text, root),
+                count => ffi::llama_rs_sampler_init_grammar_lazy_patterns(
+                    vocab,
+                    text,
+                    root,
+                    patterns.as_mut_ptr(),
+                    count,
+                    ptr::null(),
+                    0,
+                ),
+            })
         })?;
-        Ok(Self { stage: stage.ok_or_else(|| refusal(log::complaints()))?, _model: model })
+        let stage = stage.ok_or_else(|| refusal(log::complaints()))?;
+        Ok(Self {
+            stage,
+            has_triggers: !triggers.is_empty(),
+            recent: VecDeque::new(),
+            _model: model,
+        })
+    }
+
+    pub fn allows(&self, token: Token) -> bool {
+        self.stage.allows(token as i32)
+    }
+
+    /// A grammar that waits for a trigger allows any token, and refuses only here one that completes
+    /// the trigger and goes on wrongly. It is then as it was before that token.
+    pub fn accept(&mut self, token: Token) -> bool {
+        if !self.stage.accept(token as i32) {
+            self.stage.reset();
+            let replayed = self.recent.iter().take_while(|&&it| self.stage.accept(it as i32));
+            replayed.for_each(drop);
+            return false;
+        }
+        if !self.has_triggers {
+            return true;
+        }
+        self.recent.drain(..(self.recent.len() + 1).saturating_sub(RECENT_TOKENS));
+        self.recent.push_back(token);
+        true
     }
 
     pub(super) fn stage(&self) -> &Stage {
@@ -39,23 +97,97 @@ impl Grammar {
     }
 }
 
-fn notation(constraint: &Constraint) -> Result<String> {
-    let mut rules = String::new();
-    let mut forms = Vec::new();
-    for (index, form) in constraint.forms.iter().enumerate() {
-        let scope = format!("form{index}-");
-        rules += &scoped(&schema_rules(&form.schema)?, &scope)?;
-        forms.push(format!("{} {scope}root {}", literal(&form.prefix), literal(&form.suffix)));
+/// Writes forms in the engine's notation, and collects the rules that they refer to.
+#[derive(Default)]
+struct Notation<'a> {
+    formats: Option<&'a Formats>,
+    rules: String,
+    count: usize,
+    /// The rule of each schema and marker so far, since many tools may have the same.
+    known: HashMap<&'a Part, String>,
+    triggers: Vec<String>,
+    pattern_bytes: usize,
+}
+
+impl<'a> Notation<'a> {
+    fn form(&mut self, parts: &'a [Part]) -> Result<String> {
+        Ok(parts.iter().map(|part| self.part(part)).collect::<Result<Vec<_>>>()?.join(" "))
     }
-    let gap = if constraint.after.is_some() { r"[ \n]{0,4} " } else { "" };
-    Ok(format!("root ::= {gap}({})\n{rules}", forms.join(" | ")))
+
+    fn part(&mut self, part: &'a Part) -> Result<String> {
+        Ok(match part {
+            Part::Text(text) => literal(text),
+            Part::Space => r"[ \n]{0,4}".to_owned(),
+            Part::Json(_) | Part::Until(_) if self.known.contains_key(part) => {
+                self.known[part].clone()
+            }
+            Part::Json(schema) => {
+                let rules = schema_rules(&self.simplified(schema))?;
+                self.remember(part, &rules)?
+            }
+            Part::Until(marker) => self.remember(part, &until_rules(marker))?,
+            Part::OneOf(forms) => {
+                let forms = forms.iter().map(|form| self.form(form));
+                format!("({})", forms.collect::<Result<Vec<_>>>()?.join(" | "))
+            }
+            Part::Several { each, separator } => {
+                let (each, separator) = (self.form(each)?, self.form(separator)?);
+                format!("{each} ({separator} {each})*")
+            }
+            Part::Calls { tools, one_call } => {
+                let found = self.formats.map(|it| it.calls(&self.simplified(tools), *one_call));
+                let Some((rules, triggers)) = found.transpose()?.filter(|it| !it.0.is_empty())
+                else {
+                    return Err(ErrorKind::InvalidRequest.because(
+                        "calls in this model's format cannot be constrained; send `tool_choice: \
+                         \"auto\"`, without `strict` tools or a JSON format",
+                    ));
+                };
+                self.triggers.extend(triggers);
+                self.include(&rules)?
+            }
+        })
+    }
+
+    fn remember(&mut self, part: &'a Part, rules: &str) -> Result<String> {
+        let root = self.include(rules)?;
+        self.known.insert(part, root.clone());
+        Ok(root)
+    }
+
+    fn simplified(&mut self, json: &str) -> String {
+        let Ok(mut schema) = parse_json::<serde_json::Value>(json) else { return json.to_owned() };
+        simplify_patterns(&mut schema, &mut self.pattern_bytes);
+        schema.to_string()
+    }
+
+    /// Adds a whole grammar, and gives the name of its root.
+    fn include(&mut self, rules: &str) -> Result<String> {
+        self.count += 1;
+        let scope = format!("part{}-", self.count);
+        self.rules += &(scoped(rules, &scope)? + "\n");
+        Ok(scope + "root")
+    }
+}
+
+/// One rule for each count of the marker's characters that have matched so far.
+fn until_rules(marker: &str) -> String {
+    let codes = Vec::from_iter(marker.chars().map(code));
+    let state =
+        |matched| if matched < codes.len() { format!("seen{matched}") } else { String::new() };
+    let rule = |(at, next): (usize, &String)| {
+        let (first, again) = (&codes[0], state(1));
+        let restart = if at > 0 { format!(" | [{first}] {again}") } else { String::new() };
+        format!("seen{at} ::= [^{first}{next}] seen0{restart} | [{next}] {}\n", state(at + 1))
+    };
+    codes.iter().enumerate().map(rule).collect::<String>() + "root ::= seen0"
 }
 
 fn schema_rules(schema: &str) -> Result<String> {
     let refusal = || {
         ErrorKind::InvalidRequest.because(
             "the JSON schema cannot be enforced; check its types, that each $ref is local, \
-             and that each pattern is a plain regular expression between ^ and $",
+             and that no pattern has a look-around, a back-reference, \\b or \\p",
         )
     };
     let schema = CString::new(schema).map_err(|_| refusal())?;
@@ -116,11 +248,7 @@ fn check_repetition(rest: &str) -> Result<()> {
 }
 
 fn literal(text: &str) -> String {
-    let mut out = String::from('"');
-    for c in text.chars() {
-        write!(out, "\\U{:08X}", u32::from(c)).expect("writing to a string");
-    }
-    out + "\""
+    format!("\"{}\"", String::from_iter(text.chars().map(code)))
 }
 
 #[cfg(test)]

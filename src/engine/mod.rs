@@ -6,15 +6,18 @@
 mod attention;
 mod context;
 mod cpu;
+mod formats;
 mod grammar;
 mod log;
 mod model;
+mod pattern;
 mod pieces;
 mod sampler;
 mod stage;
 
 pub use context::{Chunk, Context, MAX_CHUNK, Part, STATE_VERSION, slot_cells};
 pub use cpu::{cpu_features, unused_cpu_features};
+pub use formats::{Formats, Parser};
 pub use grammar::Grammar;
 pub use model::Model;
-pub use sampler::{Sampler, logprob};
+pub use sampler::{Mask, Sampler, logprob};

@@ -114,8 +114,13 @@ impl Model {
         })
     }
 
-    /// Control tokens that spell one of `shown` count as text.
-    pub fn vocabulary(&self, shown: &[&str]) -> Vocabulary {
+    pub fn adds_bos(&self) -> bool {
+        // SAFETY: the vocabulary is live.
+        unsafe { ffi::llama_vocab_get_add_bos(self.vocab) }
+    }
+
+    /// `is_marker` is asked of each special token, with its spelling and whether it is a control token.
+    pub fn vocabulary(&self, is_marker: impl Fn(&[u8], bool) -> bool) -> Vocabulary {
         let mut vocabulary = Vocabulary::default();
         for token in 0..self.vocabulary_size() as i32 {
             let spelling = self.spelling(token);
@@ -128,7 +133,9 @@ impl Model {
             };
             let kind = if ends {
                 TokenKind::EndOfTurn
-            } else if control && !shown.iter().any(|marker| marker.as_bytes() == spelling) {
+            } else if self.special(token).is_some() && is_marker(&spelling, control) {
+                TokenKind::Marker
+            } else if control {
                 TokenKind::Control
             } else {
                 TokenKind::Text
@@ -164,9 +171,7 @@ impl Model {
             return self.tokenize_whole(text, add_special);
         };
         let around = self.tokenize_whole("", add_special);
-        // SAFETY: the vocabulary is live.
-        let opens = unsafe { ffi::llama_vocab_get_add_bos(self.vocab) };
-        let (before, after) = around.split_at(around.len().min(opens.into()));
+        let (before, after) = around.split_at(around.len().min(self.adds_bos().into()));
         [before, &tokens, after].concat()
     }
 

@@ -4,35 +4,29 @@ use llama_cpp_sys_2 as ffi;
 
 use super::stage::Stage;
 use super::{Grammar, Model};
-use crate::domain::{ErrorKind, Result, Sampling, Token, TokenLogprob};
+use crate::domain::{Sampling, Token, TokenLogprob};
 
 pub struct Sampler {
     chain: Stage,
-    grammar: Option<Grammar>,
     candidates: Vec<ffi::llama_token_data>,
 }
 
+/// The tokens that may be chosen.
+pub enum Mask<'a> {
+    None,
+    Grammar(&'a Grammar),
+    Only(&'a dyn Fn(Token) -> bool),
+}
+
 impl Sampler {
-    pub fn new(
-        model: &Model,
-        sampling: Sampling,
-        seed: u64,
-        logit_bias: &[(Token, f32)],
-        grammar: Option<Grammar>,
-        max_tokens: u32,
-    ) -> Self {
+    pub fn new(model: &Model, sampling: Sampling, seed: u64, max_tokens: u32) -> Self {
         let size = model.vocabulary_size() as i32;
-        let bias: Vec<_> = logit_bias
-            .iter()
-            .map(|&(token, bias)| ffi::llama_logit_bias { token: token as i32, bias })
-            .collect();
         // The engine reads the largest seed as "choose one".
         let seed = ((seed ^ seed >> 32) as u32).min(u32::MAX - 1);
-        // SAFETY: the chain takes over each new stage, and the engine copies the biases.
+        // SAFETY: the chain takes over each new stage.
         let chain = unsafe {
             let chain = ffi::llama_sampler_chain_init(ffi::llama_sampler_chain_default_params());
             let add = |stage| ffi::llama_sampler_chain_add(chain, stage);
-            add(ffi::llama_sampler_init_logit_bias(size, bias.len() as i32, bias.as_ptr()));
             add(ffi::llama_sampler_init_penalties(
                 size,
                 max_tokens as i32,
@@ -52,39 +46,35 @@ impl Sampler {
             }
             Stage::own(chain).expect("the engine aborts when it cannot allocate")
         };
-        Self { chain, grammar, candidates: Vec::new() }
+        Self { chain, candidates: Vec::new() }
     }
 
-    /// `constrained` is false while the reply is still free to reason.
-    pub fn sample(&mut self, logits: &[f32], constrained: bool) -> Result<Token> {
-        let grammar = self.grammar.as_ref().filter(|_| constrained).map(Grammar::stage);
-        let mut choose = |mask: Option<&Stage>| {
-            self.candidates.clear();
-            self.candidates.extend((0..).zip(logits).map(|(id, &logit)| ffi::llama_token_data {
-                id,
-                logit,
-                p: 0.0,
-            }));
-            if let Some(mask) = mask {
-                mask.apply(&mut self.candidates);
+    /// Nothing, if the mask leaves no token. The choice counts only once it is accepted.
+    pub fn choose(
+        &mut self,
+        logits: &[f32],
+        bias: &[(Token, f32)],
+        mask: Mask<'_>,
+    ) -> Option<Token> {
+        self.candidates.clear();
+        let all = (0..).zip(logits).map(|(id, &logit)| ffi::llama_token_data { id, logit, p: 0.0 });
+        self.candidates.extend(all);
+        for &(token, bias) in bias {
+            self.candidates.get_mut(token as usize).into_iter().for_each(|it| it.logit += bias);
+        }
+        match mask {
+            Mask::None => {}
+            Mask::Grammar(grammar) => {
+                grammar.stage().apply(&mut self.candidates);
                 self.candidates.retain(|candidate| candidate.logit > f32::NEG_INFINITY);
             }
-            self.chain.apply(&mut self.candidates)
-        };
-        let mut token = choose(None);
-        // Masking the whole vocabulary is slow, and the first choice usually fits.
-        if let (Some(grammar), Some(first)) = (grammar, token)
-            && !grammar.allows(first)
-        {
-            token = choose(Some(grammar));
+            Mask::Only(allows) => self.candidates.retain(|it| allows(it.id as Token)),
         }
-        let accepted = |&token: &i32| {
-            self.chain.accept(token) && grammar.is_none_or(|grammar| grammar.accept(token))
-        };
-        let stuck = || {
-            ErrorKind::InvalidRequest.because("no token of this model can continue the JSON schema")
-        };
-        token.filter(accepted).map(|token| token as Token).ok_or_else(stuck)
+        self.chain.apply(&mut self.candidates).map(|token| token as Token)
+    }
+
+    pub fn accept(&mut self, token: Token) -> bool {
+        self.chain.accept(token as i32)
     }
 }
 

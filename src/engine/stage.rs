@@ -33,6 +33,11 @@ impl Stage {
         alone[0].logit.is_finite()
     }
 
+    pub fn reset(&self) {
+        // SAFETY: the stage is live. A grammar parses its rules again, which it has done before.
+        unsafe { ffi::llama_sampler_reset(self.0.as_ptr()) }
+    }
+
     pub fn accept(&self, token: i32) -> bool {
         // SAFETY: the stage is live, and this entry point catches the engine's exceptions.
         unsafe { ffi::llama_rs_sampler_accept(self.0.as_ptr(), token) == ffi::LLAMA_RS_STATUS_OK }

@@ -1,9 +1,12 @@
-//! The ways in which models spell tool calls and reasoning.
+//! The spellings of tool calls and reasoning that the server reads itself. Other formats are left
+//! to the engine's parsers.
 
 pub const THINK: &str = "<think>";
 pub const END_THINK: &str = "</think>";
 pub const CALL_ID: &str = "[CALL_ID]";
 pub const ARGS: &str = "[ARGS]";
+pub const PYTHON_CALLS: &str = "<|tool_call_start|>";
+pub const END_PYTHON_CALLS: &str = "<|tool_call_end|>";
 
 /// Control tokens that must stay visible in replies, because the parser reads them.
 pub const REPLY_MARKERS: &[&str] = &[
@@ -86,30 +89,35 @@ impl Dialect {
     }
 }
 
-/// The whitespace that a template puts around reasoning, which the parser therefore takes off.
-#[derive(Clone, Debug)]
+/// The tags around reasoning, and what a template puts around them, which the parser takes off.
+#[derive(Clone, Debug, Default)]
 pub struct Padding {
+    pub before_open: String,
+    pub open: String,
     pub after_open: String,
     pub before_close: String,
+    pub close: String,
     pub after_close: String,
 }
 
 impl Padding {
-    /// What reasoning models write by habit.
-    pub fn usual() -> Self {
-        Self { after_open: "\n".into(), before_close: "\n".into(), after_close: "\n\n".into() }
+    /// What models write by habit, for a template that does not show it.
+    pub fn usual(open: &str, close: &str) -> Self {
+        let line = if open == THINK { "\n" } else { "" };
+        Self {
+            before_open: String::new(),
+            open: open.into(),
+            after_open: line.into(),
+            before_close: line.into(),
+            close: close.into(),
+            after_close: line.repeat(2),
+        }
     }
 
     pub fn wrap(&self, reasoning: &str) -> String {
-        let Self { after_open, before_close, after_close } = self;
-        format!("{THINK}{after_open}{reasoning}{before_close}{END_THINK}{after_close}")
+        let Self { open, after_open, before_close, close, after_close, .. } = self;
+        format!("{open}{after_open}{reasoning}{before_close}{close}{after_close}")
     }
-}
-
-/// The whitespace after `<think>`, if the prompt ends inside a reasoning block.
-pub fn opened_reasoning(rendered: &str) -> Option<&str> {
-    let text = rendered.trim_end();
-    text.ends_with(THINK).then(|| &rendered[text.len()..])
 }
 
 const SHORT_ID_LENGTH: usize = 9;

@@ -3,8 +3,9 @@
 
 use std::mem;
 
-use super::dialect::{Body, Dialect, is_short_id, short_id};
+use super::dialect::{Body, Dialect, Syntax, is_short_id, short_id};
 use super::probe::{Reasoning, Tools};
+use super::repair::{Repair, result_as_user};
 use super::tojson;
 use crate::domain::{Chat, ErrorKind, Message, Result, Role};
 
@@ -16,20 +17,12 @@ pub fn fold(mut chat: Chat, tools: &Tools, reasoning: Option<&Reasoning>) -> Res
     }
     match tools {
         Tools::Native(dialect) if dialect.syntax.has_short_ids() => shorten_ids(&mut chat),
-        Tools::Native(_) => {}
+        Tools::Native(_) | Tools::Foreign(_) => {}
         Tools::Described(dialect) => fold_calls(&mut chat, dialect),
         Tools::Ignored(dialect, role) => {
             fold_calls(&mut chat, dialect);
             fold_results(&mut chat);
             describe_tools(&mut chat, dialect, *role)?;
-        }
-        Tools::Foreign if chat.tools.is_empty() => {}
-        Tools::Foreign => {
-            return Err(ErrorKind::InvalidRequest.because(
-                "`tools` cannot be honoured: this model writes calls in a format that the server \
-                 does not parse; leave `tools` out, or serve a model that calls tools in the \
-                 Hermes, Qwen, Granite, Llama 3 or Mistral format",
-            ));
         }
     }
     if let Some(Reasoning { padding, inline: true }) = reasoning {
@@ -40,6 +33,21 @@ pub fn fold(mut chat: Chat, tools: &Tools, reasoning: Option<&Reasoning>) -> Res
         }
     }
     Ok(chat)
+}
+
+/// The last resort for a chat that a template refuses: users and replies in turn, with only text.
+pub fn flatten(chat: &mut Chat) {
+    fold_calls(chat, &Dialect::folded(Syntax::HERMES));
+    fold_results(chat);
+    for message in &mut chat.messages {
+        *message = Message::new(message.role, mem::take(&mut message.content));
+    }
+    use Repair::*;
+    for repair in
+        [DescribeTools, SystemAsUser, DropEmptyReplies, JoinUsers, JoinReplies, OpenWithUser]
+    {
+        repair.apply(chat);
+    }
 }
 
 /// History may come from another server, whose ids this template would refuse.
@@ -84,8 +92,7 @@ fn fold_results(chat: &mut Chat) {
     for mut message in mem::take(&mut chat.messages) {
         let is_result = message.role == Role::Tool;
         if is_result {
-            let content = format!("<tool_response>\n{}\n</tool_response>", message.content);
-            message = Message::new(Role::User, content);
+            message = result_as_user(&message);
         }
         match chat.messages.last_mut() {
             Some(last) if follows_result && message.role == Role::User => {

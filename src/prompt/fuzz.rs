@@ -84,7 +84,7 @@ fn check_faithful(template: &Template, reply: &str, message: &Message) {
 fn check_quoting(template: &Template, text: &str) {
     let arguments = json!({"city": text}).to_string();
     let (prefix, suffix) = template.tools.dialect().unwrap().frame("weather", "abcdefghi");
-    let parser = template.reply_parser(&chat_with_tools([]), "", &ToolChoice::Auto, SEED);
+    let parser = template.reply_parser(turn(&chat_with_tools([]), "", &ToolChoice::Auto), SEED);
     let message = read(parser, [&*prefix, &arguments, &suffix]);
     assert_eq!((&*message.content, calls(&message)), ("", vec![("weather", &*arguments)]));
 }

@@ -1,17 +1,21 @@
 //! Jinja as transformers sets it up. The output depends on the chat alone, never on the clock.
 
+use jiff::civil::Date;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, Value};
 
+use super::list::{self, with_changing_lists};
 use super::tojson::{self, Verbatim};
 use crate::domain::{Chat, Error, ErrorKind, Message, Result, ToolCall};
 
 const NAME: &str = "chat template";
 
-/// What `strftime_now` reports to a template that cannot do without it. Templates print the date at
-/// the top of the prompt, so the real one would void every stored state each midnight.
-const FIXED_DATE: jiff::civil::DateTime = jiff::civil::datetime(2025, 1, 1, 0, 0, 0, 0);
+/// The template argument that holds a chat's date.
+pub const DATE: &str = "snapserve_date";
+
+/// The date of a chat that was stored without one.
+const UNDATED: Date = jiff::civil::date(2025, 1, 1);
 
 /// Variables that come from the request's own fields.
 const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
@@ -22,6 +26,10 @@ const MAX_ARGUMENT_VALUES: usize = 500_000;
 
 pub struct Jinja {
     environment: Environment<'static>,
+    /// The field in which the template looks for a message's reasoning.
+    pub reasoning_field: &'static str,
+    /// The template takes content only as a list of parts.
+    pub wants_parts: bool,
 }
 
 impl Jinja {
@@ -45,17 +53,18 @@ impl Jinja {
         environment.add_filter("tojson", tojson::filter);
         environment.add_test("iterable", has_items);
         environment.add_test("sequence", has_items);
+        environment.add_function(list::CONSTRUCTOR, list::new_list);
         environment.add_function("raise_exception", raise_exception);
         // A template that asks first has a date of its own to fall back on.
         if !source.contains("strftime_now is defined") {
-            environment.add_function("strftime_now", strftime_now);
+            environment.add_global("strftime_now", strftime_now(UNDATED));
         }
         environment.add_global("bos_token", bos);
         environment.add_global("eos_token", eos);
         environment.add_global("documents", ());
-        let source = without_generation_tags(&source.replace("\r\n", "\n"));
+        let source = with_changing_lists(without_generation_tags(&source.replace("\r\n", "\n")));
         environment.add_template_owned(NAME, source).map_err(broken)?;
-        Ok(Self { environment })
+        Ok(Self { environment, reasoning_field: "reasoning_content", wants_parts: false })
     }
 
     pub fn render(&self, chat: &Chat, add_generation_prompt: bool) -> Result<String> {
@@ -69,16 +78,35 @@ impl Jinja {
         check_arguments(chat)?;
         let tools = (!chat.tools.is_empty()).then(|| Value::from(Serde(&chat.tools)));
         let request = [
-            chat.messages.iter().map(message_value).collect(),
+            chat.messages.iter().map(|it| self.message_value(it)).collect(),
             Value::from(tools),
             Value::from(add_generation_prompt),
         ];
         let arguments = chat.template_arguments.iter();
-        let variables = arguments
-            .map(|(name, value)| (name.as_str(), Value::from(Serde(value))))
+        let variables = date_variables(chat)?
+            .into_iter()
+            .chain(arguments.map(|(name, value)| (name.as_str(), Value::from(Serde(value)))))
             .chain(RESERVED.into_iter().zip(request));
         let template = self.environment.get_template(NAME).map_err(refusal)?;
         template.render(Value::from_pairs(variables)).map_err(refusal)
+    }
+
+    /// Absent fields are left out, because templates test for them with `in` and `is defined`.
+    fn message_value(&self, message: &Message) -> Value {
+        let (calls, mut content) = (&message.tool_calls, Value::from(&message.content));
+        if self.wants_parts {
+            content =
+                Value::from_iter([Value::from_pairs([("type", "text".into()), ("text", content)])]);
+        }
+        let fields = [
+            ("role", Some(Value::from(Serde(message.role)))),
+            ("content", Some(content)),
+            ("name", message.name.as_ref().map(Value::from)),
+            (self.reasoning_field, message.reasoning.as_ref().map(Value::from)),
+            ("tool_calls", (!calls.is_empty()).then(|| calls.iter().map(call_value).collect())),
+            ("tool_call_id", message.tool_call_id.as_ref().map(Value::from)),
+        ];
+        Value::from_pairs(fields.into_iter().filter_map(|(name, value)| Some((name, value?))))
     }
 }
 
@@ -94,18 +122,15 @@ fn check_arguments(chat: &Chat) -> Result<()> {
     Ok(())
 }
 
-/// Absent fields are left out, because templates test for them with `in` and `is defined`.
-fn message_value(message: &Message) -> Value {
-    let calls = &message.tool_calls;
-    let fields = [
-        ("role", Some(Value::from(Serde(message.role)))),
-        ("content", Some(Value::from(&message.content))),
-        ("name", message.name.as_ref().map(Value::from)),
-        ("reasoning_content", message.reasoning.as_ref().map(Value::from)),
-        ("tool_calls", (!calls.is_empty()).then(|| calls.iter().map(call_value).collect())),
-        ("tool_call_id", message.tool_call_id.as_ref().map(Value::from)),
-    ];
-    Value::from_pairs(fields.into_iter().filter_map(|(name, value)| Some((name, value?))))
+/// The two ways in which templates ask for today's date.
+fn date_variables(chat: &Chat) -> Result<Vec<(&'static str, Value)>> {
+    let Some(date) = chat.template_arguments.get(DATE) else { return Ok(Vec::new()) };
+    let date: Date = date.as_str().and_then(|it| it.parse().ok()).ok_or_else(|| {
+        ErrorKind::InvalidRequest
+            .because(format!("`chat_template_kwargs.{DATE}` must be a date such as \"2026-01-31\""))
+    })?;
+    let spelt = Value::from(date.strftime("%d %b %Y").to_string());
+    Ok(vec![("strftime_now", strftime_now(date)), ("date_string", spelt)])
 }
 
 fn call_value(call: &ToolCall) -> Value {
@@ -133,9 +158,12 @@ fn raise_exception(message: &Value) -> Result<Value, minijinja::Error> {
     Err(error.with_source(Raised(message.to_string())))
 }
 
-fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
-    jiff::fmt::strtime::format(format, FIXED_DATE).map_err(|error| {
-        minijinja::Error::new(minijinja::ErrorKind::InvalidOperation, error.to_string())
+/// The time of day is midnight, or no two prompts would start alike.
+fn strftime_now(date: Date) -> Value {
+    Value::from_function(move |format: &str| {
+        jiff::fmt::strtime::format(format, date.at(0, 0, 0, 0)).map_err(|error| {
+            minijinja::Error::new(minijinja::ErrorKind::InvalidOperation, error.to_string())
+        })
     })
 }
 

@@ -5,13 +5,18 @@
 
 mod constraint;
 mod dialect;
+mod escape;
 mod fold;
+mod forms;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod jinja;
 mod landmarks;
+mod list;
 mod probe;
+mod repair;
 mod reply;
+mod replying;
 mod schema_size;
 mod template;
 #[cfg(test)]
@@ -23,10 +28,12 @@ mod tests {
 }
 mod tojson;
 mod tools;
+mod trials;
 
 pub use constraint::{OutputFormat, ToolChoice};
-pub use dialect::REPLY_MARKERS;
+pub use escape::Escaper;
 pub use landmarks::Landmarks;
 pub use reply::{Fragment, ReplyParser};
-pub use template::Template;
+pub use replying::Turn;
+pub use template::{Markers, Template};
 pub use tojson::dumps;

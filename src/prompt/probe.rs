@@ -3,14 +3,16 @@
 
 use serde_json::json;
 
-use super::dialect::{ARGS, Body, CALL_ID, Dialect, END_THINK, Padding, Syntax, THINK};
+use super::dialect::{
+    ARGS, Body, CALL_ID, Dialect, END_THINK, PYTHON_CALLS, Padding, Syntax, THINK,
+};
 use super::jinja::Jinja;
-use crate::domain::{Chat, Message, Role, ToolCall};
+use crate::domain::{Chat, Message, ReplyFormat, Role, ToolCall};
 
 /// Words that no template holds and that no filter changes.
 pub const QUESTION: &str = "SnapserveProbeQuestion";
 pub const ANSWER: &str = "SnapserveProbeAnswer";
-const THOUGHT: &str = "SnapserveProbeThought";
+pub const THOUGHT: &str = "SnapserveProbeThought";
 const VALUE: &str = "SnapserveProbeValue";
 
 pub enum Tools {
@@ -18,35 +20,42 @@ pub enum Tools {
     Native(Dialect),
     /// It describes tools and prints results, but expects calls inside the content.
     Described(Dialect),
-    /// It knows no tools, so they are explained in a message of this role.
+    /// It knows no tools, or none that can be parsed, so they are explained in a message of this role.
     Ignored(Dialect, Role),
-    /// It has tools in a spelling that the parser does not read.
-    Foreign,
+    /// It has tools in a spelling that the engine's parsers read.
+    Foreign(ReplyFormat),
 }
 
 impl Tools {
-    pub fn of(jinja: &Jinja) -> Self {
+    pub fn of(jinja: &Jinja, format: Option<&ReplyFormat>) -> Self {
+        let ignored = || {
+            let system = vec![Message::new(Role::System, ANSWER), user()];
+            let has_system = after(jinja, false, system, ANSWER).is_some();
+            Self::Ignored(
+                Dialect::folded(Syntax::HERMES),
+                if has_system { Role::System } else { Role::User },
+            )
+        };
         let Some(listing) =
             after(jinja, true, vec![user()], "").filter(|text| text.contains(Dialect::NAME))
         else {
-            let system = vec![Message::new(Role::System, ANSWER), user()];
-            let role = if after(jinja, false, system, ANSWER).is_some() {
-                Role::System
-            } else {
-                Role::User
-            };
-            return Self::Ignored(Dialect::folded(Syntax::HERMES), role);
+            return ignored();
         };
-        match calling(jinja, "") {
-            Some(turn) if turn.contains(VALUE) => {
-                native_dialect(jinja, &turn).map_or(Self::Foreign, Self::Native)
-            }
+        let turn = calling(jinja, "");
+        let drops_calls = turn.as_ref().is_some_and(|turn| !turn.contains(VALUE));
+        let own = match turn {
+            Some(turn) if turn.contains(VALUE) => native_dialect(jinja, &turn).map(Self::Native),
             Some(_) => [Syntax::HERMES, Syntax::GRANITE]
                 .into_iter()
                 .find(|syntax| listing.contains(syntax.open))
-                .map_or(Self::Foreign, |syntax| Self::Described(Dialect::folded(syntax))),
-            None => Self::Foreign,
-        }
+                .map(|syntax| Self::Described(Dialect::folded(syntax))),
+            None => None,
+        };
+        let is_usable = |it: &&ReplyFormat| {
+            it.has_calls && (!drops_calls || it.markers.iter().any(|it| it == PYTHON_CALLS))
+        };
+        let foreign = || format.filter(is_usable).cloned().map(Self::Foreign);
+        own.or_else(foreign).unwrap_or_else(ignored)
     }
 
     pub fn dialect(&self) -> Option<&Dialect> {
@@ -54,7 +63,7 @@ impl Tools {
             Self::Native(dialect) | Self::Described(dialect) | Self::Ignored(dialect, _) => {
                 Some(dialect)
             }
-            Self::Foreign => None,
+            Self::Foreign(_) => None,
         }
     }
 }
@@ -66,25 +75,109 @@ pub struct Reasoning {
 }
 
 impl Reasoning {
-    pub fn of(jinja: &Jinja, source: &str) -> Option<Self> {
-        let reply =
-            Message { reasoning: Some(THOUGHT.into()), ..Message::new(Role::Assistant, ANSWER) };
-        let turn = after(jinja, false, vec![user(), reply], QUESTION).unwrap_or_default();
-        let space = |from, to| space_between(&turn, from, to);
-        if let (Some(after_open), Some(before_close), Some(after_close)) =
-            (space(THINK, THOUGHT), space(THOUGHT, END_THINK), space(END_THINK, ANSWER))
-        {
-            return Some(Self {
-                padding: Padding { after_open, before_close, after_close },
-                inline: false,
-            });
+    /// Also tells `jinja` in which field the template takes reasoning.
+    pub fn of(jinja: &mut Jinja, source: &str, format: Option<&ReplyFormat>) -> Option<Self> {
+        let tags = format.map(|it| (&*it.reasoning_open, &*it.reasoning_close));
+        let (open, close) =
+            tags.filter(|it| !it.0.is_empty() && !it.1.is_empty()).unwrap_or((THINK, END_THINK));
+        let reasoned = |reply| Message { reasoning: Some(THOUGHT.into()), ..reply };
+        let answer = vec![user(), reasoned(Message::new(Role::Assistant, ANSWER))];
+        let turn = after(jinja, false, answer.clone(), QUESTION).unwrap_or_default();
+        if let Some(padding) = padding_in(&turn, open, close) {
+            return Some(Self { padding, inline: false });
         }
-        (source.contains(THINK) || source.contains(END_THINK)).then(|| {
-            let padding = Padding::usual();
-            let reply = Message::new(Role::Assistant, padding.wrap(THOUGHT) + ANSWER);
-            let kept = after(jinja, false, vec![user(), reply, user()], THOUGHT).is_some();
-            Self { padding, inline: kept && !turn.contains(THOUGHT) }
-        })
+        let usual = Padding::usual(open, close);
+        let reply = Message::new(Role::Assistant, usual.wrap(THOUGHT) + ANSWER);
+        let kept = after(jinja, false, vec![user(), reply, user()], THOUGHT).is_some();
+        let inline = kept && !turn.contains(THOUGHT);
+        let is_mentioned = source.contains(open) || source.contains(close);
+
+        // Some templates have another name for the field, print it only before a call, or wait to be asked.
+        let usual_field = jinja.reasoning_field;
+        let [reply, result] = call_and_result("");
+        let asked = ["enable_thinking", "thinking"].map(|name| (name.to_owned(), true.into()));
+        let chats = [answer, vec![user(), reasoned(reply), result]].map(|messages| Chat {
+            messages,
+            tools: vec![probe_tool()],
+            template_arguments: asked.iter().cloned().collect(),
+        });
+        let other_fields =
+            if open == THINK && inline { &[][..] } else { &["thinking", "reasoning"] };
+        for &field in [usual_field].iter().chain(other_fields) {
+            jinja.reasoning_field = field;
+            let mut turns = chats.iter().flat_map(|chat| jinja.render(chat, false));
+            if let Some(padding) =
+                turns.find_map(|text| padding_in(text.split_once(QUESTION)?.1, open, close))
+            {
+                return Some(Self { padding, inline: false });
+            }
+        }
+        jinja.reasoning_field = usual_field;
+        is_mentioned.then_some(Self { padding: usual, inline })
+    }
+}
+
+/// How a rendered turn wraps its reasoning.
+fn padding_in(turn: &str, open: &str, close: &str) -> Option<Padding> {
+    let (before, after) = turn.split_once(THOUGHT)?;
+    let ((head, after_open), (before_close, rest)) =
+        (before.rsplit_once(open)?, after.split_once(close)?);
+    let after_close = rest.split_once(ANSWER).map_or(leading_space(rest), |it| it.0);
+    let spaces = [after_open, before_close, if open == THINK { after_close } else { "" }];
+    spaces.concat().trim().is_empty().then(|| Padding {
+        before_open: head[head.trim_end().len()..].to_owned(),
+        open: open.to_owned(),
+        after_open: after_open.to_owned(),
+        before_close: before_close.to_owned(),
+        close: close.to_owned(),
+        after_close: after_close.to_owned(),
+    })
+}
+
+fn leading_space(text: &str) -> &str {
+    &text[..text.len() - text.trim_start().len()]
+}
+
+/// What the model is asked to write after.
+pub fn generation_prompt(jinja: &Jinja) -> Option<String> {
+    let chat = Chat { messages: vec![user()], ..Chat::default() };
+    Some(jinja.render(&chat, true).ok()?.split_once(QUESTION)?.1.to_owned())
+}
+
+/// The markup that a reply has before its content, apart from reasoning.
+pub fn answer_lead(jinja: &Jinja, format: &ReplyFormat) -> Option<String> {
+    let turn =
+        after(jinja, false, vec![user(), Message::new(Role::Assistant, ANSWER), user()], QUESTION)?;
+    let before = turn.split_once(ANSWER)?.0;
+    let closed = before.rsplit_once(&format.reasoning_close).map(|it| it.1);
+    let prompt = generation_prompt(jinja)?;
+    let lead = before.strip_prefix(&prompt).filter(|it| !it.contains(&format.reasoning_close));
+    let lead = lead.or(closed.filter(|_| !format.reasoning_close.is_empty()))?;
+    (!lead.trim().is_empty()).then(|| lead.to_owned())
+}
+
+/// What a rendered call shows of a format that the engine parses.
+#[derive(Default)]
+pub struct CallSample {
+    /// Between content and the first call.
+    pub gap: String,
+    pub has_id: bool,
+    /// From the tool's name to the value of its first argument.
+    pub before_value: String,
+}
+
+impl CallSample {
+    pub fn of(jinja: &Jinja) -> Self {
+        let (alone, with_content) =
+            (calling(jinja, "").unwrap_or_default(), calling(jinja, ANSWER));
+        let gap =
+            with_content.as_ref().and_then(|turn| Some(leading_space(turn.split_once(ANSWER)?.1)));
+        let before_value = alone.split_once(VALUE).and_then(|it| it.0.rsplit_once(Dialect::NAME));
+        Self {
+            gap: gap.unwrap_or_default().to_owned(),
+            has_id: alone.contains(Dialect::ID),
+            before_value: before_value.unwrap_or_default().1.to_owned(),
+        }
     }
 }
 
@@ -92,12 +185,8 @@ fn native_dialect(jinja: &Jinja, turn: &str) -> Option<Dialect> {
     let name = turn.find(Dialect::NAME)?;
     let (syntax, start) = recognise(&turn[..name], &turn[name + Dialect::NAME.len()..])?;
     let (prefix, suffix) = if syntax.body == Body::Xml {
-        // A constraint can only demand JSON, so a forced call has JSON in place of its parameters.
         let end = turn.find("</function>")?;
-        (
-            &turn[start..turn.find("<parameter=")?],
-            format!("\n{}", through(&turn[end..], syntax.close)?),
-        )
+        (&turn[start..turn.find("<parameter=")?], through(&turn[end..], syntax.close)?.to_owned())
     } else {
         let (before, rest) = turn[start..].split_once(&arguments())?;
         let last = if syntax == Syntax::LLAMA { "}" } else { syntax.close };
@@ -136,12 +225,14 @@ fn recognise(before: &str, after: &str) -> Option<(Syntax, usize)> {
 
 /// An assistant's turn that makes one call, and the result that follows it.
 fn calling(jinja: &Jinja, content: &str) -> Option<String> {
+    after(jinja, true, [user()].into_iter().chain(call_and_result(content)).collect(), QUESTION)
+}
+
+fn call_and_result(content: &str) -> [Message; 2] {
     let call =
         ToolCall { id: Dialect::ID.into(), name: Dialect::NAME.into(), arguments: arguments() };
     let reply = Message { tool_calls: vec![call], ..Message::new(Role::Assistant, content) };
-    let result =
-        Message { tool_call_id: Some(Dialect::ID.into()), ..Message::new(Role::Tool, "0") };
-    after(jinja, true, vec![user(), reply, result], QUESTION)
+    [reply, Message { tool_call_id: Some(Dialect::ID.into()), ..Message::new(Role::Tool, "0") }]
 }
 
 fn arguments() -> String {
@@ -152,9 +243,8 @@ fn user() -> Message {
     Message::new(Role::User, QUESTION)
 }
 
-/// What the template prints after `word`, if it accepts the messages and prints the word.
-fn after(jinja: &Jinja, with_tool: bool, messages: Vec<Message>, word: &str) -> Option<String> {
-    let tool = json!({"type": "function", "function": {
+pub fn probe_tool() -> serde_json::Value {
+    json!({"type": "function", "function": {
         "name": Dialect::NAME,
         "description": "A probe.",
         "parameters": {
@@ -162,8 +252,12 @@ fn after(jinja: &Jinja, with_tool: bool, messages: Vec<Message>, word: &str) -> 
             "properties": {"key": {"type": "string", "description": "A key."}},
             "required": ["key"],
         },
-    }});
-    let tools = if with_tool { vec![tool] } else { Vec::new() };
+    }})
+}
+
+/// What the template prints after `word`, if it accepts the messages and prints the word.
+fn after(jinja: &Jinja, with_tool: bool, messages: Vec<Message>, word: &str) -> Option<String> {
+    let tools = Vec::from_iter(with_tool.then(probe_tool));
     let text = jinja.render(&Chat { messages, tools, ..Chat::default() }, false).ok()?;
     Some(text.split_once(word)?.1.to_owned())
 }

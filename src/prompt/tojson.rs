@@ -9,6 +9,7 @@ use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, Serde, ValueKind}
 use minijinja::{Error, ErrorKind, Value};
 use serde_json::value::RawValue;
 
+use super::escape::ESCAPE;
 use crate::domain::parse_json;
 
 /// A mapping or a list that remembers the JSON text it was read from, and prints as that text.
@@ -164,7 +165,7 @@ impl Style {
 
     fn write_string(&self, text: &str, out: &mut String) {
         for c in quote(text).chars() {
-            if self.ensure_ascii && c > '~' {
+            if self.ensure_ascii && c > '~' && c != ESCAPE {
                 out.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
             } else {
                 out.push(c);

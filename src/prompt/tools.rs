@@ -12,6 +12,8 @@ pub struct Tool {
     pub name: String,
     /// The JSON Schema of the arguments, which are always an object.
     pub parameters: Value,
+    /// Its calls must fit the schema even where the model is free to answer.
+    pub is_strict: bool,
 }
 
 impl Tool {
@@ -53,7 +55,45 @@ impl Tool {
                 "needs `function.parameters` of type \"object\"; wrap the value in a property",
             );
         }
-        Ok(Self { name: name.to_owned(), parameters })
+        Ok(Self { name: name.to_owned(), parameters, is_strict: function["strict"] == true })
+    }
+
+    pub fn properties(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.parameters["properties"].as_object().into_iter().flatten()
+    }
+
+    /// The JSON types that a part of the schema allows. Empty if it does not plainly say.
+    pub fn types_of(&self, schema: &Value) -> Vec<&'static str> {
+        const TYPES: [&str; 7] =
+            ["string", "integer", "number", "boolean", "array", "object", "null"];
+        let target =
+            |schema: &Value| self.parameters.pointer(schema["$ref"].as_str()?.strip_prefix('#')?);
+        let listed = schema["anyOf"].as_array().or(schema["oneOf"].as_array());
+        let mut types = Vec::new();
+        for choice in listed.map_or(std::slice::from_ref(schema), Vec::as_slice) {
+            let kind = &target(choice).unwrap_or(choice)["type"];
+            let kinds = kind.as_array().map_or(std::slice::from_ref(kind), Vec::as_slice);
+            let known = Vec::from_iter(
+                TYPES
+                    .into_iter()
+                    .filter(|it| kinds.iter().take(TYPES.len()).any(|kind| kind == it)),
+            );
+            if known.is_empty() {
+                return known;
+            }
+            types.extend(known);
+        }
+        TYPES.into_iter().filter(|it| types.contains(it)).collect()
+    }
+
+    /// The schema with only the names and types of the parameters.
+    pub fn outline(&self) -> Value {
+        let property = |(name, schema): (&String, _)| match &self.types_of(schema)[..] {
+            [] => (name.clone(), json!({})),
+            [only] => (name.clone(), json!({"type": only})),
+            types => (name.clone(), json!({"type": types})),
+        };
+        json!({"type": "object", "properties": Value::from_iter(self.properties().map(property))})
     }
 }
 

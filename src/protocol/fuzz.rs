@@ -11,7 +11,7 @@ use tokio_util::io::StreamReader;
 
 use crate::config::{CacheType, EngineConfig};
 use crate::domain::{
-    Constraint, ErrorKind, FinishReason, Form, TokenKind, TokenLogprob, Vocabulary,
+    ChatTraits, Constraint, ErrorKind, FinishReason, Part, TokenKind, TokenLogprob, Vocabulary,
 };
 use crate::layout::fuzz::layouts;
 use crate::protocol::*;
@@ -48,23 +48,23 @@ fn ready() -> Ready {
         layout: layouts().pop().unwrap(),
         vocabulary,
         chat_template: Some("{{ messages }}".into()),
-        bos: "<s>".into(),
-        eos: "</s>".into(),
+        chat_traits: ChatTraits { format: Some(Default::default()), ..ChatTraits::default() },
         cpu_features: vec!["AVX2".into()],
     }
 }
 
 fn commands() -> impl Iterator<Item = Command> {
     let start = Start { slot: 1, at: 2, from: Origin::Lane(300) };
-    let form = Form { prefix: "<".into(), schema: "{}".into(), suffix: ">".into() };
-    let goal = Goal::Generate(Decoding {
+    let form = vec![Part::OneOf(vec![vec![Part::Text("<".into()), Part::Json("{}".into())]])];
+    let goal = Goal::Generate(Box::new(Decoding {
         logit_bias: vec![(1, -2.0)],
         stop: vec!["\n".into()],
-        constraint: Some(Constraint { forms: vec![form], after: Some("</think>".into()) }),
+        constraint: Some(Constraint { form, ..Constraint::default() }),
+        reasoning: Some(Default::default()),
         ..Decoding::default()
-    });
+    }));
     let calls = [
-        Launch { model: "model.gguf".into(), engine: engine() }.into(),
+        Launch { model: "model.gguf".into(), engine: engine(), chat_template: None }.into(),
         Tokenize { text: "Hi".into(), add_special: true }.into(),
         Detokenize { tokens: vec![1, 70_000], skip_special: false }.into(),
         start.into(),
@@ -88,6 +88,7 @@ fn events() -> impl Iterator<Item = Event> {
     let finish = Finish {
         reason: FinishReason::StopString("\n".into()),
         text: "a".into(),
+        parsed: vec![crate::prompt::Fragment::Content("a".into())],
         embedding: Some(vec![0.5]),
         reused: 1,
         computed: 1,
@@ -98,7 +99,12 @@ fn events() -> impl Iterator<Item = Event> {
         Ok(Launch::pack(ready())),
         Ok(Tokenize::pack(vec![1, 2])),
         Ok(Job::pack(JobEvent::Started)),
-        Ok(Job::pack(JobEvent::Sampled(Sampled { token: 1, logprob, text: "a".into() }))),
+        Ok(Job::pack(JobEvent::Sampled(Sampled {
+            token: 1,
+            logprob,
+            text: "a".into(),
+            parsed: Vec::new(),
+        }))),
         Ok(Job::pack(JobEvent::Captured(progress()))),
         Ok(Job::pack(JobEvent::Finished(Box::new(finish)))),
     ];

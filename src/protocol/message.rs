@@ -7,8 +7,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::config::EngineConfig;
-use crate::domain::{Constraint, FinishReason, Result, Sampling, Token, TokenLogprob, Vocabulary};
+use crate::domain::{
+    ChatTraits, Constraint, FinishReason, Reading, ReasoningTags, Result, Sampling, Token,
+    TokenLogprob, Vocabulary,
+};
 use crate::layout::Layout;
+use crate::prompt::Fragment;
 
 /// The bounds of `Ready::most_checkpoints`.
 pub const CHECKPOINTS: RangeInclusive<usize> = 5..=32;
@@ -17,6 +21,8 @@ pub const CHECKPOINTS: RangeInclusive<usize> = 5..=32;
 pub struct Launch {
     pub model: PathBuf,
     pub engine: EngineConfig,
+    /// Takes the place of the model's own.
+    pub chat_template: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,8 +36,7 @@ pub struct Ready {
     pub layout: Layout,
     pub vocabulary: Vocabulary,
     pub chat_template: Option<String>,
-    pub bos: String,
-    pub eos: String,
+    pub chat_traits: ChatTraits,
     pub cpu_features: Vec<String>,
 }
 
@@ -148,10 +153,10 @@ pub struct Job {
 }
 
 impl Job {
-    /// What its reply must conform to, if it has a reply.
-    pub fn constraint(&self) -> Option<&Constraint> {
+    /// Its settings, if its reply needs a grammar or a parser built first.
+    pub fn guided(&self) -> Option<&Decoding> {
         match &self.goal {
-            Goal::Generate(decoding) => decoding.constraint.as_ref(),
+            Goal::Generate(it) => (it.constraint.is_some() || it.reading.is_some()).then_some(it),
             Goal::Ingest | Goal::Embed => None,
         }
     }
@@ -160,7 +165,7 @@ impl Job {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Goal {
     /// Sample at least one token.
-    Generate(Decoding),
+    Generate(Box<Decoding>),
     Ingest,
     Embed,
 }
@@ -176,6 +181,9 @@ pub struct Decoding {
     pub ignore_eos: bool,
     pub logprobs: Option<u32>,
     pub constraint: Option<Constraint>,
+    /// Present if the reply may start with reasoning.
+    pub reasoning: Option<ReasoningTags>,
+    pub reading: Option<Reading>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -207,6 +215,8 @@ pub struct Sampled {
     pub logprob: Option<TokenLogprob>,
     /// The text that this token made final.
     pub text: String,
+    /// What the engine's parser made of the text, if the job has a `reading`.
+    pub parsed: Vec<Fragment>,
 }
 
 /// How far a job has come, and where its state lies in the lane.
@@ -225,6 +235,7 @@ pub struct Finish {
     pub reason: FinishReason,
     /// Text that was held back to the end.
     pub text: String,
+    pub parsed: Vec<Fragment>,
     pub embedding: Option<Vec<f32>>,
     /// Prompt tokens that the slot held at the start.
     pub reused: u32,

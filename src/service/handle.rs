@@ -101,9 +101,18 @@ impl Service {
     }
 
     /// The tokens of a cold chat, and the name of the template.
-    pub async fn tokenize_chat(&self, chat: Chat, for_reply: bool) -> Result<(Vec<Token>, String)> {
+    pub async fn tokenize_chat(
+        &self,
+        mut chat: Chat,
+        for_reply: bool,
+    ) -> Result<(Vec<Token>, String)> {
         let model = self.model().clone();
-        let text = blocking(move || model.template()?.render(&chat, for_reply)).await?;
-        Ok((self.tokenize(text, false).await?, self.model().template()?.name().to_owned()))
+        let text = blocking(move || {
+            let template = model.template()?;
+            template.set_date(&mut chat, None);
+            template.check(&chat).and_then(|()| template.render(&chat, for_reply))
+        });
+        let tokens = self.model().tokenize_rendered(&self.builtin.worker(), text.await?).await?;
+        Ok((tokens, self.model().template()?.name().to_owned()))
     }
 }

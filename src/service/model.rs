@@ -1,5 +1,6 @@
 //! What the server knows of its model. It is learnt from the first worker and never changes.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -8,8 +9,10 @@ use crate::config::Config;
 use crate::domain::{Error, ErrorKind, Fingerprint, Result, StateBody, Token, Vocabulary};
 use crate::layout::Layout;
 use crate::model::{GenerationConfig, ModelFile};
-use crate::prompt::Template;
+use crate::prompt::{Escaper, Template};
 use crate::protocol::Ready;
+use crate::service::blocking;
+use crate::service::builtin::Worker;
 use crate::supervisor::is_cache_unrotated;
 use crate::sys::read_text;
 
@@ -30,16 +33,27 @@ pub struct ModelInfo {
     longest_prompt_bytes: usize,
 }
 
+/// The text of `--chat-template`.
+pub(super) fn chosen_template(config: &Config) -> anyhow::Result<Option<String>> {
+    let read = |path| read_text(path).with_context(|| unusable(path));
+    config.model.chat_template.as_deref().map(read).transpose()
+}
+
+fn unusable(template: &Path) -> String {
+    format!("cannot use --chat-template {}", template.display())
+}
+
 impl ModelInfo {
     pub(super) fn new(config: &Config, file: ModelFile, ready: Ready) -> anyhow::Result<Self> {
-        let template = match &config.model.chat_template {
-            None => Template::new(&ready.chat_template.unwrap_or_default(), &ready.bos, &ready.eos),
-            Some(path) => {
-                let load = || anyhow::Ok(Template::new(&read_text(path)?, &ready.bos, &ready.eos)?);
-                Ok(load()
-                    .with_context(|| format!("cannot use --chat-template {}", path.display()))?)
+        let mut template =
+            Template::new(&ready.chat_template.unwrap_or_default(), &ready.chat_traits);
+        match (&mut template, &config.model.chat_template) {
+            (Ok(template), _) if !config.model.trust_special_tokens => {
+                template.escaper = Escaper::new(&ready.vocabulary);
             }
-        };
+            (Err(error), Some(path)) => return Err(error.clone()).with_context(|| unusable(path)),
+            _ => {}
+        }
         let spellings = (0..ready.vocabulary.size() as Token)
             .map(|token| ready.vocabulary.spelling(token).len());
         Ok(Self {
@@ -70,6 +84,20 @@ impl ModelInfo {
 
     pub(super) fn template(&self) -> Result<&Template> {
         self.template.as_ref().map_err(Clone::clone)
+    }
+
+    /// The tokens of what the template printed.
+    pub(super) async fn tokenize_rendered(
+        self: &Arc<Self>,
+        worker: &Worker,
+        text: String,
+    ) -> Result<Vec<Token>> {
+        let (model, has_escapes) = (self.clone(), Escaper::has_escapes(&text));
+        let tokens = worker.tokenize(text, false).await?;
+        if !has_escapes {
+            return Ok(tokens);
+        }
+        blocking(move || Ok(model.template()?.escaper.unescape(tokens, &model.vocabulary))).await
     }
 
     /// Refuses at once what would take long to tokenise and then be refused.

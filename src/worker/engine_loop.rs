@@ -7,17 +7,17 @@ use std::collections::VecDeque;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
+use super::grammars::Guides;
 use super::schedule::{Want, schedule};
 use super::sequence::Sequence;
 use super::setup::Runtime;
 use super::{ENGINE, Outbox, released};
 use crate::domain::{Error, ErrorKind, Result};
-use crate::engine::Grammar;
 use crate::protocol::{CallId, Event, ForwardPass, Job, JobEvent, Memory, Signal, Start};
 
 pub enum Input {
-    /// A job, with the grammar of its constraint.
-    Run(CallId, Box<Job>, Option<Grammar>),
+    /// A job, with what was built for its reply.
+    Run(CallId, Box<Job>, Box<Guides>),
     Load(CallId, Start),
     SetMemory(CallId, Memory),
     Signal(Signal),
@@ -80,8 +80,8 @@ impl Loop<'_> {
         }
         let outbox = self.outbox;
         match input {
-            Input::Run(id, job, grammar) => {
-                outbox.reply::<Job>(id, self.admit(id, *job, grammar).map(|()| JobEvent::Started))
+            Input::Run(id, job, guides) => {
+                outbox.reply::<Job>(id, self.admit(id, *job, *guides).map(|()| JobEvent::Started))
             }
             Input::Load(id, start) if self.is_streaming() => self.loads.push_back((id, start)),
             Input::Load(id, start) => outbox.reply::<Start>(id, self.start(start)),
@@ -127,10 +127,10 @@ impl Loop<'_> {
         self.runtime.slots().ok_or_else(released)?.0.start(start).map_err(fault)
     }
 
-    fn admit(&mut self, id: CallId, job: Job, grammar: Option<Grammar>) -> Result<()> {
+    fn admit(&mut self, id: CallId, job: Job, guides: Guides) -> Result<()> {
         let start = job.start;
         let model = self.runtime.model().ok_or_else(released)?;
-        let sequence = Sequence::new(id, job, grammar, &model);
+        let sequence = Sequence::new(id, job, guides, &model);
         self.start(start)?;
         self.sequences
             .insert(self.sequences.partition_point(|other| other.slot < start.slot), sequence);

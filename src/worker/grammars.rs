@@ -1,21 +1,35 @@
-//! The thread that builds grammars, so that a costly schema holds up no running reply. The server
-//! sends nothing about a job until it has started, so no command can overtake one that is here.
+//! The thread that builds grammars and parsers, so that a costly schema holds up no running reply.
+//! The server sends nothing about a job until it has started, so no command can overtake one that is here.
 
 use std::io;
+use std::sync::OnceLock;
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
 use super::engine_loop::Input;
 use super::pulse::Pulse;
+use super::reader::Reader;
 use super::{Outbox, SharedModel, released};
-use crate::domain::Result;
-use crate::engine::Grammar;
+use crate::domain::{Error, ReplyFormat, Result};
+use crate::engine::{Formats, Grammar};
 use crate::protocol::{CallId, Job};
 
 /// The engine recurses through a schema's references and a pattern's groups.
 const STACK: usize = 64 << 20;
 
 pub static PULSE: Pulse = Pulse::new();
+
+/// The chat template's reply format. Set at launch, if the engine can read the template.
+pub static FORMATS: OnceLock<(Formats, ReplyFormat)> = OnceLock::new();
+
+/// What is built for one reply.
+#[derive(Default)]
+pub struct Guides {
+    pub grammar: Option<Grammar>,
+    /// Takes the place of `grammar` once the reply is reasoning.
+    pub after_reasoning: Option<Grammar>,
+    pub reader: Option<Reader>,
+}
 
 pub fn start(
     model: &SharedModel,
@@ -27,7 +41,7 @@ pub fn start(
     thread::Builder::new().name("grammars".into()).stack_size(STACK).spawn(move || {
         while let Ok((id, job)) = PULSE.wait(|| jobs.recv()) {
             match build(&model, &job) {
-                Ok(grammar) => drop(to_engine.send(Input::Run(id, job, grammar))),
+                Ok(guides) => drop(to_engine.send(Input::Run(id, job, guides.into()))),
                 Err(error) => outbox.reply::<Job>(id, Err(error)),
             }
         }
@@ -35,7 +49,23 @@ pub fn start(
     Ok(sender)
 }
 
-fn build(model: &SharedModel, job: &Job) -> Result<Option<Grammar>> {
+fn build(model: &SharedModel, job: &Job) -> Result<Guides> {
     let model = model.lock().clone().ok_or_else(released)?;
-    job.constraint().map(|constraint| Grammar::new(model, constraint)).transpose()
+    let (mut guides, known) = (Guides::default(), FORMATS.get());
+    let Some(decoding) = job.guided() else { return Ok(guides) };
+    if let Some(constraint) = &decoding.constraint {
+        let grammar = |after_reasoning| {
+            Grammar::new(model.clone(), known.map(|it| &it.0), constraint, after_reasoning)
+        };
+        let opening_tag = decoding.reasoning.as_ref().map(|tags| &tags.open);
+        guides.grammar = Some(grammar(opening_tag == Some(&None))?);
+        if let Some(Some(_)) = opening_tag {
+            guides.after_reasoning = Some(grammar(true)?);
+        }
+    }
+    if let Some(reading) = &decoding.reading {
+        let (formats, format) = known.ok_or_else(Error::internal)?;
+        guides.reader = Some(Reader::new(formats, format, reading)?);
+    }
+    Ok(guides)
 }

@@ -8,12 +8,15 @@ mod context_length;
 mod engine_loop;
 mod grammars;
 mod pulse;
+mod reader;
+mod reasoning;
 mod reply_text;
 mod schedule;
 mod sequence;
 mod setup;
 mod slots;
 mod tokenizer;
+mod writer;
 
 use std::io::{self, BufReader, Write};
 use std::os::fd::AsFd;
@@ -75,10 +78,10 @@ pub fn run() -> anyhow::Result<()> {
                             move |model: &Model| model.detokenize(&it.tokens, it.skip_special);
                         drop(to_tokenizer.send(task::<Detokenize>(id, work)))
                     }
-                    AnyCall::Job(job) if job.constraint().is_some() => {
+                    AnyCall::Job(job) if job.guided().is_some() => {
                         drop(to_grammars.send((id, job)))
                     }
-                    AnyCall::Job(job) => drop(to_engine.send(Input::Run(id, job, None))),
+                    AnyCall::Job(job) => drop(to_engine.send(Input::Run(id, job, Box::default()))),
                     AnyCall::Start(start) => drop(to_engine.send(Input::Load(id, *start))),
                     AnyCall::Memory(memory) => drop(to_engine.send(Input::SetMemory(id, *memory))),
                 },

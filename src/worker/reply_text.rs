@@ -31,9 +31,24 @@ impl ReplyText {
             self.stops.iter().any(|stop| stop.as_bytes().starts_with(&unsent[*from..]))
         };
         let clear = (0..unsent.len()).find(may_stop).unwrap_or(unsent.len());
-        let tail = unsent[..clear].utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        self.send_characters(self.sent + clear)
+    }
+
+    /// The same for bytes in which a stop string does not count.
+    pub fn push_unwatched(&mut self, piece: &[u8]) -> String {
+        if piece.is_empty() {
+            return String::new();
+        }
+        self.bytes.extend_from_slice(piece);
+        self.send_characters(self.bytes.len())
+    }
+
+    /// Sends the bytes before `end`, less a character that is still unfinished there.
+    fn send_characters(&mut self, end: usize) -> String {
+        let chunks = self.bytes[self.sent..end].utf8_chunks();
+        let tail = chunks.last().map_or(&[][..], |chunk| chunk.invalid());
         let unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        self.send_until(self.sent + clear - if unfinished { tail.len() } else { 0 })
+        self.send_until(end - if unfinished { tail.len() } else { 0 })
     }
 
     /// Gives whatever was held back.

@@ -7,12 +7,13 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::reply_text::ReplyText;
+use super::grammars::Guides;
 use super::schedule::Want;
 use super::slots::{Anchor, Slots};
+use super::writer::Writer;
 use crate::domain::{FinishReason, Result, Token, TokenKind, Vocabulary};
-use crate::engine::{self, Chunk, Grammar, Model, Sampler};
-use crate::protocol::{CallId, Decoding, Finish, Goal, Job, Progress, Sampled, Share};
+use crate::engine::{Chunk, Model};
+use crate::protocol::{CallId, Finish, Goal, Job, Progress, Sampled, Share};
 
 const LOG_EVERY: Duration = Duration::from_secs(10);
 
@@ -48,30 +49,13 @@ enum Task {
     Generate(Box<Writer>),
 }
 
-struct Writer {
-    settings: Decoding,
-    sampler: Sampler,
-    text: ReplyText,
-    /// The reply is still inside the reasoning that its constraint leaves free.
-    reasoning: bool,
-}
-
 impl Sequence {
-    pub fn new(id: CallId, job: Job, grammar: Option<Grammar>, model: &Model) -> Self {
+    pub fn new(id: CallId, job: Job, guides: Guides, model: &Model) -> Self {
         let task = match job.goal {
             Goal::Embed => Task::Embed(None),
             Goal::Ingest => Task::Ingest,
             Goal::Generate(settings) => {
-                let Decoding { sampling, seed, ref logit_bias, ref constraint, max_tokens, .. } =
-                    settings;
-                Task::Generate(Box::new(Writer {
-                    sampler: Sampler::new(model, sampling, seed, logit_bias, grammar, max_tokens),
-                    text: ReplyText::new(settings.stop.clone()),
-                    reasoning: constraint
-                        .as_ref()
-                        .is_some_and(|constraint| constraint.after.is_some()),
-                    settings,
-                }))
+                Task::Generate(Writer::new(*settings, guides, model).into())
             }
         };
         let prompt_tokens = job.tokens.len() as u32;
@@ -183,7 +167,7 @@ impl Sequence {
             self.tokens.extend(reply[..whole].iter().chain(&rest));
             self.target = self.prompt_tokens + whole as u32;
             self.end(reason);
-        } else if ends_turn || settings.stop_tokens.contains(&sampled.token) {
+        } else if ends_turn || writer.hit_stop_token {
             self.end(FinishReason::StopToken(sampled.token));
         } else if self.target - self.prompt_tokens == settings.max_tokens {
             self.end(FinishReason::Length);
@@ -242,41 +226,21 @@ impl Sequence {
 
     pub fn finish(self, slots: &mut Slots<'_>) -> anyhow::Result<Finish> {
         let progress = self.progress(slots)?;
-        let (text, embedding) = match self.task {
-            Task::Ingest => (String::new(), None),
-            Task::Embed(embedding) => (String::new(), embedding),
-            Task::Generate(mut writer) => (writer.text.flush(), None),
+        let ((text, parsed), embedding) = match self.task {
+            Task::Ingest => Default::default(),
+            Task::Embed(embedding) => (Default::default(), embedding),
+            Task::Generate(writer) => (writer.finish(), None),
         };
         let reason = self.ended.unwrap_or(FinishReason::Aborted);
         Ok(Finish {
             reason,
             text,
+            parsed,
             embedding,
             reused: self.reused,
             computed: self.computed,
             progress,
         })
-    }
-}
-
-impl Writer {
-    fn sample(&mut self, logits: &[f32], vocabulary: &Vocabulary) -> Result<Sampled> {
-        let token = self.sampler.sample(logits, !self.reasoning)?;
-        let piece = if self.settings.stop_tokens.contains(&token) {
-            &[]
-        } else {
-            vocabulary.visible(token)
-        };
-        let text = self.text.push(piece);
-        if let Some(after) =
-            self.settings.constraint.as_ref().and_then(|constraint| constraint.after.as_ref())
-        {
-            self.reasoning &=
-                !self.text.bytes().trim_ascii_end().ends_with(after.trim_ascii_end().as_bytes());
-        }
-        let logprob =
-            self.settings.logprobs.map(|alternatives| engine::logprob(logits, token, alternatives));
-        Ok(Sampled { token, logprob, text })
     }
 }
 

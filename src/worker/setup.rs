@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use super::grammars::FORMATS;
 use super::slots::Slots;
 use super::{ENGINE, SharedModel, context_length};
 use crate::config::EngineConfig;
-use crate::domain::{Token, Vocabulary};
-use crate::engine::{self, Chunk, Context, Model, Part};
+use crate::domain::{ChatTraits, Token, Vocabulary};
+use crate::engine::{self, Chunk, Context, Formats, Model, Part};
 use crate::layout::{Layout, Sample};
+use crate::prompt::Markers;
 use crate::protocol::{CHECKPOINTS, Launch, Memory, Ready};
 use crate::sys::{SharedMemory, Window, trim_heap};
 
@@ -71,8 +73,8 @@ pub fn start(
     let (layout, room) = measure(&mut context, &model, launch.engine.slots, context_length)?;
     let lane_bytes = room.whole + room.checkpoints * room.checkpoint;
     let lanes = memory.windows(launch.engine.slots as usize, lane_bytes)?;
-    let vocabulary = model.vocabulary(crate::prompt::REPLY_MARKERS);
-    let [bos, eos] = model.bos_and_eos();
+    let chat_template = launch.chat_template.clone().or_else(|| model.chat_template());
+    let (chat_traits, vocabulary) = study_template(&model, chat_template.as_deref().unwrap_or(""));
     let ready = Ready {
         engine: launch.engine.clone(),
         context_length,
@@ -80,9 +82,8 @@ pub fn start(
         most_checkpoints: room.checkpoints,
         layout: layout.clone(),
         vocabulary: vocabulary.clone(),
-        chat_template: model.chat_template(),
-        bos,
-        eos,
+        chat_template,
+        chat_traits,
         cpu_features,
     };
     *shared.lock() = Some(model);
@@ -105,6 +106,19 @@ fn default_context(model: &Arc<Model>, config: &EngineConfig) -> anyhow::Result<
     let (length, reason) = context_length::choose(model.trained_context(), spare, token_bytes);
     tracing::info!("each slot has a context of {length} tokens: {reason}");
     Ok(length)
+}
+
+/// The template decides which control tokens a reply shows, so the vocabulary depends on it.
+fn study_template(model: &Model, source: &str) -> (ChatTraits, Vocabulary) {
+    let [bos, eos] = model.bos_and_eos();
+    let formats = Formats::new(source, &bos, &eos);
+    let format = formats.as_ref().and_then(Formats::reply_format);
+    if let (Some(formats), Some(format)) = (formats, &format) {
+        FORMATS.get_or_init(|| (formats, format.clone()));
+    }
+    let traits = ChatTraits { bos, eos, adds_bos: model.adds_bos(), format };
+    let markers = Markers::of(source, &traits);
+    (traits, model.vocabulary(|spelling, is_control| markers.has(spelling, is_control)))
 }
 
 /// Evaluates two tokens to see what a state looks like and how it grows.

@@ -1,9 +1,9 @@
-"""Writes a model that says what a test tells it to, so that reply formats go through the real engine.
+"""Writes a model that says a given reply, so that reply formats go through the real engine.
 
 Reads JSON from standard input: `path`, `reply` (it ends with the token that ends the turn), `lead`
-(the text that prompts end with), and optionally `template`, `bos` and `add_bos`.
+(the text that prompts end with), `template`, and optionally `add_bos`.
 
-The model has one layer. Its heads each copy the token at a fixed distance, so the last four tokens
+The model has one layer. Its heads each copy the token at a fixed distance, so the last five tokens
 choose the next. Whatever looks like a marker in the reply or the template is a control token.
 """
 
@@ -18,9 +18,10 @@ MARKER = re.compile(
     r"<\|[\w\"]+\|?>|<\w+\|>|<｜[^<>\s]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|\[e~\[|\]~!?b[\[\]]|</?s>"
     r"|</?(?:think|(?:minimax:)?tool_call|tool_response|arg_key|arg_value|start_of_turn|end_of_turn)>"
 )
-HEADS, HEAD = 4, 64
+HEADS, HEAD = 5, 128
 WIDTH = HEADS * HEAD
 CONSTANT, OTHER = 0, 1
+START = "<s>"
 
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 LETTERS = {byte: chr(byte) for byte in PRINTABLE} | {
@@ -29,7 +30,7 @@ LETTERS = {byte: chr(byte) for byte in PRINTABLE} | {
 
 
 def pieces(text: str, size: int) -> list[str]:
-    """Each marker, and the bytes between markers `size` at a time, as the vocabulary spells them."""
+    """Each marker, and the bytes between them `size` at a time, as the vocabulary spells them."""
     found = []
     for at, part in enumerate(re.split(f"({MARKER.pattern})", text)):
         spelt = "".join(LETTERS[byte] for byte in part.encode())
@@ -52,9 +53,19 @@ def weights(tokens: list[str], lead: list[str], script: list[str]) -> dict[str, 
         for back in range(HEADS):
             column = back * HEAD + said[HEADS + len(lead) + at - 1 - back]
             contexts[at, column] = 1
-            output[tokens.index(token), column] = 4 * 2 ** (HEADS - 1 - back)
-    for at, scores in enumerate(contexts @ output.T):
-        assert (scores == scores.max()).sum() == 1, f"the reply is ambiguous at {script[: at + 1]}"
+            output[tokens.index(token), column] = 2 ** (HEADS - 1 - back) / 2
+    # Where a constraint has led it astray, it finds its way back by the longest piece that fits.
+    contexts[:, CONSTANT] = 1
+    output[:, CONSTANT] = [len(token) / 100 * (token in script) for token in tokens]
+    # Tokens that the reply repeats may need their weights moved apart.
+    for at in list(range(len(script))) * 100:
+        wanted, scores = tokens.index(script[at]), output @ contexts[at]
+        rival = np.where(np.arange(len(tokens)) == wanted, -np.inf, scores).argmax()
+        if scores[wanted] < scores[rival] + 1.5:
+            output[wanted, 1:] += contexts[at, 1:]
+            output[rival, 1:] -= contexts[at, 1:]
+    chosen = [tokens[best] for best in (contexts @ output.T).argmax(axis=1)]
+    assert chosen == script, "the reply repeats itself too much"
 
     # Rotary positions turn a constant query so that it meets a constant key `back` tokens earlier.
     query, key, value = np.zeros((3, WIDTH, WIDTH))
@@ -73,9 +84,9 @@ def weights(tokens: list[str], lead: list[str], script: list[str]) -> dict[str, 
     return whole | {f"blk.0.{name}": tensor for name, tensor in layer.items()}
 
 
-def write(path, reply, lead, template="", bos="<s>", add_bos=False):
+def write(path: str, reply: str, lead: str, template: str, add_bos: bool = False) -> None:
     script = pieces(reply, 7)
-    markers = [bos, *MARKER.findall(template + lead + reply)]
+    markers = [START, *MARKER.findall(template + lead + reply)]
     # The engine wants one merge at least. No merge makes a longer piece, so prompts are bytes.
     tokens = list(dict.fromkeys([*LETTERS.values(), "zq", *markers, *script]))
     file = gguf.GGUFWriter(path, "llama")
@@ -91,11 +102,10 @@ def write(path, reply, lead, template="", bos="<s>", add_bos=False):
     file.add_token_merges(["z q"])
     kinds = gguf.TokenType
     file.add_token_types([kinds.CONTROL if it in markers else kinds.NORMAL for it in tokens])
-    file.add_bos_token_id(tokens.index(bos))
+    file.add_bos_token_id(tokens.index(START))
     file.add_eos_token_id(tokens.index(script[-1]))
     file.add_add_bos_token(add_bos)
-    if template:
-        file.add_chat_template(template)
+    file.add_chat_template(template)
     for name, tensor in weights(tokens, pieces(lead, 1)[-HEADS:], script).items():
         file.add_tensor(f"{name}.weight", tensor.astype(np.float32))
     file.write_header_to_file()

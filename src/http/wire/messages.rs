@@ -1,10 +1,11 @@
 //! Chat messages in OpenAI's shape, both ways.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::check::{at_most, ensure, json_at_most, required};
+use super::parts::stand_in;
 use super::tools;
 use crate::domain::{Chat, Message, Role, ToolCall};
 use crate::http::body::TextOrList;
@@ -29,11 +30,12 @@ impl ChatFields {
         let messages = required("messages", self.messages)?;
         ensure(!messages.is_empty(), "messages", "the list is empty; send at least one message")?;
         at_most("messages", messages.len(), limits::MESSAGES, "messages")?;
+        let last = messages.len() - 1;
         Ok(Chat {
             messages: messages
                 .into_iter()
                 .enumerate()
-                .map(|(at, message)| message.read(at))
+                .map(|(at, message)| message.read(at, at == last))
                 .collect::<ApiResult<_>>()?,
             tools: tools::definitions(self.tools.unwrap_or_default())?,
             template_arguments: template_arguments(
@@ -70,27 +72,38 @@ pub struct ChatMessage {
     reasoning: Option<String>,
     tool_calls: Option<Vec<EchoedCall>>,
     tool_call_id: Option<String>,
+    /// The older form of one tool call.
+    function_call: Option<EchoedFunction>,
 }
 
 impl ChatMessage {
-    fn read(self, at: usize) -> ApiResult<Message> {
+    /// A client can mend its newest message, but would send a flaw in any other with every turn.
+    fn read(self, at: usize, is_last: bool) -> ApiResult<Message> {
         let field = format!("messages[{at}].content");
         let role = self.role.into();
         let content = match self.content {
-            None if role == Role::Assistant => String::new(),
-            content => text(&field, required(&field, content)?)?,
+            content if is_last && matches!(role, Role::System | Role::User) => {
+                text(&field, required(&field, content)?)?
+            }
+            content => content.map(text_with_stand_ins).unwrap_or_default(),
         };
-        let call = |EchoedCall { id, function }| ToolCall {
-            id: id.unwrap_or_default(),
-            name: function.name,
-            arguments: arguments_text(function.arguments),
+        let call = |EchoedCall { id, function, custom }| {
+            let EchoedFunction { name, arguments, input } = function.or(custom).unwrap_or_default();
+            let arguments = arguments.or(input.map(|input| json!({"input": input})));
+            ToolCall {
+                id: id.unwrap_or_default(),
+                name: name.unwrap_or_default(),
+                arguments: arguments_text(arguments),
+            }
         };
+        let older =
+            self.function_call.map(|it| EchoedCall { id: None, function: Some(it), custom: None });
         Ok(Message {
             role,
             content,
             name: self.name,
             reasoning: self.reasoning_content.or(self.reasoning).filter(|text| !text.is_empty()),
-            tool_calls: self.tool_calls.into_iter().flatten().map(call).collect(),
+            tool_calls: self.tool_calls.into_iter().flatten().chain(older).map(call).collect(),
             tool_call_id: self.tool_call_id,
         })
     }
@@ -103,6 +116,7 @@ pub enum ChatRole {
     Developer,
     User,
     Assistant,
+    #[serde(alias = "function")]
     Tool,
 }
 
@@ -143,17 +157,36 @@ pub fn text(field: &str, content: TextOrList<ContentPart>) -> ApiResult<String> 
     Ok(parts.into_iter().enumerate().map(read).collect::<ApiResult<Vec<_>>>()?.join("\n"))
 }
 
-#[derive(Deserialize, ToSchema)]
-struct EchoedCall {
-    id: Option<String>,
-    function: EchoedFunction,
+/// The same, with a few words in place of each part that is no text. Reasoning is left out.
+pub fn text_with_stand_ins(content: TextOrList<ContentPart>) -> String {
+    let parts = match content {
+        TextOrList::Text(text) => return text,
+        TextOrList::List(parts) => parts,
+    };
+    let read = |part: ContentPart| match part.r#type.as_deref() {
+        Some("thinking" | "redacted_thinking" | "reasoning") => None,
+        None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "refusal") => {
+            part.text.or(part.refusal)
+        }
+        Some(kind) => Some(stand_in(kind)),
+    };
+    Vec::from_iter(parts.into_iter().flat_map(read)).join("\n")
 }
 
 #[derive(Deserialize, ToSchema)]
+struct EchoedCall {
+    id: Option<String>,
+    function: Option<EchoedFunction>,
+    /// A call to a tool that takes free text.
+    custom: Option<EchoedFunction>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
 struct EchoedFunction {
-    name: String,
+    name: Option<String>,
     /// JSON text, or the object itself.
     arguments: Option<Value>,
+    input: Option<String>,
 }
 
 pub fn arguments_text(arguments: Option<Value>) -> String {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::json::{NamedCall, ObjectCall};
 use super::marker::{Expect, Seeker, Step};
 use super::output::Output;
-use super::xml::XmlCall;
+use super::xml::{FUNCTION, XmlCall};
 use crate::prompt::dialect::{Body, Dialect, Syntax};
 use crate::prompt::tools::Tool;
 
@@ -41,7 +41,11 @@ impl CallReader {
         Self {
             syntax,
             tools: tools.into(),
-            marker: Seeker::new(&dialect.gap, syntax.open),
+            marker: match syntax.body {
+                // Models of this dialect sometimes leave the outer tag out.
+                Body::Xml => Seeker::new(&dialect.gap, syntax.open).or(FUNCTION),
+                _ => Seeker::new(&dialect.gap, syntax.open),
+            },
             phase: if syntax.open.is_empty() {
                 Phase::Object(ObjectCall::bare())
             } else {
@@ -112,7 +116,7 @@ impl CallReader {
                 Body::Object => Phase::Object(ObjectCall::marked()),
                 Body::List => Phase::ListStart(Expect::new("[")),
                 Body::Named => Phase::Named(NamedCall::default()),
-                Body::Xml => Phase::Xml(XmlCall::new()),
+                Body::Xml => Phase::Xml(XmlCall::new(marker.ends_with(FUNCTION))),
             });
         }
     }

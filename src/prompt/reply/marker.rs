@@ -5,22 +5,27 @@ use std::mem;
 /// Looks for a marker anywhere, and takes with it the gap that a template puts before it.
 #[derive(Clone)]
 pub struct Seeker {
-    /// The gap, then the marker.
-    padded: String,
-    gap_length: usize,
+    gap: String,
+    /// Each marker, with the gap and without.
+    forms: Vec<String>,
     held: String,
 }
 
 impl Seeker {
     pub fn new(gap: &str, marker: &str) -> Self {
-        Self { padded: format!("{gap}{marker}"), gap_length: gap.len(), held: String::new() }
+        Self { gap: gap.to_owned(), forms: Vec::new(), held: String::new() }.or(marker)
+    }
+
+    pub fn or(mut self, marker: &str) -> Self {
+        self.forms.extend([format!("{}{marker}", self.gap), marker.to_owned()]);
+        self
     }
 
     /// Gives `release` the text that can no longer be part of the marker, and returns the marker
     /// as it was written once it is whole.
     pub fn push(&mut self, c: char, release: impl FnOnce(&str)) -> Option<String> {
         self.held.push(c);
-        let forms = [&self.padded[..], &self.padded[self.gap_length..]];
+        let forms = &self.forms;
         let may_begin = |at: &usize| forms.iter().any(|form| form.starts_with(&self.held[*at..]));
         let start =
             self.held.char_indices().map(|(at, _)| at).find(may_begin).unwrap_or(self.held.len());
@@ -28,7 +33,7 @@ impl Seeker {
             release(&self.held[..start]);
             self.held.drain(..start);
         }
-        forms.contains(&self.held.as_str()).then(|| mem::take(&mut self.held))
+        forms.contains(&self.held).then(|| mem::take(&mut self.held))
     }
 
     /// The start of a marker that never came.
@@ -51,20 +56,20 @@ pub enum Step {
 /// Expects one marker next, after any whitespace.
 #[derive(Clone)]
 pub struct Expect {
-    rest: &'static str,
+    rest: String,
     begun: bool,
 }
 
 impl Expect {
-    pub fn new(marker: &'static str) -> Self {
-        Self { rest: marker, begun: false }
+    pub fn new(marker: &str) -> Self {
+        Self { rest: marker.to_owned(), begun: false }
     }
 
     pub fn push(&mut self, c: char) -> Step {
         match self.rest.strip_prefix(c) {
             Some(rest) => {
-                *self = Self { rest, begun: true };
-                if rest.is_empty() { Step::Done } else { Step::More }
+                *self = Self { rest: rest.to_owned(), begun: true };
+                if self.rest.is_empty() { Step::Done } else { Step::More }
             }
             None if c.is_whitespace() && !self.begun => Step::More,
             None => Step::Misfit,

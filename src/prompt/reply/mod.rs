@@ -7,12 +7,14 @@ mod calls;
 mod json;
 mod marker;
 mod output;
+mod parsed;
 mod reasoning;
 mod xml;
 
 pub use calls::CallReader;
 use output::Output;
 pub use output::{CallIds, Fragment};
+pub use parsed::Unpadder;
 pub use reasoning::ReasoningReader;
 
 use crate::domain::Message;
@@ -21,6 +23,8 @@ use crate::domain::Message;
 pub struct ReplyParser {
     reasoning: Option<ReasoningReader>,
     calls: Option<CallReader>,
+    /// Present, in place of the readers, where the engine parses the reply.
+    parsed: Option<Unpadder>,
     output: Output,
 }
 
@@ -30,21 +34,22 @@ impl ReplyParser {
         calls: Option<CallReader>,
         ids: CallIds,
     ) -> Self {
-        Self { reasoning, calls, output: Output::new(ids) }
+        Self { reasoning, calls, parsed: None, output: Output::new(ids) }
     }
 
-    /// For a reply of which `begun` is in the prompt already.
-    pub fn after(mut self, begun: &Message) -> Self {
-        if !begun.content.is_empty() {
-            self.reasoning = None;
-        } else if let (Some(reader), Some(_)) = (&mut self.reasoning, &begun.reasoning) {
-            reader.resume();
-        }
-        self
+    pub(super) fn of_parsed(unpadder: Unpadder, ids: CallIds) -> Self {
+        Self { parsed: Some(unpadder), ..Self::new(None, None, ids) }
+    }
+
+    /// Takes sampled text and what the engine parsed of it, and reads the one that it was made for.
+    pub fn push_sampled(&mut self, text: &str, parsed: Vec<Fragment>) -> Vec<Fragment> {
+        let Some(unpadder) = &mut self.parsed else { return self.push(text) };
+        parsed.into_iter().for_each(|fragment| unpadder.push(fragment, &mut self.output));
+        self.output.take_fragments()
     }
 
     /// What is now certain. Text that may yet turn out to be a marker is held back.
-    pub fn push(&mut self, text: &str) -> Vec<Fragment> {
+    pub(super) fn push(&mut self, text: &str) -> Vec<Fragment> {
         match &mut self.reasoning {
             Some(reasoning) => {
                 let answer = reasoning.read(text, &mut self.output);
@@ -63,6 +68,9 @@ impl ReplyParser {
         }
         if let Some(calls) = self.calls {
             calls.finish(&mut self.output);
+        }
+        if let Some(unpadder) = self.parsed {
+            unpadder.finish(&mut self.output);
         }
         (self.output.take_fragments(), self.output.into_message())
     }

@@ -68,6 +68,10 @@ impl Output {
         }
     }
 
+    pub fn has_content(&self) -> bool {
+        !self.message.content.is_empty()
+    }
+
     /// The number of calls and the length of the last one's arguments.
     pub fn progress(&self) -> (usize, usize) {
         let calls = &self.message.tool_calls;
@@ -84,35 +88,37 @@ impl Output {
 }
 
 #[derive(Clone)]
-pub enum CallIds {
-    /// In OpenAI's style, for templates that never print them.
-    Long { seed: [u8; 16] },
-    /// Part of the prompt, so an id that the reply already spells is kept if it is free.
-    Short { seed: [u8; 16], taken: HashSet<String>, forced: Option<String> },
+pub struct CallIds {
+    seed: [u8; 16],
+    /// The template takes only nine letters and digits. Other ids are in OpenAI's style.
+    is_short: bool,
+    /// The chat's ids, if the template prints them. One that the reply spells is then kept if it is free.
+    taken: Option<HashSet<String>>,
+    forced: Option<String>,
 }
 
 impl CallIds {
-    pub fn long(seed: [u8; 16]) -> Self {
-        Self::Long { seed }
+    pub fn long(seed: [u8; 16], printed_in: Option<&Chat>) -> Self {
+        let calls = printed_in.map(|chat| chat.messages.iter().flat_map(|it| &it.tool_calls));
+        let taken = calls.map(|calls| calls.map(|call| call.id.clone()).collect());
+        Self { seed, is_short: false, taken, forced: None }
     }
 
     pub fn short(seed: [u8; 16], chat: &Chat, forced: Option<String>) -> Self {
-        let calls = chat.messages.iter().flat_map(|message| &message.tool_calls);
-        Self::Short { seed, taken: calls.map(|call| call.id.clone()).collect(), forced }
+        Self { is_short: true, forced, ..Self::long(seed, Some(chat)) }
     }
 
     fn mint(&mut self, index: usize, written: Option<&str>) -> String {
-        let (Self::Long { seed } | Self::Short { seed, .. }) = self;
-        let source = [&seed[..], &(index as u64).to_le_bytes()].concat();
-        match self {
-            Self::Long { .. } => format!("call_{}", &blake3::hash(&source).to_hex()[..24]),
-            Self::Short { taken, forced, .. } => {
-                let spelled = forced.take().or(written.map(str::to_owned));
-                let free = spelled.filter(|id| is_short_id(id) && !taken.contains(id));
-                let id = free.unwrap_or_else(|| short_id(&source));
-                taken.insert(id.clone());
-                id
-            }
-        }
+        let source = [&self.seed[..], &(index as u64).to_le_bytes()].concat();
+        let fits = |id: &String| if self.is_short { is_short_id(id) } else { !id.is_empty() };
+        let is_free = |id: &String| self.taken.as_ref().is_some_and(|taken| !taken.contains(id));
+        let spelled = self.forced.take().or(written.map(str::to_owned));
+        let id = match spelled.filter(|id| fits(id) && is_free(id)) {
+            Some(id) => id,
+            None if self.is_short => short_id(&source),
+            None => format!("call_{}", &blake3::hash(&source).to_hex()[..24]),
+        };
+        self.taken.as_mut().map(|taken| taken.insert(id.clone()));
+        id
     }
 }

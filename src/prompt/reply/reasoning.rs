@@ -1,11 +1,11 @@
-//! Keeps a reply's opening `<think>` block apart from its answer. Only the tags, and the whitespace
+//! Keeps a reply's opening block of reasoning apart from its answer. Only the tags, and the whitespace
 //! that the template puts back around them, are taken out.
 
 use std::mem;
 
 use super::marker::{Expect, Seeker, Step};
 use super::output::Output;
-use crate::prompt::dialect::{END_THINK, Padding, THINK, opened_reasoning};
+use crate::prompt::dialect::Padding;
 
 #[derive(Clone)]
 pub struct ReasoningReader {
@@ -23,10 +23,11 @@ enum Phase {
 }
 
 impl ReasoningReader {
-    pub fn new(padding: &Padding, rendered: &str) -> Self {
-        let phase = Phase::Undecided { open: Expect::new(THINK), held: String::new() };
+    /// `opened` is the whitespace after the opening tag, if the prompt has that tag.
+    pub fn new(padding: &Padding, opened: Option<&str>) -> Self {
+        let phase = Phase::Undecided { open: Expect::new(&padding.open), held: String::new() };
         let mut reader = Self { padding: padding.clone(), phase, skip: String::new() };
-        if let Some(written) = opened_reasoning(rendered) {
+        if let Some(written) = opened {
             reader.open(written);
         }
         reader
@@ -74,13 +75,8 @@ impl ReasoningReader {
         String::new()
     }
 
-    pub fn resume(&mut self) {
-        self.open("");
-        self.skip.clear();
-    }
-
     fn open(&mut self, written_padding: &str) {
-        self.phase = Phase::Reasoning(Seeker::new(&self.padding.before_close, END_THINK));
+        self.phase = Phase::Reasoning(Seeker::new(&self.padding.before_close, &self.padding.close));
         self.skip = self.padding.after_open.strip_prefix(written_padding).unwrap_or("").to_owned();
     }
 }

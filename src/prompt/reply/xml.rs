@@ -10,6 +10,7 @@ use crate::domain::parse_json;
 use crate::prompt::tojson::quote;
 use crate::prompt::tools::{Tool, is_name_character};
 
+pub const FUNCTION: &str = "<function=";
 const PARAMETER: &str = "<parameter=";
 const END_PARAMETER: &str = "</parameter>";
 const END_FUNCTION: &str = "</function>";
@@ -30,14 +31,16 @@ enum At {
     Tag(String),
     Key(String),
     Value(Parameter),
-    /// A forced call has a JSON object in place of its parameters.
+    /// A constrained call may have a JSON object in place of its parameters.
     Json(Extent),
     End(Expect),
 }
 
 impl XmlCall {
-    pub fn new() -> Self {
-        Self { at: At::Start(Expect::new("<function=")), tool: 0, has_parameters: false }
+    pub fn new(is_at_name: bool) -> Self {
+        let at =
+            if is_at_name { At::Name(String::new()) } else { At::Start(Expect::new(FUNCTION)) };
+        Self { at, tool: 0, has_parameters: false }
     }
 
     pub fn push(&mut self, c: char, tools: &[Tool], output: &mut Output) -> Step {

@@ -40,7 +40,7 @@ fn blocks_leave_no_whitespace_and_generation_tags_print_their_body() {
 }
 
 #[test]
-fn the_date_never_moves() {
+fn a_chat_that_was_stored_without_a_date_renders_as_it_did() {
     let guarded = "{{ strftime_now('%Y') if strftime_now is defined else 'some day' }}";
     assert_eq!(print(guarded, Value::Null), "some day");
     assert_eq!(print("{{ strftime_now('%d %B %Y') }}", Value::Null), "01 January 2025");
@@ -48,16 +48,38 @@ fn the_date_never_moves() {
 
 #[test]
 fn a_templates_refusal_is_quoted() {
-    assert_refused(
-        template(STRICT).render(&chat([user("a"), user("b")]), true),
-        "\"Speak in turn.\"",
+    let template = template("{{ raise_exception('Never.') }}");
+    assert_refused(template.render(&chat([user("a")]), true), "\"Never.\"");
+}
+
+#[test]
+fn messages_that_a_template_refuses_join_their_neighbours() {
+    let messages =
+        [system("a"), system("b"), user("c"), user("d"), assistant("e"), system("f"), user("g")];
+    assert_eq!(
+        template(STRICT).render(&chat(messages), true).unwrap(),
+        "<user>a\n\nb\n\nc\n\nd<end><assistant>e<end><user>f\n\ng<end><assistant>"
     );
+}
+
+#[test]
+fn a_template_for_one_message_refuses_more() {
+    let template = template("{{ messages[-1].content }}");
+    assert_eq!(template.render_prompt(&chat([user("a")]), false).unwrap(), "a");
+    let longer = chat([user("a"), assistant("b"), user("c")]);
+    assert_refused(template.render_prompt(&longer, false), "prints only one message");
 }
 
 #[test]
 fn a_missing_or_broken_template_points_to_completions() {
     for source in ["", "{% if %}"] {
-        assert!(Template::new(source, "", "").err().unwrap().message.contains("/v1/completions"));
+        assert!(
+            Template::new(source, &Default::default())
+                .err()
+                .unwrap()
+                .message
+                .contains("/v1/completions")
+        );
     }
 }
 
@@ -97,12 +119,10 @@ fn malformed_tools_are_refused_by_position() {
 }
 
 #[test]
-fn tools_in_an_unknown_dialect_are_refused_but_plain_chat_works() {
+fn tools_in_a_format_that_no_parser_reads_are_explained_in_the_messages() {
     let template = template(FOREIGN);
-    assert_refused(
-        template.render(&chat_with_tools([user("Hi")]), true),
-        "`tools` cannot be honoured",
-    );
+    let text = template.render(&chat_with_tools([user("Hi")]), true).unwrap();
+    assert!(text.starts_with("<system>These tools"), "{text}");
     assert_eq!(template.render(&chat([user("Hi")]), true).unwrap(), "<user>Hi<end><assistant>");
 }
 
@@ -147,6 +167,6 @@ fn a_continuation_closes_the_reply_and_repeats_no_system_prompt() {
     let forgetful = template("{{ messages[-1].content }}");
     assert_refused(
         forgetful.render_continuation(&chat([user("More")]), false),
-        "send the whole chat",
+        "prints only one message",
     );
 }

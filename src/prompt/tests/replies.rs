@@ -111,7 +111,7 @@ fn text_around_a_call_is_kept_even_after_a_false_start() {
 fn calls_are_content_when_no_tool_may_be_called() {
     let template = template(HERMES);
     assert_eq!(read(parser(&template, &ToolChoice::None), [CALL]), assistant(CALL));
-    let no_tools = template.reply_parser(&chat([user("Hi")]), "", &ToolChoice::Auto, SEED);
+    let no_tools = template.reply_parser(turn(&chat([user("Hi")]), "", &ToolChoice::Auto), SEED);
     assert_eq!(read(no_tools, [CALL]), assistant(CALL));
 }
 
@@ -139,7 +139,7 @@ fn a_reply_cut_anywhere_loses_nothing() {
 fn call_ids_follow_the_seed_and_suit_the_template() {
     let ids = |source, reply: &str, seed| -> Vec<String> {
         let chat = chat_with_tools([user("Hi"), calling("aaaaaaaaa", "clock", "{}")]);
-        let parser = template(source).reply_parser(&chat, "", &ToolChoice::Auto, seed);
+        let parser = template(source).reply_parser(turn(&chat, "", &ToolChoice::Auto), seed);
         read(parser, [reply]).tool_calls.into_iter().map(|call| call.id).collect()
     };
     let twice = CALL.repeat(2);

@@ -2,13 +2,18 @@
 
 use serde_json::{Value, json};
 
-use crate::domain::{Chat, Error, ErrorKind, Message, Result, Role, ToolCall};
-use crate::prompt::{Fragment, ReplyParser, Template, ToolChoice};
+use crate::domain::{Chat, ChatTraits, Error, ErrorKind, Message, Result, Role, ToolCall};
+use crate::prompt::{Fragment, ReplyParser, Template, ToolChoice, Turn};
 
 pub const SEED: [u8; 16] = [7; 16];
 
 pub fn template(source: &str) -> Template {
-    Template::new(source, "<s>", "</s>").unwrap()
+    let traits = ChatTraits { bos: "<s>".into(), eos: "</s>".into(), ..ChatTraits::default() };
+    Template::new(source, &traits).unwrap()
+}
+
+pub fn turn<'a>(chat: &'a Chat, rendered: &'a str, choice: &'a ToolChoice) -> Turn<'a> {
+    Turn { chat, rendered, begun: None, choice }
 }
 
 pub fn system(content: &str) -> Message {
@@ -58,7 +63,7 @@ pub fn chat_with_tools(messages: impl Into<Vec<Message>>) -> Chat {
 /// A parser for the reply to a question with tools on offer.
 pub fn parser(template: &Template, choice: &ToolChoice) -> ReplyParser {
     let chat = chat_with_tools([user("Rain?")]);
-    template.reply_parser(&chat, &template.render(&chat, true).unwrap(), choice, SEED)
+    template.reply_parser(turn(&chat, &template.render(&chat, true).unwrap(), choice), SEED)
 }
 
 /// The parsed reply, checked against what a client adds up from the fragments.

@@ -16,6 +16,7 @@ use crate::protocol::{Launch, Memory, Signal};
 use crate::service::lifecycle::{
     Admission, Backend, MemoryTag, PauseMode, SAMPLE_TOKENS, Tags, WorkerFacts,
 };
+use crate::service::model::chosen_template;
 use crate::service::{ModelInfo, blocking, joined, no_store};
 use crate::store::{PinnedState, Store, TenantStore};
 use crate::supervisor::{PassObserver, Spawned, spawn};
@@ -46,7 +47,8 @@ impl Builtin {
         config: &Config,
         on_pass: PassObserver,
     ) -> anyhow::Result<Self> {
-        let launch = Launch { model: file.path.clone(), engine: config.engine.clone() };
+        let (engine, chat_template) = (config.engine.clone(), chosen_template(config)?);
+        let launch = Launch { model: file.path.clone(), engine, chat_template };
         let Spawned { link, ready, lanes } = spawn(&launch, config.watchdog, &on_pass).await?;
         Ok(Self {
             worker: RwLock::new((Worker::new(link, lanes), ready.cpu_features.clone())),

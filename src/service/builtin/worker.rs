@@ -68,13 +68,13 @@ impl Worker {
     pub async fn sample(&self, mut lease: Lease, greedy: bool, count: u32) -> Result<Vec<Token>> {
         let tokens = self.tokenize(SAMPLE_PROMPT.to_owned(), true).await?;
         let prompt_tokens = tokens.len();
-        let goal = Goal::Generate(Decoding {
+        let goal = Goal::Generate(Box::new(Decoding {
             max_tokens: count,
             sampling: Sampling { temperature: f32::from(!greedy), ..Sampling::default() },
             seed: u64::from_le_bytes(random_bytes()),
             ignore_eos: true,
             ..Decoding::default()
-        });
+        }));
         lease.resident = None;
         let start = Start { slot: lease.index, at: 0, from: Origin::Slot };
         let job = Job { start, tokens, checkpoints: Vec::new(), goal, capture: false };

@@ -8,7 +8,7 @@ mod search;
 pub mod spacing;
 
 pub use capture::{Capture, Cut};
-pub use keys::{keys, spell};
+pub use keys::keys;
 #[cfg(test)]
 pub use matching::tests::state as test_state;
 pub use matching::{Fit, fit, shared_length};

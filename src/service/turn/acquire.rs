@@ -12,7 +12,7 @@ use super::truncate::truncate;
 use crate::domain::{
     ConversationId, Digest, Error, ErrorKind, RequestId, Result, Sampling, Tenant, Timestamp,
 };
-use crate::prompt::ReplyParser;
+use crate::prompt::{ReplyParser, Turn};
 use crate::protocol::{Decoding, Goal, Job};
 use crate::service::builtin::{Reservation, Worker};
 use crate::service::lifecycle::Admitted;
@@ -101,9 +101,13 @@ pub struct Prepared {
 }
 
 pub async fn prepare(service: &Service, plan: TurnPlan<PinnedState>) -> Result<Prepared> {
-    let TurnPlan { prompt, base, work, commit, output, settings } = plan;
+    let TurnPlan { mut prompt, base, work, commit, output, settings } = plan;
     let known = base.state().filter(|it| it.salt == settings.salt).map(PinnedState::state);
     let preparer = Preparer { continues_reply: output.continues_reply, ..Preparer::new(service) };
+    if let PromptPlan::Whole(Input::Chat(chat)) = &mut prompt {
+        let follows = base.state().and_then(|it| it.transcript.chat.as_ref());
+        preparer.model.template()?.set_date(chat, follows);
+    }
     let prompt = match prompt {
         PromptPlan::Whole(Input::Chat(chat)) if chat.bytes() > MAX_CHAT_BYTES => {
             return Err(ErrorKind::TooLarge.because(format!(
@@ -182,7 +186,7 @@ pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Resul
     model.check_prompt_length(prompt.tokens.len(), room)?;
     decoding.max_tokens = decoding.max_tokens.min(model.context_length - length);
     let goal = match work {
-        Work::Generate => Goal::Generate(decoding),
+        Work::Generate => Goal::Generate(decoding.into()),
         Work::Ingest | Work::Load => Goal::Ingest,
         Work::Embed => Goal::Embed,
     };
@@ -252,26 +256,17 @@ fn decoding(
     sampling: Sampling,
     rendered: Option<&Rendered>,
 ) -> Result<(Decoding, Option<ReplyParser>)> {
-    let (constraint, parser) = match rendered {
+    let (constraint, reasoning, reading, parser) = match rendered {
         Some(Rendered { chat, text, continues }) => {
-            let (template, choice) = (model.template()?, &output.tool_choice);
-            let constraint = template.constraint(chat, text, &output.format, choice)?;
-            let parser = template.reply_parser(chat, text, choice, random_bytes());
-            match chat.open_reply().filter(|_| *continues) {
-                Some(begun)
-                    if constraint.is_some()
-                        && (!begun.content.is_empty() || begun.reasoning.is_some()) =>
-                {
-                    return Err(ErrorKind::InvalidRequest.because(
-                        "a reply that has begun cannot be held to a JSON format or a forced call; \
-                         leave out the last message, or the constraint",
-                    ));
-                }
-                Some(begun) => (constraint, Some(parser.after(begun))),
-                None => (constraint, Some(parser)),
-            }
+            let (template, begun) = (model.template()?, chat.open_reply().filter(|_| *continues));
+            let turn = Turn { chat, rendered: text, begun, choice: &output.tool_choice };
+            let (constraint, parser) = (
+                template.constraint(turn, &output.format)?,
+                template.reply_parser(turn, random_bytes()),
+            );
+            (constraint, template.reasoning_tags(turn), template.reading(turn)?, Some(parser))
         }
-        None => (output.format.constraint()?, None),
+        None => (output.format.constraint()?, None, None, None),
     };
     let decoding = Decoding {
         max_tokens: output.max_tokens.unwrap_or(u32::MAX),
@@ -283,6 +278,8 @@ fn decoding(
         ignore_eos: output.ignore_eos,
         logprobs: output.logprobs,
         constraint,
+        reasoning,
+        reading,
     };
     Ok((decoding, parser))
 }

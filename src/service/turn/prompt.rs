@@ -103,10 +103,7 @@ impl Preparer {
             Input::Chat(chat) => {
                 let continues = self.continues(&chat);
                 let text = self.model.template()?.render_continuation(&chat, continues)?;
-                (
-                    self.tokenize(text.clone(), false).await?,
-                    Some(Rendered { chat, text, continues }),
-                )
+                (self.tokenize_rendered(&text).await?, Some(Rendered { chat, text, continues }))
             }
             Input::Text(text) => (self.tokenize(text, false).await?, None),
             Input::Tokens(tokens) => (self.model.vocabulary.check(&tokens).map(|()| tokens)?, None),
@@ -131,7 +128,8 @@ impl Preparer {
                      cannot be rebuilt",
                 )
             })?;
-            tokens = self.tokenize(self.model.template()?.render(messages, false)?, false).await?;
+            tokens =
+                self.tokenize_rendered(&self.model.template()?.render(messages, false)?).await?;
             replies.clear();
         }
         Ok(Prompt { replies, chat, ..Prompt::raw(tokens, false) })
@@ -161,22 +159,23 @@ impl Preparer {
             let landmarks = (!model.layout.rewinds()).then(|| template.landmarks(&chat, &text));
             let known = known
                 .filter(|it| it.fingerprint == model.fingerprint && it.transcript.chat.is_some());
-            let known = known.and_then(|it| known_start(&it.transcript, &text, &model.vocabulary));
+            let known = known.and_then(|it| {
+                known_start(&it.transcript, &text, &model.vocabulary, &template.escaper)
+            });
             Ok((chat, text, landmarks, known))
         })
         .await?;
         let (mut tokens, offset) = known.unwrap_or_default();
-        let rest = self.tokenize(text[offset..].to_owned(), false).await?;
+        let rest = self.tokenize_rendered(&text[offset..]).await?;
         match tokens.pop() {
             Some(seam) if rest.first() != Some(&seam) => {
-                tokens = self.tokenize(text.clone(), false).await?
+                tokens = self.tokenize_rendered(&text).await?
             }
             _ => tokens.extend(rest),
         }
         // How many of the tokens the text before `end` shares, if they meet at `(index, start)`.
         let position = async |(index, start): (usize, usize), end: usize| {
-            let before =
-                self.tokenize(text[start..text.floor_char_boundary(end)].to_owned(), false);
+            let before = self.tokenize_rendered(&text[start..text.floor_char_boundary(end)]);
             before.await.map(|before| (index + shared_length(&before, &tokens[index..])) as u32)
         };
         let mut checkpoints = CheckpointPositions::default();
@@ -201,6 +200,11 @@ impl Preparer {
 
     fn continues(&self, chat: &Chat) -> bool {
         self.continues_reply && chat.open_reply().is_some()
+    }
+
+    async fn tokenize_rendered(&self, text: &str) -> Result<Vec<Token>> {
+        self.model.check_text_length(text)?;
+        self.model.tokenize_rendered(&self.worker, text.to_owned()).await
     }
 
     async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {

@@ -50,13 +50,13 @@ struct PartialReply {
 }
 
 impl PartialReply {
-    fn push(&mut self, text: String) -> Vec<Fragment> {
+    fn push(&mut self, text: String, parsed: Vec<Fragment>) -> Vec<Fragment> {
         if self.is_cut {
             return Vec::new();
         }
         self.text += &text;
         let mut fragments = match &mut self.parser {
-            Some(parser) => parser.push(&text),
+            Some(parser) => parser.push_sampled(&text, parsed),
             None => Vec::from_iter((!text.is_empty()).then_some(Fragment::Content(text))),
         };
         let is_second = |it: &Fragment| matches!(it, Fragment::ToolCall { index: 1, .. });
@@ -119,14 +119,14 @@ pub async fn relay(
         match event {
             JobEvent::Started => {}
             JobEvent::Sampled(_) if reply.is_cut => {}
-            JobEvent::Sampled(Sampled { token, logprob, text }) => {
+            JobEvent::Sampled(Sampled { token, logprob, text, parsed }) => {
                 if reply.output_ids.is_empty() && outlet.choice == 0 {
                     service.control.metrics.first_token(arrived.elapsed());
                 }
                 service.builtin.last_token.send_replace(Some(Instant::now()));
                 reply.output_ids.push(token);
                 reply.logprobs.extend(logprob.clone());
-                outlet.send(Some(token), logprob, reply.push(text));
+                outlet.send(Some(token), logprob, reply.push(text, parsed));
                 if reply.is_cut {
                     link.signal(Signal::Abort(id));
                 }
@@ -151,10 +151,10 @@ pub async fn relay(
 async fn finish(
     run: Acquired,
     mut reply: PartialReply,
-    Finish { reason, text, embedding, reused, computed, progress }: Finish,
+    Finish { reason, text, parsed, embedding, reused, computed, progress }: Finish,
     outlet: &mut Outlet,
 ) -> Result<(Completion, Committed)> {
-    let mut fragments = reply.push(text);
+    let mut fragments = reply.push(text, parsed);
     let (last, message) = reply.close();
     fragments.extend(last);
     if !fragments.is_empty() {

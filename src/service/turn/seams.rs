@@ -2,25 +2,37 @@
 //! a control token apart, so each such token is a *seam* at which it may begin. Pure.
 
 use crate::domain::{Token, TokenKind, Transcript, Vocabulary};
-use crate::service::reuse::spell;
+use crate::prompt::Escaper;
 
 /// The tokens of `stored` up to and with the last seam that `text` repeats, and that seam's offset.
 pub fn known_start(
     stored: &Transcript,
     text: &str,
     vocabulary: &Vocabulary,
+    escaper: &Escaper,
 ) -> Option<(Vec<Token>, usize)> {
-    let (spelt, offsets) = spell(stored, vocabulary);
-    let shared = spelt.iter().zip(text.bytes()).take_while(|(a, b)| *a == b).count();
-    let is_seam = |&at: &usize| {
-        let in_reply = || stored.replies.iter().any(|reply| reply.contains(&(at as u32)));
-        offsets[at + 1] <= shared
-            && vocabulary.kind(stored.tokens[at]) != TokenKind::Text
-            && !in_reply()
-    };
-    let seam =
-        (0..stored.tokens.len()).rfind(is_seam).filter(|&at| text.is_char_boundary(offsets[at]))?;
-    Some((stored.tokens[..=seam].to_vec(), offsets[seam]))
+    let (mut rest, mut between, mut seam) = (text, Vec::new(), None);
+    let mut replies = stored.replies.iter().peekable();
+    for (at, &token) in stored.tokens.iter().enumerate() {
+        while replies.next_if(|reply| reply.end as usize <= at).is_some() {}
+        let in_reply = replies.peek().is_some_and(|reply| reply.start as usize <= at);
+        let spelling =
+            if in_reply { vocabulary.visible(token) } else { vocabulary.spelling(token) };
+        if vocabulary.kind(token) == TokenKind::Text || spelling.is_empty() {
+            between.extend_from_slice(spelling);
+            continue;
+        }
+        // Text tokens that spell a control token match only text in which it is escaped.
+        let at_token = rest.strip_prefix(&*escaper.escape(&String::from_utf8_lossy(&between)));
+        let after = at_token.and_then(|it| it.strip_prefix(str::from_utf8(spelling).ok()?));
+        let Some(after) = after else { break };
+        if !in_reply {
+            seam = Some((at, text.len() - after.len() - spelling.len()));
+        }
+        rest = after;
+        between.clear();
+    }
+    seam.map(|(at, offset)| (stored.tokens[..=at].to_vec(), offset))
 }
 
 /// The index in `tokens` and the offset in their `text` of the last seam at or before `offset`.

@@ -1,5 +1,6 @@
 //! What a request may ask of a reply's tool calls.
 
+use super::apis::Said;
 use super::*;
 
 const TWO_CALLS: &str = "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>\n\
@@ -22,4 +23,64 @@ fn a_reply_has_one_call_where_parallel_calls_are_off() {
         assert_eq!(response["status"], "completed");
         assert_eq!(response["parallel_tool_calls"], parallel);
     }
+}
+
+#[test]
+fn a_strict_tool_is_held_to_its_schema_wherever_the_model_begins_a_call() {
+    let function =
+        "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>";
+    let object = r#"{"type": "function", "name": "weather", "parameters": {"city": "Oslo"}}"#;
+    for (template, lead, reply) in [
+        (CHATML.to_owned(), "assistant\n", TWO_CALLS.to_owned()),
+        (real_template("Qwen3-Coder"), "assistant\n", format!("<tool_call>\n{function}<|im_end|>")),
+        (
+            real_template("meta-llama-Llama-3.1-8B-Instruct"),
+            "<|end_header_id|>\n\n",
+            format!("{object}<|eot_id|>"),
+        ),
+    ] {
+        let server = parrot(json!({"template": template, "lead": lead, "reply": reply})).start();
+        let city = |strict: bool, schema: Value| {
+            let mut tools = tools();
+            tools[0]["function"]["strict"] = strict.into();
+            tools[0]["function"]["parameters"]["properties"] = json!({"city": schema});
+            let request = json!({"messages": [user("Rain?")], "tools": tools, "max_tokens": 80, "temperature": 0});
+            Said::of_chat(&server.chat(request)).calls[0].1["city"].clone()
+        };
+
+        assert_eq!(city(false, json!({"type": "string", "enum": ["Bern"]})), "Oslo");
+        assert_eq!(city(true, json!({"type": "string", "enum": ["Bern"]})), "Bern");
+        assert_eq!(city(true, json!({"type": "string", "pattern": "^B{2}$"})), "BB");
+    }
+}
+
+#[test]
+fn tools_with_too_many_parameters_for_the_engines_parser_are_refused() {
+    let server = parrot(json!({"template": real_template("GLM-4.7-Flash"), "reply": "Hi<|user|>"}))
+        .set("--context-length", "150000")
+        .set("--max-running-requests", "1")
+        .start();
+    let properties = Value::from_iter((0..10_001).map(|at| (at.to_string(), json!({}))));
+    let tool = json!({"function": {"name": "f", "parameters": {"properties": properties}}});
+
+    let refusal = server.post(CHAT, json!({"messages": [user("Hi")], "tools": [tool]}));
+
+    assert!(refusal.error(400, "invalid_request").ends_with("limit of 10000"));
+}
+
+#[test]
+fn a_token_that_begins_a_call_wrongly_is_passed_over_beside_a_strict_tool() {
+    // The model's second token is `ion=f>x`, which ends the call's opening and then breaks its form.
+    let settings =
+        json!({"template": real_template("Qwen3-Coder"), "reply": "A<function=f>x<|im_end|>"});
+    let server = parrot(settings).start();
+    let content = |strict: bool| {
+        let tools = json!([{"function": {"name": "f", "strict": strict}}]);
+        let reply = server.chat(
+            json!({"messages": [user("Hi")], "tools": tools, "max_tokens": 2, "temperature": 0}),
+        );
+        Said::of_chat(&reply)
+    };
+
+    assert_eq!((content(false).calls.len(), content(true).calls.len()), (1, 0));
 }

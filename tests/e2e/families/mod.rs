@@ -1,7 +1,14 @@
 //! Chat templates, and the formats in which models reason and call tools.
 
+mod answers;
+mod apis;
 mod calls;
 mod continuing;
+mod formats;
+mod sweep;
+mod text;
+
+use std::path::{Path, PathBuf};
 
 use crate::support::*;
 
@@ -33,4 +40,20 @@ fn tools() -> Value {
     let function =
         json!({"name": "weather", "description": "Forecasts.", "parameters": parameters});
     json!([{"type": "function", "function": function}])
+}
+
+fn real_templates() -> PathBuf {
+    let folder = dev_cache().join("templates");
+    assert!(folder.exists(), "{folder:?} is missing; scripts/test fetches it");
+    folder
+}
+
+fn real_template(name: &str) -> String {
+    std::fs::read_to_string(real_templates().join(format!("llama.cpp/{name}.jinja"))).unwrap()
+}
+
+/// The text of what `/tokenize_chat` gave, with its control tokens.
+fn prompt_text(server: &Server, tokenized: &Value) -> String {
+    let request = json!({"tokens": tokenized["token_ids"], "skip_special_tokens": false});
+    server.post("/detokenize", request).ok()["text"].as_str().unwrap().into()
 }

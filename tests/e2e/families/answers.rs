@@ -1,0 +1,120 @@
+//! Rules for a reply's answer, and replies that break their format.
+
+use super::apis::Said;
+use super::*;
+
+fn said(server: &Server, fields: Value) -> Said {
+    let usual = json!({"messages": [user("Rain?")], "max_tokens": 60, "temperature": 0});
+    Said::of_chat(&server.chat(with(usual, fields)))
+}
+
+#[test]
+fn stops_leave_reasoning_alone() {
+    let reply = "<think>\nA<s>.<s>B\n</think>\n\nYes<s>.<s>\nNo<|im_end|>";
+    let template = real_template("Qwen-Qwen3-0.6B");
+    let server = parrot(json!({"template": template, "reply": reply})).start();
+    let id = |text| server.post("/tokenize", json!({"prompt": text})).ok()["tokens"][0].clone();
+
+    for (fields, content) in [
+        (json!({}), "Yes.\nNo"),
+        (json!({"stop": ["\n"]}), "Yes."),
+        (json!({"stop": ["."]}), "Yes"),
+        (json!({"stop_token_ids": [id(".")]}), "Yes"),
+    ] {
+        let said = said(&server, fields);
+        assert_eq!((&*said.reasoning, &*said.content), ("A.B", content));
+    }
+}
+
+#[test]
+fn a_bias_leaves_reasoning_alone_but_can_end_it() {
+    let template = real_templates().join("llama.cpp/Qwen3.5-4B.jinja");
+    let server = Launch::new(Model::Qwen3).set("--chat-template", template).start();
+    let id = |text| server.post("/tokenize", json!({"prompt": text})).ok()["tokens"][0].to_string();
+    let short = |fields| said(&server, with(json!({"max_tokens": 3}), fields));
+
+    assert_eq!(short(json!({"logit_bias": {id("y"): 100}})), short(json!({})));
+    let ended = short(json!({"logit_bias": {id("y"): 100, id("</think>"): 50}}));
+    assert_eq!((&*ended.reasoning, &*ended.content), ("", "yy"));
+}
+
+#[test]
+fn ordinary_patterns_are_enforced() {
+    let server = Server::start(Model::Llama);
+    let digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
+    let sample = |pattern: &str, seed: u32| {
+        let format = json!({"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": pattern}}});
+        server.post(CHAT, json!({"messages": [user("Hi")], "response_format": format, "seed": seed, "max_tokens": 80}))
+    };
+    for seed in 0..4 {
+        let text = |pattern| {
+            serde_json::from_str::<String>(&Said::of_chat(&sample(pattern, seed).ok()).content)
+                .unwrap()
+        };
+
+        let month = text(r"^\d{4}-\d{2}$");
+        assert!(
+            month
+                .split_once('-')
+                .is_some_and(|(y, m)| (y.len(), m.len()) == (4, 2) && digits(y) && digits(m)),
+            "{month}"
+        );
+        assert!(["a/é", "b\\\"\n"].contains(&&*text(r#"^a\/é$|^(?:b\\"\n)$"#)));
+        let mixed = Vec::from_iter(text(r"^[\w-.]\s[^\D]{1,2}?.$").chars());
+        assert!(
+            mixed[1].is_whitespace() && mixed[2].is_ascii_digit() && mixed.len() <= 5,
+            "{mixed:?}"
+        );
+        assert!(Said::of_chat(&sample(r"^id_\d", seed).ok()).content.starts_with("\"id_"));
+    }
+    assert!(sample("^(?!a).$", 0).error(400, "invalid_request").contains("look-around"));
+}
+
+#[test]
+fn a_reply_that_leaves_its_format_loses_no_text() {
+    let call = "<tool_call>weather<arg_key>days</arg_key><arg_value>2</arg_value></tool_call>";
+    let unknown = "Wait.<tool_call>radar</tool_call> Done.";
+    let unclosed = "<tool_call>weather<arg_key>city</arg_key><arg_value>Os";
+    let after_call = format!("{call}Done.");
+    for (answer, content, calls) in [
+        (unknown, unknown, 0),
+        (&after_call, "Done.", 1),
+        (unclosed, unclosed, 0),
+        ("1 <", "1 <", 0),
+    ] {
+        let reply = format!("Hm</think>{answer}<|user|>");
+        let settings = json!({"template": real_template("GLM-4.7-Flash"), "lead": "?<|assistant|><think>", "reply": reply});
+
+        let said = said(&parrot(settings).start(), json!({"tools": tools()}));
+
+        assert_eq!((&*said.reasoning, &*said.content, said.calls.len()), ("Hm", content, calls));
+    }
+}
+
+#[test]
+fn a_call_to_no_known_tool_is_content_even_where_the_parser_ignores_it() {
+    let call = "<|tool_call>call:radar{}<tool_call|>";
+    let template = real_template("google-gemma-4-31B-it");
+    let server = parrot(json!({"template": template, "lead": "thought\n<channel|>", "reply": format!("{call}<turn|>")})).start();
+
+    assert_eq!(
+        said(&server, json!({"tools": tools()})),
+        Said { content: call.into(), ..Said::default() }
+    );
+}
+
+#[test]
+fn a_reply_in_channels_can_be_continued() {
+    let template = real_template("openai-gpt-oss-120b");
+    let server = parrot(
+        json!({"template": template, "lead": "final<|message|>One", "reply": ", two<|return|>"}),
+    )
+    .start();
+    for reasoning in [Value::Null, json!("Hm")] {
+        let begun = with(assistant("One"), json!({"reasoning_content": reasoning}));
+
+        let said = said(&server, json!({"messages": [user("Count"), begun]}));
+
+        assert_eq!(said, Said { content: ", two".into(), ..Said::default() });
+    }
+}
