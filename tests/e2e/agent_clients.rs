@@ -37,7 +37,7 @@ fn namespaces_and_custom_tools_work_both_ways() {
         <tool_call>\n{\"name\": \"patch\", \"arguments\": {\"input\": \"-teh\\n+the\"}}\n</tool_call><|im_end|>";
     let server = scripted(reply).start();
     let checked = run_client("codex_tools.py", &json!({"url": server.url, "context": CONTEXT}));
-    assert_eq!(checked.as_array().unwrap().len(), 5, "{checked}");
+    assert_eq!(checked.as_array().unwrap().len(), 6, "{checked}");
 }
 
 #[test]

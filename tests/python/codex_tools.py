@@ -7,7 +7,7 @@ standard input, and prints the names of the checks that passed.
 import json
 import sys
 
-from openai import OpenAI
+from openai import BadRequestError, OpenAI
 from openai_shapes import connect
 
 SETTINGS = json.load(sys.stdin)
@@ -22,6 +22,7 @@ TOOLS = [
     {"type": "custom", "name": "patch", "description": "Edits a file."},
     {"type": "web_search"},
 ]
+IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,"}
 TASK = {"role": "user", "content": "Mend the typo."}
 REQUEST = {"model": "m", "input": [TASK], "tools": TOOLS, "store": False, "prompt_cache_key": "one"}
 
@@ -45,9 +46,8 @@ def calls(client: OpenAI) -> None:
 
 def results(client: OpenAI) -> None:
     (find, patch), first = run(client)
-    image = {"type": "input_image", "image_url": "data:image/png;base64,"}
     history = [TASK, *(call.to_dict() | {"id": "changed"} for call in (find, patch))]
-    history += [{"type": "function_call_output", "call_id": find.call_id, "output": [image]}]
+    history += [{"type": "function_call_output", "call_id": find.call_id, "output": [IMAGE]}]
     history += [{"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "Done."}]
     _, second = run(client, input=history)
     # A reply's last token is sampled, and never evaluated.
@@ -59,6 +59,17 @@ def additional_tools(client: OpenAI) -> None:
     (_, patch), response = run(client, input=[item, TASK], tools=TOOLS[:1])
     assert patch.type == "custom_tool_call"
     assert response.usage.input_tokens == run(client)[1].usage.input_tokens
+
+
+def images(client: OpenAI) -> None:
+    shown = {"role": "user", "content": [IMAGE]}
+    run(client, input=[shown, TASK])
+    try:
+        run(client, input=[TASK, shown])
+    except BadRequestError as error:
+        assert error.param == "input[1].content[0]"
+    else:
+        raise AssertionError("a new image was accepted")
 
 
 def one_call(client: OpenAI) -> None:
@@ -76,7 +87,7 @@ def overflow(client: OpenAI) -> None:
 
 def main() -> None:
     client = connect(SETTINGS["url"] + "/v1")
-    checks = [calls, results, additional_tools, one_call, overflow]
+    checks = [calls, results, additional_tools, images, one_call, overflow]
     for check in checks:
         check(client)
     print(json.dumps([check.__name__ for check in checks]))

@@ -11,7 +11,9 @@ use crate::http::body::TextOrList;
 use crate::http::error::{ApiError, ApiResult};
 
 use crate::http::wire::check::required;
-use crate::http::wire::messages::{ChatRole, ContentPart, arguments_text, text};
+use crate::http::wire::messages::{
+    ChatRole, ContentPart, arguments_text, text, text_with_stand_ins,
+};
 use crate::http::wire::parts::{arguments, stand_in};
 
 #[derive(Deserialize, ToSchema)]
@@ -52,21 +54,26 @@ impl InputItem {
 
 /// `name` is the field that holds the items, in which no reference is left.
 pub fn messages(name: &str, items: Vec<InputItem>, tools: &Toolset) -> ApiResult<Vec<Message>> {
-    let mut messages = Vec::new();
+    let (mut messages, count) = (Vec::new(), items.len());
     for (at, item) in items.into_iter().enumerate() {
-        add(&mut messages, &format!("{name}[{at}]"), item, tools)?;
+        add(&mut messages, &format!("{name}[{at}]"), item, tools, at + 1 == count)?;
     }
     Ok(messages)
 }
 
+/// A client can mend its last item, but would send an image in any other with every turn.
 fn add(
     messages: &mut Vec<Message>,
     place: &str,
     item: InputItem,
     tools: &Toolset,
+    is_last: bool,
 ) -> ApiResult<()> {
     let field = |name: &str| format!("{place}.{name}");
-    let text_of = |name: &str, content| text(&field(name), required(&field(name), content)?);
+    let text_of = |name: &str, content| {
+        let content = required(&field(name), content)?;
+        if is_last { text(&field(name), content) } else { Ok(text_with_stand_ins(content)) }
+    };
     match item.r#type.as_deref().unwrap_or("message") {
         "message" => {
             match (required(&field("role"), item.role)?.into(), text_of("content", item.content)?) {
