@@ -33,7 +33,8 @@ impl Template {
         let answer = match (turn.choice, answer_schema(format)?) {
             (ToolChoice::Required | ToolChoice::Named(_), _) => None,
             (_, None) if tools.iter().any(|it| it.is_strict) => {
-                return self.strict_calls(&tools, &id()).map(Some);
+                // The model may never call the tool, so a schema that is too large refuses nothing.
+                return Ok(self.strict_calls(&tools, &id()).ok());
             }
             (_, None) => return Ok(None),
             (_, schema) => schema,

@@ -58,9 +58,18 @@ fn build(model: &SharedModel, job: &Job) -> Result<Guides> {
             Grammar::new(model.clone(), known.map(|it| &it.0), constraint, after_reasoning)
         };
         let opening_tag = decoding.reasoning.as_ref().map(|tags| &tags.open);
-        guides.grammar = Some(grammar(opening_tag == Some(&None))?);
-        if let Some(Some(_)) = opening_tag {
-            guides.after_reasoning = Some(grammar(true)?);
+        let both = grammar(opening_tag == Some(&None)).and_then(|first| {
+            Ok((
+                Some(first),
+                matches!(opening_tag, Some(Some(_))).then(|| grammar(true)).transpose()?,
+            ))
+        });
+        match both {
+            // The model may never call the tool, so this refuses nothing.
+            Err(_) if constraint.triggers.is_some() => {
+                tracing::warn!("a strict tool's schema cannot be enforced, so calls are free")
+            }
+            both => (guides.grammar, guides.after_reasoning) = both?,
         }
     }
     if let Some(reading) = &decoding.reading {

@@ -37,7 +37,8 @@ impl EndingFields {
         let is_open = chat.open_reply().is_some();
         let is_free = output.format == OutputFormat::Text
             && matches!(output.tool_choice, ToolChoice::Auto | ToolChoice::None);
-        let by_default = is_open && is_free && output.max_tokens != Some(0);
+        let by_default =
+            is_open && chat.messages.len() > 1 && is_free && output.max_tokens != Some(0);
         let continues = (self.continue_final_message)
             .unwrap_or(by_default && self.add_generation_prompt != Some(true));
         ensure(

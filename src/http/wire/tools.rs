@@ -83,7 +83,9 @@ impl ToolChoiceFields {
                 _ => return invalid("expected \"auto\", \"none\", \"required\" or a function"),
             },
             Some(TextOrObject::Object(chosen)) => {
-                if let Some(kind) = chosen.r#type.filter(|kind| kind != "function") {
+                if let Some(kind) =
+                    chosen.r#type.filter(|kind| kind != "function" && kind != "custom")
+                {
                     return Err(ApiError::refused(
                         "tool_choice",
                         format_args!("choose a function, not `{kind:.40}`"),

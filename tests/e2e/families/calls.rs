@@ -51,6 +51,7 @@ fn a_strict_tool_is_held_to_its_schema_wherever_the_model_begins_a_call() {
         assert_eq!(city(false, json!({"type": "string", "enum": ["Bern"]})), "Oslo");
         assert_eq!(city(true, json!({"type": "string", "enum": ["Bern"]})), "Bern");
         assert_eq!(city(true, json!({"type": "string", "pattern": "^B{2}$"})), "BB");
+        assert_eq!(city(true, json!({"type": "string", "pattern": "^(?!O).*$"})), "Oslo");
     }
 }
 

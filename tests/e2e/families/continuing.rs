@@ -53,3 +53,10 @@ fn a_new_reply_can_still_follow_one() {
         assert!(message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn a_chat_of_one_reply_alone_gets_a_new_one() {
+    let reply =
+        Server::start(Model::Llama).chat(json!({"messages": [assistant("Hi")], "max_tokens": 1}));
+    assert_eq!(reply["usage"]["completion_tokens"], 1);
+}
