@@ -55,6 +55,7 @@ void snapserve_formats_describe(const common_chat_templates * templates, const c
             { "reasoning_open",    format.thinking_start_tag },
             { "reasoning_close",   format.thinking_end_tags },
             { "markers",           format.preserved_tokens },
+            { "kind",              (int) format.format },
             { "parser",            format.parser },
             { "grammar",           format.grammar },
             { "triggers",          triggers },
@@ -63,12 +64,11 @@ void snapserve_formats_describe(const common_chat_templates * templates, const c
     }
 }
 
-common_chat_parser_params * snapserve_parser_new(const common_chat_templates * templates, const char * tools) {
+common_chat_parser_params * snapserve_parser_new(int kind, const char * rules) {
     try {
-        const common_chat_params format = apply(templates, tools, false);
         auto parser    = std::make_unique<common_chat_parser_params>();
-        parser->format = format.format;
-        parser->parser.load(format.parser);
+        parser->format = (common_chat_format) kind;
+        parser->parser.load(rules);
         return parser.release();
     } catch (...) {
         return nullptr;

@@ -1,14 +1,17 @@
 //! llama.cpp's knowledge of how models spell reasoning and tool calls. It has a parser for each
 //! family that needs one, and derives one from the chat template for the rest.
 
-use std::ffi::{CString, c_char, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::NonNull;
 use std::thread;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use super::log;
+use super::pattern::code;
+use super::stand_ins::StandIns;
 use crate::domain::{Error, ErrorKind, Message, ReplyFormat, Result};
 
 /// The parser recurses through nested values, and any opening bracket may be one more level.
@@ -33,7 +36,7 @@ unsafe extern "C" {
         reply: Reply,
         to: *mut c_void,
     );
-    fn snapserve_parser_new(formats: *const c_void, tools: *const c_char) -> *mut c_void;
+    fn snapserve_parser_new(kind: c_int, rules: *const c_char) -> *mut c_void;
     fn snapserve_parser_free(parser: *mut c_void);
     fn snapserve_parser_parse(
         parser: *const c_void,
@@ -58,6 +61,7 @@ struct Description {
     reasoning_open: String,
     reasoning_close: Vec<String>,
     markers: Vec<String>,
+    kind: c_int,
     parser: String,
     grammar: String,
     triggers: Vec<String>,
@@ -76,9 +80,9 @@ impl Formats {
     }
 
     pub fn reply_format(&self) -> Option<ReplyFormat> {
-        let function = serde_json::json!({"name": PROBE_NAME, "description": "A probe."});
-        let tools = serde_json::json!([{"type": "function", "function": function}]);
-        let found = self.describe(&tools.to_string(), false).ok()?;
+        let function = json!({"name": PROBE_NAME, "description": "A probe."});
+        let tools = [json!({"type": "function", "function": function})];
+        let found = self.describe(&tools, false).ok()?;
         let open = found.reasoning_open.trim();
         let close = found.reasoning_close.first().map_or("", |tag| tag.trim());
         let before_reasoning =
@@ -95,19 +99,21 @@ impl Formats {
     /// The grammar of calls to `tools`, a JSON list, and the regular expressions that tell where
     /// they begin. The grammar is empty for a format that has none.
     pub(super) fn calls(&self, tools: &str, one_call: bool) -> Result<(String, Vec<String>)> {
-        let Description { grammar, triggers, .. } = self.describe(tools, false)?;
+        let stand_ins = StandIns::new(tools);
+        let restore = |rules: &str| stand_ins.restore(rules, |it| it.chars().map(code).collect());
+        let Description { grammar, triggers, .. } = self.describe(&stand_ins.tools, false)?;
         let is_root = |rule: &&str| rule.starts_with("root ::=");
         let Some(root) = grammar.lines().find(is_root).filter(|_| one_call) else {
-            return Ok((grammar, triggers));
+            return Ok((restore(&grammar), triggers));
         };
         // The engine's grammar for one call has the same rules, under a root that is the whole turn.
-        let whole = self.describe(tools, true)?.grammar;
+        let whole = self.describe(&stand_ins.tools, true)?.grammar;
         let rules = whole.lines().filter(|rule| !is_root(rule)).chain([root]);
-        Ok((Vec::from_iter(rules).join("\n"), triggers))
+        Ok((restore(&Vec::from_iter(rules).join("\n")), triggers))
     }
 
-    fn describe(&self, tools: &str, one_call: bool) -> Result<Description> {
-        let tools = CString::new(tools).map_err(|_| unfit_tools())?;
+    fn describe(&self, tools: &[Value], one_call: bool) -> Result<Description> {
+        let tools = CString::new(json!(tools).to_string()).map_err(|_| unfit_tools())?;
         let (found, warned) = log::hushed(|| {
             // SAFETY: the formats are live, and the string is terminated and outlives the call.
             receive(|reply, to| unsafe {
@@ -119,9 +125,16 @@ impl Formats {
     }
 
     pub fn parser(&self, tools: &str) -> Result<Parser> {
-        let tools = CString::new(tools).map_err(|_| unfit_tools())?;
-        // SAFETY: the formats are live, and the string is terminated and outlives the call.
-        let raw = unsafe { snapserve_parser_new(self.0.as_ptr(), tools.as_ptr()) };
+        let mut stand_ins = StandIns::new(tools);
+        stand_ins.read_either_way();
+        let Description { kind, parser, .. } = self.describe(&stand_ins.tools, false)?;
+        let in_json = |name: &str| {
+            let quoted = json!(name).to_string();
+            quoted[1..quoted.len() - 1].to_owned()
+        };
+        let rules = CString::new(stand_ins.restore(&parser, in_json)).map_err(|_| unfit_tools())?;
+        // SAFETY: the string is terminated and outlives the call.
+        let raw = unsafe { snapserve_parser_new(kind, rules.as_ptr()) };
         NonNull::new(raw).map(Parser).ok_or_else(unfit_tools)
     }
 }

@@ -44,7 +44,10 @@ impl Grammar {
         let text = terminated(&format!("root ::= {lead} {form}\n{}", notation.rules))?;
         let triggers =
             constraint.triggers.iter().flat_map(|own| own.iter().chain(&notation.triggers));
-        let triggers = triggers.map(terminated).collect::<Result<Vec<_>>>()?;
+        // The engine's matcher recurses for each character of a repeat, and blanks can be endless.
+        let triggers =
+            triggers.map(|it| it.replace(r"\s*", r"\s{0,64}").replace(r"\s+", r"\s{1,64}"));
+        let triggers = triggers.map(|it| terminated(&it)).collect::<Result<Vec<_>>>()?;
         let mut patterns = Vec::from_iter(triggers.iter().map(|pattern| pattern.as_ptr()));
         // SAFETY: the strings outlive the call, which hands over a new sampler or none.
         let (stage, _) = log::hushed(|| unsafe {

@@ -14,6 +14,7 @@ mod pattern;
 mod pieces;
 mod sampler;
 mod stage;
+mod stand_ins;
 
 pub use context::{Chunk, Context, MAX_CHUNK, Part, STATE_VERSION, slot_cells};
 pub use cpu::{cpu_features, unused_cpu_features};

@@ -75,7 +75,6 @@ impl Jinja {
                 "`chat_template_kwargs` cannot set `{name}`, which comes from the request; remove it"
             )));
         }
-        check_arguments(chat)?;
         let tools = (!chat.tools.is_empty()).then(|| Value::from(Serde(&chat.tools)));
         let request = [
             chat.messages.iter().map(|it| self.message_value(it)).collect(),
@@ -110,7 +109,7 @@ impl Jinja {
     }
 }
 
-fn check_arguments(chat: &Chat) -> Result<()> {
+pub fn check_arguments(chat: &Chat) -> Result<()> {
     let calls = chat.messages.iter().flat_map(|message| &message.tool_calls);
     let bytes = calls.flat_map(|call| call.arguments.bytes());
     if bytes.filter(|byte| b",[{".contains(byte)).count() > MAX_ARGUMENT_VALUES {

@@ -3,7 +3,7 @@
 use super::dialect::REPLY_MARKERS;
 use super::escape::Escaper;
 use super::fold::{flatten, fold};
-use super::jinja::{DATE, Jinja};
+use super::jinja::{DATE, Jinja, check_arguments};
 use super::probe::{self, ANSWER, CallSample, QUESTION, Reasoning, Tools};
 use super::repair::Repair;
 use super::tools::Tool;
@@ -116,6 +116,7 @@ impl Template {
             return Err(ErrorKind::InvalidRequest.because("`messages` is empty; send at least one"));
         }
         Tool::read_all(&chat.tools)?;
+        check_arguments(chat)?;
         let attempt = |is_flat: bool| {
             let mut chat = chat.clone();
             self.escaper.escape_chat(&mut chat, !is_flat);

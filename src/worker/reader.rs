@@ -2,7 +2,9 @@
 //!
 //! What was sent is never taken back. From where a reply leaves its format, the rest is content.
 
-use crate::domain::{Message, Reading, ReplyFormat, Result, Role, ToolCall};
+use serde_json::Value;
+
+use crate::domain::{Message, Reading, ReplyFormat, Result, Role, ToolCall, parse_json};
 use crate::engine::{Formats, Parser};
 use crate::prompt::Fragment;
 
@@ -14,6 +16,8 @@ pub struct Reader {
     parser: Option<Parser>,
     format: &'static ReplyFormat,
     tool_names: Vec<String>,
+    /// The tools with a parameter of no type. Its value may start like JSON and turn out to be text.
+    untyped: Vec<String>,
     text: String,
     /// The length of `text` at the last parse.
     parsed: usize,
@@ -25,15 +29,19 @@ pub struct Reader {
 impl Reader {
     pub fn new(formats: &Formats, format: &'static ReplyFormat, reading: &Reading) -> Result<Self> {
         let parser = formats.parser(&reading.tools)?;
-        let tools: Vec<serde_json::Value> =
-            serde_json::from_str(&reading.tools).unwrap_or_default();
-        let names = tools.iter().flat_map(|tool| tool["function"]["name"].as_str());
+        let tools: Vec<Value> = parse_json(&reading.tools).unwrap_or_default();
+        let name = |tool: &Value| tool["function"]["name"].as_str().map(str::to_owned);
+        let is_untyped = |tool: &&Value| {
+            let all = tool["function"]["parameters"]["properties"].as_object();
+            all.is_some_and(|all| all.values().any(|it| it["type"].is_null()))
+        };
         let text = reading.start.clone();
         Ok(Self {
             sent: parser.parse(&text).unwrap_or_else(|| Message::new(Role::Assistant, "")),
             parser: Some(parser),
             format,
-            tool_names: names.map(str::to_owned).collect(),
+            tool_names: tools.iter().flat_map(name).collect(),
+            untyped: tools.iter().filter(is_untyped).flat_map(name).collect(),
             parsed: text.len(),
             used: text.len(),
             text,
@@ -101,7 +109,7 @@ impl Reader {
 
     /// What `message` adds to the fragments sent.
     fn news(&mut self, message: Message, is_last: bool) -> Vec<Fragment> {
-        let mut fragments = Vec::new();
+        let (mut fragments, from) = (Vec::new(), self.used);
         let reasoning = message.reasoning.unwrap_or_default();
         for (sent, now, fragment) in [
             (
@@ -112,13 +120,16 @@ impl Reader {
             (&mut self.sent.content, message.content, Fragment::Content),
         ] {
             if let Some(text) = extend(sent, &now) {
-                self.used += self.text[self.used..].find(&text).map_or(0, |at| at + text.len());
+                // From the end, since the markup before a short text may spell it too.
+                let end = self.text[from..].rfind(&text).map(|at| from + at + text.len());
+                self.used = self.used.max(end.unwrap_or(from));
                 fragments.push(fragment(text));
             }
         }
         let count = message.tool_calls.len();
         for (index, ToolCall { id, name, arguments }) in message.tool_calls.into_iter().enumerate()
         {
+            let may_change = self.untyped.contains(&name);
             if index == self.sent.tool_calls.len() {
                 fragments.push(Fragment::ToolCall { index, id: id.clone(), name: name.clone() });
                 self.sent.tool_calls.push(ToolCall { id, name, arguments: String::new() });
@@ -126,8 +137,11 @@ impl Reader {
             }
             // The parser closes a string or an object for now, which may yet go on.
             let is_settled = is_last || index + 1 < count;
-            let certain =
-                if is_settled { &arguments } else { arguments.trim_end_matches(['"', '}', ']']) };
+            let certain = match (is_settled, may_change) {
+                (true, _) => &arguments,
+                (false, true) => "",
+                (false, false) => arguments.trim_end_matches(['"', '}', ']']),
+            };
             if let Some(text) = extend(&mut self.sent.tool_calls[index].arguments, certain) {
                 fragments.push(Fragment::ToolArguments { index, text });
                 self.used = self.text.len();

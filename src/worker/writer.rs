@@ -72,13 +72,20 @@ impl Writer {
     fn choose(&mut self, logits: &[f32], vocabulary: &Vocabulary) -> Option<Token> {
         let mut bias = self.settings.logit_bias.clone();
         bias.retain(|&(token, bias)| bias < LEAST_ASKED_BIAS || self.concerns(token, vocabulary));
-        let Self { sampler, reasoning, guides, .. } = self;
+        let Self { sampler, reasoning, guides, settings, .. } = self;
         let mut choose = |mask: Mask<'_>| sampler.choose(logits, &bias, mask);
         let opens = |token| reasoning.opens(vocabulary.visible(token));
+        let ends = |token| vocabulary.kind(token) == TokenKind::EndOfTurn;
+        let must_answer = settings.constraint.as_ref().is_some_and(|it| it.triggers.is_none());
 
         // Masking the whole vocabulary is slow, and the first choice usually fits.
         let mut token = choose(Mask::None)?;
         match &guides.grammar {
+            // A turn that ended here would lack the answer that was demanded.
+            _ if reasoning.is_inside() && must_answer && ends(token) => {
+                token = choose(Mask::Only(&|it| reasoning.closes(vocabulary.visible(it))))
+                    .or_else(|| choose(Mask::Only(&|it| !ends(it))))?
+            }
             _ if reasoning.is_inside() => {}
             Some(grammar) if grammar.allows(token) => {}
             // The model may reason if it wants to, and is then held to the rest of the tag.
@@ -94,8 +101,7 @@ impl Writer {
             && !grammar.accept(token)
         {
             refused.push(token);
-            let is_hopeful = refused.len() < MAX_REFUSED
-                && self.settings.constraint.as_ref()?.triggers.is_some();
+            let is_hopeful = refused.len() < MAX_REFUSED && !must_answer;
             token = choose(Mask::Only(&|token| is_hopeful && !refused.contains(&token)))?;
         }
         sampler.accept(token).then_some(token)

@@ -118,3 +118,34 @@ fn a_reply_in_channels_can_be_continued() {
         assert_eq!(said, Said { content: ", two".into(), ..Said::default() });
     }
 }
+
+#[test]
+fn a_turn_that_owes_an_answer_does_not_end_inside_its_reasoning() {
+    let template = real_template("Qwen3.5-4B");
+    let settings =
+        json!({"template": template, "lead": "assistant\n<think>\n", "reply": "Hm<|im_end|>"});
+    let format = json!({"type": "json_schema", "json_schema": {"schema": {"const": 7}}});
+
+    let said = said(&parrot(settings).start(), json!({"response_format": format}));
+
+    assert_eq!((&*said.reasoning, said.content.trim()), ("Hm", "7"));
+}
+
+#[test]
+fn a_schema_may_refer_to_itself_but_not_in_a_circle() {
+    let server = Server::start(Model::Llama);
+    let ask = |node: Value| {
+        let schema = json!({"$ref": "#/$defs/node", "$defs": {"node": node}});
+        let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
+        server.post(
+            CHAT,
+            json!({"messages": [user("Hi")], "response_format": format, "max_tokens": 4}),
+        )
+    };
+    let node = json!({"$ref": "#/$defs/node"});
+
+    ask(json!({"type": "array", "items": node})).ok();
+    for circle in [node.clone(), json!({"allOf": [node]}), json!({"anyOf": [{"const": 1}, node]})] {
+        assert!(ask(circle).error(400, "invalid_request").contains("circle"));
+    }
+}

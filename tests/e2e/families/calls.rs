@@ -1,6 +1,6 @@
 //! What a request may ask of a reply's tool calls.
 
-use super::apis::Said;
+use super::apis::{Said, every_api};
 use super::*;
 
 const TWO_CALLS: &str = "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>\n\
@@ -84,4 +84,51 @@ fn a_token_that_begins_a_call_wrongly_is_passed_over_beside_a_strict_tool() {
     };
 
     assert_eq!((content(false).calls.len(), content(true).calls.len()), (1, 0));
+}
+
+/// Starts a model that calls `name` with these arguments, in a format where each is bare text.
+fn calling(name: &str, arguments: &[(&str, &str)]) -> Server {
+    let spelt = |(key, value): &(&str, &str)| {
+        format!("<arg_key>{key}</arg_key><arg_value>{value}</arg_value>")
+    };
+    let arguments = String::from_iter(arguments.iter().map(spelt));
+    let reply = format!("Hm</think><tool_call>{name}{arguments}</tool_call><|observation|>");
+    let template = real_template("GLM-4.7-Flash");
+    parrot(json!({"template": template, "lead": "?<|assistant|><think>", "reply": reply})).start()
+}
+
+fn offering(tools: Value) -> Value {
+    json!({"messages": [user("Rain?")], "tools": tools, "max_tokens": 99, "temperature": 0})
+}
+
+#[test]
+fn tools_and_parameters_may_have_any_names() {
+    for (name, other) in [("call", "root"), ("天气", "雷达"), ("get_sky", "get-sky")] {
+        let server = calling(name, &[("城市", "Oslo"), ("天数", "2")]);
+        let properties = json!({"城市": {"type": "string"}, "天数": {"type": "integer"}});
+        let parameters =
+            json!({"type": "object", "properties": properties, "required": ["城市", "天数"]});
+        for (strict, choice) in [(false, "auto"), (true, "auto"), (false, "required")] {
+            let tools = json!([
+                {"function": {"name": name, "parameters": parameters, "strict": strict}},
+                {"function": {"name": other}},
+            ]);
+
+            let said =
+                Said::of_chat(&server.chat(with(offering(tools), json!({"tool_choice": choice}))));
+
+            assert_eq!(said.calls, [(name.into(), json!({"城市": "Oslo", "天数": 2}))], "{choice}");
+        }
+    }
+}
+
+#[test]
+fn a_parameter_of_no_one_type_is_read_as_what_it_spells() {
+    let server = calling("f", &[("a", "2 Oslo"), ("b", "7"), ("c", "Bern"), ("d", "3")]);
+    let properties = json!({"a": {}, "b": {}, "c": {"type": ["null", "string"]}, "d": {"type": ["integer", "null"]}});
+    let function = json!({"name": "f", "parameters": {"type": "object", "properties": properties}});
+    let calls = vec![("f".into(), json!({"a": "2 Oslo", "b": 7, "c": "Bern", "d": 3}))];
+
+    let expected = Said { reasoning: "Hm".into(), calls, ..Said::default() };
+    every_api(&server, &offering(json!([{"type": "function", "function": function}])), &expected);
 }
