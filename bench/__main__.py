@@ -19,6 +19,7 @@ def arguments() -> argparse.Namespace:
     )
     parser.add_argument("--snapserve", type=program, default=SNAPSERVE)
     parser.add_argument("--baseline", type=program, help="another snapserve, to compare with")
+    parser.add_argument("--cgroup", type=Path, help="an empty one with a memory limit")
     parser.add_argument("--threads", type=int, default=2, help="for both servers (default: 2)")
     parser.add_argument(
         "--folder",
@@ -47,6 +48,7 @@ def main() -> None:
         snapserve=given.snapserve,
         llama_server=given.llama_server,
         baseline=given.baseline,
+        cgroup=given.cgroup,
         threads=given.threads,
         cache=given.folder / "models",
         scratch=given.folder / "stores",

@@ -1,10 +1,13 @@
 """Every experiment by name. Each yields its results under keys that the page reads."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from . import checkpoints, crowds, durability, fleet, growth, turns
+from . import checkpoints, crowds, durability, fleet, growth, memory, turns
 from .durability import compared
 from .lab import Lab, Samples
+from .process import Failure
+from .servers import Conversation
 
 LENGTH = 4000
 LENGTHS = [512, 2048, 7500]
@@ -71,18 +74,42 @@ def hybrid_save(lab: Lab) -> Results:
     yield "hybrid-save", compared(arena.saves(start, rounds=15), "default")
 
 
+def state_costs(lab: Lab, name: str, model: Path, lengths: list[int]) -> Results:
+    """Restores, and resumed turns from each tier, with more rounds than the page's tables have."""
+    arena = turns.Arena(lab, model, ["default"])
+    conversations: list[Conversation] = []
+    for length in lengths:
+        after = conversations[-1] if conversations else None
+        conversations.append(arena.prefill(f"tokens-{length}", length, after)[0])
+    twin = arena.without_ram_tier()
+    for length, conversation in zip(lengths, conversations, strict=True):
+        yield f"{name}/{length}/restore", arena.restores(conversation, rounds=15)
+        yield f"{name}/{length}/turn", arena.turns(conversation, twin, rounds=9, only_ours=True)
+
+
+def capped(lab: Lab) -> Results:
+    if not lab.cgroup:
+        raise Failure("--only capped needs --cgroup")
+    yield "capped", memory.capped(lab, lab.cgroup, conversations=12, tokens=6000)
+
+
 # These only print their results. The page has no table for them.
 PRINTED: dict[str, Callable[[Lab], Results]] = {
     "baseline": against_baseline,
     "hybrid-save": hybrid_save,
     "long": lambda lab: iter([("long", durability.long_conversation(lab, 2000, rounds=21))]),
     "idle": lambda lab: iter([("idle", durability.crowded_disk(lab, clients=60, follow_ups=5))]),
+    "moves": lambda lab: state_costs(lab, "smollm2", lab.smollm2, [LENGTH]),
+    "moves-quantised": lambda lab: state_costs(lab, "quantised", lab.quantised, [2000, 8000]),
+    "footprint": lambda lab: iter([("footprint", memory.footprint(lab, lab.smollm2, LENGTH))]),
+    "keeping": lambda lab: iter([("keeping", memory.keeping(lab, lab.smollm2, (500, 16_000), 15))]),
+    "capped": capped,
     "checkpoints": lambda lab: iter([("checkpoints", checkpoints.cold_prefill(lab, 16_000, 2))]),
 }
 
 FOR_THE_PAGE = [*SHARED, *ALONE]
 NAMES = [*FOR_THE_PAGE, *PRINTED]
-WITHOUT_LLAMA_SERVER = {"baseline", "long", "idle", "checkpoints"}
+WITHOUT_LLAMA_SERVER = {"baseline", "long", "idle", "checkpoints", "footprint", "keeping", "capped"}
 
 
 def run(lab: Lab, wanted: list[str]) -> Results:

@@ -60,6 +60,8 @@ class Lab:
     llama_server: Path = Path("llama-server")
     # Another snapserve binary, for the experiments that compare two.
     baseline: Path | None = None
+    # An empty cgroup with a memory limit, for the experiment that needs one.
+    cgroup: Path | None = None
     random: Random = field(default_factory=lambda: Random(0))
     calls: Iterator[int] = field(default_factory=itertools.count)
     running: ExitStack = field(default_factory=ExitStack)
@@ -107,6 +109,13 @@ class Lab:
         path = self.cache / "hybrid.gguf"
         if not path.exists():
             models.write_hybrid(path, self.smollm2)
+        return path
+
+    @property
+    def quantised(self) -> Path:
+        path = self.cache / "quantised.gguf"
+        if not path.exists():
+            models.write_quantised(path, self.smollm2)
         return path
 
     def tiny_hybrid(self, vocabulary: int = models.TINY.vocabulary) -> Path:

@@ -75,7 +75,9 @@ class Arena:
                 return
             rest()
 
-    def turns(self, conversation: Conversation, twin: Ours, rounds: int) -> Samples:
+    def turns(
+        self, conversation: Conversation, twin: Ours, rounds: int, only_ours: bool = False
+    ) -> Samples:
         def trial(server: Server, tier: str) -> float:
             self.stage(server, conversation, tier)
             source = "disk" if tier == "cold" else tier
@@ -83,7 +85,7 @@ class Arena:
 
         places: list[tuple[Server, str]] = [(self.ours, "resident"), (self.ours, "ram")]
         places += [(twin, "disk"), (twin, "cold")]
-        for peer in self.peers:
+        for peer in [] if only_ours else self.peers:
             tiers = ["resident", "disk", "cold"] if peer.name == "default" else ["disk"]
             places += [(peer, tier) for tier in tiers]
         self.warm(conversation)

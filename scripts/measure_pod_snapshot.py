@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
-"""Measures a pod image with and without the memory release, and the time to a first token
-from a restore and from a cold start. Needs what scripts/pod-snapshot needs. Prints JSON."""
+"""Measures a pod image, and the time to a first token from a restore and from a cold start.
+Needs what scripts/pod-snapshot needs. Prints JSON."""
 
 import argparse
 import json
@@ -21,7 +21,6 @@ from pathlib import Path
 SCRIPTS = Path(__file__).resolve().parent
 BUILT = str(SCRIPTS.parent / "target/release/snapserve")
 SNAPSERVE = os.environ.get("SNAPSERVE") or shutil.which("snapserve") or BUILT
-CRIU = os.environ.get("CRIU", "criu")
 DEADLINE_SECONDS = 120
 SHAPE = [
     *("--model-path", "HuggingFaceTB/SmolLM2-135M-Instruct"),
@@ -86,22 +85,6 @@ def time_restore(pod: Path, clone: Path) -> float:
             os.kill(int((clone / "pid").read_text()), signal.SIGKILL)
 
 
-def capture_without_release(folder: Path, flags: list[str]) -> None:
-    """Snapshot mode always releases, so let it take its memory back, and hold it at the next
-    step, which reads the key file. It is then warm, with no store or listener open."""
-    (folder / "image").mkdir(parents=True)
-    key_file = folder / "key"
-    os.mkfifo(key_file)
-    flags = [*flags, "--api-key-file", str(key_file)]
-    with server(folder / "log", flags, "ready for", SNAPSHOT_CONTROL_DIR=str(folder)) as pid:
-        (folder / "restore-complete").touch()
-        with key_file.open("w"):
-            dump = [CRIU, "dump", "--tree", str(pid), "--images-dir", str(folder / "image")]
-            result = subprocess.run(dump, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        raise SystemExit(result.stderr)
-
-
 def image_mib(pod: Path) -> float:
     return round(sum(file.stat().st_size for file in (pod / "image").iterdir()) / 2**20, 1)
 
@@ -128,10 +111,8 @@ def main() -> None:
         for run in range(max(arguments.runs, 1)):
             cold.append(time_cold_start(work / f"cold-{run}", flags))
             restored.append(time_restore(work / "pod", work / f"clone-{run}"))
-        capture_without_release(work / "unreleased", flags)
         figures = {
             "image_mib": image_mib(work / "pod"),
-            "image_without_release_mib": image_mib(work / "unreleased"),
             "first_token_from_restore_ms": summary(restored),
             "first_token_from_cold_start_ms": summary(cold),
         }
