@@ -1,13 +1,13 @@
-//! Compiles the bridge to llama.cpp's chat formats. Also leaves the attention kernel off in an
+//! Compiles the bridges to llama.cpp. Also leaves the attention kernel off in an
 //! unoptimised build, where it is far slower than the engine's own.
 
 use std::path::PathBuf;
 
-const BRIDGE: &str = "src/engine/formats.cpp";
+const BRIDGES: [&str; 2] = ["src/engine/cache.cpp", "src/engine/formats.cpp"];
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rerun-if-changed={BRIDGE}");
+    BRIDGES.iter().for_each(|file| println!("cargo::rerun-if-changed={file}"));
     println!("cargo::rustc-check-cfg=cfg(unoptimised, fuzzing)");
     if std::env::var("OPT_LEVEL").is_ok_and(|level| level == "0") {
         println!("cargo::rustc-cfg=unoptimised");
@@ -16,10 +16,12 @@ fn main() {
     cc::Build::new()
         .cpp(true)
         .std("c++17")
-        .includes(["common", "include", "ggml/include", "vendor"].map(|dir| source.join(dir)))
+        .includes(
+            ["common", "include", "ggml/include", "ggml/src", "vendor"].map(|dir| source.join(dir)),
+        )
         .warnings(false)
-        .file(BRIDGE)
-        .compile("snapserve_formats");
+        .files(BRIDGES)
+        .compile("snapserve_bridges");
 }
 
 /// The engine's crate exports no headers of its `common` library, but its build says where they are.

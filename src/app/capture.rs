@@ -36,7 +36,7 @@ pub async fn until_restored(
     let actual = control.backend.sample(true).await.context("cannot generate after the restore")?;
     ensure!(
         actual == expected,
-        "the restored model generates {actual:?}, but generated {expected:?} before its capture; \
+        "the restored model chooses {actual:?}, but chose {expected:?} before its capture; \
          restore on the same kind of CPU, with the same build"
     );
     Ok(Some(resolved))

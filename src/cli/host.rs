@@ -51,9 +51,13 @@ fn installed_memory() -> Option<u64> {
 /// The tightest limit of this process's cgroup and those above it.
 fn memory_limit() -> Option<u64> {
     let root = Path::new("/sys/fs/cgroup");
-    let group = field("/proc/self/cgroup", "0::/").unwrap_or_default();
-    let unified = Path::new(&group).ancestors().map(|group| root.join(group).join("memory.max"));
-    let files = unified.chain([root.join("memory/memory.limit_in_bytes")]);
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let versions = [("::/", "", "memory.max"), (":memory:/", "memory", "memory.limit_in_bytes")];
+    let files = versions.into_iter().flat_map(|(mark, folder, file)| {
+        let group = groups.lines().find_map(|line| Some(line.split_once(mark)?.1));
+        let above = Path::new(group.unwrap_or_default()).ancestors();
+        above.map(move |group| root.join(folder).join(group).join(file))
+    });
     files.filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
 }
 

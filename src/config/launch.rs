@@ -122,7 +122,7 @@ fn engine(s: &Settings, host: &Host) -> EngineConfig {
     EngineConfig {
         context_length: s.context_length.value,
         memory_bytes: host
-            .memory_bytes
+            .memory_for(s)
             .map(|all| all.saturating_sub(s.max_warm_memory_gb.value.bytes())),
         slots: s.max_running_requests.value,
         threads: s.threads.value,

@@ -22,11 +22,19 @@ pub struct Host {
 }
 
 impl Host {
+    /// The bytes that a launch keeps within.
+    pub(super) fn memory_for(&self, s: &Settings) -> Option<u64> {
+        s.max_memory_gb.value.map(Gigabytes::bytes).or(self.memory_bytes)
+    }
+
     /// The RAM tier's default: a quarter of the memory, up to 10 GiB, or 2 GiB if that is unknown.
     pub(super) fn ram_budget(&self) -> Gigabytes {
-        let quarter = self.memory_bytes.map_or(2.0, |bytes| bytes as f64 / GIB / 4.0);
-        Gigabytes((quarter.min(10.0) * 100.0).round() / 100.0)
+        self.memory_bytes.map_or(Gigabytes(2.0), ram_budget)
     }
+}
+
+fn ram_budget(memory_bytes: u64) -> Gigabytes {
+    Gigabytes(((memory_bytes as f64 / GIB / 4.0).min(10.0) * 100.0).round() / 100.0)
 }
 
 pub fn run(s: &mut Settings, options: &mut sglang::Options, host: &Host) {
@@ -38,7 +46,7 @@ pub fn run(s: &mut Settings, options: &mut sglang::Options, host: &Host) {
     folders(s, host);
     sglang_defaults(s);
     sglang_switches(s, options);
-    memory(s);
+    memory(s, host);
     forward_pass_publisher(s);
     // Last, so that no other pass can undo it.
     snapshot_mode(s);
@@ -88,9 +96,18 @@ fn sglang_switches(s: &mut Settings, options: &mut sglang::Options) {
     }
 }
 
-fn memory(s: &mut Settings) {
+fn memory(s: &mut Settings, host: &Host) {
+    let follows = Source::Follows(s.max_memory_gb.key);
+    if let Some(memory) = s.max_memory_gb.value {
+        s.max_warm_memory_gb.fill(ram_budget(memory.bytes()), follows.clone());
+    }
     if !s.enable_memory_tiers.value {
         s.max_warm_memory_gb.declare(Gigabytes(0.0), Source::Follows(s.enable_memory_tiers.key));
+    }
+    if let Some(most) = host.memory_for(s).map(|bytes| bytes as f64 / GIB * 0.75)
+        && s.max_warm_memory_gb.value.0 > most
+    {
+        s.max_warm_memory_gb.declare(Gigabytes(most), follows);
     }
     if s.uses_gms() {
         s.enable_memory_saver.declare(true, Source::Follows(s.dyn_gms_use_v1.key));

@@ -133,6 +133,8 @@ settings! {
     "Engine" => {
         /// Tokens a conversation [default: the model's trained length, as far as memory holds it]
         context_length: Option<u32> = None, bounds: (16, 1 << 24), short: Some('c');
+        /// The memory to keep within, the RAM tier's included [default: the machine's, or the cgroup's limit]
+        max_memory_gb: Option<Gigabytes> = None;
         /// Resident slots: the requests that run at once
         max_running_requests: u32 = 4, bounds: (1, 256);
         /// Compute threads [default: the physical cores that this process may use]

@@ -1,15 +1,18 @@
 //! The slots: their caches, forward passes over them, and their state as bytes.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use anyhow::{Context as _, ensure};
 use llama_cpp_sys_2 as ffi;
 
+use super::cache::Cache;
 use super::{Model, log};
 use crate::config::{CacheType, EngineConfig};
 use crate::domain::Token;
+use crate::sys::SharedMemory;
 
 /// `LLAMA_STATE_SEQ_VERSION` of the pinned engine, which its bindings leave out.
 pub const STATE_VERSION: u32 = 4;
@@ -25,6 +28,7 @@ pub fn slot_cells(context_length: u32) -> u32 {
 pub struct Context {
     raw: NonNull<ffi::llama_context>,
     model: Arc<Model>,
+    cache: Option<Cache>,
     #[cfg(target_arch = "x86_64")]
     _attention: super::attention::Attention,
 }
@@ -46,11 +50,13 @@ pub enum Part {
 }
 
 impl Context {
-    /// `on_progress` is called after each operation that runs on the CPU.
+    /// Without a GPU the caches are at the start of `memory`. `on_progress` is called after each
+    /// operation that runs on the CPU.
     pub fn new(
         model: Arc<Model>,
         config: &EngineConfig,
         context_length: u32,
+        memory: &SharedMemory,
         on_progress: &'static fn(),
     ) -> anyhow::Result<Self> {
         let cache_type = match config.cache_type {
@@ -81,11 +87,18 @@ impl Context {
         #[cfg(target_arch = "x86_64")]
         let _attention = super::attention::Attention::install(&mut params);
         // SAFETY: the model is live, and this context keeps it so.
-        let raw = unsafe { ffi::llama_init_from_model(model.raw.as_ptr(), params) };
+        let make = || unsafe { ffi::llama_init_from_model(model.raw.as_ptr(), params) };
+        let (raw, cache) = if config.gpu_layers == 0 {
+            let (raw, cache) = Cache::collect(memory, make);
+            (raw, Some(cache))
+        } else {
+            (make(), None)
+        };
         let raw = NonNull::new(raw).with_context(log::complaints).with_context(failure)?;
         let context = Self {
             raw,
             model,
+            cache,
             #[cfg(target_arch = "x86_64")]
             _attention,
         };
@@ -94,6 +107,11 @@ impl Context {
             "this model keeps no state; use a decoder-only language model"
         );
         Ok(context)
+    }
+
+    /// The caches, if they are in shared memory. The engine does not use them while this is held.
+    pub fn cache(&mut self) -> Option<&mut Cache> {
+        self.cache.as_mut()
     }
 
     fn memory(&self) -> ffi::llama_memory_t {
@@ -160,12 +178,15 @@ impl Context {
     /// Drops every token from `length` on, and checks that exactly `length` are left.
     pub fn truncate(&mut self, slot: u32, length: u32) -> anyhow::Result<()> {
         // SAFETY: the memory is live and the slot is one of its sequences.
-        let held = unsafe {
-            ffi::llama_memory_seq_rm(self.memory(), slot as i32, length as i32, -1);
-            ffi::llama_memory_seq_pos_max(self.memory(), slot as i32) + 1
-        };
-        ensure!(held == length as i32, "slot {slot} holds {held} tokens instead of {length}");
+        unsafe { ffi::llama_memory_seq_rm(self.memory(), slot as i32, length as i32, -1) };
+        let held = self.length(slot);
+        ensure!(held == length, "slot {slot} holds {held} tokens instead of {length}");
         Ok(())
+    }
+
+    pub fn length(&self, slot: u32) -> u32 {
+        // SAFETY: the memory is live and the slot is one of its sequences.
+        (unsafe { ffi::llama_memory_seq_pos_max(self.memory(), slot as i32) } + 1) as u32
     }
 
     pub fn state_size(&self, slot: u32, part: Part) -> usize {
@@ -195,7 +216,42 @@ impl Context {
         Ok(bytes)
     }
 
+    /// Like `save`, but it leaves the payload of a shared cache where it is, and gives its places.
+    pub fn save_headers(
+        &self,
+        slot: u32,
+        part: Part,
+        to: &mut [u8],
+    ) -> anyhow::Result<Vec<Range<usize>>> {
+        self.noting(|| self.save(slot, part, to))
+    }
+
+    /// Like `load`, but it leaves the payload of a shared cache as it is, and gives its places.
+    pub fn load_headers(
+        &mut self,
+        slot: u32,
+        part: Part,
+        from: &[u8],
+    ) -> anyhow::Result<Vec<Range<usize>>> {
+        self.noting(|| self.read(slot, part, from))
+    }
+
+    fn noting<T>(
+        &self,
+        transfer: impl FnOnce() -> anyhow::Result<T>,
+    ) -> anyhow::Result<Vec<Range<usize>>> {
+        let (outcome, places) = match &self.cache {
+            Some(cache) => cache.note(transfer),
+            None => (transfer(), Vec::new()),
+        };
+        outcome.map(|_| places)
+    }
+
     pub fn load(&mut self, slot: u32, part: Part, from: &[u8]) -> anyhow::Result<()> {
+        self.read(slot, part, from)
+    }
+
+    fn read(&self, slot: u32, part: Part, from: &[u8]) -> anyhow::Result<()> {
         // SAFETY: the engine reads at most `from.len()` bytes.
         let read = unsafe {
             ffi::llama_state_seq_set_data_ext(

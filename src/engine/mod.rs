@@ -4,6 +4,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod attention;
+mod cache;
 mod context;
 mod cpu;
 mod formats;

@@ -25,8 +25,7 @@ impl Layout {
         let with =
             |sections| Self { version: sample.version, magic, slots: sample.slots, sections };
         let rebuilds = |layout: &Self| {
-            let fits =
-                |extent, bytes| layout.blob_captured(extent, 0, sample.tokens, bytes).is_some();
+            let fits = |extent, bytes| layout.blob_saved(extent, 0, sample.tokens, bytes).is_some();
             fits(Extent::Whole, sample.whole)
                 && (layout.rewinds() || fits(Extent::Checkpoint, sample.partial))
         };

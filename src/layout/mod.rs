@@ -2,10 +2,14 @@
 
 mod blob;
 mod discover;
+mod footprint;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod planes;
 mod shape;
 
-pub use blob::{Blob, Extent};
+pub use blob::Extent;
 pub use discover::Sample;
+pub use footprint::{Footprint, SLIDE_TOKENS, Size};
+pub use planes::{Planes, Rows};
 pub use shape::Layout;

@@ -5,6 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Footprint;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
     /// The engine's version of its state format.
@@ -86,8 +88,7 @@ impl Layout {
             .is_some_and(|sections| sections.window.is_none() && sections.recurrent.is_none())
     }
 
-    /// Whether a slot that kept its state is laid out as one that restored it. A window is not,
-    /// and rounds differently, so there a checkpoint is loaded even into the slot that made it.
+    /// Whether a slot that kept its state goes on from it. A window is always loaded from its checkpoint.
     pub fn resumes_in_place(&self) -> bool {
         self.sections.as_ref().is_some_and(|sections| sections.window.is_none())
     }
@@ -99,6 +100,21 @@ impl Layout {
     /// The bytes that each token adds to a span.
     pub fn token_bytes(&self) -> usize {
         self.attention().map_or(0, Table::row_bytes)
+    }
+
+    /// The rows of the window that a checkpoint holds, if it can be one taken after `at` tokens.
+    pub fn window_cells(&self, at: u32, checkpoint_bytes: usize) -> Option<u32> {
+        self.sections.as_ref()?.window_cells(at, checkpoint_bytes)
+    }
+
+    /// Absent if the state is not understood.
+    pub fn footprint(&self, window: u32) -> Option<Footprint> {
+        self.sections.as_ref().map(|sections| Footprint {
+            span_token: self.token_bytes() as u64,
+            checkpoint_token: sections.window_row_bytes() as u64,
+            window,
+            recurrent: sections.recurrent_bytes() as u64,
+        })
     }
 
     pub fn fits_checkpoint(&self, at: u32, bytes: usize) -> bool {

@@ -13,6 +13,7 @@ use crate::config::{CacheType, EngineConfig};
 use crate::domain::{
     ChatTraits, Constraint, ErrorKind, FinishReason, Part, TokenKind, TokenLogprob, Vocabulary,
 };
+use crate::layout::Rows;
 use crate::layout::fuzz::layouts;
 use crate::protocol::*;
 
@@ -24,7 +25,7 @@ pub fn seeds() -> Vec<Vec<Vec<u8>>> {
     vec![seed(commands()), seed(events())]
 }
 
-fn engine() -> EngineConfig {
+pub fn engine() -> EngineConfig {
     EngineConfig {
         context_length: Some(64),
         memory_bytes: None,
@@ -42,9 +43,13 @@ fn ready() -> Ready {
     vocabulary.push(b"a", TokenKind::Text);
     Ready {
         engine: engine(),
-        context_length: 64,
-        lane_bytes: 1 << 20,
-        most_checkpoints: 4,
+        sizes: Sizes { context_length: 64, most_checkpoints: 4, budget: 1 << 20 },
+        slots: vec![SlotPlaces {
+            attention: vec![Rows { start: 0, row_bytes: 4, count: 64 }],
+            lane: 256..512,
+        }],
+        checkpoint_stride: 64,
+        footprint: Default::default(),
         layout: layouts().pop().unwrap(),
         vocabulary,
         chat_template: Some("{{ messages }}".into()),
@@ -54,7 +59,7 @@ fn ready() -> Ready {
 }
 
 fn commands() -> impl Iterator<Item = Command> {
-    let start = Start { slot: 1, at: 2, from: Origin::Lane(300) };
+    let start = Start { slot: 1, at: 2, from: Origin::Whole(300) };
     let form = vec![Part::OneOf(vec![vec![Part::Text("<".into()), Part::Json("{}".into())]])];
     let goal = Goal::Generate(Box::new(Decoding {
         logit_bias: vec![(1, -2.0)],
@@ -67,8 +72,8 @@ fn commands() -> impl Iterator<Item = Command> {
         Launch { model: "model.gguf".into(), engine: engine(), chat_template: None }.into(),
         Tokenize { text: "Hi".into(), add_special: true }.into(),
         Detokenize { tokens: vec![1, 70_000], skip_special: false }.into(),
-        start.into(),
-        Job { start, tokens: vec![1; 4], checkpoints: vec![3], goal, capture: true }.into(),
+        Job { start, tokens: vec![1; 4], checkpoints: vec![3], goal, allowed: 9, capture: true }
+            .into(),
         Memory::Weights.into(),
     ];
     let signals =
@@ -78,12 +83,7 @@ fn commands() -> impl Iterator<Item = Command> {
 }
 
 fn events() -> impl Iterator<Item = Event> {
-    let progress = || Progress {
-        tokens: vec![1, 2],
-        evaluated: 1,
-        blob: Some(9),
-        checkpoints: vec![(1, 9..20)],
-    };
+    let progress = || Progress { tokens: vec![1, 2], evaluated: 1, checkpoints: vec![(1, 9..20)] };
     let logprob = Some(TokenLogprob { token: 1, logprob: -0.5, top: vec![(1, -0.5)] });
     let finish = Finish {
         reason: FinishReason::StopString("\n".into()),

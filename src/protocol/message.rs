@@ -11,11 +11,13 @@ use crate::domain::{
     ChatTraits, Constraint, FinishReason, Reading, ReasoningTags, Result, Sampling, Token,
     TokenLogprob, Vocabulary,
 };
-use crate::layout::Layout;
+use crate::layout::{Footprint, Layout, Rows};
 use crate::prompt::Fragment;
 
-/// The bounds of `Ready::most_checkpoints`.
+/// The bounds of `Sizes::most_checkpoints`.
 pub const CHECKPOINTS: RangeInclusive<usize> = 5..=32;
+/// Beside those that it asks for, a job may take one at its end, and one to go back to.
+pub const UNPLANNED_CHECKPOINTS: usize = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {
@@ -29,15 +31,32 @@ pub struct Launch {
 pub struct Ready {
     /// What the worker really runs with.
     pub engine: EngineConfig,
-    pub context_length: u32,
-    pub lane_bytes: usize,
-    /// How many one job may ask for. The larger they are, the fewer.
-    pub most_checkpoints: usize,
+    pub sizes: Sizes,
+    pub slots: Vec<SlotPlaces>,
+    /// The room for each checkpoint in a lane.
+    pub checkpoint_stride: usize,
+    pub footprint: Footprint,
     pub layout: Layout,
     pub vocabulary: Vocabulary,
     pub chat_template: Option<String>,
     pub chat_traits: ChatTraits,
     pub cpu_features: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sizes {
+    pub context_length: u32,
+    /// How many one job may ask for. The larger they are, the fewer.
+    pub most_checkpoints: usize,
+    /// The bytes that all slots may take together.
+    pub budget: u64,
+}
+
+/// Where a slot lies in the shared memory.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SlotPlaces {
+    pub attention: Vec<Rows>,
+    pub lane: Range<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -56,9 +75,11 @@ pub enum Command {
 pub enum Signal {
     /// Finish a job where it stands, through the usual path.
     Abort(CallId),
-    /// Once a job has evaluated this many tokens, put its state in its lane and pause it until `Proceed`.
+    /// Once a job has evaluated this many tokens, report its state and pause it until `Proceed`.
     Capture(CallId, u32),
     Proceed(CallId),
+    /// Raise a job's `allowed`.
+    Allow(CallId, u32),
     /// Stop or restart all evaluation. Jobs stay in their slots.
     Freeze(bool),
     /// Empty an idle slot.
@@ -97,7 +118,6 @@ calls! {
     Launch -> Ready,
     Tokenize -> Vec<Token>,
     Detokenize -> String,
-    Start -> (),
     Job -> JobEvent,
     Memory -> (),
 }
@@ -136,8 +156,8 @@ pub enum Origin {
     Slot,
     /// The slot holds their attention cache, and the lane starts with a checkpoint of this length.
     Checkpoint(usize),
-    /// The lane starts with a whole blob of this length.
-    Lane(usize),
+    /// Their attention rows have been written, and the lane starts with a checkpoint of this length.
+    Whole(usize),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -148,6 +168,8 @@ pub struct Job {
     /// Ascending positions, inside the unevaluated part, at which to take a checkpoint.
     pub checkpoints: Vec<u32>,
     pub goal: Goal,
+    /// The tokens that the slot has memory for. The job waits there.
+    pub allowed: u32,
     /// Whether the final state is wanted.
     pub capture: bool,
 }
@@ -219,14 +241,13 @@ pub struct Sampled {
     pub parsed: Vec<Fragment>,
 }
 
-/// How far a job has come, and where its state lies in the lane.
+/// How far a job has come, and where its checkpoints lie in the lane.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Progress {
     /// The prompt and the reply as history has them: a stop string is cut out.
     pub tokens: Vec<Token>,
     pub evaluated: u32,
-    /// The length of the whole blob at the start of the lane, if one was taken.
-    pub blob: Option<usize>,
+    /// The last is at `evaluated`, unless the model can rewind.
     pub checkpoints: Vec<(u32, Range<usize>)>,
 }
 

@@ -1,7 +1,7 @@
 //! Everything that the server and the worker say to each other.
 //!
-//! Messages cross a socket. State crosses in a slot's *lane* of shared memory, which belongs to the
-//! worker from the start of a call on that slot until its last reply, and to the server otherwise.
+//! Messages cross a socket. State lies in shared memory: a slot's attention rows, and its *lane* for
+//! checkpoints. Both belong to the worker while a job runs in that slot, and to the server otherwise.
 
 mod frame;
 #[cfg(any(test, fuzzing))]

@@ -62,8 +62,9 @@ impl ModelInfo {
             model_type: file.model_type,
             architectures: file.architectures,
             generation: file.generation,
-            context_length: ready.context_length,
-            longest_prompt_bytes: spellings.max().unwrap_or(0) * ready.context_length as usize,
+            context_length: ready.sizes.context_length,
+            longest_prompt_bytes: spellings.max().unwrap_or(0)
+                * ready.sizes.context_length as usize,
             vocabulary: Arc::new(ready.vocabulary),
             fingerprint: Fingerprint {
                 weights: file.weights,
@@ -77,7 +78,7 @@ impl ModelInfo {
                 layout: ready.layout.describe(),
             },
             layout: ready.layout,
-            most_checkpoints: ready.most_checkpoints,
+            most_checkpoints: ready.sizes.most_checkpoints,
             template,
         })
     }

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 use super::{Link, PassObserver};
 use crate::protocol::{Launch, Ready};
-use crate::sys::{SharedMemory, Window};
+use crate::sys::SharedMemory;
 
 /// The worker needs no key, and reads no setting from its environment.
 const WITHHELD: [&str; 4] = ["SNAPSERVE_", "AWS_", "HF_", "HUGGING_FACE_"];
@@ -45,8 +45,7 @@ pub fn is_cache_unrotated() -> bool {
 pub struct Spawned {
     pub link: Link,
     pub ready: Ready,
-    /// One for each slot.
-    pub lanes: Vec<Window>,
+    pub memory: SharedMemory,
 }
 
 pub async fn spawn(
@@ -90,9 +89,6 @@ pub async fn spawn(
         ready.engine,
         launch.engine
     );
-    let lanes = memory
-        .windows(launch.engine.slots as usize, ready.lane_bytes)
-        .context("cannot map shared memory")?;
     unless_ready.disarm();
-    Ok(Spawned { link, ready, lanes })
+    Ok(Spawned { link, ready, memory })
 }

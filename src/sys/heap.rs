@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+use memmap2::{Advice, MmapMut, MmapOptions};
+
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Gives every large buffer a mapping of its own, which ends with it. By default glibc soon keeps
@@ -21,6 +23,14 @@ pub fn trim_heap() {
     unsafe {
         libc::malloc_trim(0);
     }
+}
+
+/// Zeros, of which only the pages that are written take memory.
+pub fn scratch(bytes: usize) -> std::io::Result<MmapMut> {
+    let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?;
+    // A kernel without huge pages refuses.
+    map.advise(Advice::NoHugePage).ok();
+    Ok(map)
 }
 
 /// Like `concat`, in huge pages where it can: faulting in small ones takes longer than the copy.

@@ -8,10 +8,10 @@ mod shared_memory;
 mod text;
 mod threads;
 
-pub use heap::{gather, map_large_buffers, trim_heap};
+pub use heap::{gather, map_large_buffers, scratch, trim_heap};
 pub use printable::printable;
 pub use process::exit_now;
 pub use random::random_bytes;
-pub use shared_memory::{SharedMemory, Window};
+pub use shared_memory::{SharedMemory, View};
 pub use text::{decode_text, line_at, pasted_character, read_text};
 pub use threads::{gently, in_parallel};

@@ -3,7 +3,6 @@
 //! A fault of one job fails that job. A fault of the engine ends the process, and the server starts
 //! another, because no slot can be trusted after it.
 
-use std::collections::VecDeque;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
@@ -13,12 +12,11 @@ use super::sequence::Sequence;
 use super::setup::Runtime;
 use super::{ENGINE, Outbox, released};
 use crate::domain::{Error, ErrorKind, Result};
-use crate::protocol::{CallId, Event, ForwardPass, Job, JobEvent, Memory, Signal, Start};
+use crate::protocol::{CallId, Event, ForwardPass, Job, JobEvent, Memory, Signal};
 
 pub enum Input {
     /// A job, with what was built for its reply.
     Run(CallId, Box<Job>, Box<Guides>),
-    Load(CallId, Start),
     SetMemory(CallId, Memory),
     Signal(Signal),
 }
@@ -28,21 +26,12 @@ struct Loop<'a> {
     outbox: &'a Outbox,
     /// In slot order, because the engine batches only slots that follow each other.
     sequences: Vec<Sequence>,
-    /// Restores that wait for their turn between streams' tokens.
-    loads: VecDeque<(CallId, Start)>,
     frozen: bool,
     passes: u64,
 }
 
 pub fn run(runtime: Runtime, inputs: &Receiver<Input>, outbox: &Outbox) -> anyhow::Result<()> {
-    let mut this = Loop {
-        runtime,
-        outbox,
-        sequences: Vec::new(),
-        loads: VecDeque::new(),
-        frozen: false,
-        passes: 0,
-    };
+    let mut this = Loop { runtime, outbox, sequences: Vec::new(), frozen: false, passes: 0 };
     loop {
         ENGINE.beat();
         if this.wants().iter().all(|want| *want == Want::Nothing) {
@@ -53,7 +42,6 @@ pub fn run(runtime: Runtime, inputs: &Receiver<Input>, outbox: &Outbox) -> anyho
         }
         this.pass()?;
         this.settle()?;
-        this.load();
     }
 }
 
@@ -69,10 +57,6 @@ impl Loop<'_> {
             .collect()
     }
 
-    fn is_streaming(&self) -> bool {
-        self.wants().contains(&Want::Decode)
-    }
-
     fn obey(&mut self, input: Input) -> anyhow::Result<()> {
         // A job that is not found has finished, and its last reply is on its way.
         fn find(sequences: &mut [Sequence], id: CallId) -> Option<&mut Sequence> {
@@ -83,8 +67,6 @@ impl Loop<'_> {
             Input::Run(id, job, guides) => {
                 outbox.reply::<Job>(id, self.admit(id, *job, *guides).map(|()| JobEvent::Started))
             }
-            Input::Load(id, start) if self.is_streaming() => self.loads.push_back((id, start)),
-            Input::Load(id, start) => outbox.reply::<Start>(id, self.start(start)),
             Input::SetMemory(id, memory) => {
                 assert!(self.sequences.is_empty(), "the server drains before it releases");
                 // Reading weights takes as long as their disk does, and shows no progress.
@@ -100,40 +82,29 @@ impl Loop<'_> {
             Input::Signal(Signal::Proceed(id)) => {
                 find(&mut self.sequences, id).into_iter().for_each(|it| it.paused = false)
             }
+            Input::Signal(Signal::Allow(id, tokens)) => {
+                find(&mut self.sequences, id).into_iter().for_each(|it| it.allowed = tokens)
+            }
             Input::Signal(Signal::Freeze(frozen)) => self.frozen = frozen,
             Input::Signal(Signal::Clear(slot)) => {
-                self.runtime.slots().map_or(Ok(()), |(slots, _)| slots.context.truncate(slot, 0))?
+                self.runtime.slots().map_or(Ok(()), |(mut slots, _)| slots.clear(slot))?
             }
         }
         Ok(())
     }
 
-    /// The server's copy into the lane has just slowed one pass, and a load stops the streams for
-    /// as long again. So beside streams it comes a pass later, and one at a time.
-    fn load(&mut self) {
-        while let Some((id, start)) = self.loads.pop_front() {
-            self.outbox.reply::<Start>(id, self.start(start));
-            if self.is_streaming() {
-                break;
-            }
-        }
-    }
-
-    fn start(&mut self, start: Start) -> Result<()> {
-        assert!(
-            self.sequences.iter().all(|sequence| sequence.slot != start.slot),
-            "the server leases a slot once"
-        );
-        self.runtime.slots().ok_or_else(released)?.0.start(start).map_err(fault)
-    }
-
     fn admit(&mut self, id: CallId, job: Job, guides: Guides) -> Result<()> {
-        let start = job.start;
+        let slot = job.start.slot;
+        assert!(self.sequences.iter().all(|it| it.slot != slot), "the server leases a slot once");
         let model = self.runtime.model().ok_or_else(released)?;
-        let sequence = Sequence::new(id, job, guides, &model);
-        self.start(start)?;
-        self.sequences
-            .insert(self.sequences.partition_point(|other| other.slot < start.slot), sequence);
+        self.runtime
+            .slots()
+            .ok_or_else(released)?
+            .0
+            .start(job.start, &job.tokens)
+            .map_err(fault)?;
+        let at = self.sequences.partition_point(|other| other.slot < slot);
+        self.sequences.insert(at, Sequence::new(id, job, guides, &model));
         Ok(())
     }
 
@@ -141,7 +112,7 @@ impl Loop<'_> {
         let wants = self.wants();
         let counts = schedule(&wants);
         let reports = self.runtime.launch.engine.forward_pass_metrics;
-        let Some((slots, vocabulary)) =
+        let Some((mut slots, vocabulary)) =
             self.runtime.slots().filter(|_| counts.iter().any(|&count| count > 0))
         else {
             return Ok(());
@@ -156,7 +127,9 @@ impl Loop<'_> {
         let mut running: Vec<_> =
             self.sequences.iter_mut().zip(counts).filter(|(_, count)| *count > 0).collect();
 
-        running.iter_mut().try_for_each(|(sequence, count)| sequence.prepare(*count, &slots))?;
+        running
+            .iter_mut()
+            .try_for_each(|(sequence, count)| sequence.prepare(*count, &mut slots))?;
         let chunks: Vec<_> =
             running.iter().map(|(sequence, count)| sequence.chunk(*count)).collect();
         let began = Instant::now();
@@ -177,7 +150,7 @@ impl Loop<'_> {
         Ok(())
     }
 
-    /// The one way out of a slot: its state is in the lane before the server hears of the finish.
+    /// The one way out of a slot: its state can be read before the server hears of the finish.
     fn settle(&mut self) -> anyhow::Result<()> {
         let Some((mut slots, _)) = self.runtime.slots() else { return Ok(()) };
         for sequence in &mut self.sequences {

@@ -4,7 +4,6 @@
 //! One thread reads commands, two tokenize, one builds grammars, and one owns the slots and runs
 //! the forward passes.
 
-mod context_length;
 mod engine_loop;
 mod grammars;
 mod pulse;
@@ -14,6 +13,7 @@ mod reply_text;
 mod schedule;
 mod sequence;
 mod setup;
+mod sizing;
 mod slots;
 mod tokenizer;
 mod writer;
@@ -82,7 +82,6 @@ pub fn run() -> anyhow::Result<()> {
                         drop(to_grammars.send((id, job)))
                     }
                     AnyCall::Job(job) => drop(to_engine.send(Input::Run(id, job, Box::default()))),
-                    AnyCall::Start(start) => drop(to_engine.send(Input::Load(id, *start))),
                     AnyCall::Memory(memory) => drop(to_engine.send(Input::SetMemory(id, *memory))),
                 },
             }

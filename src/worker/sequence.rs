@@ -4,12 +4,11 @@
 //! `finish`, with its last token unevaluated: a state holds no logits, so whoever continues it
 //! needs that token to make them.
 
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::grammars::Guides;
 use super::schedule::Want;
-use super::slots::{Anchor, Slots};
+use super::slots::{Slots, Taken};
 use super::writer::Writer;
 use crate::domain::{FinishReason, Result, Token, TokenKind, Vocabulary};
 use crate::engine::{Chunk, Model};
@@ -24,6 +23,8 @@ pub struct Sequence {
     pub paused: bool,
     /// Where the server wants a capture.
     pub capture_at: Option<u32>,
+    /// The tokens that the slot has memory for.
+    pub allowed: u32,
     /// The last pass that it took part in.
     pub served: u64,
     tokens: Vec<Token>,
@@ -37,8 +38,9 @@ pub struct Sequence {
     task: Task,
     ended: Option<FinishReason>,
     checkpoint_positions: Vec<u32>,
-    checkpoints: Vec<(u32, Range<usize>)>,
-    anchor: Option<Anchor>,
+    checkpoints: Vec<Taken>,
+    /// What a model that cannot rewind may have to go back to.
+    anchor: Option<Taken>,
     capture: bool,
     logged: Instant,
 }
@@ -65,6 +67,7 @@ impl Sequence {
             slot: job.start.slot,
             paused: false,
             capture_at: None,
+            allowed: job.allowed,
             logged: Instant::now(),
             served: 0,
             tokens: job.tokens,
@@ -87,7 +90,7 @@ impl Sequence {
         let embeds = live && matches!(self.task, Task::Embed(_));
         let next = self.checkpoint_positions.iter().copied().find(|&at| at > self.evaluated);
         let until = (self.target - u32::from(embeds)).min(next.unwrap_or(u32::MAX));
-        let until = until.min(self.capture_at.unwrap_or(u32::MAX));
+        let until = until.min(self.capture_at.unwrap_or(u32::MAX)).min(self.allowed);
         match until.saturating_sub(self.evaluated) {
             _ if self.paused => Want::Nothing,
             0 if embeds && self.capture_at.is_none_or(|at| at > self.evaluated) => Want::Embed,
@@ -103,7 +106,7 @@ impl Sequence {
 
     /// A stop string or an embedding will take the job back past the end of its prompt. A model
     /// that cannot rewind needs to remember the last position before that.
-    pub fn prepare(&mut self, count: u32, slots: &Slots<'_>) -> anyhow::Result<()> {
+    pub fn prepare(&mut self, count: u32, slots: &mut Slots<'_>) -> anyhow::Result<()> {
         let may_go_back = match &self.task {
             Task::Ingest => false,
             Task::Embed(_) => true,
@@ -111,9 +114,18 @@ impl Sequence {
         };
         let ends_prompt = self.ended.is_none() && self.evaluated + count == self.prompt_tokens;
         if ends_prompt && may_go_back && self.capture && !slots.layout.rewinds() {
-            self.anchor = Some(slots.anchor(self.slot, self.evaluated)?);
+            self.anchor = Some(match self.evaluated {
+                0 => Taken::default(),
+                _ => {
+                    slots.checkpoint(self.slot, self.held(), self.checkpoint_positions.len() + 1)?
+                }
+            });
         }
         Ok(())
+    }
+
+    fn held(&self) -> &[Token] {
+        &self.tokens[..self.evaluated as usize]
     }
 
     pub fn chunk(&self, count: u32) -> Chunk<'_> {
@@ -192,12 +204,17 @@ impl Sequence {
         if self.capture
             && self.checkpoint_positions.get(self.checkpoints.len()) == Some(&self.evaluated)
         {
-            self.checkpoints
-                .push((self.evaluated, slots.checkpoint(self.slot, self.checkpoints.len())?));
+            self.checkpoints.push(slots.checkpoint(
+                self.slot,
+                self.held(),
+                self.checkpoints.len(),
+            )?);
         }
         if self.evaluated > self.target && self.capture {
-            self.evaluated = slots.rewind(self.slot, self.target, self.anchor.as_ref())?;
+            self.evaluated =
+                slots.rewind(self.slot, &self.tokens, self.target, self.anchor.as_ref())?;
         }
+        slots.slide(self.slot, self.evaluated);
         Ok(())
     }
 
@@ -214,13 +231,19 @@ impl Sequence {
 
     pub fn progress(&self, slots: &mut Slots<'_>) -> anyhow::Result<Progress> {
         let known = if self.is_done() { self.tokens.len() } else { self.evaluated as usize + 1 };
+        let mut checkpoints = self.checkpoints.clone();
+        if self.capture && self.evaluated > 0 {
+            slots.mirror(self.slot, self.held(), self.reused)?;
+            if !slots.layout.rewinds()
+                && checkpoints.last().is_none_or(|(at, _)| *at != self.evaluated)
+            {
+                checkpoints.push(slots.checkpoint(self.slot, self.held(), checkpoints.len())?);
+            }
+        }
         Ok(Progress {
             tokens: self.tokens[..known].to_vec(),
             evaluated: self.evaluated,
-            blob: (self.capture && self.evaluated > 0)
-                .then(|| slots.capture(self.slot))
-                .transpose()?,
-            checkpoints: self.checkpoints.clone(),
+            checkpoints,
         })
     }
 

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use super::grammars::FORMATS;
-use super::slots::Slots;
-use super::{ENGINE, SharedModel, context_length};
-use crate::config::EngineConfig;
+use super::sizing::Needs;
+use super::slots::{Slot, Slots, find_planes};
+use super::{ENGINE, SharedModel};
 use crate::domain::{ChatTraits, Token, Vocabulary};
 use crate::engine::{self, Chunk, Context, Formats, Model, Part};
-use crate::layout::{Layout, Sample};
+use crate::layout::{Extent, Footprint, Layout, Planes, Rows, Sample};
 use crate::prompt::Markers;
-use crate::protocol::{CHECKPOINTS, Launch, Memory, Ready};
-use crate::sys::{SharedMemory, Window, trim_heap};
+use crate::protocol::{Launch, Memory, Ready, Sizes, SlotPlaces, UNPLANNED_CHECKPOINTS};
+use crate::sys::{SharedMemory, trim_heap};
 
-/// The checkpoints of one prompt take about this much, or are as few as may be.
-const CHECKPOINT_BYTES: usize = 1 << 30;
+/// Without a setting, the context in which the model's state is measured. It is kept if it is right.
+const FIRST_GUESS: u32 = 8192;
 
 /// A pass of a large model can outlast the watchdog's patience, but no single operation of it.
 static BEAT: fn() = || ENGINE.beat();
@@ -26,19 +26,10 @@ pub struct Runtime {
     model: SharedModel,
     context: Option<Context>,
     layout: Layout,
-    lanes: Vec<Window>,
-    room: Room,
-}
-
-/// A lane is a whole blob followed by a job's checkpoints. These are upper bounds, in bytes.
-#[derive(Clone, Copy)]
-pub struct Room {
-    pub whole: usize,
-    pub checkpoint: usize,
-    /// What each token adds to `whole`.
-    token: usize,
-    /// How many checkpoints a job may take.
-    checkpoints: usize,
+    memory: SharedMemory,
+    slots: Vec<Slot>,
+    window: u32,
+    stride: usize,
 }
 
 pub fn start(
@@ -48,10 +39,15 @@ pub fn start(
 ) -> anyhow::Result<(Runtime, Ready)> {
     let model = Arc::new(Model::load(&launch.model, &launch.engine)?);
     let trained = model.trained_context();
-    let context_length = match launch.engine.context_length {
-        Some(length) => length,
-        None => default_context(&model, &launch.engine)?,
-    };
+    let config = &launch.engine;
+    let make = |length| Context::new(model.clone(), config, length, &memory, &BEAT);
+    let guess = config.context_length.unwrap_or(trained).min(FIRST_GUESS);
+    let mut context = make(guess)?;
+    let (layout, footprint) = measure(&mut context, &model, config.slots)?;
+    let (weights, is_understood) = (model.weight_bytes(), layout.is_understood());
+    let (sizes, reason) = Needs { config, trained, weights, footprint, is_understood }.sizes()?;
+    let context_length = sizes.context_length;
+    tracing::info!("each slot has a context of {context_length} tokens: {reason}");
     if context_length > trained {
         tracing::warn!(
             "--context-length {context_length} is beyond the {trained} tokens that the model was trained for"
@@ -69,17 +65,22 @@ pub fn start(
         );
     }
 
-    let mut context = Context::new(model.clone(), &launch.engine, context_length, &BEAT)?;
-    let (layout, room) = measure(&mut context, &model, launch.engine.slots, context_length)?;
-    let lane_bytes = room.whole + room.checkpoints * room.checkpoint;
-    let lanes = memory.windows(launch.engine.slots as usize, lane_bytes)?;
+    if context_length != guess {
+        drop(context);
+        context = make(context_length)?;
+    }
+    // A state that is not understood may not grow evenly, and room that is never written costs nothing.
+    let stride = footprint.checkpoint(context_length) as usize * if is_understood { 1 } else { 4 };
+    let (slots, places) = lay_out(&mut context, &layout, &memory, config.slots, sizes, stride)?;
+    memory.discard()?;
     let chat_template = launch.chat_template.clone().or_else(|| model.chat_template());
     let (chat_traits, vocabulary) = study_template(&model, chat_template.as_deref().unwrap_or(""));
     let ready = Ready {
         engine: launch.engine.clone(),
-        context_length,
-        lane_bytes,
-        most_checkpoints: room.checkpoints,
+        sizes,
+        slots: places,
+        checkpoint_stride: stride,
+        footprint,
         layout: layout.clone(),
         vocabulary: vocabulary.clone(),
         chat_template,
@@ -87,25 +88,59 @@ pub fn start(
         cpu_features,
     };
     *shared.lock() = Some(model);
-    let context = Some(context);
-    Ok((
-        Runtime { launch, vocabulary, context_length, model: shared, context, layout, lanes, room },
-        ready,
-    ))
+    let (context, model, window) = (Some(context), shared, footprint.window);
+    let runtime = Runtime {
+        launch,
+        vocabulary,
+        context_length,
+        model,
+        context,
+        layout,
+        memory,
+        slots,
+        window,
+        stride,
+    };
+    Ok((runtime, ready))
 }
 
-/// Learns what a token takes from one small slot.
-fn default_context(model: &Arc<Model>, config: &EngineConfig) -> anyhow::Result<u32> {
-    const SMALL: u32 = 256;
-    let mut small =
-        Context::new(model.clone(), &EngineConfig { slots: 1, ..config.clone() }, SMALL, &BEAT)?;
-    let token_bytes =
-        measure(&mut small, model, 1, SMALL)?.1.token as u64 * u64::from(config.slots);
-    let memory = config.memory_bytes.filter(|_| config.gpu_layers == 0);
-    let spare = memory.map(|bytes| bytes.saturating_sub(model.weight_bytes()));
-    let (length, reason) = context_length::choose(model.trained_context(), spare, token_bytes);
-    tracing::info!("each slot has a context of {length} tokens: {reason}");
-    Ok(length)
+/// Finds each slot's rows in the engine's cache, and puts its lane and its mirror after that.
+fn lay_out(
+    context: &mut Context,
+    layout: &Layout,
+    memory: &SharedMemory,
+    count: u32,
+    sizes: Sizes,
+    stride: usize,
+) -> anyhow::Result<(Vec<Slot>, Vec<SlotPlaces>)> {
+    let (cells, mut end) =
+        (engine::slot_cells(sizes.context_length), context.cache().map_or(0, |it| it.end()));
+    let mut allot = |bytes: usize| {
+        let start = end.next_multiple_of(rustix::param::page_size());
+        end = start + bytes;
+        start..end
+    };
+    let (mut slots, mut places) = (Vec::new(), Vec::new());
+    for slot in 0..count {
+        let lane = allot((sizes.most_checkpoints + UNPLANNED_CHECKPOINTS) * stride);
+        let (mut planes, mut mirror) = (Planes::default(), Vec::new());
+        if context.cache().is_some() {
+            planes = find_planes(context, layout, slot, cells)?;
+        } else if let Some(blob) = layout.blob_to_load(Extent::Whole, slot, &[0]) {
+            let place = |it: &Rows| Rows { start: allot(it.all().len()).start, ..*it };
+            mirror = blob.planes.extended(cells).attention.iter().map(place).collect();
+        }
+        let own = Vec::from_iter(mirror.iter().map(Rows::all).chain([lane.clone()]));
+        let mut views = memory.views(&own)?;
+        places.push(SlotPlaces { attention: [&planes.attention[..], &mirror].concat(), lane });
+        slots.push(Slot {
+            lane: views.pop().expect("it came last"),
+            mirror: views,
+            planes,
+            slid: 0,
+        });
+    }
+    Ok((slots, places))
 }
 
 /// The template decides which control tokens a reply shows, so the vocabulary depends on it.
@@ -126,8 +161,7 @@ fn measure(
     context: &mut Context,
     model: &Model,
     slots: u32,
-    context_length: u32,
-) -> anyhow::Result<(Layout, Room)> {
+) -> anyhow::Result<(Layout, Footprint)> {
     const TOKENS: [Token; 2] = [1, 2];
     let step = |context: &mut Context, position: usize| {
         let chunk = Chunk {
@@ -139,7 +173,7 @@ fn measure(
         context.evaluate(&[chunk], false)?;
         anyhow::Ok([context.save_to_vec(0, Part::Whole)?, context.save_to_vec(0, Part::Partial)?])
     };
-    let [whole_of_one, partial_of_one] = step(context, 0)?.map(|bytes| bytes.len());
+    let [of_one, _] = step(context, 0)?.map(|bytes| bytes.len() as u64);
     let [whole, partial] = step(context, 1)?;
     context.truncate(0, 0)?;
 
@@ -151,26 +185,14 @@ fn measure(
         whole: &whole,
         partial: &partial,
     });
-    let cells = engine::slot_cells(context_length) as usize;
-    let full = |of_one: usize, of_two: usize| of_one + of_two.saturating_sub(of_one) * cells;
-    let (token, whole) =
-        (whole.len().saturating_sub(whole_of_one), full(whole_of_one, whole.len()));
-    let room = if layout.rewinds() {
-        Room { whole, token, checkpoint: 0, checkpoints: 0 }
-    } else if layout.is_understood() {
-        let window = model.sliding_window().unwrap_or(0) as usize;
-        let usual = partial_of_one + partial.len().saturating_sub(partial_of_one) * window;
-        let checkpoints =
-            (CHECKPOINT_BYTES / usual).clamp(*CHECKPOINTS.start(), *CHECKPOINTS.end());
-        Room { whole, token, checkpoint: full(partial_of_one, partial.len()), checkpoints }
-    } else {
+    let footprint = layout.footprint(model.sliding_window().unwrap_or(0)).unwrap_or_else(|| {
         tracing::warn!(
             "this model's state cannot be cut into spans, so every turn stores all of it"
         );
-        // It may not grow evenly, and room that is never written costs nothing.
-        Room { whole: 4 * whole, token, checkpoint: 4 * whole, checkpoints: *CHECKPOINTS.start() }
-    };
-    Ok((layout, room))
+        let checkpoint_token = (whole.len() as u64).saturating_sub(of_one);
+        Footprint { span_token: 0, checkpoint_token, window: u32::MAX, recurrent: of_one }
+    });
+    Ok((layout, footprint))
 }
 
 impl Runtime {
@@ -181,16 +203,14 @@ impl Runtime {
     /// Absent while memory is released.
     pub fn slots(&mut self) -> Option<(Slots<'_>, &Vocabulary)> {
         let context = self.context.as_mut()?;
-        Some((
-            Slots { context, layout: &self.layout, lanes: &mut self.lanes, room: self.room },
-            &self.vocabulary,
-        ))
+        let (layout, window, stride) = (&self.layout, self.window, self.stride);
+        Some((Slots { context, layout, all: &mut self.slots, window, stride }, &self.vocabulary))
     }
 
     pub fn set_memory(&mut self, memory: Memory) -> anyhow::Result<()> {
         if memory < Memory::Everything {
             self.context = None;
-            self.lanes.iter_mut().try_for_each(|lane| lane.discard(0))?;
+            self.memory.discard()?;
         }
         let model = match (memory, self.model()) {
             (Memory::Nothing, _) => None,
@@ -199,8 +219,13 @@ impl Runtime {
         };
         self.model.lock().clone_from(&model);
         if let (Memory::Everything, None, Some(model)) = (memory, &self.context, model) {
-            self.context =
-                Some(Context::new(model, &self.launch.engine, self.context_length, &BEAT)?);
+            self.context = Some(Context::new(
+                model,
+                &self.launch.engine,
+                self.context_length,
+                &self.memory,
+                &BEAT,
+            )?);
         }
         trim_heap();
         Ok(())

@@ -1,78 +1,224 @@
-//! Moves state between the engine's slots and their lanes.
+//! Moves state into and out of the engine's slots.
+//!
+//! A cache in shared memory is saved and loaded by its headers alone. The server reads and writes
+//! its attention rows in place, and checkpoints pass through the slot's lane. A cache on a GPU is
+//! saved and loaded whole, and the server sees a mirror of its rows.
+//!
+//! A token's row is its position, in a sliding window too, so a restored slot is laid out like one
+//! that kept its state, and rounds alike.
 
+use std::mem;
 use std::ops::Range;
 
-use super::setup::Room;
+use anyhow::Context as _;
+
+use crate::domain::Token;
 use crate::engine::{Context, Part};
-use crate::layout::Layout;
+use crate::layout::{Extent, Layout, Planes, SLIDE_TOKENS};
 use crate::protocol::{Origin, Start};
-use crate::sys::Window;
+use crate::sys::{View, scratch};
+
+/// One slot's share of the shared memory.
+pub struct Slot {
+    pub lane: View,
+    /// A view of each attention plane, if the cache is not in shared memory itself.
+    pub mirror: Vec<View>,
+    /// Where the slot's rows lie in a cache that is.
+    pub planes: Planes,
+    /// The window's rows before this one have been given back.
+    pub slid: u32,
+}
 
 pub struct Slots<'a> {
     pub context: &'a mut Context,
     pub layout: &'a Layout,
-    pub lanes: &'a mut [Window],
-    pub room: Room,
+    pub all: &'a mut [Slot],
+    /// The tokens of the sliding window.
+    pub window: u32,
+    /// The room for each checkpoint in a lane.
+    pub stride: usize,
 }
 
+/// A checkpoint in a lane, and its position.
+pub type Taken = (u32, Range<usize>);
+
+fn part(extent: Extent) -> Part {
+    if extent == Extent::Whole { Part::Whole } else { Part::Partial }
+}
+
+/// Where the engine keeps the rows of an empty slot, as far as `cells`.
+pub fn find_planes(
+    context: &mut Context,
+    layout: &Layout,
+    slot: u32,
+    cells: u32,
+) -> anyhow::Result<Planes> {
+    let Some(blob) = layout.blob_to_load(Extent::Whole, slot, &[0]) else {
+        return Ok(Planes::default());
+    };
+    let mut bytes = scratch(blob.len)?;
+    blob.write_headers(&mut bytes);
+    let places = context.load_headers(slot, Part::Whole, &bytes)?;
+    context.truncate(slot, 0)?;
+    Ok(blob.planes.moved_to(&places).context(MISPLACED)?.extended(cells))
+}
+
+const MISPLACED: &str = "the engine's state is not laid out as it was at start";
+
 impl Slots<'_> {
-    fn checkpoint_part(&self) -> Part {
-        if self.layout.is_understood() { Part::Partial } else { Part::Whole }
+    pub fn start(
+        &mut self,
+        Start { slot, at, from }: Start,
+        tokens: &[Token],
+    ) -> anyhow::Result<()> {
+        let tokens = &tokens[..at as usize];
+        match from {
+            Origin::Slot => {}
+            Origin::Checkpoint(length) => self.load(slot, Extent::Checkpoint, tokens, 0..length)?,
+            Origin::Whole(length) => self.load(slot, Extent::Whole, tokens, 0..length)?,
+        }
+        self.context.truncate(slot, at)?;
+        self.discard_window(slot, at..u32::MAX);
+        self.slide(slot, at);
+        Ok(())
     }
 
-    pub fn start(&mut self, Start { slot, at, from }: Start) -> anyhow::Result<()> {
-        let (part, length) = match from {
-            Origin::Slot => return self.context.truncate(slot, at),
-            Origin::Checkpoint(length) => (self.checkpoint_part(), length),
-            Origin::Lane(length) => (Part::Whole, length),
+    /// Makes the slot hold `tokens`, with the checkpoint at this place in its lane.
+    fn load(
+        &mut self,
+        slot: u32,
+        extent: Extent,
+        tokens: &[Token],
+        place: Range<usize>,
+    ) -> anyhow::Result<()> {
+        let (own, at) = (&mut self.all[slot as usize], tokens.len() as u32);
+        let mut checkpoint = &own.lane[place];
+        let Some(blob) = self.layout.blob_to_load(extent, slot, tokens) else {
+            return self.context.load(slot, Part::Whole, checkpoint);
         };
-        self.context.load(slot, part, &self.lanes[slot as usize][..length])?;
-        self.context.truncate(slot, at)
-    }
-
-    pub fn capture(&mut self, slot: u32) -> anyhow::Result<usize> {
-        self.context.save(slot, Part::Whole, &mut self.lanes[slot as usize][..self.room.whole])
-    }
-
-    /// Writes a job's `index`th checkpoint to the lane, and says where.
-    pub fn checkpoint(&mut self, slot: u32, index: usize) -> anyhow::Result<Range<usize>> {
-        let (part, start) =
-            (self.checkpoint_part(), self.room.whole + index * self.room.checkpoint);
-        let length = self.context.save(
-            slot,
-            part,
-            &mut self.lanes[slot as usize][start..][..self.room.checkpoint],
-        )?;
-        Ok(start..start + length)
-    }
-
-    /// Remembers the slot's present, for a model that could not otherwise return to it.
-    pub fn anchor(&self, slot: u32, at: u32) -> anyhow::Result<Anchor> {
-        let state = if at == 0 {
-            Vec::new()
-        } else {
-            self.context.save_to_vec(slot, self.checkpoint_part())?
+        let cells =
+            self.layout.window_cells(at, checkpoint.len()).context("a checkpoint misfits")?;
+        let mut fill = |to: &mut [u8]| {
+            to.copy_from_slice(checkpoint.split_off(..to.len()).expect("its size was checked"))
         };
-        Ok(Anchor { at, state })
+        let mut bytes = scratch(blob.len)?;
+        blob.write_headers(&mut bytes);
+        if self.context.cache().is_none() {
+            for (rows, mirror) in blob.planes.attention.iter().zip(&own.mirror) {
+                bytes[rows.all()].copy_from_slice(&mirror[..rows.all().len()]);
+            }
+            blob.planes.checkpoint(cells).for_each(|place| fill(&mut bytes[place]));
+            return self.context.load(slot, part(extent), &bytes);
+        }
+        let places = self.context.load_headers(slot, part(extent), &bytes)?;
+        let planes = blob.planes.moved_to(&places).filter(|it| it.starts_like(&own.planes));
+        let (planes, cache) =
+            (planes.context(MISPLACED)?, self.context.cache().expect("it is there"));
+        // A checkpoint may hold less than the window, whose other rows are somebody else's.
+        for plane in &planes.window {
+            cache.bytes(plane.rows(at.saturating_sub(self.window)..at - cells)).fill(0);
+        }
+        planes.checkpoint(cells).for_each(|place| fill(cache.bytes(place)));
+        own.slid = 0;
+        Ok(())
     }
 
-    /// Goes back to `target`, or to the anchor before it. Returns where the slot now is.
+    /// Writes a checkpoint of the slot, which holds `tokens`, as the lane's `index`th.
+    pub fn checkpoint(
+        &mut self,
+        slot: u32,
+        tokens: &[Token],
+        index: usize,
+    ) -> anyhow::Result<Taken> {
+        let (start, at) = (index * self.stride, tokens.len() as u32);
+        let room = &mut self.all[slot as usize].lane[start..][..self.stride];
+        if !self.layout.is_understood() {
+            return Ok((at, start..start + self.context.save(slot, Part::Whole, room)?));
+        }
+        let mut bytes = scratch(self.context.state_size(slot, Part::Partial))?;
+        let places = self.context.save_headers(slot, Part::Partial, &mut bytes)?;
+        let blob = self.layout.blob_saved(Extent::Checkpoint, slot, tokens, &bytes);
+        let mut planes = blob.context(MISPLACED)?.planes;
+        if self.context.cache().is_some() {
+            planes = planes.moved_to(&places).context(MISPLACED)?;
+        }
+        let mut length = 0;
+        for place in planes.checkpoint(u32::MAX) {
+            let rows = match self.context.cache() {
+                Some(cache) => &*cache.bytes(place),
+                None => &bytes[place],
+            };
+            room[length..][..rows.len()].copy_from_slice(rows);
+            length += rows.len();
+        }
+        Ok((at, start..start + length))
+    }
+
+    /// Brings the mirror, if there is one, up to date from row `from` on.
+    pub fn mirror(&mut self, slot: u32, tokens: &[Token], from: u32) -> anyhow::Result<()> {
+        let mirror = &mut self.all[slot as usize].mirror;
+        if mirror.is_empty() {
+            return Ok(());
+        }
+        let bytes = self.context.save_to_vec(slot, Part::Whole)?;
+        let blob =
+            self.layout.blob_saved(Extent::Whole, slot, tokens, &bytes).context(MISPLACED)?;
+        for (plane, mirror) in blob.planes.attention.iter().zip(mirror) {
+            let rows = &bytes[plane.rows(from..u32::MAX)];
+            mirror[plane.all().len() - rows.len()..][..rows.len()].copy_from_slice(rows);
+        }
+        Ok(())
+    }
+
+    /// Goes back to `target`, or to the `anchor` before it. Returns where the slot now is.
     pub fn rewind(
         &mut self,
         slot: u32,
+        tokens: &[Token],
         target: u32,
-        anchor: Option<&Anchor>,
+        anchor: Option<&Taken>,
     ) -> anyhow::Result<u32> {
-        if let Some(Anchor { at: 1.., state }) = anchor {
-            self.context.load(slot, self.checkpoint_part(), state)?;
+        if let Some((at @ 1.., place)) = anchor {
+            self.load(slot, Extent::Checkpoint, &tokens[..*at as usize], place.clone())?;
         }
-        let at = anchor.map_or(target, |anchor| anchor.at);
+        let at = anchor.map_or(target, |(at, _)| *at);
         self.context.truncate(slot, at)?;
+        self.discard_window(slot, at..u32::MAX);
         Ok(at)
     }
-}
 
-pub struct Anchor {
-    at: u32,
-    state: Vec<u8>,
+    /// Gives back the rows that the window has left behind, now that the slot holds `length` tokens.
+    pub fn slide(&mut self, slot: u32, length: u32) {
+        let behind = length.saturating_sub(self.window) / SLIDE_TOKENS * SLIDE_TOKENS;
+        if mem::replace(&mut self.all[slot as usize].slid, behind) != behind {
+            self.discard_window(slot, 0..behind);
+        }
+    }
+
+    fn discard_window(&mut self, slot: u32, rows: Range<u32>) {
+        if let Some(cache) = self.context.cache() {
+            let planes = self.all[slot as usize].planes.window.iter();
+            planes.for_each(|plane| cache.discard(plane.rows(rows.clone())));
+        }
+    }
+
+    /// Empties a slot, and gives back the memory that the server cannot: all but its attention rows,
+    /// into which the server may be writing again by now.
+    pub fn clear(&mut self, slot: u32) -> anyhow::Result<()> {
+        if self.context.cache().is_some() && self.layout.is_understood() && !self.layout.rewinds() {
+            let mut bytes = scratch(self.context.state_size(slot, Part::Partial))?;
+            let places = self.context.save_headers(slot, Part::Partial, &mut bytes)?;
+            let cache = self.context.cache().expect("it is there");
+            places.into_iter().for_each(|place| cache.discard(place));
+        }
+        self.discard_window(slot, 0..u32::MAX);
+        self.context.truncate(slot, 0)?;
+        // A recurrent state leaves pages behind when the engine moves it, and one that is not
+        // understood has no known place at all.
+        let are_all_empty = (0..self.all.len() as u32).all(|it| self.context.length(it) == 0);
+        if let Some(cache) = self.context.cache().filter(|_| are_all_empty) {
+            cache.discard_all_but(self.all[0].planes.attention.first().map(|it| it.start));
+        }
+        Ok(())
+    }
 }

@@ -51,7 +51,11 @@ pub fn validate(s: &Settings, options: &Options, found: &mut Findings) {
     let store = [s.snapshot_dir.group, s.enable_memory_tiers.group];
     let engine = [s.model_cache_dir.key, s.threads.key, s.gpu_layers.key, s.kv_cache_dtype.key];
     let metrics = [s.fpm_trace.key, s.dyn_forwardpass_metric_port.key, s.dyn_fpm_output_path.key];
-    let unused = asked(s, &store, &[&engine[..], &metrics, &[s.single_user.key]].concat());
+    let unused = asked(
+        s,
+        &store,
+        &[&engine[..], &metrics, &[s.single_user.key, s.max_memory_gb.key]].concat(),
+    );
     if !unused.is_empty() {
         let unused = unused.into_iter().map(Setting::spelling).collect::<Vec<_>>().join(", ");
         found.warnings.push(format!("not passed to SGLang, whose own flags go after --: {unused}"));

@@ -49,9 +49,9 @@ impl Builtin {
     ) -> anyhow::Result<Self> {
         let (engine, chat_template) = (config.engine.clone(), chosen_template(config)?);
         let launch = Launch { model: file.path.clone(), engine, chat_template };
-        let Spawned { link, ready, lanes } = spawn(&launch, config.watchdog, &on_pass).await?;
+        let Spawned { link, ready, memory } = spawn(&launch, config.watchdog, &on_pass).await?;
         Ok(Self {
-            worker: RwLock::new((Worker::new(link, lanes), ready.cpu_features.clone())),
+            worker: RwLock::new((Worker::new(link, &memory, &ready)?, ready.cpu_features.clone())),
             model: Arc::new(ModelInfo::new(config, file.clone(), ready)?),
             launch,
             last_token: watch::Sender::new(None),
@@ -100,7 +100,11 @@ impl Backend for Builtin {
             cpu_features,
             memory_saver: self.launch.engine.memory_saver,
             forward_pass_metrics: self.launch.engine.forward_pass_metrics,
-            capture_tags: &MemoryTag::ALL,
+            // Weights that are mapped from their file are no part of an image, and need no loading again.
+            capture_tags: match self.launch.engine.gpu_layers {
+                0 => &[MemoryTag::KvCache, MemoryTag::CudaGraph],
+                _ => &MemoryTag::ALL,
+            },
         }
     }
 
@@ -116,9 +120,9 @@ impl Backend for Builtin {
     async fn restart(&self) -> anyhow::Result<()> {
         self.worker().link.stop().await;
         self.check_model().await?;
-        let Spawned { link, ready, lanes } =
+        let Spawned { link, ready, memory } =
             spawn(&self.launch, self.watchdog, &self.on_pass).await?;
-        *self.worker.write() = (Worker::new(link, lanes), ready.cpu_features);
+        *self.worker.write() = (Worker::new(link, &memory, &ready)?, ready.cpu_features);
         Ok(())
     }
 
@@ -145,20 +149,15 @@ impl Backend for Builtin {
 
     /// Empties the slots and the RAM tier. Every resident state is in the store already.
     async fn flush_cache(&self) -> Result<()> {
-        self.worker().forget(|_| true);
+        self.worker().slots.forget(|_| true);
         let store = self.store.read().clone();
         blocking(move || store.map_or(Ok(()), |store| store.empty_ram())).await
     }
 
     async fn sample(&self, greedy: bool) -> Result<Vec<Token>> {
         let worker = self.worker();
-        worker
-            .sample(
-                worker.slots.reserve(&Tenant::default()).await.take(|_| false),
-                greedy,
-                SAMPLE_TOKENS,
-            )
-            .await
+        let lease = worker.slots.reserve(&Tenant::default()).await.take(|_| false);
+        worker.sample(lease, if greedy { 1 } else { SAMPLE_TOKENS }).await
     }
 
     /// A token of another request counts. Without one, a token is generated in a free slot.
@@ -173,7 +172,7 @@ impl Backend for Builtin {
                 if let Some(reservation) = worker.slots.try_reserve() {
                     let sample = tokio::spawn(async move {
                         let _admitted = admitted;
-                        worker.sample(reservation.take(|_| false), true, 1).await
+                        worker.sample(reservation.take(|_| false), 1).await
                     });
                     return joined(sample).await.map(drop);
                 }

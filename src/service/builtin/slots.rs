@@ -1,6 +1,7 @@
 //! Who has which of the worker's slots, and what each idle one still holds.
 //!
-//! A lease is the only way to a slot or its lane, so nothing touches either after its release.
+//! A lease is the only way to a slot's memory, so nothing touches it after its release. Idle slots
+//! keep their pages, since fresh ones cost several times the copy, until running jobs need them.
 
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
@@ -10,13 +11,20 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::budget::{Budget, Claim, Grant};
+use super::memory::SlotMemory;
 use crate::domain::{State, Tenant};
-use crate::sys::Window;
+use crate::layout::{Footprint, Size};
+use crate::protocol::Signal;
+use crate::supervisor::Link;
 
 pub struct Slots {
     line: Mutex<Line>,
     /// Least recently used first.
     idle: Mutex<Vec<Slot>>,
+    link: Link,
+    footprint: Footprint,
+    budget: Arc<Budget>,
 }
 
 #[derive(Default)]
@@ -31,16 +39,24 @@ struct Line {
 
 pub struct Slot {
     pub index: u32,
-    pub lane: Window,
+    pub memory: SlotMemory,
     pub resident: Option<Resident>,
 }
 
-impl Slot {
-    /// Gives back the lane's pages from this offset on.
-    pub fn free_lane(&mut self, offset: usize) {
-        if let Err(error) = self.lane.discard(offset) {
-            tracing::warn!(%error, "cannot free a lane of shared memory");
-        }
+/// What a job needs of its slot.
+#[derive(Clone, Copy, Default)]
+pub struct Demand {
+    /// The tokens that it takes over, whose rows it will not copy out.
+    pub from: u32,
+    pub now: Size,
+    /// The tokens that it may grow to.
+    pub most_tokens: u32,
+}
+
+impl Demand {
+    /// For a job of known length that keeps nothing.
+    pub fn exactly(tokens: u32) -> Self {
+        Self { from: tokens, now: Size { tokens, checkpoints: 0 }, most_tokens: tokens }
     }
 }
 
@@ -55,11 +71,25 @@ pub struct Resident {
 }
 
 impl Slots {
-    pub fn new(lanes: Vec<Window>) -> Arc<Self> {
-        let line = Mutex::new(Line { free: lanes.len(), ..Line::default() });
-        let idle =
-            (0..).zip(lanes).map(|(index, lane)| Slot { index, lane, resident: None }).collect();
-        Arc::new(Self { line, idle: Mutex::new(idle) })
+    pub fn new(
+        link: Link,
+        memory: Vec<SlotMemory>,
+        footprint: Footprint,
+        budget: u64,
+    ) -> Arc<Self> {
+        let line = Mutex::new(Line { free: memory.len(), ..Line::default() });
+        let idle = (0..).zip(memory).map(|(index, memory)| Slot { index, memory, resident: None });
+        Arc::new(Self {
+            line,
+            idle: Mutex::new(idle.collect()),
+            link,
+            footprint,
+            budget: Budget::new(budget),
+        })
+    }
+
+    fn reservation(self: &Arc<Self>) -> Reservation {
+        Reservation { slots: self.clone(), grant: self.budget.grant(), demand: Demand::default() }
     }
 
     /// Waits until some slot is free. Tenants take turns, and each one's requests keep their order.
@@ -80,14 +110,14 @@ impl Slots {
             line.served.insert(tenant, Instant::now());
             drop(line);
             // If the waiter has just left, dropping its reservation serves the next.
-            waiter.send(Reservation { slots: self.clone() }).ok();
+            waiter.send(self.reservation()).ok();
         }
     }
 
     pub fn try_reserve(self: &Arc<Self>) -> Option<Reservation> {
         let mut line = self.line.lock();
         line.free = line.free.checked_sub(1).filter(|_| line.waiting.is_empty())?;
-        Some(Reservation { slots: self.clone() })
+        Some(self.reservation())
     }
 
     pub fn free(&self) -> usize {
@@ -111,22 +141,40 @@ impl Slots {
             .collect()
     }
 
-    /// Empties the idle slots whose state is `gone`, and gives their lanes' pages back. `clear` is
-    /// told of each empty slot while nobody can take it.
-    pub fn forget(&self, gone: impl Fn(&Resident) -> bool, clear: impl Fn(u32)) {
-        for slot in self.idle.lock().iter_mut() {
-            slot.resident.take_if(|resident| gone(resident));
-            if slot.resident.is_none() {
-                clear(slot.index);
-                slot.free_lane(0);
+    /// Empties the idle slots whose state is `gone`, and gives their memory back.
+    pub fn forget(&self, gone: impl Fn(&Resident) -> bool) {
+        let mut idle = self.idle.lock();
+        idle.iter_mut()
+            .filter(|it| it.resident.as_ref().is_none_or(&gone))
+            .for_each(|it| self.empty(it));
+    }
+
+    /// Empties idle slots, the least recently used first, until the running jobs' claims fit.
+    fn make_way(&self) {
+        let mut idle = self.idle.lock();
+        let bytes = |slot: &Slot| self.footprint.slot(slot.memory.used);
+        let mut used = self.budget.held() + idle.iter().map(bytes).sum::<u64>();
+        for slot in idle.iter_mut() {
+            if used > self.budget.total && bytes(slot) > 0 {
+                used -= bytes(slot);
+                self.empty(slot);
             }
         }
+    }
+
+    /// Under the lock of `idle`, so that the worker hears of it before the slot's next job.
+    fn empty(&self, slot: &mut Slot) {
+        slot.resident = None;
+        slot.memory.shrink(Size::default());
+        self.link.signal(Signal::Clear(slot.index));
     }
 }
 
 /// The right to one slot, not yet chosen.
 pub struct Reservation {
     pub slots: Arc<Slots>,
+    grant: Grant,
+    demand: Demand,
 }
 
 impl Drop for Reservation {
@@ -137,6 +185,23 @@ impl Drop for Reservation {
 }
 
 impl Reservation {
+    /// Waits until there is memory for the job.
+    pub async fn with_memory(mut self, demand: Demand) -> Self {
+        self.demand = demand;
+        self.grant.enter(self.claim(Size::default())).await;
+        self
+    }
+
+    /// For its demand, in a slot that has this much in use.
+    fn claim(&self, used: Size) -> Claim {
+        let (Demand { from, now, most_tokens }, footprint) = (self.demand, self.slots.footprint);
+        let most = Size { tokens: most_tokens, ..now };
+        Claim {
+            held: footprint.slot(now.max(used)),
+            most: footprint.slot(most.max(used)) + footprint.pieces(from, most),
+        }
+    }
+
     /// Takes a slot whose state is `useful`, or else the one whose loss costs least.
     pub fn take(self, useful: impl Fn(&Resident) -> bool) -> Lease {
         let mut idle = self.slots.idle.lock();
@@ -150,15 +215,59 @@ impl Reservation {
         let position = (0..idle.len())
             .min_by_key(|&i| cost(&idle[i]))
             .expect("a reservation stands for an idle slot");
-        let slot = Some(idle.remove(position));
+        let slot = idle.remove(position);
+        self.grant.set(self.claim(slot.memory.used));
         drop(idle);
-        Lease { slot, reservation: self }
+        self.slots.make_way();
+        Lease { slot: Some(slot), reservation: self }
     }
 }
 
 pub struct Lease {
     slot: Option<Slot>,
     reservation: Reservation,
+}
+
+impl Lease {
+    /// Readies the slot for a job, whose demand is no larger than the reservation's.
+    pub fn begin(&mut self, demand: Demand) {
+        (self.resident, self.reservation.demand) = (None, demand);
+        if !self.reservation.grant.is_spare(self.claim()) {
+            self.memory.shrink(demand.now);
+        }
+        self.memory.used = self.memory.used.max(demand.now);
+        self.reservation.grant.set(self.claim());
+    }
+
+    pub fn demand(&self) -> Demand {
+        self.reservation.demand
+    }
+
+    /// Waits until there is memory for this many tokens. It is safe to cancel.
+    pub async fn grow(&mut self, tokens: u32) {
+        let now = Size { tokens, ..self.demand().now };
+        let used = self.memory.used.max(now);
+        self.reservation.grant.raise(self.reservation.claim(used)).await;
+        (self.memory.used, self.reservation.demand.now) = (used, now);
+        self.reservation.slots.make_way();
+    }
+
+    /// Waits until there is memory for a copy of what the job has added.
+    pub async fn grow_for_pieces(&self) {
+        let (Demand { from, now, .. }, Claim { held, most }) = (self.demand(), self.claim());
+        let held = held + self.reservation.slots.footprint.pieces(from, now);
+        self.reservation.grant.raise(Claim { held, most }).await;
+        self.reservation.slots.make_way();
+    }
+
+    /// The store has taken the copy over.
+    pub fn release_pieces(&self) {
+        self.reservation.grant.set(self.claim());
+    }
+
+    fn claim(&self) -> Claim {
+        self.reservation.claim(self.memory.used)
+    }
 }
 
 impl Deref for Lease {

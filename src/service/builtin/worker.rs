@@ -2,18 +2,20 @@
 
 use std::sync::Arc;
 
+use anyhow::Context;
 use tokio::sync::Mutex;
 
-use super::slots::{Lease, Resident, Slots};
-use crate::domain::{Result, Sampling, Tenant, Token};
+use super::memory::SlotMemory;
+use super::slots::{Demand, Lease, Slots};
+use crate::domain::{Result, Tenant, Token};
 use crate::protocol::{
-    Call, Decoding, Detokenize, Goal, Job, JobEvent, Origin, Signal, Start, Tokenize,
+    Call, Decoding, Detokenize, Goal, Job, JobEvent, Origin, Ready, Sampled, Start, Tokenize,
 };
 use crate::service::joined;
-use crate::service::lifecycle::SAMPLE_PROMPT;
+use crate::service::lifecycle::{SAMPLE_PROMPT, SAMPLE_TOKENS};
 use crate::store::TenantStore;
 use crate::supervisor::Link;
-use crate::sys::{Window, random_bytes};
+use crate::sys::{SharedMemory, random_bytes};
 
 /// Bytes or tokens that occupy a tokenizer's thread for longer than a forward pass or so.
 const LONG_TEXT: usize = 64 << 10;
@@ -25,20 +27,18 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(link: Link, lanes: Vec<Window>) -> Arc<Self> {
-        Arc::new(Self { link, slots: Slots::new(lanes), long_text: Arc::default() })
-    }
-
-    /// Empties the idle slots whose state is `gone`, here and in the engine.
-    pub fn forget(&self, gone: impl Fn(&Resident) -> bool) {
-        self.slots.forget(gone, |slot| self.link.signal(Signal::Clear(slot)));
+    pub fn new(link: Link, memory: &SharedMemory, ready: &Ready) -> anyhow::Result<Arc<Self>> {
+        let memory = SlotMemory::map(memory, ready).context("cannot map shared memory")?;
+        let slots = Slots::new(link.clone(), memory, ready.footprint, ready.sizes.budget);
+        Ok(Arc::new(Self { link, slots, long_text: Arc::default() }))
     }
 
     /// Empties the idle slots whose state the store no longer has. This blocks.
     pub fn forget_deleted(&self, tenant: &Tenant, store: &TenantStore) {
         let mut gone = self.slots.residents(tenant);
         gone.retain(|state| store.pin(state.id).is_err());
-        self.forget(|it| it.tenant == *tenant && gone.iter().any(|state| state.id == it.state.id));
+        self.slots
+            .forget(|it| it.tenant == *tenant && gone.iter().any(|state| state.id == it.state.id));
     }
 
     pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {
@@ -64,25 +64,30 @@ impl Worker {
         .await
     }
 
-    /// Generates from a fixed prompt, without the store. The caller must not cancel it.
-    pub async fn sample(&self, mut lease: Lease, greedy: bool, count: u32) -> Result<Vec<Token>> {
+    /// Generates from a fixed prompt, without the store, and gives the likeliest first tokens: one
+    /// pass then says as much of the model as a greedy reply would. The caller must not cancel it.
+    pub async fn sample(&self, mut lease: Lease, count: u32) -> Result<Vec<Token>> {
         let tokens = self.tokenize(SAMPLE_PROMPT.to_owned(), true).await?;
         let prompt_tokens = tokens.len();
         let goal = Goal::Generate(Box::new(Decoding {
             max_tokens: count,
-            sampling: Sampling { temperature: f32::from(!greedy), ..Sampling::default() },
+            logprobs: Some(SAMPLE_TOKENS),
             seed: u64::from_le_bytes(random_bytes()),
             ignore_eos: true,
             ..Decoding::default()
         }));
-        lease.resident = None;
+        let allowed = prompt_tokens as u32 + count;
+        lease.begin(Demand::exactly(allowed));
         let start = Start { slot: lease.index, at: 0, from: Origin::Slot };
-        let job = Job { start, tokens, checkpoints: Vec::new(), goal, capture: false };
-        let mut events = self.link.call(job);
+        let job = Job { start, tokens, checkpoints: Vec::new(), goal, allowed, capture: false };
+        let (mut events, mut likeliest) = (self.link.call(job), None);
         loop {
-            if let JobEvent::Finished(mut finish) = events.next().await? {
-                return Ok(finish.progress.tokens.split_off(prompt_tokens));
+            match events.next().await? {
+                JobEvent::Sampled(Sampled { logprob, .. }) => likeliest = likeliest.or(logprob),
+                JobEvent::Finished(_) => break,
+                _ => {}
             }
         }
+        Ok(likeliest.into_iter().flat_map(|it| it.top).map(|(token, _)| token).collect())
     }
 }

@@ -1,12 +1,14 @@
-//! Cuts what a job left in its lane into pieces. What it inherited is not cut again.
+//! Cuts what a job left in its slot into pieces. What it inherited is not cut again.
 
+use std::convert::Infallible;
 use std::sync::OnceLock;
 
 use super::spacing::thin;
-use crate::domain::{Checkpoint, ErrorKind, Piece, Result, Span, State};
-use crate::layout::{Blob, Extent, Layout};
+use crate::domain::{Checkpoint, Piece, Span, State};
+use crate::layout::Layout;
 use crate::protocol::Progress;
-use crate::sys::in_parallel;
+use crate::service::builtin::SlotMemory;
+use crate::sys::{gather, in_parallel};
 
 /// Spans end on multiples of this, so that a shared beginning is the same pieces in every state.
 const SPAN_TOKENS: u32 = 128;
@@ -36,8 +38,7 @@ impl Cut {
 
 pub struct Capture<'a> {
     pub layout: &'a Layout,
-    pub slot: u32,
-    pub lane: &'a [u8],
+    pub memory: &'a SlotMemory,
     pub progress: &'a Progress,
     /// The stored state that the job started from, and at which position.
     pub base: Option<(&'a State, u32)>,
@@ -47,34 +48,28 @@ pub struct Capture<'a> {
 }
 
 impl Capture<'_> {
-    pub fn cut(&self) -> Result<Cut> {
+    pub fn cut(&self) -> Cut {
         let (evaluated, mut cut) = (self.progress.evaluated, Cut::default());
-        let Some(length) = self.progress.blob else { return Ok(cut) };
+        if evaluated == 0 {
+            return cut;
+        }
         if let Some((base, at)) = self.base {
             // Part of a span would keep the rest alive, which may be another conversation's.
             cut.spans.extend(base.spans.iter().take_while(|span| span.end <= at));
             cut.checkpoints
                 .extend(base.checkpoints.iter().take_while(|checkpoint| checkpoint.at <= at));
         }
-        let whole = &self.lane[..length];
-        let blob = self.map(Extent::Whole, evaluated, whole)?;
 
         if !self.layout.rewinds() {
             let taken = &self.progress.checkpoints;
-            let places = taken.iter().map(|(at, _)| *at).chain([evaluated]);
-            let pieces: Vec<_> = places.map(|at| (at, OnceLock::new())).collect();
+            let pieces: Vec<_> = taken.iter().map(|(at, _)| (*at, OnceLock::new())).collect();
             // A checkpoint is tens of megabytes to copy and hash while the caller waits for its last byte.
-            in_parallel(CUTTERS, pieces.len(), |index| -> Result<()> {
-                let piece = match taken.get(index) {
-                    Some((at, place)) => {
-                        let bytes = &self.lane[place.clone()];
-                        self.checkpoint(&self.map(Extent::Checkpoint, *at, bytes)?, bytes)
-                    }
-                    None => self.checkpoint(&blob, whole),
-                };
-                pieces[index].1.get_or_init(|| piece);
+            let Ok(()) = in_parallel::<Infallible>(CUTTERS, pieces.len(), |index| {
+                pieces[index]
+                    .1
+                    .get_or_init(|| self.checkpoint(&self.memory.lane[taken[index].1.clone()]));
                 Ok(())
-            })?;
+            });
             for (at, piece) in pieces {
                 cut.add_checkpoint(at, piece.into_inner().expect("every index was worked on"));
             }
@@ -92,7 +87,7 @@ impl Capture<'_> {
             let checkpoints = cut.checkpoints.iter().map(|checkpoint| checkpoint.at);
             let ends = checkpoints.chain([(start + 1).next_multiple_of(SPAN_TOKENS)]);
             let end = ends.filter(|&end| end > start).fold(evaluated, u32::min);
-            let bytes = blob.cut_span(whole, &(start..end));
+            let bytes = self.memory.cut(start..end);
             cut.health_error = cut
                 .health_error
                 .or_else(|| self.check_health.then(|| self.layout.diagnose_span(&bytes))?);
@@ -101,25 +96,12 @@ impl Capture<'_> {
             cut.fresh.push(piece);
             start = end;
         }
-        Ok(cut)
+        cut
     }
 
-    fn checkpoint(&self, blob: &Blob, bytes: &[u8]) -> (Piece, Option<&'static str>) {
-        let bytes = blob.cut_checkpoint(bytes);
+    fn checkpoint(&self, bytes: &[u8]) -> (Piece, Option<&'static str>) {
         let health_error =
-            self.check_health.then(|| self.layout.diagnose_checkpoint(&bytes)).flatten();
-        (Piece::new(bytes), health_error)
-    }
-
-    fn map(&self, extent: Extent, at: u32, bytes: &[u8]) -> Result<Blob> {
-        let blob = self.layout.blob_captured(
-            extent,
-            self.slot,
-            &self.progress.tokens[..at as usize],
-            bytes,
-        );
-        blob.ok_or_else(|| {
-            ErrorKind::Corrupt.because("the engine's state is not laid out as it was at start")
-        })
+            self.check_health.then(|| self.layout.diagnose_checkpoint(bytes)).flatten();
+        (Piece::new(gather([bytes].into_iter())), health_error)
     }
 }

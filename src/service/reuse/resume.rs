@@ -1,5 +1,5 @@
-//! Chooses a slot, and reads what it lacks of the best usable state into its lane. The slot itself
-//! is not touched, so a failed read destroys nothing.
+//! Chooses a slot, and reads what it lacks of the best usable state straight into it. Every
+//! piece is checked before it is copied, and the worker is told only once all are there.
 
 use std::ops::Range;
 use std::time::Instant;
@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::search::{Candidate, Found, Search};
 use crate::domain::{Error, ErrorKind, PieceRef, Result, Span, State, Tenant, Tier};
-use crate::layout::{Extent, Layout};
+use crate::layout::Extent;
 use crate::protocol::{Origin, Start};
 use crate::service::builtin::{Lease, Reservation, Resident};
 use crate::service::{History, MissReason, ReuseReport};
@@ -51,6 +51,8 @@ pub struct Resumption {
     pub miss: Option<MissReason>,
     /// Why the best candidate could not be read.
     failure: Option<Error>,
+    /// What the slot held when it was taken.
+    former: Option<Resident>,
 }
 
 impl Resumption {
@@ -95,11 +97,24 @@ impl Resumer<'_> {
         };
         let mut resumption = self.read_best(slot, found);
         match resumption.failure.take().filter(|_| required) {
-            Some(error) if !(rebuild && error.kind == ErrorKind::Corrupt) => return Err(error),
+            Some(error) if !(rebuild && error.kind == ErrorKind::Corrupt) => {
+                self.put_back(resumption);
+                return Err(error);
+            }
             Some(_) => resumption.miss = Some(MissReason::Rebuilt),
             None => {}
         }
         Ok(resumption)
+    }
+
+    /// A refused restore leaves the slot as it found it. The worker has heard of nothing, so only
+    /// the rows need writing again.
+    fn put_back(&self, Resumption { mut lease, former, .. }: Resumption) {
+        let Some(former) = former else { return };
+        let pinned = self.store.as_ref().and_then(|store| store.pin(former.state.id).ok());
+        if self.fetch(&mut lease, &former.state, former.state.evaluated, pinned.as_ref()).is_ok() {
+            lease.resident = Some(former);
+        }
     }
 
     fn read_best(&self, reservation: Reservation, found: Found) -> Resumption {
@@ -108,13 +123,14 @@ impl Resumer<'_> {
         let useful = |resident: &Resident| {
             best.is_some_and(|best| {
                 best.fit.at >= resident.state.evaluated / 2
-                    && self.lacks(Some(resident), best) != Some(Extent::Whole)
+                    && self.lacks(Some(resident), &best.state, best.fit.at).0 != Some(Extent::Whole)
             })
         };
         let lease = reservation.take(useful);
         let miss = best.map_or(Some(MissReason::NoState), |best| best.fit.miss);
         let mut resumption = Resumption {
             start: Start { slot: lease.index, at: 0, from: Origin::Slot },
+            former: lease.resident.clone(),
             lease,
             from: None,
             diverged_at: best.and_then(|best| best.fit.diverged_at),
@@ -127,7 +143,8 @@ impl Resumer<'_> {
                 resumption.miss.get_or_insert(MissReason::Evicted);
                 break;
             }
-            match self.fetch(&mut resumption.lease, &candidate) {
+            let Candidate { state, fit, pinned, .. } = &candidate;
+            match self.fetch(&mut resumption.lease, state, fit.at, pinned.as_ref()) {
                 Ok((origin, tier)) => {
                     (resumption.start.at, resumption.start.from) = (candidate.fit.at, origin);
                     resumption.from = Some((candidate, tier));
@@ -148,80 +165,71 @@ impl Resumer<'_> {
         resumption
     }
 
-    /// What a slot that holds `resident` must load. Pieces are compared by their bytes' hashes.
-    fn lacks(&self, resident: Option<&Resident>, wanted: &Candidate) -> Option<Extent> {
+    /// What a slot that holds `resident` must load, and how many of the spans it has. Pieces are
+    /// compared by their bytes' hashes.
+    fn lacks(
+        &self,
+        resident: Option<&Resident>,
+        wanted: &State,
+        at: u32,
+    ) -> (Option<Extent>, usize) {
         let ours = resident.filter(|resident| resident.tenant == *self.tenant);
-        let Some(Resident { state: has, .. }) = ours else { return Some(Extent::Whole) };
-        let (layout, at) = (&self.search.model.layout, wanted.fit.at);
-        let spans = spans_covering(&wanted.state, at);
+        let Some(Resident { state: has, .. }) = ours else { return (Some(Extent::Whole), 0) };
+        let spans = spans_covering(wanted, at);
+        let shared =
+            spans.iter().zip(&has.spans).take_while(|(ours, theirs)| ours == theirs).count();
+        let layout = &self.search.model.layout;
         let has_checkpoint =
-            || has.evaluated == at && checkpoint_at(has, at) == checkpoint_at(&wanted.state, at);
-        if !has.spans.starts_with(spans) {
+            || has.evaluated == at && checkpoint_at(has, at) == checkpoint_at(wanted, at);
+        let extent = if shared < spans.len() {
             Some(Extent::Whole)
         } else if layout.rewinds() || (layout.resumes_in_place() && has_checkpoint()) {
             None
         } else {
             Some(if spans.is_empty() { Extent::Whole } else { Extent::Checkpoint })
-        }
+        };
+        (extent, shared)
     }
 
-    fn fetch(&self, lease: &mut Lease, candidate: &Candidate) -> Result<(Origin, Tier)> {
-        let Some(extent) = self.lacks(lease.resident.as_ref(), candidate) else {
+    fn fetch(
+        &self,
+        lease: &mut Lease,
+        state: &State,
+        at: u32,
+        pinned: Option<&PinnedState>,
+    ) -> Result<(Origin, Tier)> {
+        let (Some(extent), shared) = self.lacks(lease.resident.as_ref(), state, at) else {
             return Ok((Origin::Slot, Tier::Resident));
         };
-        let (Some(store), Some(pinned)) = (&self.store, &candidate.pinned) else {
+        let (Some(store), Some(pinned)) = (&self.store, pinned) else {
             return Err(ErrorKind::NotFound
                 .because("the state's bytes were evicted; only its text is left"));
         };
         let (began, layout) = (Instant::now(), &self.search.model.layout);
-        let parts = BlobParts::new(layout, &candidate.state, candidate.fit.at, extent);
-        let tokens = &candidate.state.transcript.tokens[..parts.tokens];
-        let misfit = || {
-            ErrorKind::Corrupt
-                .because("a stored piece does not have the size that this model needs")
-        };
-        let blob = layout.blob_to_restore(extent, lease.index, tokens, parts.checkpoint_bytes);
-        let blob = blob.filter(|blob| blob.len <= lease.lane.len()).ok_or_else(misfit)?;
-
-        let places = blob.frame(&mut lease.lane, &parts.spans);
-        let room =
-            |places: &[&mut [u8]]| places.iter().map(|place| place.len() as u64).sum::<u64>();
-        if parts.pieces.iter().zip(&places).any(|(piece, places)| piece.bytes != room(places)) {
-            return Err(misfit());
-        }
-        let places: Vec<_> = places.into_iter().map(Mutex::new).collect();
-        let tier = store.read(pinned, &parts.pieces, &|index, mut bytes| {
-            for place in places[index].lock().iter_mut() {
-                place.copy_from_slice(bytes.split_off(..place.len()).expect("sizes were checked"));
-            }
-        })?;
-        self.metrics.restored(tier, began.elapsed(), blob.len as u64);
-        let origin = if extent == Extent::Whole { Origin::Lane } else { Origin::Checkpoint };
-        Ok((origin(blob.len), tier))
-    }
-}
-
-/// The pieces of one blob: spans in order, then a checkpoint if the model has them.
-struct BlobParts {
-    pieces: Vec<PieceRef>,
-    spans: Vec<Range<u32>>,
-    tokens: usize,
-    checkpoint_bytes: usize,
-}
-
-impl BlobParts {
-    fn new(layout: &Layout, state: &State, at: u32, extent: Extent) -> Self {
-        let spans = if extent == Extent::Whole { spans_covering(state, at) } else { &[] };
-        let checkpoint = checkpoint_at(state, at);
+        let (spans, checkpoint) = (spans_covering(state, at), checkpoint_at(state, at));
         let starts = [0].into_iter().chain(spans.iter().map(|span| span.end));
-        // A span is read whole, and the worker then drops what lies past `at`.
-        let tokens = spans.last().filter(|_| layout.rewinds()).map_or(at, |span| span.end);
-        Self {
-            pieces: spans.iter().map(|span| span.piece).chain(checkpoint).collect(),
-            spans: starts.zip(spans).map(|(start, span)| start..span.end).collect(),
-            tokens: tokens as usize,
-            checkpoint_bytes: checkpoint.map_or(0, |piece| piece.bytes as usize),
+        let rows = Vec::from_iter(starts.zip(spans).map(|(start, it)| start..it.end).skip(shared));
+        let pieces =
+            Vec::from_iter(spans[shared..].iter().map(|span| span.piece).chain(checkpoint));
+        let checkpoint_bytes = checkpoint.map_or(0, |piece| piece.bytes as usize);
+        let fits = |(rows, piece): (&Range<u32>, &PieceRef)| {
+            piece.bytes == (rows.len() * layout.token_bytes()) as u64
+        };
+        let is_covered = layout.token_bytes() == 0 || spans.last().is_some_and(|it| it.end >= at);
+        let has_checkpoint = checkpoint.is_none() == layout.rewinds()
+            && checkpoint.is_none_or(|_| layout.fits_checkpoint(at, checkpoint_bytes));
+        if !(is_covered && has_checkpoint && rows.iter().zip(&pieces).all(fits)) {
+            return Err(ErrorKind::Corrupt
+                .because("a stored piece does not have the size that this model needs"));
         }
+
+        lease.resident.take_if(|_| !rows.is_empty());
+        let places = lease.memory.places(&rows, at, checkpoint_bytes)?;
+        let places = Vec::from_iter(places.into_iter().map(Mutex::new));
+        let tier = store.read(pinned, &pieces, &|index, bytes| places[index].lock().fill(bytes))?;
+        self.metrics.restored(tier, began.elapsed(), pieces.iter().map(|it| it.bytes).sum());
+        let origin = if extent == Extent::Whole { Origin::Whole } else { Origin::Checkpoint };
+        Ok((origin(checkpoint_bytes), tier))
     }
 }
 

@@ -98,7 +98,10 @@ impl Snapshots {
                 let head = rebuilt.turn.ok_or(ErrorKind::Unavailable.because(cut))?.state_id;
                 (head, ReuseReport { miss_reason: Some(MissReason::Rebuilt), ..rebuilt.reuse })
             }
-            acquired => (state.id, joined(tokio::spawn(load(acquired?.0, state))).await?),
+            acquired => {
+                let (run, job) = acquired?;
+                (state.id, joined(tokio::spawn(load(run, job, state))).await?)
+            }
         };
         // A repeat must give the first call's id, even if a crash took that reply.
         let of_key = self.keyed.as_ref().map(|it| RequestId::from_random("", it.attempt.key.0));

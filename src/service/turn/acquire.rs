@@ -12,9 +12,10 @@ use super::truncate::truncate;
 use crate::domain::{
     ConversationId, Digest, Error, ErrorKind, RequestId, Result, Sampling, Tenant, Timestamp,
 };
+use crate::layout::Size;
 use crate::prompt::{ReplyParser, Turn};
-use crate::protocol::{Decoding, Goal, Job};
-use crate::service::builtin::{Reservation, Worker};
+use crate::protocol::{Decoding, Goal, Job, UNPLANNED_CHECKPOINTS};
+use crate::service::builtin::{Demand, Reservation, Worker};
 use crate::service::lifecycle::Admitted;
 use crate::service::reuse::{Base, Resumer, Resumption, Search, fit, spacing};
 use crate::service::room::Place;
@@ -28,6 +29,9 @@ const MAX_CHAT_BYTES: usize = 48 << 20;
 
 /// How often a request waits for another that computes the start of its prompt.
 const MOST_FOLLOWED: usize = 3;
+
+/// A reply is given memory for this many tokens at a time.
+pub const GROWTH: u32 = 256;
 
 /// An admitted request. It counts as in flight until every copy is dropped.
 #[derive(Clone)]
@@ -68,11 +72,12 @@ impl Ticket {
     }
 }
 
-/// A request that has a slot, with the rest of its plan. The state that it starts from is read,
-/// but not yet loaded into the slot.
+/// A request that has a slot, with the rest of its plan. The state that it starts from is in the
+/// slot's memory, but the worker does not know yet.
 pub struct Acquired {
     pub worker: Arc<Worker>,
     pub resumption: Resumption,
+    pub demand: Demand,
     pub prompt: Prompt,
     /// The places where later prompts are likely to part from this one.
     pub wanted_checkpoints: Vec<u32>,
@@ -132,10 +137,24 @@ pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Resul
     let (mut decoding, parser) =
         decoding(&model, output.clone(), sampling, prompt.rendered.as_ref())?;
 
+    let reply_tokens = room * decoding.max_tokens;
+    let demand = |from, length: usize, checkpoints| {
+        let most_tokens = (length as u32).saturating_add(reply_tokens).min(model.context_length);
+        let tokens = most_tokens.min(length as u32 + GROWTH);
+        Demand {
+            from,
+            now: Size { tokens, checkpoints: checkpoints + UNPLANNED_CHECKPOINTS },
+            most_tokens,
+        }
+    };
     let (mut followed, mut _captured) = (Vec::new(), None);
     let mut resumption = loop {
         let waiting = (work != Work::Load).then(|| ticket.service.queue.join(prompt.tokens.len()));
         let slot = worker.slots.reserve(&ticket.tenant).await;
+        // Where the job starts is not known yet, so this is the most that it can need.
+        let length = prompt.tokens.len();
+        let slot =
+            slot.with_memory(demand(0, length, model.most_checkpoints.min(length / 128 + 4))).await;
         drop(waiting);
         let must_record =
             (commit.must_be_recorded() || ticket.keyed.is_some()) && work != Work::Load;
@@ -199,11 +218,17 @@ pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Resul
     if !model.layout.rewinds() {
         checkpoints = spacing::plan(start.at, length, &wanted_checkpoints, model.most_checkpoints);
     }
-    let job = Job { start, tokens: prompt.tokens.clone(), checkpoints, goal, capture };
+    let demand = match capture && work != Work::Load {
+        true => demand(start.at, prompt.tokens.len(), checkpoints.len()),
+        false => demand(u32::MAX, prompt.tokens.len(), 0),
+    };
+    let (tokens, allowed) = (prompt.tokens.clone(), demand.now.tokens);
+    let job = Job { start, tokens, checkpoints, goal, allowed, capture };
     let lock = None;
     let run = Acquired {
         worker,
         resumption,
+        demand,
         prompt,
         wanted_checkpoints,
         parser,

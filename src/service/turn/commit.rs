@@ -13,8 +13,8 @@ use crate::domain::{
     ConversationId, ErrorKind, FinishReason, Message, Result, State, StateBody, TokenKind,
     Transcript,
 };
+use crate::layout::Size;
 use crate::protocol::{CHECKPOINTS, Progress};
-
 use crate::service::builtin::Resident;
 use crate::service::reuse::{Candidate, Capture, Cut, keys};
 use crate::store::{PinnedState, Session, TenantStore, WritePolicy};
@@ -102,9 +102,11 @@ impl Outcome {
             }
         };
         // Few prompts take more checkpoints than a turn does.
-        if let Some((_, place)) = self.progress.checkpoints.get(*CHECKPOINTS.start()) {
-            self.run.resumption.lease.free_lane(place.start);
-        }
+        self.run
+            .resumption
+            .lease
+            .memory
+            .shrink(Size { tokens: u32::MAX, checkpoints: *CHECKPOINTS.start() });
         Committed {
             saveable,
             unrecorded: state.map(|state| Some((state, Recorder::new(self.run, store)))),
@@ -159,18 +161,19 @@ impl Outcome {
     fn cut(&self) -> Result<Cut> {
         let (service, resumption) = (&self.run.ticket.service, &self.run.resumption);
         let interval = service.config.health_check_interval;
-        let base = resumption.from.as_ref().filter(|(base, _)| base.pinned.is_some());
+        // Without a store a piece is only a name, by which a slot is known to hold it.
+        let base = resumption.from.as_ref();
+        let base = base.filter(|(base, _)| base.pinned.is_some() || self.store().is_err());
         let capture = Capture {
             layout: &service.model().layout,
-            slot: resumption.lease.index,
-            lane: &resumption.lease.lane,
+            memory: &resumption.lease.memory,
             progress: &self.progress,
             base: base.map(|(base, _)| (&*base.state, base.fit.at)),
             wanted: (&self.run.wanted_checkpoints, service.model().most_checkpoints),
             check_health: interval > 0
                 && (service.captures.fetch_add(1, Relaxed) + 1) % interval == 0,
         };
-        let cut = capture.cut()?;
+        let cut = capture.cut();
         if let Some(health_error) = cut.health_error {
             service.control.metrics.unhealthy_state();
             let message = format!("the state failed its health check: it {health_error}");

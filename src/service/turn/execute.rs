@@ -16,10 +16,11 @@ use crate::store::{PinnedState, Session};
 use crate::supervisor::Replies;
 
 /// Puts `state` in its slot and makes it the head. It holds a lease, so it must not be cancelled.
-pub async fn load(mut run: Acquired, state: PinnedState) -> Result<ReuseReport> {
+pub async fn load(mut run: Acquired, job: Job, state: PinnedState) -> Result<ReuseReport> {
     let start = run.resumption.start;
-    run.resumption.lease.resident = None;
-    run.worker.link.call(start).next().await?;
+    let tokens = job.tokens[..=start.at as usize].to_vec();
+    let job = Job { tokens, checkpoints: Vec::new(), capture: false, ..job };
+    submit(&mut run, job).await?.next().await?;
     let report = run.resumption.report(start.at, 0, run.settings.history);
     blocking(move || commit_load(run, &state)).await?;
     Ok(ReuseReport { diverged_at: None, miss_reason: None, ..report })
@@ -63,7 +64,7 @@ pub async fn execute(
 }
 
 async fn submit(run: &mut Acquired, job: Job) -> Result<Replies<Job>> {
-    run.resumption.lease.resident = None;
+    run.resumption.lease.begin(run.demand);
     let mut job = run.worker.link.call(job);
     job.next().await.map(|_| job)
 }

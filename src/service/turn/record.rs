@@ -97,7 +97,7 @@ impl Recorder {
             return Ok(());
         }
         self.keyed.finish_turn(turn, state, end).map(drop).inspect_err(|error| {
-            self.ticket.service.builtin.worker().forget(|it| it.state.id == state.id);
+            self.ticket.service.builtin.worker().slots.forget(|it| it.state.id == state.id);
             self.report(error);
         })
     }

@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use tokio::sync::mpsc;
 
-use super::acquire::{Acquired, Ticket};
+use super::acquire::{Acquired, GROWTH, Ticket};
 use super::commit::{Committed, Outcome};
 use super::registry::{CaptureRequest, InFlight};
 use crate::domain::{FinishReason, Message, Result, Role, Tier, Token, TokenLogprob};
 use crate::prompt::{Fragment, ReplyParser};
 use crate::protocol::{Finish, Job, JobEvent, Sampled, Signal};
+use crate::service::builtin::Demand;
 use crate::service::{Completion, Delta, Event, blocking};
 use crate::supervisor::Replies;
 
@@ -99,7 +100,15 @@ pub async fn relay(
             .for_each(|at| link.signal(Signal::Capture(id, at)));
     };
     loop {
+        let Demand { now, most_tokens, .. } = run.resumption.lease.demand();
+        let length = (run.prompt.tokens.len() + reply.output_ids.len()) as u32;
+        let more = most_tokens.min(now.tokens + GROWTH);
         let event = tokio::select! {
+            // Ahead of need, so that the job waits only if memory is short.
+            () = run.resumption.lease.grow(more), if more > now.tokens && length + GROWTH / 2 > now.tokens => {
+                link.signal(Signal::Allow(id, more));
+                continue;
+            }
             event = job.next() => event?,
             () = outlet.events.closed(), if !aborted && !outlet.is_keyed => {
                 admitted.abort.cancel();
@@ -134,11 +143,13 @@ pub async fn relay(
             JobEvent::Captured(progress) => {
                 let due: Vec<_> =
                     captures.extract_if(.., |(at, _)| *at <= progress.evaluated).collect();
+                run.resumption.lease.grow_for_pieces().await;
                 let so_far =
                     Outcome { run, progress, message: reply.clone().close().1, finish: None };
                 let state;
                 (state, run) =
                     blocking(move || Ok((so_far.store_unfinished(), so_far.run))).await?;
+                run.resumption.lease.release_pieces();
                 ask_for_earliest(&captures);
                 link.signal(Signal::Proceed(id));
                 due.into_iter().for_each(|(_, request)| drop(request.send(state.clone())));
@@ -172,6 +183,7 @@ async fn finish(
     // A reply that nobody is there to receive is no part of the conversation.
     let finish =
         if outlet.events.is_closed() && !outlet.is_keyed { FinishReason::Aborted } else { reason };
+    run.resumption.lease.grow_for_pieces().await;
     let outcome = Outcome { run, progress, message: message.clone(), finish: Some(finish.clone()) };
     let committed = blocking(move || Ok(outcome.commit())).await?;
 

@@ -1,6 +1,7 @@
 //! Reading pieces from the fastest tier that has them, and bringing them up into RAM afterwards.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::thread::available_parallelism;
 
 use parking_lot::Mutex;
 
@@ -11,8 +12,9 @@ use crate::store::format::Key;
 use crate::store::state::{Bytes, PinnedState};
 use crate::sys::{gently, in_parallel};
 
-/// A read of this much is worth a second thread.
-const PARALLEL_BYTES: u64 = 4 << 20;
+/// Each read of this much is worth a thread.
+const PARALLEL_BYTES: u64 = 2 << 20;
+static THREADS: LazyLock<usize> = LazyLock::new(|| available_parallelism().map_or(1, usize::from));
 const MAX_PROMOTIONS: usize = 64;
 
 /// Takes the checked bytes of the piece with this index.
@@ -32,7 +34,7 @@ impl Cache {
     ) -> Result<(Tier, Vec<Lacking>)> {
         let bytes: u64 = pieces.iter().map(|piece| piece.bytes).sum();
         let (from_disk, lacking) = (Mutex::new(Vec::new()), Mutex::new(Vec::new()));
-        in_parallel(if bytes < PARALLEL_BYTES { 1 } else { 2 }, pieces.len(), |at| {
+        in_parallel(THREADS.min((bytes / PARALLEL_BYTES) as usize), pieces.len(), |at| {
             let key = state.scope().piece(pieces[at].id);
             if let Some(bytes) = self.in_ram(state, key) {
                 return deliver(at, &bytes);

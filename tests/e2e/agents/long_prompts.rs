@@ -63,8 +63,8 @@ fn the_default_context_is_the_trained_length_as_far_as_memory_holds_it() {
         length == 40_960 && log.contains("40960 tokens: the length that the model was trained for"),
         "{log}"
     );
-    // The RAM tier claims all the memory that there is.
-    let (length, log) =
-        context(Launch::new(Model::Generated("long")).set("--max-warm-memory-gb", "100000"));
-    assert!(length == 1024 && log.contains("0 MiB are left"), "{log}");
+    // The RAM tier claims all the memory that there is, and gets three quarters.
+    let launch = Launch::new(Model::Generated("long")).set("--max-warm-memory-gb", "100000");
+    let (length, log) = context(launch.set("--max-memory-gb", "0.625"));
+    assert!(length <= 8192 && log.contains("the RAM tier leaves 160 MiB"), "{log}");
 }

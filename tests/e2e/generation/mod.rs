@@ -3,6 +3,7 @@
 mod concurrency;
 mod exact;
 mod fairness;
+mod memory;
 mod reuse;
 mod worker;
 

@@ -183,13 +183,11 @@ fn a_clone_accepts_a_fresh_copy_of_its_model_but_not_other_weights() {
 }
 
 #[test]
-fn the_release_keeps_a_real_models_image_small() {
+fn a_real_models_image_is_small() {
     let mut measure = script("measure_pod_snapshot.py");
     measure.args(["--runs", "1", "--", "--threads", "1", "--model-cache-dir"]);
     let figures = succeeds(measure.arg(dev_cache().join("model-cache")));
 
     let figures: Value = serde_json::from_str(&figures).unwrap();
-    let size = |key: &str| figures[key].as_f64().unwrap();
-    assert!(size("image_mib") <= 64.0, "{figures}");
-    assert!(size("image_mib") * 10.0 <= size("image_without_release_mib"), "{figures}");
+    assert!(figures["image_mib"].as_f64().unwrap() <= 64.0, "{figures}");
 }
