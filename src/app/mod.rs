@@ -2,6 +2,7 @@
 
 mod capture;
 mod signals;
+mod summary;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use crate::http::ModelRoutes;
 use crate::pod::ControlDir;
 use crate::service::sglang::Relay;
 use crate::service::{Service, new_instance_id};
-use crate::telemetry::ForwardPasses;
+use crate::telemetry::{ForwardPasses, announce};
 use crate::{http, model};
 
 /// A client whose reply ended during the drain gets this long to save it.
@@ -106,10 +107,11 @@ async fn serve_site(
 ) -> anyhow::Result<()> {
     let site = resolved.site();
     let keys = site.keys.read()?;
+    let mut usage = None;
     if let Some(store) = site.store.clone() {
         let quotas =
             keys.tenants.iter().filter_map(|key| Some((key.tenant.clone(), key.max_disk_bytes?)));
-        worker.control().backend.open_store(store, quotas.collect()).await?;
+        usage = worker.control().backend.open_store(store, quotas.collect()).await?;
     }
     let listener = bind(site).await?;
     let address = listener.local_addr()?;
@@ -121,6 +123,7 @@ async fn serve_site(
     };
     let close = CancellationToken::new();
     let mut server = tokio::spawn(http::serve(listener, api, close.clone()));
+    announce(&summary::rows(resolved, &worker.control().backend.facts(), usage, address));
     tracing::info!("listening on http://{address}");
     control_dir.map(ControlDir::announce_restored).transpose()?;
 

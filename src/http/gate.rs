@@ -33,6 +33,7 @@ pub struct Gate {
     pub route: &'static str,
     pub level: Level,
     pub dialect: Dialect,
+    pub is_polled: bool,
 }
 
 pub async fn guard(State(gate): State<Gate>, request: Request, next: Next) -> Response {
@@ -43,7 +44,7 @@ pub async fn guard(State(gate): State<Gate>, request: Request, next: Next) -> Re
 
     let started = Instant::now();
     let outcome = gate.pass(request, next).instrument(span.clone()).await;
-    span.in_scope(|| log(&outcome, gate.level, started));
+    span.in_scope(|| log(&outcome, &gate, started));
 
     let mut response = outcome.unwrap_or_else(|error| error.render(gate.dialect));
     response.headers_mut().insert(REQUEST_ID, id.clone());
@@ -92,15 +93,15 @@ fn request_id(headers: &HeaderMap) -> HeaderValue {
     })
 }
 
-fn log(outcome: &ApiResult<Response>, level: Level, started: Instant) {
+fn log(outcome: &ApiResult<Response>, gate: &Gate, started: Instant) {
     let ms = started.elapsed().as_millis() as u64;
     let (status, code) = match outcome {
         Ok(response) => (response.status().as_u16(), None),
         Err(error) => (error.status.as_u16(), Some(error.code)),
     };
     match outcome {
-        // Probes and scrapes would drown the rest.
-        _ if level == Level::Open => debug!(status, code, ms, "answered"),
+        // Probes, scrapes and polls would drown the rest.
+        _ if gate.level == Level::Open || gate.is_polled && outcome.is_ok() => debug!(status, code, ms, "answered"),
         Err(error) if error.status.is_server_error() => {
             warn!(status, code, ms, cause = ?error.message, "failed")
         }
@@ -134,6 +135,7 @@ mod tests {
                 route: "/",
                 level: Level::Ordinary,
                 dialect,
+                is_polled: false,
             };
             let router = Router::new()
                 .route("/", routing::get(broken))

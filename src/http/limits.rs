@@ -38,6 +38,10 @@ pub const CHOICES: u32 = 128;
 pub const ITEMS: usize = 100;
 pub const PAGE_DEFAULT: usize = 1000;
 pub const PAGE: usize = 10_000;
+/// The default for a session's states and for recent requests.
+pub const SHORT_PAGE_DEFAULT: usize = 100;
+/// The text of each is read to list it.
+pub const SESSION_STATES: usize = 1000;
 
 pub const CONNECTIONS: usize = 4096;
 pub const HEADER_BYTES: usize = 128 << 10;

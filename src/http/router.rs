@@ -22,7 +22,7 @@ pub fn build(api: Api) -> Router {
     let keyring = Keyring::new(&api.keys);
     let origins = Arc::new(Origins(api.config.cors_origins));
     let bodies = Budget::default();
-    let gate = |route, level, dialect| {
+    let gate = |route, level, dialect, is_polled| {
         let gate = Gate {
             keyring: keyring.clone(),
             origins: origins.clone(),
@@ -31,6 +31,7 @@ pub fn build(api: Api) -> Router {
             route,
             level,
             dialect,
+            is_polled,
         };
         middleware::from_fn_with_state(gate, guard)
     };
@@ -41,13 +42,14 @@ pub fn build(api: Api) -> Router {
     let mut router = Router::new()
         .route(
             &format!("{OPENAI_PREFIX}{{*unknown}}"),
-            unknown.clone().layer(gate("unknown", Level::Open, Dialect::OpenAi)),
+            unknown.clone().layer(gate("unknown", Level::Open, Dialect::OpenAi, false)),
         )
-        .fallback(unknown.layer(gate("unknown", Level::Open, Dialect::Engram)));
+        .fallback(unknown.layer(gate("unknown", Level::Open, Dialect::Engram, false)));
     for route in &routes {
         for &path in &route.paths {
             let handler = route.handler(&*api.worker).fallback(wrong_method);
-            router = router.route(path, handler.layer(gate(path, route.level, route.dialect)));
+            let gate = gate(path, route.level, route.dialect, route.is_polled);
+            router = router.route(path, handler.layer(gate));
         }
     }
     if let Some(cors) = origins.cors() {

@@ -14,8 +14,8 @@ use super::proxy::{
 };
 use super::routes::responses::{open, stored};
 use super::routes::{
-    App, anthropic, chat, completions, conversations, docs, embeddings, encode, generate, health,
-    info, lifecycle, messages, responses, restore, sessions, snapshots, storage, tokenize,
+    App, anthropic, chat, completions, console, conversations, docs, embeddings, encode, generate, health,
+    info, lifecycle, messages, recent, responses, restore, sessions, snapshots, storage, tokenize,
     transfer,
 };
 use crate::service::sglang::Relay;
@@ -26,6 +26,8 @@ pub struct Route {
     pub dialect: Dialect,
     /// Its methods other than `GET` take an `Idempotency-Key`.
     pub is_keyed: bool,
+    /// The console asks for it every few seconds, so its successes are logged as probes are.
+    pub is_polled: bool,
     /// The path, then its other names.
     pub paths: Vec<&'static str>,
     pub operations: PathItem,
@@ -65,6 +67,7 @@ fn route<S>(
         level,
         dialect,
         is_keyed: false,
+        is_polled: false,
         paths: vec![path.leak()],
         operations,
         schemas,
@@ -111,6 +114,10 @@ impl Route {
         Self { is_keyed: true, ..self }
     }
 
+    fn polled(self) -> Self {
+        Self { is_polled: true, ..self }
+    }
+
     fn also(mut self, path: &'static str) -> Self {
         self.paths.push(path);
         self
@@ -145,11 +152,14 @@ pub fn routes() -> Vec<Route> {
         model(Snapshot, Engram, Lacks, routes!(conversations::list)),
         model(Snapshot, Engram, Lacks, routes!(conversations::delete)).keyed(),
         model(Snapshot, Engram, Lacks, routes!(sessions::list)),
+        model(Snapshot, Engram, Lacks, routes!(sessions::states)),
+        model(Snapshot, Engram, Lacks, routes!(messages::of_session)),
         model(Snapshot, Engram, Lacks, routes!(sessions::delete)).keyed(),
         model(Snapshot, Engram, Lacks, routes!(transfer::export)),
         model(Snapshot, Engram, Lacks, routes!(transfer::import)).keyed(),
         model(Snapshot, Engram, Lacks, routes!(storage::verify)),
-        model(Snapshot, Engram, Lacks, routes!(storage::stats)),
+        model(Snapshot, Engram, Lacks, routes!(storage::stats)).polled(),
+        model(Snapshot, Engram, Lacks, routes!(recent::list)).polled(),
         model(Ordinary, OpenAi, LooksUp, routes!(tokenize::tokenize)).also("/v1/tokenize"),
         model(Ordinary, OpenAi, LooksUp, routes!(tokenize::detokenize)).also("/v1/detokenize"),
         model(Snapshot, Engram, IfEngram, routes!(tokenize::tokenize_chat)),
@@ -169,5 +179,7 @@ pub fn routes() -> Vec<Route> {
         server(Open, Engram, routes!(docs::spec)),
         server(Open, Engram, routes!(docs::page)),
         server(Open, Engram, routes!(docs::asset)),
+        server(Open, Engram, routes!(console::page)),
+        server(Open, Engram, routes!(console::asset)),
     ]
 }

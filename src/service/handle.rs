@@ -9,6 +9,7 @@ use tokio::sync::Semaphore;
 use super::builtin::Builtin;
 use super::lifecycle::Control;
 use super::model::ModelInfo;
+use super::recent::RecentRequests;
 use super::room::Room;
 use super::task::blocking;
 use super::turn::{ConversationLocks, Queue, Registry};
@@ -28,6 +29,7 @@ pub struct Shared {
     pub(super) config: ServiceConfig,
     pub(super) builtin: Arc<Builtin>,
     pub(super) registry: Registry,
+    pub(super) recent: RecentRequests,
     pub(super) locks: ConversationLocks,
     pub(super) queue: Queue,
     /// For requests that run or wait for a slot.
@@ -69,6 +71,7 @@ impl Service {
             config: config.service.clone(),
             builtin,
             registry: Registry::default(),
+            recent: RecentRequests::default(),
             locks: ConversationLocks::default(),
             queue,
             room: Room::new(config.engine.slots as usize + config.service.max_queued),

@@ -4,6 +4,7 @@ mod builtin;
 mod handle;
 mod lifecycle;
 mod model;
+pub mod recent;
 mod reply;
 mod request;
 mod reuse;
@@ -14,7 +15,7 @@ mod task;
 mod turn;
 
 pub use handle::Service;
-pub use lifecycle::{Control, MemoryTag, PauseMode, new_instance_id};
+pub use lifecycle::{Control, MemoryTag, PauseMode, WorkerFacts, new_instance_id};
 pub use model::ModelInfo;
 pub use reply::*;
 pub use request::*;
@@ -22,4 +23,4 @@ pub use snapshots::{OpenConversation, RestoreRequest, SaveRequest, Snapshots, St
 pub use task::{blocking, joined};
 pub use turn::{count_tokens, generate};
 
-pub use crate::store::{ConversationSummary, Damaged, SessionSummary, key_reused};
+pub use crate::store::{ConversationSummary, Damaged, SessionState, SessionSummary, key_reused};

@@ -2,6 +2,7 @@
 //! only gain fields that have a default.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -133,6 +134,9 @@ pub struct Completion {
     pub embedding: Option<Vec<f32>>,
     pub finish: FinishReason,
     pub reuse: ReuseReport,
+    /// Absent in a reply that was stored without them.
+    #[serde(default)]
+    pub timings: Option<Timings>,
     /// Present when the request became a conversation's turn.
     pub turn: Option<TurnReport>,
     /// How many messages the prompt left out, if it was allowed to.
@@ -152,6 +156,18 @@ pub struct TurnReport {
     pub conversation: ConversationId,
     pub state_id: StateId,
     pub turn_number: u32,
+}
+
+/// Where a request's time went, from its arrival to its last token.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Timings {
+    /// Until its state was in a slot: queueing, tokenising and restoring.
+    pub wait: Duration,
+    /// From then until the first token.
+    pub prefill: Duration,
+    pub decode: Duration,
+    /// What its reused tokens would have taken to compute, if the server's speed is known.
+    pub estimated_saved: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

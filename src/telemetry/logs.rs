@@ -2,7 +2,7 @@
 //! written is dropped: a restored pod's pipe may be broken.
 
 use std::env;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
@@ -20,12 +20,25 @@ pub fn init_logs() {
         .with_ansi(false)
         // Otherwise a failed write is reported with eprintln!, which panics for the same reason.
         .log_internal_errors(false);
-    let format = TABLE.log_format.variables().iter().find_map(|name| env::var(name).ok());
-    if format.is_some_and(|format| format.trim().eq_ignore_ascii_case("json")) {
+    if is_json() {
         logs.json().flatten_event(true).with_span_list(false).init();
     } else {
         logs.with_target(false).init();
     }
+}
+
+fn is_json() -> bool {
+    let format = TABLE.log_format.variables().iter().find_map(|name| env::var(name).ok());
+    format.is_some_and(|format| format.trim().eq_ignore_ascii_case("json"))
+}
+
+/// Shows labelled rows as a block to a person at a terminal, and otherwise logs each as an event.
+pub fn announce(rows: &[(&str, String)]) {
+    if is_json() || !io::stderr().is_terminal() {
+        return rows.iter().for_each(|(label, text)| tracing::info!("{label}: {text}"));
+    }
+    let lines = rows.iter().map(|(label, text)| format!("  {label:<9}{}\n", printable(text)));
+    writeln!(io::stderr(), "\n{}", lines.collect::<String>()).ok();
 }
 
 /// The formatter writes each event whole, so this sees everything that any module logs.

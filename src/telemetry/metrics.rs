@@ -1,6 +1,7 @@
 //! Prometheus metrics. Every label is a `&'static str` or a status code, so no caller's text can
 //! become one and the number of series is bounded.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use prometheus_client::encoding::text;
@@ -10,6 +11,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
+use super::prefill_speed::PrefillSpeed;
 use crate::domain::{ErrorKind, FinishReason, Tier, Usage};
 
 const PREFIX: &str = "snapserve";
@@ -20,6 +22,9 @@ type Counters = Family<Label, Counter>;
 type Histograms = Family<Label, Histogram, fn() -> Histogram>;
 
 pub struct Metrics {
+    pub prefill_speed: PrefillSpeed,
+    /// The sum of `reused_tokens`, whose family cannot be read back.
+    all_reused_tokens: AtomicU64,
     registry: Registry,
     responses: Family<(Label, Status), Counter>,
     finished: Counters,
@@ -86,6 +91,8 @@ impl Metrics {
             failures: count(r, "failures", "Failed operations, by error code"),
             unhealthy_states: count(r, "unhealthy_states", "States that failed the health check"),
             worker_restarts: count(r, "worker_restarts", "Times that the worker was restarted"),
+            prefill_speed: PrefillSpeed::default(),
+            all_reused_tokens: AtomicU64::new(0),
             registry,
         }
     }
@@ -104,6 +111,7 @@ impl Metrics {
         miss_reason: Option<&'static str>,
     ) {
         self.computed_tokens.inc_by(computed_tokens.into());
+        self.all_reused_tokens.fetch_add(reused_tokens.into(), Relaxed);
         if let Some(tier) = source {
             self.hits.get_or_create(&[("tier", tier.name())]).inc();
             self.reused_tokens.get_or_create(&[("tier", tier.name())]).inc_by(reused_tokens.into());
@@ -161,6 +169,15 @@ impl Metrics {
             ("conversations", "Stored conversations", usage.conversations),
         ] {
             levels.register(name, help, ConstGauge::new(i64::try_from(level).unwrap_or(i64::MAX)));
+        }
+        if let Some(speed) = self.prefill_speed.tokens_per_second() {
+            let saved = self.all_reused_tokens.load(Relaxed) as f64 / speed;
+            for (name, help, level) in [
+                ("prefill_tokens_per_second", "The measured speed of recent prefills", speed),
+                ("estimated_saved_seconds", "An estimate: all reused tokens at that speed", saved),
+            ] {
+                levels.register(name, help, ConstGauge::new(level));
+            }
         }
         let damage = ConstCounter::new(usage.damage_found);
         levels.register("damage_found", "Stored bytes that failed their check", damage);

@@ -3,10 +3,11 @@
 mod forward_pass;
 mod logs;
 mod metrics;
+mod prefill_speed;
 mod publisher;
 mod trace;
 
 pub use forward_pass::{Load, Pass, Prefill};
-pub use logs::init_logs;
+pub use logs::{announce, init_logs};
 pub use metrics::{Gauges, Metrics};
 pub use publisher::ForwardPasses;

@@ -4,6 +4,7 @@
 pub mod anthropic;
 pub mod chat;
 pub mod completions;
+pub mod console;
 pub mod conversations;
 pub mod docs;
 pub mod embeddings;
@@ -13,6 +14,7 @@ pub mod health;
 pub mod info;
 pub mod lifecycle;
 pub mod messages;
+pub mod recent;
 pub mod responses;
 pub mod restore;
 pub mod sessions;

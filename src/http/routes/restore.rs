@@ -16,6 +16,7 @@ use crate::http::wire::messages::{AssistantMessage, ChatFields};
 use crate::http::wire::record::Place;
 use crate::http::wire::refused;
 use crate::http::wire::report::{Reuse, finish_reason};
+use crate::http::wire::timings::Timings;
 use crate::http::wire::sampling::SamplingParams;
 use crate::http::wire::tools::ToolChoiceFields;
 use crate::http::wire::turn::{ChoiceFields, ConversationFields, GuardFields};
@@ -202,6 +203,8 @@ struct Continued {
     logprobs: Option<ChatLogprobs>,
     #[serde(flatten)]
     sglang_logprobs: Option<SglangLogprobs>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Timings>,
 }
 
 impl Continued {
@@ -215,6 +218,7 @@ impl Continued {
             finish_reason: Some(finish_reason(&completion)),
             logprobs: chat_logprobs.then(|| ChatLogprobs::new(vocabulary, &completion.logprobs)),
             sglang_logprobs: sglang.report(vocabulary, &completion.logprobs),
+            timings: Timings::of(&completion),
             output_ids: Some(completion.output_ids),
             output_text: Some(completion.text),
             output_message: Some(completion.message.into()),

@@ -13,7 +13,7 @@ use crate::http::error::ApiResult;
 use crate::http::limits;
 use crate::http::wire::check::within;
 use crate::http::wire::record::rfc3339;
-use crate::service::{Service, SessionSummary};
+use crate::service::{Service, SessionState, SessionSummary};
 
 #[derive(Deserialize, ToSchema)]
 pub struct ListSessionsRequest {
@@ -66,6 +66,52 @@ pub async fn list(
     let limit = within("limit", body.limit, 1..=limits::PAGE)?.unwrap_or(limits::PAGE_DEFAULT);
     let sessions = snapshots.sessions(limit).await?.into_iter().map(Session::from).collect();
     Ok(Json(SessionList { success: true, sessions }))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct ListSessionStatesRequest {
+    session_id: String,
+    #[schema(minimum = 1, maximum = 1000, default = 100)]
+    limit: Option<usize>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct SessionStateList {
+    success: bool,
+    states: Vec<CachedState>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct CachedState {
+    state_id: String,
+    /// The state that this one continues. It may be gone, or another session's.
+    parent_state_id: Option<String>,
+    token_count: usize,
+    /// Its last use, in Unix seconds.
+    timestamp: f64,
+}
+
+/// List a session's states
+///
+/// The one used last first. An unknown session has none.
+#[utoipa::path(
+    method(get, post), path = "/list_session_states", tag = "Snapshots",
+    request_body(content = ListSessionStatesRequest, example = json!({"session_id": "demo"})),
+    responses((status = 200, description = "The latest.", body = SessionStateList))
+)]
+pub async fn states(
+    SnapshotCall(snapshots, body): SnapshotCall<ListSessionStatesRequest>,
+) -> ApiResult<Json<SessionStateList>> {
+    let limit = within("limit", body.limit, 1..=limits::SESSION_STATES)?;
+    let limit = limit.unwrap_or(limits::SHORT_PAGE_DEFAULT);
+    let states = snapshots.session_states(SessionId::of(&body.session_id), limit).await?;
+    let describe = |SessionState { id, parent, tokens, used }| CachedState {
+        state_id: id.to_string(),
+        parent_state_id: parent.map(|it| it.to_string()),
+        token_count: tokens,
+        timestamp: used.as_secs_f64(),
+    };
+    Ok(Json(SessionStateList { success: true, states: states.into_iter().map(describe).collect() }))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -23,7 +23,8 @@ use crate::service::{self, Service};
 
 #[derive(Deserialize, ToSchema)]
 struct SaveFields {
-    /// Save this session's longest recent state, in `conversation_id` or else under its own name.
+    /// Save this session's `state_id`, or else its longest recent state. It is saved in
+    /// `conversation_id`, or else under the session's own name.
     session_id: Option<String>,
     /// A label, echoed in the reply and in listings.
     snapshot_id: Option<String>,
@@ -88,9 +89,9 @@ pub async fn save(
         ensure(is_clear, "rid", "give this or a `state_id` or `head`, not both")?;
         let session = body.own.session_id.as_deref().map(SessionId::of);
         ensure(
-            session.is_none() || rid.is_none() && choice.is_empty(),
+            session.is_none() || rid.is_none() && !choice.head,
             "session_id",
-            "it goes with no `rid`, `state_id` or `head`",
+            "it goes with no `rid` or `head`",
         )?;
         let request = service::SaveRequest {
             rid,

@@ -10,5 +10,6 @@ pub mod record;
 pub mod refused;
 pub mod report;
 pub mod sampling;
+pub mod timings;
 pub mod tools;
 pub mod turn;

@@ -3,12 +3,16 @@
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::timings::Timings;
 use crate::domain::{FinishReason, Tier};
 use crate::service::{Completion, ReuseReport};
 
 #[derive(Clone, Serialize, ToSchema)]
 pub struct Report {
     reuse: Reuse,
+    /// Absent for a list of prompts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Timings>,
     #[serde(skip_serializing_if = "Option::is_none")]
     conversation_id: Option<String>,
     /// The state that this turn ended with, for `if_state`.
@@ -26,6 +30,7 @@ impl Report {
         let turn = completion.turn.as_ref();
         Self {
             reuse: completion.reuse.into(),
+            timings: Timings::of(completion),
             conversation_id: turn.map(|turn| turn.conversation.to_string()),
             state_id: turn.map(|turn| turn.state_id.to_string()),
             turn_number: turn.map(|turn| turn.turn_number),
@@ -50,6 +55,7 @@ impl Report {
         })?;
         Some(Self {
             reuse: reuse.into(),
+            timings: None,
             conversation_id: None,
             state_id: None,
             turn_number: None,

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::worker::Worker;
 use crate::config::{Config, StoreConfig};
-use crate::domain::{ConversationId, Error, ErrorKind, RequestId, Result, Tenant, Token};
+use crate::domain::{ConversationId, Error, ErrorKind, RequestId, Result, Tenant, Token, Usage};
 use crate::model::ModelFile;
 use crate::protocol::{Launch, Memory, Signal};
 use crate::service::lifecycle::{
@@ -104,9 +104,9 @@ impl Backend for Builtin {
         }
     }
 
-    async fn open_store(&self, config: StoreConfig, quotas: Vec<(Tenant, u64)>) -> Result<()> {
-        *self.store.write() = Some(blocking(move || Store::open(&config, quotas)).await?);
-        Ok(())
+    async fn open_store(&self, config: StoreConfig, quotas: Vec<(Tenant, u64)>) -> Result<Option<Usage>> {
+        let store = blocking(move || Store::open(&config, quotas)).await?;
+        Ok(Some(self.store.write().insert(store).gauges()))
     }
 
     async fn died(&self) -> Error {

@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use super::admission::Admission;
 use super::phase::{MemoryTag, PauseMode, Tags};
 use crate::config::StoreConfig;
-use crate::domain::{Error, Result, Tenant, Token};
+use crate::domain::{Error, Result, Tenant, Token, Usage};
 use crate::telemetry::{Gauges, Metrics};
 
 pub const SAMPLE_PROMPT: &str = "Once upon a time";
@@ -14,9 +14,9 @@ pub const SAMPLE_TOKENS: u32 = 8;
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {
     fn facts(&self) -> WorkerFacts;
-    /// A worker that keeps its state by itself has no store of ours to open.
-    async fn open_store(&self, _: StoreConfig, _quotas: Vec<(Tenant, u64)>) -> Result<()> {
-        Ok(())
+    /// Gives what the store holds. A worker that keeps its state by itself has none of ours to open.
+    async fn open_store(&self, _: StoreConfig, _quotas: Vec<(Tenant, u64)>) -> Result<Option<Usage>> {
+        Ok(None)
     }
     /// Resolves when the present process is gone.
     async fn died(&self) -> Error;

@@ -2,6 +2,7 @@
 //! is not touched, so a failed read destroys nothing.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -47,6 +48,8 @@ pub struct Resumption {
     pub start: Start,
     /// The state that the job starts from, and its tier. Absent for a cold start.
     pub from: Option<(Candidate, Tier)>,
+    /// The state that leaves least to compute, even if none of it is usable.
+    pub closest: Option<Arc<State>>,
     pub diverged_at: Option<u32>,
     pub miss: Option<MissReason>,
     /// Why the best candidate could not be read.
@@ -117,6 +120,7 @@ impl Resumer<'_> {
             start: Start { slot: lease.index, at: 0, from: Origin::Slot },
             lease,
             from: None,
+            closest: best.map(|best| best.state.clone()),
             diverged_at: best.and_then(|best| best.fit.diverged_at),
             miss: found.passed_over.or(miss),
             failure: None,

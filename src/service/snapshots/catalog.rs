@@ -6,10 +6,11 @@ use crate::domain::{
     BranchName, Choice, ConversationId, Error, ErrorKind, RequestId, Result, Selector, SessionId,
     Snapshot, StateId, Tenant, Tier, Token, Usage,
 };
+use crate::service::recent::{RecentRequest, Totals};
 use crate::service::turn::{KeyedCall, Ticket, mint};
 use crate::service::{IdempotencyKey, Service, blocking};
 use crate::store::{
-    Claim, ConversationSummary, Deleted, Listing, PinnedState, SessionSummary, TenantStore,
+    Claim, ConversationSummary, Deleted, Listing, PinnedState, SessionState, SessionSummary, TenantStore,
     Verified,
 };
 
@@ -165,14 +166,14 @@ impl Snapshots {
         choice: Choice,
         if_state: Option<StateId>,
     ) -> Result<Selector> {
-        self.delete(move |store| store.delete_snapshot(&conversation, &choice, if_state)).await
+        self.delete(None, move |store| store.delete_snapshot(&conversation, &choice, if_state)).await
     }
 
     pub async fn delete_conversation(&self, conversation: ConversationId) -> Result<Deleted> {
         self.service.registry.unstage(&self.tenant, &conversation);
 
         let anonymous = self.service.registry.take_anonymous(&self.tenant, &conversation);
-        self.delete(move |store| {
+        self.delete(Some(conversation.clone()), move |store| {
             let is_cached = anonymous.is_some_and(|state| store.pin(state).is_ok());
             let deleted = store.delete_conversation(&conversation)?;
             anonymous.into_iter().try_for_each(|state| store.delete_state(state))?;
@@ -181,25 +182,41 @@ impl Snapshots {
         .await
     }
 
-    /// Deletes from the store, and then from the slots whatever the store no longer has.
+    /// Deletes from the store, and then from the slots and the recent requests whatever the store no
+    /// longer has. `owner` is the conversation or session that goes as a whole.
     async fn delete<T: Send + 'static>(
         &self,
+        owner: Option<ConversationId>,
         delete: impl FnOnce(&TenantStore) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (worker, tenant) = (self.service.builtin.worker(), self.tenant.clone());
+        let (service, tenant) = (self.service.clone(), self.tenant.clone());
         self.in_store(move |store| {
-            delete(&store).inspect(|_| worker.forget_deleted(&tenant, &store))
+            let deleted = delete(&store)?;
+            service.builtin.worker().forget_deleted(&tenant, &store);
+            service.recent.forget(&tenant, &store, owner.as_ref());
+            Ok(deleted)
         })
         .await
+    }
+
+    /// Newest first. A server without a store has them too.
+    pub async fn recent_requests(&self) -> Result<(Vec<RecentRequest>, Totals)> {
+        let (service, tenant) = (self.service.clone(), self.tenant.clone());
+        let store = service.builtin.store(&tenant).ok();
+        blocking(move || Ok(service.recent.read(&tenant, store.as_ref()))).await
     }
 
     pub async fn sessions(&self, limit: usize) -> Result<Vec<SessionSummary>> {
         self.in_store(move |store| store.sessions(limit)).await
     }
 
+    pub async fn session_states(&self, id: SessionId, limit: usize) -> Result<Vec<SessionState>> {
+        self.in_store(move |store| store.session_states(&id, limit)).await
+    }
+
     /// Says whether it had any state.
     pub async fn delete_session(&self, id: SessionId) -> Result<bool> {
-        self.delete(move |store| store.delete_session(&id)).await
+        self.delete(Some(ConversationId::of_session(&id)), move |store| store.delete_session(&id)).await
     }
 
     pub async fn delete_response(&self, id: &RequestId) -> Result<()> {

@@ -3,7 +3,7 @@
 use super::catalog::Snapshots;
 use crate::domain::{
     Chat, Choice, ConversationId, ErrorKind, FinishReason, Message, RequestId, Result, Role,
-    Snapshot, State, Timestamp,
+    SessionId, Snapshot, State, StateId, Timestamp,
 };
 use crate::prompt::Fragment;
 use crate::service::reply::Recording;
@@ -31,8 +31,22 @@ impl Snapshots {
             }
             found => found?,
         };
+        Ok((snapshot, self.said(&state).await?))
+    }
+
+    /// The same of a session's `chosen` state, or else of its longest recent one.
+    pub async fn read_session(
+        &self,
+        id: SessionId,
+        chosen: Option<StateId>,
+    ) -> Result<(StateId, Result<Chat, String>)> {
+        let state = self.in_store(move |store| store.session_state(&id, chosen)).await?;
+        Ok((state.id, self.said(&state).await?))
+    }
+
+    async fn said(&self, state: &State) -> Result<Result<Chat, String>> {
         let model = self.service.model();
-        let said = match &state.transcript.chat {
+        Ok(match &state.transcript.chat {
             Some(chat) => Ok(chat.clone()),
             None if state.fingerprint.tokenizer == model.fingerprint.tokenizer => {
                 Err(self.service.detokenize(state.transcript.tokens.clone(), false).await?)
@@ -40,8 +54,7 @@ impl Snapshots {
             None => return Err(ErrorKind::Incompatible.because(
                 "the state holds token ids of another `tokenizer` and no messages; /get_snapshot_info has the ids",
             )),
-        };
-        Ok((snapshot, said))
+        })
     }
 
     pub async fn response(&self, id: &RequestId) -> Result<StoredResponse> {
@@ -113,6 +126,7 @@ fn reconstruct(id: &RequestId, state: &State) -> Recording {
             miss_reason: None,
             history: History::Full,
         },
+        timings: None,
         turn: None,
         truncated: None,
         others: Vec::new(),

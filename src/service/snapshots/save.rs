@@ -16,7 +16,7 @@ pub struct SaveRequest {
     pub selector: Option<Selector>,
     /// The state to save, if not the latest.
     pub choice: Choice,
-    /// Or the session whose longest recent state is meant.
+    /// The session of that state, or whose longest recent state is meant.
     pub session: Option<SessionId>,
     pub label: Option<String>,
     pub metadata: Option<String>,
@@ -67,7 +67,7 @@ impl Snapshots {
         }
         let Subject { mut pinned, named, mut recomputed } = if let Some(id) = session {
             let owner = fallback.clone();
-            let pinned = self.in_store(move |store| store.copy_of_session(&id, owner)).await?;
+            let pinned = self.in_store(move |store| store.copy_of_session(&id, choice.state, owner)).await?;
             Subject {
                 named: Finished { conversation: None, state: pinned.id, unfinished: false },
                 pinned,

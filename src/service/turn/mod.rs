@@ -5,6 +5,7 @@ mod acquire;
 mod checkpoints;
 mod commit;
 mod execute;
+mod explain;
 mod history;
 mod keyed;
 mod lock;

@@ -7,11 +7,13 @@ use tokio::sync::mpsc;
 
 use super::acquire::{Acquired, Ticket};
 use super::commit::{Committed, Outcome};
+use super::explain::find_change;
 use super::registry::{CaptureRequest, InFlight};
 use crate::domain::{FinishReason, Message, Result, Role, Tier, Token, TokenLogprob};
 use crate::prompt::{Fragment, ReplyParser};
 use crate::protocol::{Finish, Job, JobEvent, Sampled, Signal};
-use crate::service::{Completion, Delta, Event, blocking};
+use crate::service::recent::RecentRequest;
+use crate::service::{Completion, Delta, Event, Timings, blocking};
 use crate::supervisor::Replies;
 
 /// Where a request's events go.
@@ -44,6 +46,7 @@ struct PartialReply {
     text: String,
     output_ids: Vec<Token>,
     logprobs: Vec<TokenLogprob>,
+    first_token: Option<Instant>,
     one_call: bool,
     /// A second call began where only one is allowed, so the reply is over.
     is_cut: bool,
@@ -86,7 +89,7 @@ pub async fn relay(
     outlet: &mut Outlet,
 ) -> Result<(Completion, Committed)> {
     let Ticket { service, arrived, admitted, .. } = run.ticket.clone();
-    let (link, id) = (run.worker.link.clone(), job.id);
+    let (link, id, began) = (run.worker.link.clone(), job.id, Instant::now());
     let (parser, one_call) = (run.parser.take(), run.output.one_call);
     let mut reply = PartialReply { parser, one_call, ..PartialReply::default() };
     let (mut aborted, mut captures) = (false, Vec::new());
@@ -124,6 +127,7 @@ pub async fn relay(
                     service.control.metrics.first_token(arrived.elapsed());
                 }
                 service.builtin.last_token.send_replace(Some(Instant::now()));
+                reply.first_token.get_or_insert_with(Instant::now);
                 reply.output_ids.push(token);
                 reply.logprobs.extend(logprob.clone());
                 outlet.send(Some(token), logprob, reply.push(text, parsed));
@@ -143,13 +147,14 @@ pub async fn relay(
                 link.signal(Signal::Proceed(id));
                 due.into_iter().for_each(|(_, request)| drop(request.send(state.clone())));
             }
-            JobEvent::Finished(last) => return finish(run, reply, *last, outlet).await,
+            JobEvent::Finished(last) => return finish(run, began, reply, *last, outlet).await,
         }
     }
 }
 
 async fn finish(
     run: Acquired,
+    began: Instant,
     mut reply: PartialReply,
     Finish { reason, text, parsed, embedding, reused, computed, progress }: Finish,
     outlet: &mut Outlet,
@@ -161,11 +166,22 @@ async fn finish(
         outlet.send(None, None, fragments);
     }
     let truncated = run.prompt.truncated;
-    let Ticket { service, rid, arrived, created, .. } = run.ticket.clone();
+    let Ticket { service, tenant, rid, arrived, created, session, .. } = run.ticket.clone();
     let (metrics, prompt_tokens) = (&service.control.metrics, run.prompt.tokens.len() as u32);
     let reuse = run.resumption.report(reused, computed, run.settings.history);
     let miss_reason = reuse.miss_reason.map(<&str>::from);
     metrics.prompted(reuse.source, reused, computed, miss_reason);
+    let ended = Instant::now();
+    let prefilled = reply.first_token.unwrap_or(ended);
+    metrics.prefill_speed.observe(computed, prefilled - began);
+    let timings = Timings {
+        wait: began - arrived,
+        prefill: prefilled - began,
+        decode: ended - prefilled,
+        estimated_saved: metrics.prefill_speed.estimate(reused.into()),
+    };
+    let (conversation, messages) =
+        (run.commit.conversation().cloned(), run.prompt.chat.as_ref().map(|it| it.messages.len()));
 
     let cut_at = reply.output_ids.last().filter(|_| reply.is_cut);
     let reason = cut_at.map_or(reason, |&token| FinishReason::StopToken(token));
@@ -173,9 +189,27 @@ async fn finish(
     let finish =
         if outlet.events.is_closed() && !outlet.is_keyed { FinishReason::Aborted } else { reason };
     let outcome = Outcome { run, progress, message: message.clone(), finish: Some(finish.clone()) };
-    let committed = blocking(move || Ok(outcome.commit())).await?;
+    let (change, committed) =
+        blocking(move || Ok((find_change(&outcome.run, reuse), outcome.commit()))).await?;
 
     let PartialReply { text, output_ids, logprobs, .. } = reply;
+    if outlet.choice == 0 {
+        let state = committed.unrecorded.iter().flatten().map(|it| &it.0).find(|it| !it.is_deleted());
+        let request = RecentRequest {
+            rid: rid.clone(),
+            created,
+            conversation,
+            session: session.and_then(|it| it.owner().session()),
+            state: state.map(|it| it.id),
+            parent: state.and_then(|it| it.parent),
+            messages,
+            generated_tokens: output_ids.len() as u32,
+            reuse,
+            timings,
+            change,
+        };
+        service.recent.add(&tenant, request);
+    }
     metrics.finished(&finish, output_ids.len() as u32, arrived.elapsed());
     tracing::info!(
         rid = rid.as_str(),
@@ -200,6 +234,7 @@ async fn finish(
         embedding,
         finish,
         reuse,
+        timings: Some(timings),
         turn,
         truncated,
         others,

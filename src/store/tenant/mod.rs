@@ -18,7 +18,7 @@ use std::sync::Arc;
 pub use self::attempt::Attempt;
 pub use inspect::ConversationSummary;
 pub use receipts::{Claim, key_reused};
-pub use sessions::{Session, SessionSummary};
+pub use sessions::{Session, SessionState, SessionSummary};
 pub use snapshots::Deleted;
 pub use turns::Turn;
 pub use verify::{Damaged, Verified};

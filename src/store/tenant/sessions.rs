@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::TenantStore;
-use crate::domain::{ConversationId, ErrorKind, Result, SessionId, State, StateBody, Timestamp};
+use crate::domain::{ConversationId, ErrorKind, Error, Result, SessionId, State, StateBody, StateId, Timestamp};
 use crate::store::cache::{Ancestors, WritePolicy};
 use crate::store::conversations::Arrival;
-use crate::store::format::{Key, Manifest};
+use crate::store::format::Key;
 
 use crate::store::state::PinnedState;
 
@@ -33,6 +33,13 @@ pub struct SessionSummary {
     /// Its longest recent state.
     pub main: Arc<State>,
     pub states: usize,
+    pub used: Timestamp,
+}
+
+pub struct SessionState {
+    pub id: StateId,
+    pub parent: Option<StateId>,
+    pub tokens: usize,
     pub used: Timestamp,
 }
 
@@ -66,14 +73,39 @@ impl TenantStore {
         Ok(all.into_iter().filter_map(|it| self.summary(it)).take(limit).collect())
     }
 
-    /// A session's longest recent state as a conversation's own, so that either can be deleted alone.
-    pub fn copy_of_session(&self, id: &SessionId, owner: ConversationId) -> Result<PinnedState> {
-        let owned = self.disk().enter().and_then(|_open| self.owned(Some(id)))?;
-        let summary = owned.into_iter().find_map(|it| self.summary(it)).ok_or_else(|| {
-            let id = id.as_str();
-            ErrorKind::NotFound.because(format!("this replica has no state of a session {id:?}"))
-        })?;
-        let original = self.pin(summary.main.id)?;
+    /// The states of a session that were used last, newest first.
+    pub fn session_states(&self, id: &SessionId, limit: usize) -> Result<Vec<SessionState>> {
+        let _open = self.disk().enter()?;
+        let describe = |cached: Cached| {
+            let state = self.text(cached.key)?;
+            let (id, parent, tokens) = (state.id, state.parent, state.transcript.tokens.len());
+            Some(SessionState { id, parent, tokens, used: cached.used })
+        };
+        Ok(self.owned(Some(id))?.into_iter().flatten().filter_map(describe).take(limit).collect())
+    }
+
+    /// The `chosen` state of a session, or else its longest recent one.
+    pub fn session_state(&self, id: &SessionId, chosen: Option<StateId>) -> Result<Arc<State>> {
+        let state = match chosen {
+            Some(state) => {
+                self.peek(state).filter(|it| it.owner == Some(ConversationId::of_session(id)))
+            }
+            None => {
+                let _open = self.disk().enter()?;
+                self.owned(Some(id))?.into_iter().find_map(|it| Some(self.summary(it)?.main))
+            }
+        };
+        state.ok_or_else(|| no_state(id, chosen))
+    }
+
+    /// That state as a conversation's own, so that either can be deleted alone.
+    pub fn copy_of_session(
+        &self,
+        id: &SessionId,
+        chosen: Option<StateId>,
+        owner: ConversationId,
+    ) -> Result<PinnedState> {
+        let original = self.pin(self.session_state(id, chosen)?.id)?;
         let copy = State::new(StateBody { owner: Some(owner), ..original.body.clone() }, None);
         self.put(copy, Vec::new(), WritePolicy::IfNamed, None)
     }
@@ -115,15 +147,14 @@ impl TenantStore {
 
     /// Nothing, for another kind of owner. Reading here is no use of a state.
     fn summary(&self, states: Vec<Cached>) -> Option<SessionSummary> {
-        let (disk, used) = (self.disk(), states[0].used);
+        let used = states[0].used;
         let continued: HashSet<_> = states.iter().filter_map(|it| it.parent).collect();
         let mut ends = states.iter().filter(|it| !continued.contains(&it.key)).peekable();
         let since = ends.peek()?.used.before(RECENT.0);
-        let from_disk = |key| Some(Manifest::read(key, &|key| disk.read_text(key)).ok()?.0.into());
         let recent = ends
             .take_while(|it| it.used >= since)
             .take(RECENT.1)
-            .filter_map(|it| disk.in_use().text(it.key).or_else(|| from_disk(it.key)));
+            .filter_map(|it| self.text(it.key));
         let main = recent.min_by_key(|it| Reverse(it.transcript.tokens.len()))?;
         Some(SessionSummary {
             id: main.owner.as_ref()?.session()?,
@@ -132,4 +163,9 @@ impl TenantStore {
             used,
         })
     }
+}
+
+fn no_state(id: &SessionId, chosen: Option<StateId>) -> Error {
+    let (id, which) = (id.as_str(), chosen.map(|it| format!(" {it}")).unwrap_or_default());
+    ErrorKind::NotFound.because(format!("this replica has no state{which} of a session {id:?}"))
 }

@@ -1,10 +1,12 @@
 //! States by id and by prefix, and their bytes.
 
+use std::sync::Arc;
+
 use super::turns::Turn;
 use super::{TenantStore, evicted};
 use crate::domain::{Piece, PieceRef, PrefixKey, Result, State, StateId, Tier};
 use crate::store::cache::{Ancestors, WritePolicy};
-use crate::store::format::Flaw;
+use crate::store::format::{Flaw, Key, Manifest};
 use crate::store::state::{Life, PinnedState};
 
 impl TenantStore {
@@ -36,6 +38,25 @@ impl TenantStore {
             .pin(&self.scope, id)?
             .filter(|it| !it.is_text_only())
             .ok_or_else(evicted)
+    }
+
+    /// Whether this replica has at least a state's text. Asking is no use of the state.
+    pub fn has(&self, id: StateId) -> bool {
+        let (disk, key) = (self.disk(), self.scope.state(id));
+        let row = || disk.enter().and_then(|_open| disk.index().state(key)).ok().flatten();
+        disk.in_use().get(key).is_some() || row().is_some_and(|it| it.life != Life::Absent)
+    }
+
+    /// A state's text, if this replica has it. Reading it here is no use of the state.
+    pub fn peek(&self, id: StateId) -> Option<Arc<State>> {
+        let _open = self.has(id).then(|| self.disk().enter())?.ok()?;
+        self.text(self.scope.state(id))
+    }
+
+    pub(super) fn text(&self, key: Key) -> Option<Arc<State>> {
+        let disk = self.disk();
+        let from_disk = || Some(Manifest::read(key, &|key| disk.read_text(key)).ok()?.0.into());
+        disk.in_use().text(key).or_else(from_disk)
     }
 
     /// Deletes a state that has no name, with the anonymous states that it was computed from.
