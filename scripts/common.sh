@@ -89,3 +89,16 @@ prepare_bench() {
         ;;
     esac
 }
+
+ensure_node_packages() {
+    have node && have npm || system_install "nodejs npm" "nodejs npm" "nodejs npm"
+    cmp -s "$root/package-lock.json" "$root/node_modules/installed.json" && return
+    say "installing Node packages into $root/node_modules"
+    (cd "$root" && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error >&2)
+    cp "$root/package-lock.json" "$root/node_modules/installed.json"
+}
+
+ensure_browser() {
+    PATH=$PATH:/usr/sbin have ip || system_install iproute2 iproute iproute2
+    have chromium || system_install "--no-install-recommends chromium" chromium chromium
+}

@@ -170,7 +170,8 @@ fn account(last_chunk: &Value) -> String {
         text += &format!(": {} tokens computed", count("computed_tokens"));
     } else {
         let (reused, computed) = (count("reused_tokens"), count("computed_tokens"));
-        text += &format!(": {reused} tokens reused ({}), {computed} computed", cell(&reuse["source"]));
+        text +=
+            &format!(": {reused} tokens reused ({}), {computed} computed", cell(&reuse["source"]));
         let saved = last_chunk["timings"]["estimated_saved_ms"].as_f64();
         text.extend(saved.map(|ms| format!(", an estimated {} saved", duration(ms / 1e3))));
     }

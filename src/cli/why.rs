@@ -55,7 +55,8 @@ struct Cause {
 impl Why {
     pub fn run(self) -> anyhow::Result<()> {
         let Self { conversation, session, json, tenant, connection } = self;
-        let request = json!({"conversation_id": conversation, "session_id": session, "tenant": tenant});
+        let request =
+            json!({"conversation_id": conversation, "session_id": session, "tenant": tenant});
         let reply = connection.open()?.call(Admin("/recent_requests"), &request)?;
         if json {
             return say(format_args!("{reply:#}"));
@@ -70,7 +71,9 @@ impl Why {
             return say("Nothing broke the cache in the recent requests.");
         }
         say("\nWhat broke the cache, the costliest first:")?;
-        (1..).zip(causes).try_for_each(|(rank, it)| say(format_args!("{rank:>3}. {}", it.describe())))
+        (1..)
+            .zip(causes)
+            .try_for_each(|(rank, it)| say(format_args!("{rank:>3}. {}", it.describe())))
     }
 }
 
@@ -96,7 +99,8 @@ impl Cause {
         if self.variants > 1 {
             text += ", and other changes there";
         }
-        text += &format!("; {} tokens computed again", HumanCount(self.tokens / self.requests.max(1)));
+        text +=
+            &format!("; {} tokens computed again", HumanCount(self.tokens / self.requests.max(1)));
         text += &match self.requests {
             1 => ", once".to_owned(),
             times => format!(", {times} times, {} in all", HumanCount(self.tokens)),

@@ -101,7 +101,9 @@ fn log(outcome: &ApiResult<Response>, gate: &Gate, started: Instant) {
     };
     match outcome {
         // Probes, scrapes and polls would drown the rest.
-        _ if gate.level == Level::Open || gate.is_polled && outcome.is_ok() => debug!(status, code, ms, "answered"),
+        _ if gate.level == Level::Open || gate.is_polled && outcome.is_ok() => {
+            debug!(status, code, ms, "answered")
+        }
         Err(error) if error.status.is_server_error() => {
             warn!(status, code, ms, cause = ?error.message, "failed")
         }

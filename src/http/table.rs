@@ -14,9 +14,9 @@ use super::proxy::{
 };
 use super::routes::responses::{open, stored};
 use super::routes::{
-    App, anthropic, chat, completions, console, conversations, docs, embeddings, encode, generate, health,
-    info, lifecycle, messages, recent, responses, restore, sessions, snapshots, storage, tokenize,
-    transfer,
+    App, anthropic, chat, completions, console, conversations, docs, embeddings, encode, generate,
+    health, info, lifecycle, messages, recent, responses, restore, sessions, snapshots, storage,
+    tokenize, transfer,
 };
 use crate::service::sglang::Relay;
 use crate::service::{Control, Service};

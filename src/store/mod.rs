@@ -38,6 +38,6 @@ pub use open::Store;
 pub use policy::naming::{SaveAs, TurnEnd};
 pub use state::PinnedState;
 pub use tenant::{
-    Attempt, Claim, ConversationSummary, Damaged, Deleted, Listing, Session, SessionState, SessionSummary,
-    TenantStore, Turn, Verified, key_reused,
+    Attempt, Claim, ConversationSummary, Damaged, Deleted, Listing, Session, SessionState,
+    SessionSummary, TenantStore, Turn, Verified, key_reused,
 };

@@ -24,7 +24,8 @@ impl PrefillSpeed {
         if tokens >= FEWEST_TOKENS && !took.is_zero() {
             let mut samples = self.0.lock();
             samples.truncate(SAMPLES - 1);
-            samples.push_front(Sample { tokens, per_second: f64::from(tokens) / took.as_secs_f64() });
+            samples
+                .push_front(Sample { tokens, per_second: f64::from(tokens) / took.as_secs_f64() });
         }
     }
 

@@ -48,7 +48,8 @@ fn a_python_controller_keeps_its_story_through_crashes() {
 fn the_typescript_types_fit_a_controllers_code() {
     let folder = tempfile::tempdir().unwrap();
     let tool = |name: &str| {
-        let mut command = Command::new(dev_cache().join("typescript/node_modules/.bin").join(name));
+        let mut command =
+            Command::new(format!("{}/node_modules/.bin/{name}", env!("CARGO_MANIFEST_DIR")));
         command.current_dir(&folder);
         command
     };

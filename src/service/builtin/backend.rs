@@ -104,7 +104,11 @@ impl Backend for Builtin {
         }
     }
 
-    async fn open_store(&self, config: StoreConfig, quotas: Vec<(Tenant, u64)>) -> Result<Option<Usage>> {
+    async fn open_store(
+        &self,
+        config: StoreConfig,
+        quotas: Vec<(Tenant, u64)>,
+    ) -> Result<Option<Usage>> {
         let store = blocking(move || Store::open(&config, quotas)).await?;
         Ok(Some(self.store.write().insert(store).gauges()))
     }

@@ -15,7 +15,11 @@ pub const SAMPLE_TOKENS: u32 = 8;
 pub trait Backend: Send + Sync + 'static {
     fn facts(&self) -> WorkerFacts;
     /// Gives what the store holds. A worker that keeps its state by itself has none of ours to open.
-    async fn open_store(&self, _: StoreConfig, _quotas: Vec<(Tenant, u64)>) -> Result<Option<Usage>> {
+    async fn open_store(
+        &self,
+        _: StoreConfig,
+        _quotas: Vec<(Tenant, u64)>,
+    ) -> Result<Option<Usage>> {
         Ok(None)
     }
     /// Resolves when the present process is gone.

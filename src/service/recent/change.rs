@@ -40,7 +40,10 @@ pub struct Change {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
-    Message { index: usize, role: Role },
+    Message {
+        index: usize,
+        role: Role,
+    },
     Tools,
     /// The same messages and tools were rendered differently.
     Template,
@@ -104,7 +107,8 @@ fn locate(stored: &Chat, sent: &Chat, common: &str, sent_rest: &str) -> Part {
     let is_reached = |index: usize| {
         index.checked_sub(1).is_none_or(|last| common.contains(sent.messages[last].content.trim()))
     };
-    let message = |(index, (_, new)): (usize, (_, &Message))| Part::Message { index, role: new.role };
+    let message =
+        |(index, (_, new)): (usize, (_, &Message))| Part::Message { index, role: new.role };
     (differing.clone().find(|(_, (old, new))| differs_here(old, new)).map(message))
         .or((stored.tools != sent.tools).then_some(Part::Tools))
         .or_else(|| differing.next().filter(|(index, _)| is_reached(*index)).map(message))
@@ -130,7 +134,8 @@ impl Excerpts {
         let (old, new, at) = (text(stored_rest), text(sent_rest), common[start..].chars().count());
 
         let splits_word = |i, j| is_inside_word(&old, i) || is_inside_word(&new, j);
-        let from = (at.saturating_sub(CONTEXT / 2)..=at).rfind(|&i| !splits_word(i, i)).unwrap_or(at);
+        let from =
+            (at.saturating_sub(CONTEXT / 2)..=at).rfind(|&i| !splits_word(i, i)).unwrap_or(at);
         let (i, j) = alike_again(&old[at..], &new[at..]);
         let more = (0..ALIKE_CHARS * 2).find(|more| !splits_word(at + i + more, at + j + more));
         let split = |text: &[char], length: usize| {
@@ -151,7 +156,8 @@ impl Excerpts {
 fn is_inside_word(text: &[char], at: usize) -> bool {
     let is_letter = |at: usize| text.get(at).is_some_and(|it| it.is_alphanumeric());
     let joins = |at: usize| text.get(at).is_some_and(|it| ":-./_".contains(*it));
-    let is_word = |at: usize| is_letter(at) || joins(at) && at > 0 && is_letter(at - 1) && is_letter(at + 1);
+    let is_word =
+        |at: usize| is_letter(at) || joins(at) && at > 0 && is_letter(at - 1) && is_letter(at + 1);
     at > 0 && is_word(at - 1) && is_word(at)
 }
 
@@ -193,14 +199,18 @@ mod tests {
             assert_eq!((&*found.before, &*found.was, &*found.now), ("It is ", was, now));
             assert_eq!(found.after_was, ". You are a helpful assistant.");
         }
-        let added = excerpts("Be brief. Answer in English.", "Be brief. No lists. Answer in English.");
+        let added =
+            excerpts("Be brief. Answer in English.", "Be brief. No lists. Answer in English.");
         assert_eq!((&*added.was, &*added.now), ("", "No lists. "));
     }
 
     #[test]
     fn a_difference_that_the_template_leaves_out_is_not_blamed() {
         let chat = |reply: &str, question: &str| Chat {
-            messages: vec![Message::new(Role::Assistant, reply), Message::new(Role::User, question)],
+            messages: vec![
+                Message::new(Role::Assistant, reply),
+                Message::new(Role::User, question),
+            ],
             ..Chat::default()
         };
         let (stored, mut sent) = (chat("<think>a</think>Hi", "One"), chat("Hi", "Two"));

@@ -10,8 +10,8 @@ use crate::service::recent::{RecentRequest, Totals};
 use crate::service::turn::{KeyedCall, Ticket, mint};
 use crate::service::{IdempotencyKey, Service, blocking};
 use crate::store::{
-    Claim, ConversationSummary, Deleted, Listing, PinnedState, SessionState, SessionSummary, TenantStore,
-    Verified,
+    Claim, ConversationSummary, Deleted, Listing, PinnedState, SessionState, SessionSummary,
+    TenantStore, Verified,
 };
 
 pub struct Stats {
@@ -166,7 +166,8 @@ impl Snapshots {
         choice: Choice,
         if_state: Option<StateId>,
     ) -> Result<Selector> {
-        self.delete(None, move |store| store.delete_snapshot(&conversation, &choice, if_state)).await
+        self.delete(None, move |store| store.delete_snapshot(&conversation, &choice, if_state))
+            .await
     }
 
     pub async fn delete_conversation(&self, conversation: ConversationId) -> Result<Deleted> {
@@ -216,7 +217,8 @@ impl Snapshots {
 
     /// Says whether it had any state.
     pub async fn delete_session(&self, id: SessionId) -> Result<bool> {
-        self.delete(Some(ConversationId::of_session(&id)), move |store| store.delete_session(&id)).await
+        self.delete(Some(ConversationId::of_session(&id)), move |store| store.delete_session(&id))
+            .await
     }
 
     pub async fn delete_response(&self, id: &RequestId) -> Result<()> {

@@ -67,7 +67,8 @@ impl Snapshots {
         }
         let Subject { mut pinned, named, mut recomputed } = if let Some(id) = session {
             let owner = fallback.clone();
-            let pinned = self.in_store(move |store| store.copy_of_session(&id, choice.state, owner)).await?;
+            let pinned =
+                self.in_store(move |store| store.copy_of_session(&id, choice.state, owner)).await?;
             Subject {
                 named: Finished { conversation: None, state: pinned.id, unfinished: false },
                 pinned,

@@ -194,7 +194,8 @@ async fn finish(
 
     let PartialReply { text, output_ids, logprobs, .. } = reply;
     if outlet.choice == 0 {
-        let state = committed.unrecorded.iter().flatten().map(|it| &it.0).find(|it| !it.is_deleted());
+        let state =
+            committed.unrecorded.iter().flatten().map(|it| &it.0).find(|it| !it.is_deleted());
         let request = RecentRequest {
             rid: rid.clone(),
             created,

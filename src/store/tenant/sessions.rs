@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::TenantStore;
-use crate::domain::{ConversationId, ErrorKind, Error, Result, SessionId, State, StateBody, StateId, Timestamp};
+use crate::domain::{
+    ConversationId, Error, ErrorKind, Result, SessionId, State, StateBody, StateId, Timestamp,
+};
 use crate::store::cache::{Ancestors, WritePolicy};
 use crate::store::conversations::Arrival;
 use crate::store::format::Key;
