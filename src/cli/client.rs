@@ -11,11 +11,9 @@ use reqwest::{Method, StatusCode, Url, redirect};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
-use crate::config::settings::{Setting, TABLE, URL_VARIABLE};
+use crate::config::settings::{DEFAULT_URL, Setting, TABLE, URL_VARIABLE};
 use crate::config::{KeySource, is_loopback, parse_secret};
 use crate::sys::printable;
-
-const DEFAULT_URL: &str = "http://127.0.0.1:30000";
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection")]

@@ -18,6 +18,7 @@ pub const PREFIX: &str = "SNAPSERVE_";
 /// Two variables that are no settings: the file of settings, and the client commands' server.
 pub const CONFIG_VARIABLE: &str = "SNAPSERVE_CONFIG";
 pub const URL_VARIABLE: &str = "SNAPSERVE_URL";
+pub const DEFAULT_URL: &str = "http://127.0.0.1:30000";
 
 const UNBOUNDED: i64 = u32::MAX as i64;
 

@@ -4,6 +4,7 @@ mod agent_clients;
 mod agents;
 mod commands;
 mod config;
+mod console;
 mod controller;
 mod durability;
 mod families;

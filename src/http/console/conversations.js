@@ -137,7 +137,8 @@ function fork(id, node, changed) {
 
 /** @param {string} id @param {TreeNode} node @param {Changed} changed */
 function restore(id, node, changed) {
-  const text = "It becomes the head, so the next append of any client follows it. Later turns stay.";
+  const text =
+    "It becomes the head, so the next append of any client follows it. Later turns stay.";
   ask({ title: `Restore ${node.title}`, text, verb: "Restore" }, async () => {
     await call("/restore_snapshot", select(id, node));
     changed(`Restored ${node.title}.`, id, node.key);

@@ -58,7 +58,9 @@ export function detail(box, source, id, at, refreshList) {
     fill(actions, drawn && source.actions(id, changed));
     if (drawn) return drawn.choose(key);
     const isNew = source.screen === "conversations";
-    const empty = isNew ? "Send a message to start this conversation." : "This session has no state.";
+    const empty = isNew
+      ? "Send a message to start this conversation."
+      : "This session has no state.";
     fill(nodeHeader, null);
     load(messages, async () => note(empty));
     chat.follow(isNew ? async () => ({ conversation_id: id }) : undefined);
@@ -107,7 +109,7 @@ function requestsBehind(node, madeBy) {
     const request = madeBy.get(state);
     if (!request) continue;
     if (!found.has(request.message_count)) found.set(request.message_count, request);
-    if (!request.miss_reason && request.parent_state_id) states.add(request.parent_state_id);
+    if (request.parent_state_id) states.add(request.parent_state_id);
   }
   return found;
 }

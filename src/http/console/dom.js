@@ -129,7 +129,15 @@ export function ask({ title, text, verb, fields = [] }, act) {
   }
   const cancel = button("Cancel", () => dialog.close());
   const buttons = h("div", { class: "buttons" }, cancel, confirm);
-  const form = h("form", { submit }, h("h2", {}, title), h("p", {}, text), fields, problem, buttons);
+  const form = h(
+    "form",
+    { submit },
+    h("h2", {}, title),
+    h("p", {}, text),
+    fields,
+    problem,
+    buttons,
+  );
   const dialog = h("dialog", { "aria-label": title, close: () => dialog.remove() }, form);
   document.body.append(dialog);
   dialog.showModal();

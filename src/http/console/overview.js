@@ -14,7 +14,9 @@ export function overview() {
   // The admin key alone does not open this route, and the screen can do without it.
   send("/v1/models", { keyKind: "ordinary" })
     .then((response) => response.json())
-    .then(({ data: [it] }) => fill(model, `${it.id}, ${count(it.max_model_len, "token")} of context`))
+    .then(({ data: [it] }) =>
+      fill(model, `${it.id}, ${count(it.max_model_len, "token")} of context`),
+    )
     .catch(() => {});
   const element = h(
     "div",
@@ -67,7 +69,11 @@ function savings({ totals, causes }) {
     figure("Tokens reused", number(reused), share, bar(reused, all, "split")),
     saved == null || speed == null
       ? figure("Time saved, estimated", "–", "No prefill was long enough to measure yet")
-      : figure("Time saved, estimated", duration(saved), `At the measured ${number(speed)} tokens/s`),
+      : figure(
+          "Time saved, estimated",
+          duration(saved),
+          `At the measured ${number(speed)} tokens/s`,
+        ),
     figure("Requests", number(requests), "Since the server started"),
     card(
       "Hits by tier",

@@ -33,7 +33,13 @@ export function requests() {
   const refresh = () => load(box, build);
   refresh();
   const filter = h("label", { class: "check" }, misses, "Only misses");
-  const header = h("header", {}, h("h1", {}, "Recent requests"), filter, button("Refresh", refresh));
+  const header = h(
+    "header",
+    {},
+    h("h1", {}, "Recent requests"),
+    filter,
+    button("Refresh", refresh),
+  );
   return { element: h("div", { class: "page" }, header, box) };
 }
 
@@ -55,7 +61,9 @@ export function causeList(causes) {
 /** @param {Schemas["RecentRequest"]} request */
 function row(request) {
   const { conversation_id, session_id, state_id, timings, cause, change } = request;
-  const [screen, id] = conversation_id ? ["conversations", conversation_id] : ["sessions", session_id];
+  const [screen, id] = conversation_id
+    ? ["conversations", conversation_id]
+    : ["sessions", session_id];
   const owner = id
     ? h("a", { href: address(screen, { id, at: state_id ?? "" }) }, h("bdi", {}, id))
     : h("bdi", { class: "muted" }, request.rid);
@@ -77,7 +85,11 @@ function row(request) {
 /** @param {Schemas["PromptChange"]} change */
 function difference({ stored, sent, before, was, now, role, index }) {
   if (stored == null || sent == null) {
-    return h("p", { class: "muted" }, "The texts are not shown, since the store does not hold both.");
+    return h(
+      "p",
+      { class: "muted" },
+      "The texts are not shown, since the store does not hold both.",
+    );
   }
   const place = index == null ? role : `message ${index}, ${role}`;
   /** @param {string} title @param {string} text @param {HTMLElement} changed */

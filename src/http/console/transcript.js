@@ -21,7 +21,9 @@ export async function transcript(box, read, requests, last = MESSAGES) {
     const showEarlier = () => transcript(box, read, requests, last * 5);
     return [
       first > 0 && button(`Show earlier messages (${count(first, "more message")})`, showEarlier),
-      first === 0 && !!tools?.length && note(`The model was offered ${count(tools.length, "tool")}.`),
+      first === 0 &&
+        !!tools?.length &&
+        note(`The model was offered ${count(tools.length, "tool")}.`),
       ...messages.map((it, index) => message(it, requests.get(first + index))),
     ];
   }
@@ -39,7 +41,7 @@ export function message({ role, name, content, reasoning_content, tool_calls = [
     content != null && text(content),
     tool_calls.map((it) => text(`${it.function.name}(${it.function.arguments})`, "call")),
     request && reuse(request),
-    request?.change && h("p", { class: "cause" }, h("bdi", {}, request.cause)),
+    !!request?.change?.recomputed_tokens && h("p", { class: "cause" }, h("bdi", {}, request.cause)),
   );
 }
 
@@ -47,7 +49,10 @@ export function message({ role, name, content, reasoning_content, tool_calls = [
 function text(whole, kind = "") {
   const element = h("p", { class: `text ${kind}`, dir: "auto" }, whole.slice(0, CHARACTERS));
   if (whole.length > CHARACTERS) {
-    element.append("… ", button("Show all", () => element.replaceChildren(whole)));
+    element.append(
+      "… ",
+      button("Show all", () => element.replaceChildren(whole)),
+    );
   }
   return element;
 }

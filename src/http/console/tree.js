@@ -183,7 +183,8 @@ function showExcerpts(items, read) {
     if (!inSight.delete(item) || !item.isConnected) return;
     observer.unobserve(item);
     const said = await read(indices.get(item) ?? 0)?.catch(() => undefined);
-    const text = said?.messages?.find((it) => it.role !== "system")?.content ?? said?.text?.slice(-80);
+    const text =
+      said?.messages?.find((it) => it.role !== "system")?.content ?? said?.text?.slice(-80);
     item.lastChild?.appendChild(h("bdi", {}, text?.slice(0, 200)));
   }
   const observer = new IntersectionObserver((entries) => {

@@ -23,7 +23,7 @@ const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.cont
     {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
 /// A launch of the scripted model that `tests/python/parrot.py` writes from these settings.
-fn parrot(settings: Value) -> Launch {
+pub fn parrot(settings: Value) -> Launch {
     let launch = Launch::model_path("");
     let path = launch.path("parrot.gguf");
     let usual = json!({"path": path, "template": CHATML, "lead": "assistant\n"});

@@ -16,7 +16,8 @@ const WRONG: &str = "api-key-5f1c9e27d1";
 const NONE: &str = "";
 const ANYONE: &[&str] = &[NONE, WRONG, API, ADMIN, ACME];
 
-const OPEN: &str = "/live /health /health_generate /metrics /openapi.json /docs /docs/{file}";
+const OPEN: &str = "/live /health /health_generate /metrics /openapi.json /docs /docs/{file} \
+    / /console/{file}";
 const ORDINARY: &str = "/v1/chat/completions /v1/completions /v1/responses /v1/responses/{id} \
     /v1/responses/{id}/input_items /v1/responses/input_tokens /v1/conversations \
     /v1/conversations/{id} /v1/conversations/{id}/items /v1/conversations/{id}/items/{item_id} \
@@ -28,7 +29,7 @@ const SETTINGS: &str = "/get_server_info /server_info";
 const SNAPSHOT: &str = "/save_snapshot /list_snapshots /get_snapshot_info /restore_snapshot \
     /delete_snapshot /fork_snapshot /list_conversations /delete_conversation /export_snapshot \
     /import_snapshot /verify_snapshots /snapshot_stats /tokenize_chat /get_messages \
-    /list_sessions /delete_session";
+    /list_sessions /delete_session /list_session_states /get_session_messages /recent_requests";
 const OPERATOR: &str = "/flush_cache /pause_generation /continue_generation \
     /release_memory_occupation /resume_memory_occupation";
 

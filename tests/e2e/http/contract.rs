@@ -55,6 +55,9 @@ fn the_served_spec_is_the_committed_one_and_its_examples_work() {
         server.post("/continue_generation", json!({})).ok();
         server.post("/resume_memory_occupation", json!({})).ok();
         server.chat(hello(json!({"conversation_id": "demo", "turn_number": 1})));
+        if operation.path.contains("session") {
+            server.chat(hello(json!({"prompt_cache_key": "demo"})));
+        }
         use_real_ids(&server, &mut operation);
 
         let reply = operation.send_example(&server);
