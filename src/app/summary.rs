@@ -58,12 +58,9 @@ pub fn rows(
 }
 
 fn found(Usage { conversations, snapshots, disk_bytes, .. }: Usage) -> String {
-    if conversations == 0 && disk_bytes == 0 {
-        return "nothing yet".to_owned();
-    }
     let (conversations, snapshots) =
         (count(conversations, "conversation"), count(snapshots, "snapshot"));
-    format!("{conversations} and {snapshots}, in {}", HumanBytes(disk_bytes))
+    format!("{conversations} and {snapshots}; {} in use", HumanBytes(disk_bytes))
 }
 
 fn count(number: u64, noun: &str) -> String {

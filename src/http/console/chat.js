@@ -74,7 +74,7 @@ export function composer(messages, changed) {
       max_tokens: MAX_TOKENS,
       truncation: "auto",
     };
-    if (prompt) request.messages.unshift({ role: "system", content: prompt });
+    if (prompt) request.messages?.unshift({ role: "system", content: prompt });
     const last = await chat(request, signal, (delta) => {
       const isAtEnd = messages.scrollHeight - messages.scrollTop - messages.clientHeight < 40;
       if (delta.reasoning_content) reasoning.append(delta.reasoning_content);

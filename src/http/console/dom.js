@@ -138,7 +138,8 @@ export function ask({ title, text, verb, fields = [] }, act) {
     problem,
     buttons,
   );
-  const dialog = h("dialog", { "aria-label": title, close: () => dialog.remove() }, form);
+  const dialog = h("dialog", { "aria-label": title }, form);
+  dialog.addEventListener("close", () => dialog.remove());
   document.body.append(dialog);
   dialog.showModal();
 }

@@ -12,7 +12,7 @@ export const KEPT = 1000;
 
 /** @returns {import("./main.js").Screen} */
 export function requests() {
-  const [box, misses] = [h("div"), h("input", { type: "checkbox", change: () => refresh() })];
+  const [box, misses] = [h("div"), h("input", { type: "checkbox", change: refresh })];
   let limit = PAGE;
   function showAll() {
     limit = KEPT;
@@ -30,7 +30,9 @@ export function requests() {
       requests.length === PAGE && limit === PAGE && button("Show older requests", showAll),
     ];
   }
-  const refresh = () => load(box, build);
+  function refresh() {
+    load(box, build);
+  }
   refresh();
   const filter = h("label", { class: "check" }, misses, "Only misses");
   const header = h(

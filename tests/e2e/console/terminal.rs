@@ -24,7 +24,7 @@ fn chat_goes_on_after_a_restart_and_the_start_says_what_it_found() {
     let mut server = launch.set("--api-key", "api").set("--admin-api-key", "admin").start();
     let console = format!("console: {}/\n", server.url);
     for row in
-        ["model: ", "context: 8,192 tokens", "memory: ", "store: ", "found: nothing", &console]
+        ["model: ", "context: 8,192 tokens", "memory: ", "store: ", "found: 0 conversations", &console]
     {
         assert!(server.log().contains(row), "{row}");
     }
