@@ -22,7 +22,7 @@ for (let index = 2; index < CONVERSATIONS; index++) {
 }
 for (let turn = 0; turn < TURNS; turn++) {
   const history = turn > 0 ? "append" : "full";
-  await server.say(" and", { conversation_id: "long", history, max_tokens: 1, ignore_eos: true });
+  await server.say(" a", { conversation_id: "long", history, max_tokens: 1, ignore_eos: true });
 }
 
 const browser = await launchBrowser();
@@ -34,7 +34,6 @@ const MESSAGES = ".messages:not([aria-busy]) article";
 /** Each step: its name, what the user does, and what is on the page once it is done.
  * @type {[string, () => Promise<unknown>, string][]} */
 const steps = [
-  ["Load the page, with the overview", () => page.goto(server.url), ".figure"],
   ["List the recent requests", () => open("requests"), ".requests"],
   ["List the conversations", () => open("conversations"), ".item"],
   [
@@ -51,24 +50,35 @@ const steps = [
   ["Choose the turn before", () => page.press("[role=tree]", "ArrowUp"), MESSAGES],
   ["Choose the first turn", () => page.press("[role=tree]", "Home"), MESSAGES],
 ];
-const times = steps.map(() => /** @type {number[]} */ ([]));
+const devtools = await page.context().newCDPSession(page);
+await devtools.send("Performance.enable", { timeDomain: "threadTicks" });
+
+/** The time, and the CPU time of the page's own thread, which a busy machine distorts less. */
+async function clocks() {
+  const { metrics } = await devtools.send("Performance.getMetrics");
+  return [performance.now(), 1000 * (metrics.find((it) => it.name === "TaskDuration")?.value ?? 0)];
+}
+
+const samples = steps.map(() => /** @type {number[][]} */ ([]));
 for (let round = 0; round < ROUNDS; round++) {
-  await page.goto("about:blank");
+  await page.goto(server.url);
+  await page.waitForSelector(".figure");
   for (const [index, [, act, done]] of steps.entries()) {
-    const began = performance.now();
+    const before = await clocks();
     await act();
     // Until the frame after the one that first has it, which has then been painted.
     await page.evaluate(async (selector) => {
-      while (!document.querySelector(selector)) await new Promise(requestAnimationFrame);
+      while (!document.querySelector(selector)) await new Promise((go) => setTimeout(go, 5));
       for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
     }, done);
-    times[index].push(performance.now() - began);
+    samples[index].push((await clocks()).map((it, clock) => it - before[clock]));
     await page.waitForTimeout(500);
   }
 }
-console.log("| Step | Median (ms) |\n|---|---|");
+console.log("| Step | Until painted (ms) | The page's CPU time (ms) |\n|---|---|---|");
 for (const [index, [name]] of steps.entries()) {
-  console.log(`| ${name} | ${times[index].sort((a, b) => a - b)[ROUNDS >> 1].toFixed(0)} |`);
+  const sorted = [0, 1].map((clock) => samples[index].map((it) => it[clock]).sort((a, b) => a - b));
+  console.log(`| ${name} | ${sorted.map((it) => it[ROUNDS >> 1].toFixed(0)).join(" | ")} |`);
 }
 await browser.close();
 await server.stop();

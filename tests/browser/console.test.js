@@ -100,7 +100,7 @@ story("a newcomer chats, branches, and goes on after a crash", [], async (it) =>
   await go("Requests");
   await sees("No request has finished lately");
 
-  await go("New chat");
+  await go("Chat");
   await page.getByLabel("System prompt").fill(RULES);
   await send("One", "turn 1");
   await send("Two", "turn 2");
@@ -121,9 +121,16 @@ story("a newcomer chats, branches, and goes on after a crash", [], async (it) =>
   const share = last.reused_tokens / (last.reused_tokens + last.computed_tokens);
   assert.ok(share > 0.8 && Math.abs(part.width / whole.width - share) < 0.01);
 
+  await page.route("**/chat/completions", () => {}, { times: 1 });
+  await send("Never mind");
+  await press("Stop");
+  await page.getByRole("button", { name: "Send" }).waitFor();
+  assert.equal(await page.getByLabel("Message", { exact: true }).inputValue(), "Never mind");
+
   await press("Save");
   await it.confirm("Save");
   await sees("saved", "[role=tree]");
+  await said();
   await server.stop();
   await sees("not answering", "#phase");
   await send("Still there?");
@@ -161,6 +168,15 @@ story("snapshots are forked, restored, exported, and deleted only after asking",
   await send("Aside");
   await sees("branch idea@", "[role=tree]");
   assert.deepEqual(await said(), ["One", REPLY, "Aside", REPLY]);
+
+  // Another client advances the branch, and the stale page must not take it back.
+  await server.say("Theirs", { conversation_id: "plan", branch_name: "idea", ...APPEND });
+  await send("Mine");
+  await sees("but the branch is", ".composer");
+  await press("Save");
+  await confirm("Save");
+  await sees("has no", "dialog");
+  await confirm("Cancel");
 
   await node("turn 2").click();
   await press("Fork");
@@ -324,7 +340,7 @@ story("a key is asked for, and one tenant sees nothing of another", KEYS, async 
   await press("Forget key");
   await enterKey("admin-key");
   await sees("0 conversations");
-  await go("New chat");
+  await go("Chat");
   await send("Hello");
   await sees("This needs the API key");
   await enterKey("api-key");

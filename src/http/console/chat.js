@@ -45,6 +45,8 @@ export function composer(messages, changed) {
     try {
       const place = await target();
       const state = await stream(place, content, reply, running.signal);
+      // The next message may come before the tree has been drawn again.
+      if (state) target = async () => ({ ...place, state_id: state });
       changed(state ? "" : "The store could not record this turn.", place.conversation_id, state);
     } catch (error) {
       // The turn was not recorded, so the message goes back to be sent again.
@@ -69,6 +71,7 @@ export function composer(messages, changed) {
     /** @type {import("./api.js").Body<"/v1/chat/completions">} */
     const request = {
       ...place,
+      if_state: place.branch_name && place.state_id,
       history: place.state_id ? "append" : "full",
       messages: [{ role: "user", content }],
       max_tokens: MAX_TOKENS,

@@ -116,6 +116,8 @@ function save(id, node, changed) {
   const text = "A saved snapshot stays until you delete it. Retention removes the others in time.";
   const fields = [h("label", {}, "Label (optional)", label)];
   ask({ title: `Save ${node.title}`, text, verb: "Save", fields }, async () => {
+    // A save replaces what its name has, so this first makes sure that the name has not moved.
+    await call("/get_messages", { ...select(id, node), last: 0 });
     const saved = await call("/save_snapshot", { ...select(id, node), snapshot_id: label.value });
     changed(`Saved ${titleOf(saved)}.`, id, titleOf(saved));
   });

@@ -87,7 +87,10 @@ export function detail(box, source, id, at, refreshList) {
       chat.follow(undefined);
     } else {
       transcript(messages, (last) => source.said(id, node, last), requestsBehind(node, madeBy));
-      chat.follow(() => source.place(id, node), title);
+      // Finding a session's place saves it, which a retry must not do again.
+      /** @type {import("./browser.js").Place | undefined} */
+      let place;
+      chat.follow(async () => (place ??= await source.place(id, node)), title);
     }
   }
 

@@ -100,7 +100,7 @@ function keyForm({ keyKind, message }, retry) {
     "form",
     { class: "card key", submit },
     h("h2", {}, isAdmin ? "This server needs a key" : "This needs the API key"),
-    h("p", {}, wanted, " It is kept in this tab alone."),
+    h("p", {}, wanted, " The key is kept in this tab alone."),
     isAdmin && keys.get(keyKind) && h("p", { class: "failure", role: "alert" }, message),
     h("label", {}, "Key", input),
     h("button", { class: "primary" }, "Use key"),

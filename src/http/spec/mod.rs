@@ -23,7 +23,7 @@ const DESCRIPTION: &str = "A language-model server that saves, restores and bran
     launched with, and with none every route is open. Each reply has an `X-Request-Id` header, yours if you sent one. \
     A wrong method gets 405 (`invalid_request`), and headers past their limit a 431 without a body.";
 
-/// What a server replied to each route's example, with long lists cut short. A test compares their
+/// A reply to each route's example, with long lists cut short and made-up timings. A test compares their
 /// fields with today's. A key is a path, or "method path" where the methods differ.
 const REPLIES: &str = include_str!("replies.json");
 
