@@ -3,7 +3,8 @@
 import { fileURLToPath } from "node:url";
 import { launchBrowser, Server } from "../tests/browser/support.js";
 
-const server = await new Server().start();
+// With one thread, the replies do not depend on how many cores the machine has.
+const server = await new Server("--threads", "1").start();
 
 /** @param {string} conversation_id @param {string} content */
 function start(conversation_id, content) {
