@@ -71,6 +71,8 @@ fn text_stays_out_of_logs_and_metrics_and_leaves_with_either_side() {
         server.chat(dated("Friday", json!({"conversation_id": "sent"})));
         let shown = || server.get("/recent_requests").text();
         assert!(shown().contains("Monday") && shown().contains("Friday"));
+        let own = recent(&server, json!({"conversation_id": deleted}))["requests"].take();
+        assert_eq!((&own[0]["conversation_id"], &own[1]), (&json!(deleted), &json!(null)));
 
         server.post("/delete_conversation", json!({"conversation_id": deleted})).ok();
 

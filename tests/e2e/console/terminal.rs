@@ -23,9 +23,14 @@ fn chat_goes_on_after_a_restart_and_the_start_says_what_it_found() {
     let launch = parrot(json!({"reply": "Hello\u{1b}[2J\nthere<|im_end|>"}));
     let mut server = launch.set("--api-key", "api").set("--admin-api-key", "admin").start();
     let console = format!("console: {}/\n", server.url);
-    for row in
-        ["model: ", "context: 8,192 tokens", "memory: ", "store: ", "found: 0 conversations", &console]
-    {
+    for row in [
+        "model: ",
+        "context: 8,192 tokens",
+        "memory: ",
+        "store: ",
+        "found: 0 conversations",
+        &console,
+    ] {
         assert!(server.log().contains(row), "{row}");
     }
     let chat = ["chat", "trip", "--api-key", "api", "--admin-api-key", "admin"];

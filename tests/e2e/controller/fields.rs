@@ -14,11 +14,18 @@ const THEIRS: &str = "messages tools tool_choice parallel_tool_calls chat_templa
     system stop_sequences thinking output_config output_format continue_final_message \
     add_generation_prompt";
 /// They change no conversation. A count takes a response's whole body, and reads what makes its prompt.
-const ELSEWHERE: [&str; 6] =
-    ["_tokens", "_session", "okenize", "_generation", "_occupation", "/abort_request"];
+const ELSEWHERE: [&str; 7] = [
+    "_tokens",
+    "_session",
+    "okenize",
+    "_generation",
+    "_occupation",
+    "/abort_request",
+    "/recent_requests",
+];
 /// What differs between two runs of the same request.
 const VOLATILE: &str = "id created created_at updated_at timestamp restore_time_ms expires_at tier \
-    source written_bytes ram disk resident pending_bytes";
+    source written_bytes ram disk resident pending_bytes timings";
 
 /// What both runs send, and the value that only one of them adds.
 fn row(field: &str, path: &str, first: &Value) -> Option<(Value, Value)> {

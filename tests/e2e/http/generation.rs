@@ -102,7 +102,7 @@ fn completions_and_generate_agree_with_each_other_and_with_their_streams() {
     );
 
     let chunks: Vec<_> = server.stream("/generate", sglang).collect();
-    assert_eq!(chunks.last().unwrap(), &whole);
+    assert_eq!(with(chunks.last().unwrap(), json!({"timings": whole["timings"]})), whole);
     assert_eq!(list(&chunks[7]["output_ids"]), &list(&whole["output_ids"])[..8]);
     assert!(whole["text"].as_str().unwrap().starts_with(chunks[7]["text"].as_str().unwrap()));
 }
