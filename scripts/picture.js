@@ -47,7 +47,9 @@ const page = await browser.newPage({
   viewport: { width: 1200, height: 700 },
   deviceScaleFactor: 1.5,
 });
-await page.goto(`${server.url}/#conversations?id=lisbon`, { waitUntil: "networkidle" });
+await page.goto(`${server.url}/#conversations?id=lisbon`);
+await page.waitForSelector("article");
+await page.waitForSelector("[role=treeitem]:last-child .excerpt bdi");
 await page.screenshot({ path: fileURLToPath(new URL("../docs/console.png", import.meta.url)) });
 await browser.close();
 await server.stop();
