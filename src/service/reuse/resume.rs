@@ -2,6 +2,7 @@
 //! piece is checked before it is copied, and the worker is told only once all are there.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -47,6 +48,8 @@ pub struct Resumption {
     pub start: Start,
     /// The state that the job starts from, and its tier. Absent for a cold start.
     pub from: Option<(Candidate, Tier)>,
+    /// The state that leaves least to compute, even if none of it is usable.
+    pub closest: Option<Arc<State>>,
     pub diverged_at: Option<u32>,
     pub miss: Option<MissReason>,
     /// Why the best candidate could not be read.
@@ -133,6 +136,7 @@ impl Resumer<'_> {
             former: lease.resident.clone(),
             lease,
             from: None,
+            closest: best.map(|best| best.state.clone()),
             diverged_at: best.and_then(|best| best.fit.diverged_at),
             miss: found.passed_over.or(miss),
             failure: None,
