@@ -57,13 +57,14 @@ impl Needs<'_> {
             let steps = (1..=trained.div_ceil(STEP)).map(|step| trained.min(step * STEP));
             steps.take_while(|&length| holds(length)).last().unwrap_or(STEP)
         };
+        let usual = longest(&|it| self.fits(it)).min(USUAL);
         let (length, limit) = match (self.config.context_length, self.config.memory_bytes) {
             (Some(length), _) => return (length, "--context-length says so".to_owned()),
             (None, Some(memory)) if self.config.gpu_layers == 0 => (
-                longest(&|it| self.leaves_room(it)).max(longest(&|it| self.fits(it)).min(USUAL)),
+                longest(&|it| self.leaves_room(it)).max(usual),
                 format!("the RAM tier leaves {} MiB of memory", memory >> 20),
             ),
-            _ => (USUAL, "the memory that holds the slots is not known".to_owned()),
+            _ => (usual, "the memory that holds the slots is not known".to_owned()),
         };
         if trained <= length {
             return (trained, "the length that the model was trained for".to_owned());
@@ -103,6 +104,7 @@ fn the_trained_length_is_cut_to_what_memory_holds() {
         let config = EngineConfig {
             context_length,
             memory_bytes: Some(gib << 30),
+            gpu_layers: 0,
             ..crate::protocol::fuzz::engine()
         };
         let footprint = Footprint { span_token: 128 << 10, ..Footprint::default() };
