@@ -68,7 +68,12 @@ for (let round = 0; round < ROUNDS; round++) {
     await act();
     // Until the frame after the one that first has it, which has then been painted.
     await page.evaluate(async (selector) => {
-      while (!document.querySelector(selector)) await new Promise((go) => setTimeout(go, 5));
+      const changes = { subtree: true, childList: true, attributes: true };
+      while (!document.querySelector(selector)) {
+        await new Promise((go) => {
+          new MutationObserver((_, it) => go(it.disconnect())).observe(document, changes);
+        });
+      }
       for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
     }, done);
     samples[index].push((await clocks()).map((it, clock) => it - before[clock]));

@@ -29,11 +29,17 @@ import { address, button, failure, h, load, note } from "./dom.js";
 export function browser(source) {
   const [list, chosen] = [h("div", { class: "scroll" }), h("section", { class: "detail" })];
   const words = { placeholder: "Name starts with", "aria-label": "Name starts with" };
-  const filter = h("input", { type: "search", maxlength: "255", ...words, input: () => refresh() });
+  const filter = h("input", { type: "search", maxlength: "255", ...words, input: typed });
   const heading = h("h1", {}, source.title);
   const aside = h("aside", {}, h("header", {}, heading, source.hasFilter && filter), list);
   const element = h("div", { class: "browser" }, aside, chosen);
-  let id = "";
+  let [id, typing] = ["", 0];
+
+  /** A filter makes the server read every name, so it waits for a pause. */
+  function typed() {
+    clearTimeout(typing);
+    typing = window.setTimeout(refresh, 150);
+  }
 
   /** @param {string} [cursor] @returns {Promise<HTMLElement[]>} */
   async function page(cursor) {

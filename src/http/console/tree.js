@@ -30,6 +30,8 @@ import { count } from "./figures.js";
 const COLUMN = 16;
 /** A row's height, as in the style sheet. */
 const HEIGHT = 48;
+/** Rows that are drawn beyond each edge, so that scrolling shows no gap. */
+const SPARE_ROWS = 4;
 
 /** Each node gets exactly one row. @param {TreeNode[]} nodes */
 function layOut(nodes) {
@@ -126,25 +128,56 @@ function drawRow(row, index) {
  */
 export function tree(nodes, readEnd, onChoice) {
   const rows = layOut(nodes);
-  const items = rows.map(drawRow);
   const attributes = { role: "tree", "aria-label": "Turns, branches and forks", tabindex: "0" };
-  const element = h("div", { ...attributes, click, keydown }, items);
-  let chosen = -1;
+  const element = h("div", { ...attributes, keydown, scroll: draw });
+  element.style.setProperty("--height", `${rows.length * HEIGHT}px`);
+  new ResizeObserver(draw).observe(element);
+  /** @type {Map<number, HTMLElement>} */
+  let items = new Map();
+  let [chosen, excerpts] = [-1, Promise.resolve()];
 
-  /** @param {number} index @param {ScrollLogicalPosition} block */
-  function chooseRow(index, block = "nearest") {
-    if (index === chosen || !items[index]) return;
-    items[chosen]?.removeAttribute("aria-selected");
-    chosen = index;
-    items[index].ariaSelected = "true";
-    items[index].scrollIntoView({ block });
-    element.setAttribute("aria-activedescendant", items[index].id);
-    onChoice(rows[index].node);
+  /** Only the rows in sight are on the page, and the chosen one. */
+  function draw() {
+    const first = Math.floor(element.scrollTop / HEIGHT) - SPARE_ROWS;
+    const length = Math.ceil(element.clientHeight / HEIGHT) + 2 * SPARE_ROWS;
+    const wanted = [...Array.from({ length }, (_, at) => first + at), chosen].filter(
+      (it) => rows[it],
+    );
+    const before = items;
+    items = new Map();
+    for (const index of new Set(wanted.sort((a, b) => a - b))) {
+      const item = before.get(index) ?? newItem(index);
+      item.ariaSelected = index === chosen ? "true" : null;
+      items.set(index, item);
+    }
+    if (`${[...items.keys()]}` !== `${[...before.keys()]}`)
+      element.replaceChildren(...items.values());
   }
 
-  /** @param {{target: Node}} event */
-  function click({ target }) {
-    chooseRow(items.findIndex((it) => it.contains(target)));
+  /** An excerpt costs a request, so they come one at a time, and not for a row that has left.
+   * @param {number} index */
+  function newItem(index) {
+    const [item, { node }] = [drawRow(rows[index], index), rows[index]];
+    item.style.top = `${index * HEIGHT}px`;
+    item.addEventListener("click", () => chooseRow(index));
+    excerpts = excerpts.then(async () => {
+      if (!item.isConnected || node.fork) return;
+      const { messages, text } = (await readEnd(node).catch(() => undefined)) ?? {};
+      const said = messages?.find((it) => it.role !== "system")?.content ?? text?.slice(-80);
+      item.lastChild?.appendChild(h("bdi", {}, said?.slice(0, 200)));
+    });
+    return item;
+  }
+
+  /** @param {number} index */
+  function chooseRow(index) {
+    if (index === chosen) return;
+    chosen = index;
+    onChoice(rows[index].node);
+    const lowest = (index + 1) * HEIGHT - element.clientHeight;
+    element.scrollTop = Math.min(Math.max(element.scrollTop, lowest), index * HEIGHT);
+    draw();
+    element.setAttribute("aria-activedescendant", `node-${index}`);
   }
 
   /** @param {KeyboardEvent} event */
@@ -166,34 +199,5 @@ export function tree(nodes, readEnd, onChoice) {
     chooseRow(found.find((it) => it >= 0) ?? 0);
   }
 
-  showExcerpts(items, (index) => (rows[index].node.fork ? undefined : readEnd(rows[index].node)));
   return { element, choose };
-}
-
-/**
- * Each excerpt costs a request, so only rows in sight get one, and one at a time.
- * @param {HTMLElement[]} items
- * @param {(index: number) => Promise<import("./browser.js").Said> | undefined} read
- */
-function showExcerpts(items, read) {
-  const [inSight, indices] = [new Set(), new Map(items.map((it, index) => [it, index]))];
-  let queue = Promise.resolve();
-  /** @param {HTMLElement} item */
-  async function show(item) {
-    if (!inSight.delete(item) || !item.isConnected) return;
-    observer.unobserve(item);
-    const said = await read(indices.get(item) ?? 0)?.catch(() => undefined);
-    const text =
-      said?.messages?.find((it) => it.role !== "system")?.content ?? said?.text?.slice(-80);
-    item.lastChild?.appendChild(h("bdi", {}, text?.slice(0, 200)));
-  }
-  const observer = new IntersectionObserver((entries) => {
-    for (const { target, isIntersecting } of entries) {
-      if (isIntersecting) {
-        inSight.add(target);
-        queue = queue.then(() => show(/** @type {HTMLElement} */ (target)));
-      } else inSight.delete(target);
-    }
-  });
-  for (const item of items) observer.observe(item);
 }
