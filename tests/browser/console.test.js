@@ -191,7 +191,7 @@ story("snapshots are forked, restored, exported, and deleted only after asking",
   await node("copy").waitFor();
   assert.deepEqual(
     (await rows()).map((row) => row.replace(/@.*/, "@")),
-    ["turn 1", " branch idea@", " branch idea", "turn 2", " copy", "turn 3"],
+    ["turn 1", " branch idea", " branch idea@", "turn 2", " copy", "turn 3"],
   );
 
   await node("turn 2").click();
