@@ -92,8 +92,9 @@ class Client:
     def streamed(self, body: Json) -> tuple[Reply, Json]:
         with self.server.request(CHAT, body | {"stream": True}) as response:
             chunks = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
-        if chunks[-1].get("error", {}).get("code") == "unavailable":
-            raise Refused("a stream", 503, b"")
+        if error := chunks[-1].get("error"):
+            status = {"unavailable": 503, "storage_full": 507}.get(error["code"], 500)
+            raise Refused("a stream", status, json.dumps(error).encode())
         parts = (choice.get("logprobs") for chunk in chunks for choice in chunk["choices"])
         return [token for part in parts if part for token in part["content"]], chunks[-1]
 
@@ -121,7 +122,14 @@ class Client:
         if conversation.head:
             self.count_reuse(last["reuse"], messages[-1], conversation.since)
         conversation.since = began
-        conversation.messages, conversation.head = self.answered(messages, reply), last["state_id"]
+        conversation.messages = self.answered(messages, reply)
+        conversation.head = self.recorded(last, began)
+
+    def recorded(self, reply: Json, began: float) -> str | None:
+        """A turn that brings its whole history is answered even when it cannot be recorded."""
+        if not reply.get("state_id") and not self.disk.was_full_since(began):
+            raise Failure(f"a turn was not recorded: {reply}")
+        return reply.get("state_id")
 
     def count_reuse(self, reuse: Json, question: Json, since: float) -> None:
         """A character is a token, and the template adds fewer than 32."""
@@ -175,7 +183,10 @@ class Client:
         answer = self.call("/restore_snapshot", conversation, **request)
         expect("what a restore reused", answer["reuse"]["reused_tokens"], record["token_count"] - 1)
         history = self.answered([*save.messages, question], answer["logprobs"]["content"])
-        conversation.messages, conversation.head = history, answer["state_id"]
+        # On a full disk the reply may name the old head, which stayed.
+        is_unsure = self.disk.was_full_since(conversation.since)
+        conversation.messages = history
+        conversation.head = None if is_unsure else answer["state_id"]
         self.tally["saves checked"] += 1
 
     def fork(self, conversation: Conversation) -> None:
