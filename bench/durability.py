@@ -1,14 +1,13 @@
 """What keeping every turn costs. Each result is a ratio or a difference within its own run."""
 
 import itertools
-import json
-import os
 import statistics
 from dataclasses import replace
 from functools import partial
 
 from . import crowds
 from .lab import Lab, Samples, interleave, rest, timed
+from .passes import Passes
 from .process import Failure, Json, expect
 from .servers import Conversation, Ours
 from .turns import NEW_TOKENS, ONE_SLOT, Arena
@@ -57,9 +56,8 @@ def long_conversation(lab: Lab, turns: int, rounds: int) -> Samples:
     """An append's time outside forward passes, early and late, and the index's bytes on the way."""
     # With the whole vocabulary, a short message and its template come to sixteen tokens.
     model = lab.tiny_hybrid(vocabulary=49_152)
-    server, trace = replace(lab, threads=1).ours(model), lab.scratch / "trace"
-    publisher = {"DYN_FPM_OUTPUT_PATH": str(trace), "DYN_FORWARDPASS_METRIC_PORT": "0"}
-    server.environment = os.environ | publisher
+    server = replace(lab, threads=1).ours(model)
+    passes = Passes(server, lab.scratch / "trace")
     flags = ["--context-length", str(2 * APPEND_TOKENS * turns), "--max-running-requests", "2"]
     lengths = {"early": 0, "late": 0}
 
@@ -87,19 +85,15 @@ def long_conversation(lab: Lab, turns: int, rounds: int) -> Samples:
     server.start(*flags, "--fpm-trace")
     while lengths["early"] < 20 - rounds // 2 - 2:
         append("early")
-    with next(trace.iterdir()).open() as passes:
 
-        def trial(name: str) -> float:
-            rest()
-            passes.read()
-            seconds = timed(append, name)
-            rest()
-            in_model = sum(float(json.loads(line)["wall_time"]) for line in passes)
-            if not in_model:
-                raise Failure("the trace has no forward pass of this append")
-            return seconds - in_model
+    def trial(name: str) -> float:
+        rest()
+        passes.new_lines()
+        seconds = timed(append, name)
+        rest()
+        return seconds - passes.seconds()
 
-        samples |= interleave({name: partial(trial, name) for name in lengths}, rounds)
+    samples |= interleave({name: partial(trial, name) for name in lengths}, rounds)
     late, early = (statistics.median(samples[name]) for name in ("late", "early"))
     return samples | {"ratio": [late / early]}
 

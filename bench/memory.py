@@ -1,19 +1,18 @@
 """How the cache's memory follows use, and what keeping a turn costs as a conversation grows."""
 
-import json
-import os
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from .growth import MIB
 from .lab import Lab, Samples, interleave, rest, timed
-from .process import Failure, counter, expect
+from .passes import Passes
+from .process import counter, expect
 from .servers import Ours
 from .turns import NEW_TOKENS
 
-MIB = 1 << 20
 LONG_CONTEXT = ("--context-length", "16384")
 
 
@@ -42,29 +41,22 @@ def footprint(lab: Lab, model: Path, tokens: int) -> Samples:
 
 def keeping(lab: Lab, model: Path, lengths: tuple[int, int], rounds: int) -> Samples:
     """An append's time outside forward passes, in a short and in a long conversation."""
-    server, trace = lab.ours(model), lab.scratch / "trace"
-    publisher = {"DYN_FPM_OUTPUT_PATH": str(trace), "DYN_FORWARDPASS_METRIC_PORT": "0"}
-    server.environment = os.environ | publisher
+    server = lab.ours(model)
+    passes = Passes(server, lab.scratch / "trace")
     server.start("--context-length", str(lengths[1] + 1000), "--fpm-trace")
-    talks = {str(length): length for length in lengths}
-    for name, length in talks.items():
+    talks = [str(length) for length in lengths]
+    for name, length in zip(talks, lengths, strict=True):
         server.complete(name, lab.tokens(length), length, 1, 0)
         server.save(name, 0)
-    with next(trace.iterdir()).open() as passes:
 
-        def trial(name: str) -> float:
-            request = server.request_for(name, lab.tokens(NEW_TOKENS - 1), 1) | {
-                "history": "append"
-            }
-            passes.read()
-            seconds = timed(lambda: server.check(server.call("/generate", request), NEW_TOKENS, 1))
-            rest()
-            in_model = sum(float(json.loads(line)["wall_time"]) for line in passes)
-            if not in_model:
-                raise Failure("the trace has no forward pass of this turn")
-            return seconds - in_model
+    def trial(name: str) -> float:
+        request = server.request_for(name, lab.tokens(NEW_TOKENS - 1), 1) | {"history": "append"}
+        passes.new_lines()
+        seconds = timed(lambda: server.check(server.call("/generate", request), NEW_TOKENS, 1))
+        rest()
+        return seconds - passes.seconds()
 
-        samples = interleave({name: partial(trial, name) for name in talks}, rounds)
+    samples = interleave({name: partial(trial, name) for name in talks}, rounds)
     short, long = map(statistics.median, samples.values())
     return samples | {"ratio": [long / short]}
 
