@@ -1,5 +1,5 @@
-//! Compiles the bridge to llama.cpp's chat formats. Also leaves the attention kernel off in an
-//! unoptimised build, where it is far slower than the engine's own.
+//! Compiles the bridge to llama.cpp's chat formats. Also leaves our kernels off in an
+//! unoptimised build, where they are far slower than the engine's own.
 
 use std::path::PathBuf;
 

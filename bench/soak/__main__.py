@@ -18,7 +18,7 @@ from . import kills
 from .client import Client, total
 from .faults import Disk, Faults
 from .levels import SPARED, STRETCHES, Levels
-from .oracle import TOLERANCE, Oracle
+from .oracle import Oracle
 
 CLIENTS, ACTIONS_A_SECOND, SECONDS_BETWEEN_FAULTS = 6, 2, 5
 # More clients than slots, and budgets so small that every tier is used and evicted from.
@@ -94,15 +94,16 @@ def soak(lab: Lab, minutes: float) -> None:
     server.log = lab.scratch / "server.log"
     server.start(*FLAGS)
     oracle.server.start("--no-enable-snapshot-persistence")
+    expect("what varies with the batch", server.call("/server_info")["batch_variance_cause"], None)
     clients = [Client(number, server, oracle, disk) for number in range(CLIENTS)]
     faults, levels = Faults(server, disk), Levels(server, disk)
 
     run(clients, faults, levels, minutes * 60)
     crash_and_check(server, clients)
 
-    caught = sum(gap > TOLERANCE for gap in oracle.controls)
+    caught = sum(oracle.controls)
     print(f"Faults: {listed(faults.tally)}\nTraffic: {listed(total(clients))}")
-    print(f"Answers: {oracle.checked:,}, off by at most {oracle.widest:.5f} of {TOLERANCE}")
+    print(f"Answers: {oracle.checked:,}, all equal to the oracle's")
     print(f"Controls: {caught} of {len(oracle.controls)} caught\n\n{levels.table(minutes)}")
     if caught < 0.9 * len(oracle.controls):
         raise Failure("the oracle cannot tell one conversation from another")

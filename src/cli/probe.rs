@@ -131,8 +131,8 @@ impl Probe {
         let restored = self.client.call(Admin("/restore_snapshot"), &request)?;
         ensure!(
             restored["output_ids"] == live["output_ids"],
-            "the snapshot continues with {} and the live conversation with {}; other traffic can \
-             shift the rounding, so repeat this on an idle server before blaming the store",
+            "the snapshot continues with {} and the live conversation with {}; unless \
+             /server_info says batch_invariant, other traffic can cause this",
             cell(&restored["output_ids"]),
             cell(&live["output_ids"]),
         );

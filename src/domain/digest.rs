@@ -52,7 +52,7 @@ digest!(
     Digest, 32, "a digest"
 );
 digest!(
-    /// The hash of a piece's bytes. The same tokens computed in another batch shape differ.
+    /// The hash of a piece's bytes. The same tokens computed in another batch shape may differ.
     PieceId, 32, "a piece id"
 );
 digest!(

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, ensure};
 use llama_cpp_sys_2 as ffi;
 
+use super::kernels::Kernels;
 use super::{Model, log};
 use crate::config::{CacheType, EngineConfig};
 use crate::domain::Token;
@@ -25,8 +26,7 @@ pub fn slot_cells(context_length: u32) -> u32 {
 pub struct Context {
     raw: NonNull<ffi::llama_context>,
     model: Arc<Model>,
-    #[cfg(target_arch = "x86_64")]
-    _attention: super::attention::Attention,
+    kernels: Kernels,
 }
 
 /// One slot's share of a pass.
@@ -78,22 +78,21 @@ impl Context {
         params.swa_full = true;
         params.abort_callback = Some(report_progress);
         params.abort_callback_data = ptr::from_ref(on_progress).cast_mut().cast();
-        #[cfg(target_arch = "x86_64")]
-        let _attention = super::attention::Attention::install(&mut params);
+        let kernels = Kernels::install(&mut params);
         // SAFETY: the model is live, and this context keeps it so.
         let raw = unsafe { ffi::llama_init_from_model(model.raw.as_ptr(), params) };
         let raw = NonNull::new(raw).with_context(log::complaints).with_context(failure)?;
-        let context = Self {
-            raw,
-            model,
-            #[cfg(target_arch = "x86_64")]
-            _attention,
-        };
+        let context = Self { raw, model, kernels };
         ensure!(
             !context.memory().is_null(),
             "this model keeps no state; use a decoder-only language model"
         );
         Ok(context)
+    }
+
+    /// What lets the batch change a token's bits. It is known after the first pass.
+    pub fn batch_variance(&self) -> Option<String> {
+        self.kernels.declined().map(String::from)
     }
 
     fn memory(&self) -> ffi::llama_memory_t {

@@ -2,12 +2,12 @@
 
 #![allow(unsafe_code)]
 
-#[cfg(target_arch = "x86_64")]
-mod attention;
 mod context;
 mod cpu;
 mod formats;
 mod grammar;
+#[cfg_attr(not(target_arch = "x86_64"), path = "kernels/absent.rs")]
+mod kernels;
 mod log;
 mod model;
 mod pattern;

@@ -50,6 +50,7 @@ fn ready() -> Ready {
         chat_template: Some("{{ messages }}".into()),
         chat_traits: ChatTraits { format: Some(Default::default()), ..ChatTraits::default() },
         cpu_features: vec!["AVX2".into()],
+        batch_variance: None,
     }
 }
 

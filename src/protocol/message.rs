@@ -38,6 +38,8 @@ pub struct Ready {
     pub chat_template: Option<String>,
     pub chat_traits: ChatTraits,
     pub cpu_features: Vec<String>,
+    /// What lets the batch change a token's bits, if anything does.
+    pub batch_variance: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -85,13 +85,26 @@ pub fn start(
         chat_template,
         chat_traits,
         cpu_features,
+        batch_variance: context.batch_variance(),
     };
+    state_exactness(ready.batch_variance.as_deref());
     *shared.lock() = Some(model);
     let context = Some(context);
     Ok((
         Runtime { launch, vocabulary, context_length, model: shared, context, layout, lanes, room },
         ready,
     ))
+}
+
+fn state_exactness(batch_variance: Option<&str>) {
+    match batch_variance {
+        None => tracing::info!(
+            "batch-invariant: the same tokens give the same bits, whatever is stored or running"
+        ),
+        Some(cause) => tracing::info!(
+            "not batch-invariant, because of {cause}: only the same state and new tokens, run alone, give the same bits"
+        ),
+    }
 }
 
 /// Learns what a token takes from one small slot.

@@ -41,6 +41,14 @@ pub unsafe fn read<T>(from: *const impl Sized) -> T {
     unsafe { from.cast::<T>().read_unaligned() }
 }
 
+/// # Safety
+/// The bytes are writable, and any value is valid there.
+#[inline(always)]
+pub unsafe fn write<T>(to: *mut impl Sized, value: T) {
+    // SAFETY: the caller's promise.
+    unsafe { to.cast::<T>().write_unaligned(value) }
+}
+
 /// Asks for the cache line at any address, even one that is not mapped.
 #[inline(always)]
 pub fn prefetch(line: *const u8) {
@@ -58,25 +66,35 @@ macro_rules! operations {
             const WIDE: bool = Self::LANES == 16;
             type Floats: Copy;
             type Ints: Copy;
-            /// As many 16-bit numbers.
+            /// As many 16-bit numbers, and as many 8-bit ones.
             type Shorts: Copy;
+            type Bytes: Copy;
+
+            /// # Safety
+            /// This CPU has the instructions.
+            unsafe fn assume() -> Self;
 
             /// Runs `kernel` in a function of its own, which may use the instructions.
             fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;
 
             $($(#[$doc])* fn $name(self, $($arg: $kind),*) -> $out;)*
         }
-        operations!(Avx2, "avx2,fma,f16c", __m256, __m256i, __m128i,
+        operations!(Avx2, "avx2,fma,f16c", __m256, __m256i, __m128i, i64,
             $($name($($arg: $kind),*) -> $out = $avx2;)*);
         operations!(Avx512, "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni",
-            __m512, __m512i, __m256i, $($name($($arg: $kind),*) -> $out = $avx512;)*);
+            __m512, __m512i, __m256i, __m128i, $($name($($arg: $kind),*) -> $out = $avx512;)*);
     };
-    ($set:ident, $features:literal, $floats:ty, $ints:ty, $shorts:ty,
+    ($set:ident, $features:literal, $floats:ty, $ints:ty, $shorts:ty, $bytes:ty,
         $($name:ident($($arg:ident: $kind:ty),*) -> $out:ty = $body:expr;)*) => {
         impl Simd for $set {
             type Floats = $floats;
             type Ints = $ints;
             type Shorts = $shorts;
+            type Bytes = $bytes;
+
+            unsafe fn assume() -> Self {
+                Self(())
+            }
 
             #[inline(always)]
             fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -106,9 +124,12 @@ operations! {
     mul(a: Self::Floats, b: Self::Floats) -> Self::Floats = _mm256_mul_ps(a, b), _mm512_mul_ps(a, b);
     div(a: Self::Floats, b: Self::Floats) -> Self::Floats = _mm256_div_ps(a, b), _mm512_div_ps(a, b);
     max(a: Self::Floats, b: Self::Floats) -> Self::Floats = _mm256_max_ps(a, b), _mm512_max_ps(a, b);
+    /// `b` if either is NaN.
+    min(a: Self::Floats, b: Self::Floats) -> Self::Floats = _mm256_min_ps(a, b), _mm512_min_ps(a, b);
     /// `a * b + c`, rounded once.
     fma(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats =
         _mm256_fmadd_ps(a, b, c), _mm512_fmadd_ps(a, b, c);
+    first(a: Self::Floats) -> f32 = _mm256_cvtss_f32(a), _mm512_cvtss_f32(a);
     /// `value`, but zero where `a < bound`.
     zero_below(a: Self::Floats, bound: Self::Floats, value: Self::Floats) -> Self::Floats =
         _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a, bound), value),
@@ -142,6 +163,9 @@ operations! {
     widen_bf16(a: Self::Shorts) -> Self::Floats =
         _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(a))),
         _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(a)));
+    to_f16(a: Self::Floats) -> Self::Shorts =
+        _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a);
+    widen_i8(a: Self::Bytes) -> Self::Ints = _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(a)), _mm512_cvtepi8_epi32(a);
     /// The low 16 bits of each lane.
     narrow(a: Self::Ints) -> Self::Shorts = {
         let a = _mm256_and_si256(a, _mm256_set1_epi32(0xffff));

@@ -99,6 +99,10 @@ pub struct ServerInfo {
     worker_pid: Option<u32>,
     /// The vector instructions in use.
     cpu_features: Vec<String>,
+    /// The same tokens give the same bits, whatever is stored and whatever else is running.
+    batch_invariant: bool,
+    /// Why they may not. Null if `batch_invariant` is true.
+    batch_variance_cause: Option<String>,
     /// As the worker reports it.
     worker_memory_saver: bool,
     /// As the worker reports it.
@@ -127,6 +131,8 @@ pub async fn server_info(State(app): State<App>) -> Json<ServerInfo> {
         restored: status.restored,
         worker_pid: status.worker.pid,
         cpu_features: status.worker.cpu_features,
+        batch_invariant: status.worker.batch_variance.is_none(),
+        batch_variance_cause: status.worker.batch_variance,
         worker_memory_saver: status.worker.memory_saver,
         worker_forward_pass_metrics: status.worker.forward_pass_metrics,
         max_model_len: status.worker.context_length,

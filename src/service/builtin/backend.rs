@@ -33,6 +33,7 @@ pub struct Builtin {
     pub launch: Launch,
     pub last_token: watch::Sender<Option<Instant>>,
     file: ModelFile,
+    batch_variance: Option<String>,
     watchdog: Duration,
     on_pass: PassObserver,
     /// The present process, and the vector instructions that it reported.
@@ -52,6 +53,7 @@ impl Builtin {
         let Spawned { link, ready, lanes } = spawn(&launch, config.watchdog, &on_pass).await?;
         Ok(Self {
             worker: RwLock::new((Worker::new(link, lanes), ready.cpu_features.clone())),
+            batch_variance: ready.batch_variance.clone(),
             model: Arc::new(ModelInfo::new(config, file.clone(), ready)?),
             launch,
             last_token: watch::Sender::new(None),
@@ -98,6 +100,7 @@ impl Backend for Builtin {
             served_name: self.model.served_name.clone(),
             context_length: self.model.context_length,
             cpu_features,
+            batch_variance: self.batch_variance.clone(),
             memory_saver: self.launch.engine.memory_saver,
             forward_pass_metrics: self.launch.engine.forward_pass_metrics,
             capture_tags: &MemoryTag::ALL,

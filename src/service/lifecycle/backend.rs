@@ -42,6 +42,7 @@ pub struct WorkerFacts {
     pub served_name: String,
     pub context_length: u32,
     pub cpu_features: Vec<String>,
+    pub batch_variance: Option<String>,
     pub memory_saver: bool,
     pub forward_pass_metrics: bool,
     /// What to release before a pod's capture.

@@ -140,6 +140,7 @@ impl Backend for Sglang {
             served_name: process.model.id.clone(),
             context_length: process.model.max_model_len,
             cpu_features: Vec::new(),
+            batch_variance: Some("an SGLang worker".into()),
             memory_saver: process.report.enable_memory_saver,
             forward_pass_metrics: process.report.enable_forward_pass_metrics,
             // As in Dynamo, the weights go into the image, unless its memory service has them.

@@ -3,23 +3,26 @@
 //! A row's result is the merge, in order, of its own sums over each block. So it has the same bits
 //! whichever rows, threads and padding it was computed with.
 
-use std::array::from_fn;
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::vector::{self, Ahead, BAND, BLOCK, Halves};
+use crate::engine::kernels::simd::Simd;
 
 /// A tensor as rows, each found by its position, head and slot.
 #[derive(Clone, Copy)]
 pub struct Rows<'a, T> {
     pub data: &'a [T],
     pub width: usize,
+    /// The items of `data` that hold a row. Only a quantised row has fewer than its width.
+    pub span: usize,
     pub counts: [usize; 3],
     pub strides: [usize; 3],
 }
 
 impl<'a, T> Rows<'a, T> {
     fn row(&self, position: usize, head: usize, slot: usize) -> &'a [T] {
-        &self.from(position, head, slot)[..self.width]
+        &self.from(position, head, slot)[..self.span]
     }
 
     fn from(&self, position: usize, head: usize, slot: usize) -> &'a [T] {
@@ -34,7 +37,11 @@ pub struct Operands<'a> {
     pub values: Rows<'a, u16>,
     /// A row for each query position, shared by all heads.
     pub mask: Rows<'a, u16>,
+    /// For each head, the score of one more key, whose value is zero.
+    pub sinks: Option<&'a [f32]>,
     pub scale: f32,
+    /// The bound that scores are squeezed into, or zero.
+    pub cap: f32,
 }
 
 /// Query rows that read the same keys. They are numbered by token, then by head within the group.
@@ -54,6 +61,16 @@ impl Operands<'_> {
     pub fn places(&self, tile: &Tile) -> impl Iterator<Item = (usize, usize)> {
         let group = self.group();
         tile.rows.clone().map(move |row| (row / group, tile.key_head * group + row % group))
+    }
+
+    /// The tile's sums before its first block.
+    pub fn start(&self, tile: &Tile) -> Sums {
+        let weight = |(_, head): (usize, usize)| match self.sinks {
+            Some(sinks) => Weight { peak: sinks[head] * LOG2_E, total: 1.0 },
+            None => NOTHING,
+        };
+        let values = vec![0.0; tile.rows.len() * self.values.width];
+        Sums { weights: self.places(tile).map(weight).collect(), values }
     }
 }
 
@@ -78,26 +95,36 @@ impl Sums {
         self.weights.len()
     }
 
-    /// Keeps or adds rows, the new ones empty.
-    pub fn resize(&mut self, rows: usize, width: usize) {
-        self.weights.resize(rows, NOTHING);
-        self.values.resize(rows * width, 0.0);
+    pub fn clear(&mut self) {
+        self.weights.clear();
+    }
+
+    /// Adds rows that have no weight yet, and so may hold any values.
+    fn grow(&mut self, rows: usize, width: usize) {
+        self.weights.resize(self.rows() + rows, NOTHING);
+        self.values.resize(self.values.len().max(self.rows() * width), 0.0);
     }
 
     /// Takes in the next block: as many rows of `block` as there are here, from `first` on.
-    #[target_feature(enable = "avx2,fma,f16c")]
-    pub fn merge(&mut self, block: &Sums, first: usize, width: usize) {
+    pub fn merge<S: Simd>(&mut self, simd: S, block: &Sums, first: usize, width: usize) {
         let ours = self.weights.iter_mut().zip(self.values.chunks_exact_mut(width));
         let theirs = block.weights[first..].iter().zip(block.values[first * width..].chunks(width));
-        for ((weight, values), (added, more)) in ours.zip(theirs) {
-            if added.total == 0.0 {
-                continue;
-            }
-            let peak = weight.peak.max(added.peak);
-            let (old, new) = (vector::fade(weight.peak - peak), vector::fade(added.peak - peak));
-            *weight = Weight { peak, total: weight.total * old + added.total * new };
-            values.iter_mut().zip(more).for_each(|(sum, more)| *sum = *sum * old + more * new);
-        }
+        simd.enter(
+            #[inline(always)]
+            move || {
+                for ((weight, values), (added, more)) in ours.zip(theirs) {
+                    if added.total == 0.0 {
+                        continue;
+                    }
+                    let fade = vector::fade(simd, -(weight.peak - added.peak).abs());
+                    let (old, new) =
+                        if weight.peak < added.peak { (fade, 1.0) } else { (1.0, fade) };
+                    let total = weight.total * old + added.total * new;
+                    *weight = Weight { peak: weight.peak.max(added.peak), total };
+                    vector::blend(simd, values, old, more, new);
+                }
+            },
+        )
     }
 
     /// The finished rows. One that saw no key is all zeros.
@@ -116,24 +143,28 @@ pub struct Scratch<'a> {
     keys: Vec<Halves>,
     values: Vec<Halves>,
     rows: Vec<Row<'a>>,
-    scores: [[f32; BLOCK]; BAND],
+    scores: Scores,
     ahead: [Ahead<'a>; 2],
 }
 
+#[repr(align(64))]
+struct Scores([[f32; BLOCK]; BAND]);
+
 struct Row<'a> {
     query: &'a [f32],
-    mask: &'a [u16],
+    mask: &'a [u16; BLOCK],
     visible: u128,
 }
 
 impl<'a> Scratch<'a> {
     pub fn new(operands: &'a Operands<'a>) -> Self {
+        let (keys, values) = (operands.keys.width, operands.values.width);
         Self {
             operands,
-            keys: vec![Halves::default(); operands.keys.width * BLOCK / 8],
-            values: vec![Halves::default(); operands.values.width * BLOCK / 8],
+            keys: vec![Halves::default(); keys * BLOCK / 16],
+            values: vec![Halves::default(); keys.max(values) * BLOCK / 16],
             rows: Vec::new(),
-            scores: [[0.0; BLOCK]; BAND],
+            scores: Scores([[0.0; BLOCK]; BAND]),
             ahead: Default::default(),
         }
     }
@@ -146,7 +177,7 @@ impl<'a> Scratch<'a> {
             let rest = of.from(0, *key_head, *slot).chunks(BLOCK * of.strides[0]).nth(block);
             Ahead {
                 rest: rest.unwrap_or_default(),
-                width: (tiles.len() - 1) * of.strides[1] + of.width,
+                width: (tiles.len() - 1) * of.strides[1] + of.span,
                 stride: of.strides[0],
                 rows_a_step: BLOCK.div_ceil(steps),
             }
@@ -154,57 +185,79 @@ impl<'a> Scratch<'a> {
     }
 
     /// Appends the tile's sums over one block to `sums`, or returns false if it sees no key there.
-    #[target_feature(enable = "avx2,fma,f16c")]
-    pub fn attend(&mut self, tile: &Tile, block: usize, sums: &mut Sums) -> bool {
-        let Operands { queries, mask, values, scale, .. } = self.operands;
+    pub fn attend<S: Simd>(&mut self, simd: S, tile: &Tile, block: usize, sums: &mut Sums) -> bool {
+        let Operands { queries, mask, values, .. } = self.operands;
         self.rows.clear();
-        for (token, head) in self.operands.places(tile) {
-            let mask = &mask.row(token, 0, tile.slot)[block * BLOCK..];
-            let query = queries.row(token, head, tile.slot);
-            self.rows.push(Row { query, mask, visible: vector::visible(mask) });
+        let group = self.operands.group();
+        for token in tile.rows.start / group..tile.rows.end.div_ceil(group) {
+            let mask = &mask.row(token, 0, tile.slot).as_chunks().0[block];
+            let (visible, first) = (vector::visible(mask), token * group);
+            for row in first.max(tile.rows.start)..tile.rows.end.min(first + group) {
+                let query = queries.row(token, tile.key_head * group + row - first, tile.slot);
+                self.rows.push(Row { query, mask, visible });
+            }
         }
         if self.rows.iter().all(|row| row.visible == 0) {
             return false;
         }
-        self.fetch(tile, block);
+        self.fetch(simd, tile, block);
 
         let (first, width) = (sums.rows(), values.width);
-        sums.resize(first + self.rows.len(), width);
+        sums.grow(self.rows.len(), width);
         for (first, band) in (first..).step_by(BAND).zip(self.rows.chunks(BAND)) {
             let visible = band.iter().fold(0, |all, row| all | row.visible);
             if visible == 0 {
                 continue;
             }
-            let queries: [_; BAND] = from_fn(|row| band.get(row).map_or(&[][..], |row| row.query));
-            let scores = self.scores.as_flattened_mut();
-            vector::multiply(&queries[..band.len()], &self.keys, BLOCK, scores, &mut self.ahead);
+            let queries = band.iter().map(|row| row.query);
+            let scores = self.scores.0.as_flattened_mut();
+            vector::multiply(simd, queries, &self.keys, BLOCK, scores, &mut self.ahead);
+            weigh(simd, self.operands, band, &mut self.scores.0, &mut sums.weights[first..]);
 
-            let weights = &mut sums.weights[first..];
-            for ((row, scores), weight) in band.iter().zip(&mut self.scores).zip(weights) {
-                if row.visible != 0 {
-                    (weight.peak, weight.total) = vector::weigh(scores, *scale, row.mask);
-                }
-            }
             // Cells outside this range may hold anything, and zero times NaN is not zero.
             let seen = visible.trailing_zeros() as usize..BLOCK - visible.leading_zeros() as usize;
-            let weights: [_; BAND] = from_fn(|row| &self.scores[row][seen.clone()]);
-            let values = &self.values[seen.start * width / 8..seen.end * width / 8];
+            let weights = self.scores.0[..band.len()].iter().map(|row| &row[seen.clone()]);
+            let values = &self.values[seen.start * width / 16..seen.end * width / 16];
             let to = &mut sums.values[first * width..];
-            vector::multiply(&weights[..band.len()], values, width, to, &mut self.ahead);
+            vector::multiply(simd, weights, values, width, to, &mut self.ahead);
         }
         true
     }
 
-    #[target_feature(enable = "avx2,fma,f16c")]
-    fn fetch(&mut self, tile: &Tile, block: usize) {
+    fn fetch<S: Simd>(&mut self, simd: S, tile: &Tile, block: usize) {
         let Operands { keys, values, .. } = self.operands;
         let start = |of: &Rows<'a, u16>| of.from(block * BLOCK, tile.key_head, tile.slot);
-        vector::transpose(start(keys), keys.strides[0], &mut self.keys);
-        let rows = self.values.as_flattened_mut().chunks_exact_mut(values.width);
-        for (to, from) in rows.zip(start(values).chunks(values.strides[0])) {
-            // In vectors: a call of `memcpy` for each short row costs more than the copy.
-            let pairs = to.as_chunks_mut::<16>().0.iter_mut().zip(from.as_chunks().0);
-            pairs.for_each(|(to, from)| *to = *from);
+        if keys.span == keys.width {
+            vector::transpose(simd, start(keys), keys.strides[0], &mut self.keys);
+        } else {
+            // The values' room is free until they are fetched.
+            vector::gather(simd, start(keys), keys, &mut self.values);
+            vector::transpose(simd, vector::flat(&self.values), keys.width, &mut self.keys);
         }
+        vector::gather(simd, start(values), values, &mut self.values);
     }
+}
+
+/// Turns a band's scores into weights, of which each row's largest is one.
+fn weigh<S: Simd>(
+    simd: S,
+    &Operands { scale, cap, .. }: &Operands<'_>,
+    band: &[Row<'_>],
+    scores: &mut [[f32; BLOCK]; BAND],
+    weights: &mut [Weight],
+) {
+    simd.enter(
+        #[inline(always)]
+        move || {
+            // In two rounds, so that one row's work hides the wait for another's peak.
+            for ((row, scores), weight) in band.iter().zip(&mut *scores).zip(&mut *weights) {
+                weight.peak = vector::exponents(simd, scores, scale, cap, row.mask);
+            }
+            for ((row, scores), weight) in band.iter().zip(scores).zip(weights) {
+                if row.visible != 0 {
+                    weight.total = vector::powers(simd, scores, weight.peak);
+                }
+            }
+        },
+    )
 }

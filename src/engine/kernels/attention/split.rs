@@ -1,25 +1,24 @@
 //! Shares one attention operation among the engine's threads, none of which waits for another.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::block::{Operands, Scratch, Sums, Tile};
 use super::vector::{BAND, BLOCK};
+use crate::engine::kernels::Shared;
+use crate::engine::kernels::simd::Simd;
+use crate::engine::kernels::tasks::Tasks;
 
 /// Enough rows to repay fetching a block, and few enough to stay in the cache.
-const TILE_ROWS: usize = 16 * BAND;
+const TILE_ROWS: usize = 32 * BAND;
 /// With no more rows than this to a key head, threads share out the keys instead of the rows.
 const FEW_ROWS: usize = 3 * BAND;
 
 /// Takes the result for a slot, a token and a head.
-pub type Sink<'a> = &'a dyn Fn([usize; 3], &[f32]);
+pub type Output<'a> = &'a dyn Fn([usize; 3], &[f32]);
 
-/// What the threads of one operation share. The last to leave makes it ready for the next.
+/// What threads leave for the last of them to merge.
 #[derive(Default)]
-pub struct WorkSplit {
-    next_task: AtomicUsize,
-    left: Mutex<Vec<PartialSums>>,
-}
+pub struct Shares(Mutex<Vec<PartialSums>>);
 
 /// The sums that one thread made but could not merge.
 #[derive(Default)]
@@ -29,78 +28,76 @@ struct PartialSums {
     parts: Vec<(usize, usize, usize)>,
 }
 
-impl WorkSplit {
-    /// Each of `threads` threads calls this once. `sink` gets every row once, from any of them.
-    #[target_feature(enable = "avx2,fma,f16c")]
-    pub fn work(&self, operands: &Operands<'_>, threads: usize, sink: Sink<'_>) {
-        let rows = operands.queries.counts[0] * operands.group();
-        let share = if rows > FEW_ROWS {
-            // As many tiles for each thread, so that they finish together.
-            let height = rows.div_ceil(rows.div_ceil(TILE_ROWS).next_multiple_of(threads));
-            self.take_tiles(operands, &tiles(operands, height.next_multiple_of(BAND)), sink);
-            PartialSums::default()
-        } else {
-            self.take_blocks(operands, &tiles(operands, rows))
-        };
-        if let Some(shares) = self.leave(share, threads).filter(|_| rows <= FEW_ROWS) {
-            merge(operands, &tiles(operands, rows), &shares, sink);
-        }
+/// Each of `threads` threads calls this once. `output` gets every row once, from any of them.
+pub fn work<S: Simd>(
+    simd: S,
+    operands: &Operands<'_>,
+    Shared { tasks, partial_sums: Shares(shares), .. }: &Shared,
+    threads: usize,
+    output: Output<'_>,
+) {
+    let rows = operands.queries.counts[0] * operands.group();
+    if rows > FEW_ROWS {
+        // As many tiles for each thread, so that they finish together.
+        let height = rows.div_ceil(rows.div_ceil(TILE_ROWS).next_multiple_of(threads));
+        take_tiles(simd, operands, tasks, &tiles(operands, height.next_multiple_of(BAND)), output);
+        tasks.leave(threads);
+        return;
     }
-
-    fn tasks(&self, count: usize) -> impl Iterator<Item = usize> {
-        std::iter::repeat_with(|| self.next_task.fetch_add(1, Relaxed))
-            .take_while(move |&task| task < count)
+    let tiles = tiles(operands, rows);
+    let share = take_blocks(simd, operands, tasks, &tiles);
+    shares.lock().unwrap().push(share);
+    if tasks.leave(threads) {
+        merge(simd, operands, &tiles, &std::mem::take(&mut *shares.lock().unwrap()), output);
     }
+}
 
-    #[target_feature(enable = "avx2,fma,f16c")]
-    fn take_tiles(&self, operands: &Operands<'_>, tiles: &[Tile], sink: Sink<'_>) {
-        let (mut scratch, width) = (Scratch::new(operands), operands.values.width);
-        let mut part = Sums::default();
-        for tile in self.tasks(tiles.len()).map(|task| &tiles[task]) {
-            let mut whole = Sums::default();
-            whole.resize(tile.rows.len(), width);
-            for block in 0..operands.keys.counts[0] / BLOCK {
-                part.resize(0, width);
-                scratch.expect(std::slice::from_ref(tile), block + 1);
-                if scratch.attend(tile, block, &mut part) {
-                    whole.merge(&part, 0, width);
-                }
-            }
-            deliver(operands, tile, whole, sink);
-        }
-    }
-
-    /// A task is one block of one slot with all its heads, which lie side by side in memory.
-    #[target_feature(enable = "avx2,fma,f16c")]
-    fn take_blocks(&self, operands: &Operands<'_>, tiles: &[Tile]) -> PartialSums {
-        let (mut scratch, mut share) = (Scratch::new(operands), PartialSums::default());
-        let [keys, heads, slots] = operands.keys.counts;
-        let blocks = keys / BLOCK;
-        let tasks = self.tasks(slots * blocks).map(|task| (task / blocks, task % blocks));
-        let mut tasks = tasks.peekable();
-        while let Some((slot, block)) = tasks.next() {
-            if let Some(&(slot, block)) = tasks.peek() {
-                scratch.expect(&tiles[slot * heads..][..heads], block);
-            }
-            for (index, tile) in tiles.iter().enumerate().skip(slot * heads).take(heads) {
-                let first = share.sums.rows();
-                if scratch.attend(tile, block, &mut share.sums) {
-                    share.parts.push((index, block, first));
-                }
+fn take_tiles<S: Simd>(
+    simd: S,
+    operands: &Operands<'_>,
+    tasks: &Tasks,
+    tiles: &[Tile],
+    output: Output<'_>,
+) {
+    let (mut scratch, width) = (Scratch::new(operands), operands.values.width);
+    let mut part = Sums::default();
+    for tile in tasks.take_below(tiles.len()).map(|task| &tiles[task]) {
+        let mut whole = operands.start(tile);
+        for block in 0..operands.keys.counts[0] / BLOCK {
+            part.clear();
+            scratch.expect(std::slice::from_ref(tile), block + 1);
+            if scratch.attend(simd, tile, block, &mut part) {
+                whole.merge(simd, &part, 0, width);
             }
         }
-        share
+        deliver(operands, tile, whole, output);
     }
+}
 
-    /// Gives every share to the last thread.
-    fn leave(&self, share: PartialSums, threads: usize) -> Option<Vec<PartialSums>> {
-        let mut left = self.left.lock().unwrap();
-        left.push(share);
-        (left.len() == threads).then(|| {
-            self.next_task.store(0, Relaxed);
-            std::mem::take(&mut *left)
-        })
+/// A task is one block of one slot with all its heads, which lie side by side in memory.
+fn take_blocks<S: Simd>(
+    simd: S,
+    operands: &Operands<'_>,
+    tasks: &Tasks,
+    tiles: &[Tile],
+) -> PartialSums {
+    let (mut scratch, mut share) = (Scratch::new(operands), PartialSums::default());
+    let [keys, heads, slots] = operands.keys.counts;
+    let blocks = keys / BLOCK;
+    let tasks = tasks.take_below(slots * blocks).map(|task| (task / blocks, task % blocks));
+    let mut tasks = tasks.peekable();
+    while let Some((slot, block)) = tasks.next() {
+        if let Some(&(slot, block)) = tasks.peek() {
+            scratch.expect(&tiles[slot * heads..][..heads], block);
+        }
+        for (index, tile) in tiles.iter().enumerate().skip(slot * heads).take(heads) {
+            let first = share.sums.rows();
+            if scratch.attend(simd, tile, block, &mut share.sums) {
+                share.parts.push((index, block, first));
+            }
+        }
     }
+    share
 }
 
 fn tiles(operands: &Operands<'_>, height: usize) -> Vec<Tile> {
@@ -118,8 +115,13 @@ fn tiles(operands: &Operands<'_>, height: usize) -> Vec<Tile> {
     tiles.collect()
 }
 
-#[target_feature(enable = "avx2,fma,f16c")]
-fn merge(operands: &Operands<'_>, tiles: &[Tile], shares: &[PartialSums], sink: Sink<'_>) {
+fn merge<S: Simd>(
+    simd: S,
+    operands: &Operands<'_>,
+    tiles: &[Tile],
+    shares: &[PartialSums],
+    output: Output<'_>,
+) {
     let (blocks, width) = (operands.keys.counts[0] / BLOCK, operands.values.width);
     let mut parts = vec![None; tiles.len() * blocks];
     for share in shares {
@@ -128,17 +130,16 @@ fn merge(operands: &Operands<'_>, tiles: &[Tile], shares: &[PartialSums], sink: 
         }
     }
     for (tile, parts) in tiles.iter().zip(parts.chunks(blocks)) {
-        let mut whole = Sums::default();
-        whole.resize(tile.rows.len(), width);
+        let mut whole = operands.start(tile);
         for &(sums, first) in parts.iter().flatten() {
-            whole.merge(sums, first, width);
+            whole.merge(simd, sums, first, width);
         }
-        deliver(operands, tile, whole, sink);
+        deliver(operands, tile, whole, output);
     }
 }
 
-fn deliver(operands: &Operands<'_>, tile: &Tile, mut sums: Sums, sink: Sink<'_>) {
+fn deliver(operands: &Operands<'_>, tile: &Tile, mut sums: Sums, output: Output<'_>) {
     for ((token, head), row) in operands.places(tile).zip(sums.averages(operands.values.width)) {
-        sink([tile.slot, token, head], row);
+        output([tile.slot, token, head], row);
     }
 }

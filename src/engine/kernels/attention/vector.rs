@@ -1,8 +1,10 @@
-//! The inner loops, in AVX2. Every sum runs in one fixed order, whatever is computed beside it.
+//! The inner loops. Every sum runs in one fixed order, whatever is computed beside it.
 
 use std::arch::x86_64::*;
-use std::array::from_fn;
 use std::f32::consts::{LN_2, LOG2_E};
+
+use super::block::Rows;
+use crate::engine::kernels::simd::{Simd, prefetch, read, write};
 
 /// Keys are taken this many at a time, counted from the start of the cache.
 pub const BLOCK: usize = 128;
@@ -16,32 +18,14 @@ const LEAST_EXPONENT: f32 = -80.0;
 /// Two to a power within a half of zero, highest coefficient first; good to 3 parts in 10 million.
 const EXP2: [f32; 6] = [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, LN_2, 1.0];
 
-pub type Halves = [u16; 8];
+/// 16 half-precision numbers.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(32))]
+pub struct Halves([u16; 16]);
 
-pub fn is_supported() -> bool {
-    is_x86_feature_detected!("avx2")
-        && is_x86_feature_detected!("fma")
-        && is_x86_feature_detected!("f16c")
-}
-
-fn load(from: &[f32; 8]) -> __m256 {
-    // SAFETY: the sizes agree and every bit pattern is valid.
-    unsafe { std::mem::transmute(*from) }
-}
-
-fn floats(vector: __m256) -> [f32; 8] {
-    // SAFETY: the sizes agree and every bit pattern is valid.
-    unsafe { std::mem::transmute(vector) }
-}
-
-fn bits(from: &Halves) -> __m128i {
-    // SAFETY: the sizes agree and every bit pattern is valid.
-    unsafe { std::mem::transmute(*from) }
-}
-
-fn halves(vector: __m256i) -> [Halves; 2] {
-    // SAFETY: the sizes agree and every bit pattern is valid.
-    unsafe { std::mem::transmute(vector) }
+pub fn flat(halves: &[Halves]) -> &[u16] {
+    // SAFETY: they consist of such numbers, without padding.
+    unsafe { std::slice::from_raw_parts(halves.as_ptr().cast(), halves.len() * 16) }
 }
 
 /// Memory that is wanted next. Each step of a product asks for some, so that waiting for memory and
@@ -56,12 +40,12 @@ pub struct Ahead<'a> {
 }
 
 impl Ahead<'_> {
-    #[target_feature(enable = "avx2,fma,f16c")]
+    #[inline(always)]
     fn step(&mut self) {
         for _ in 0..self.rows_a_step {
             let Some(row) = self.rest.get(..self.width) else { return };
             for line in row.chunks(32) {
-                _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast());
+                prefetch(line.as_ptr().cast());
             }
             self.rest = self.rest.get(self.stride..).unwrap_or_default();
         }
@@ -69,145 +53,254 @@ impl Ahead<'_> {
 }
 
 /// A bit for each key of a block that the mask leaves visible.
-#[target_feature(enable = "avx2,fma,f16c")]
-pub fn visible(mask: &[u16]) -> u128 {
-    let hidden = |eight| _mm_cmpeq_epi16(bits(eight), _mm_set1_epi16(HIDDEN));
-    let pairs = mask[..BLOCK].as_chunks().0.as_chunks().0.iter();
-    !pairs.rev().fold(0, |all, [low, high]| {
-        all << 16 | _mm_movemask_epi8(_mm_packs_epi16(hidden(low), hidden(high))) as u128
+pub fn visible(mask: &[u16; BLOCK]) -> u128 {
+    // SAFETY: every x86-64 CPU has these instructions, and the sizes of what is read agree.
+    !mask.as_chunks::<16>().0.iter().rev().fold(0, |all, sixteen| unsafe {
+        let ([low, high], hidden): ([__m128i; 2], _) = (read(sixteen), _mm_set1_epi16(HIDDEN));
+        let bytes = _mm_packs_epi16(_mm_cmpeq_epi16(low, hidden), _mm_cmpeq_epi16(high, hidden));
+        all << 16 | _mm_movemask_epi8(bytes) as u128
     })
 }
 
+/// Puts the block of a cache that begins at `from` in `to`, row after row and in half precision.
+pub fn gather<S: Simd>(simd: S, from: &[u16], of: &Rows<'_, u16>, to: &mut [Halves]) {
+    let rows = to.chunks_exact_mut(of.width / 16).zip(from.chunks(of.strides[0])).take(BLOCK);
+    simd.enter(
+        #[inline(always)]
+        move || {
+            for (to, from) in rows {
+                if of.span == of.width {
+                    for (to, from) in to.iter_mut().zip(from.as_chunks().0) {
+                        // Otherwise this becomes a call of `memcpy`, which costs more than the copy.
+                        *std::hint::black_box(to) = Halves(*from);
+                    }
+                    continue;
+                }
+                // A `q8_0` block is a scale and 32 signed bytes.
+                for (to, [scale, quants @ ..]) in
+                    to.as_chunks_mut::<2>().0.iter_mut().zip(from.as_chunks::<17>().0)
+                {
+                    let scale = simd.widen_f16(simd.narrow(simd.splat_int(i32::from(*scale))));
+                    for at in (0..32).step_by(S::LANES) {
+                        // SAFETY: both hold 32 numbers.
+                        unsafe {
+                            let quants = simd.widen_i8(read(quants.as_ptr().byte_add(at)));
+                            let halves = simd.to_f16(simd.mul(simd.float(quants), scale));
+                            write(to.as_mut_ptr().cast::<u16>().add(at), halves);
+                        }
+                    }
+                }
+            }
+        },
+    )
+}
+
 /// Turns a block's keys on their side: `to` gets a row of `BLOCK` numbers for each dimension.
-#[target_feature(enable = "avx2,fma,f16c")]
-pub fn transpose(keys: &[u16], stride: usize, to: &mut [Halves]) {
-    let to = to.as_chunks_mut::<2>().0.as_chunks_mut::<{ BLOCK / 16 }>().0.as_chunks_mut::<8>().0;
-    for column in 0..BLOCK / 16 {
-        let keys = &keys[column * 16 * stride..][..15 * stride + to.len() * 8];
-        for (at, to) in to.iter_mut().enumerate() {
-            // SAFETY: `keys` was cut to 16 rows of `to.len() * 8` numbers.
-            let key = |i| unsafe { _mm_loadu_si128(keys.as_ptr().add(i * stride + at * 8).cast()) };
-            let mut rows: [_; 8] = from_fn(|i| _mm256_set_m128i(key(i + 8), key(i)));
-            // Three perfect shuffles transpose eight rows.
-            for _ in 0..3 {
-                rows = from_fn(|i| match i % 2 {
-                    0 => _mm256_unpacklo_epi16(rows[i / 2], rows[i / 2 + 4]),
-                    _ => _mm256_unpackhi_epi16(rows[i / 2], rows[i / 2 + 4]),
-                });
+pub fn transpose<S: Simd>(simd: S, keys: &[u16], stride: usize, to: &mut [Halves]) {
+    let to = to.as_chunks_mut::<{ BLOCK / 16 }>().0.as_chunks_mut::<8>().0;
+    assert!(keys.len() >= (BLOCK - 1) * stride + to.len() * 8);
+    simd.enter(
+        #[inline(always)]
+        // SAFETY: every `Simd` has AVX2, and `keys` has `BLOCK` rows of `to.len() * 8` numbers.
+        move || unsafe {
+            for column in 0..BLOCK / 16 {
+                for (at, to) in to.iter_mut().enumerate() {
+                    let first = keys.as_ptr().add(column * 16 * stride + at * 8);
+                    let mut rows = [_mm256_setzero_si256(); 8];
+                    for (index, row) in rows.iter_mut().enumerate() {
+                        let low = first.add(index * stride);
+                        *row = _mm256_set_m128i(read(low.add(8 * stride)), read(low));
+                    }
+                    // Three perfect shuffles transpose eight rows.
+                    for _ in 0..3 {
+                        let old = rows;
+                        for index in 0..4 {
+                            rows[2 * index] = _mm256_unpacklo_epi16(old[index], old[index + 4]);
+                            rows[2 * index + 1] = _mm256_unpackhi_epi16(old[index], old[index + 4]);
+                        }
+                    }
+                    for (to, row) in to.iter_mut().zip(rows) {
+                        write(&mut to[column], row);
+                    }
+                }
             }
-            for (to, row) in to.iter_mut().zip(rows) {
-                to[column] = halves(row);
-            }
-        }
-    }
+        },
+    )
 }
 
 /// The matrix product of at most `BAND` rows with `right`. It and `to` have `width` columns, a
 /// multiple of 16.
-#[target_feature(enable = "avx2,fma,f16c")]
-pub fn multiply(
-    left: &[&[f32]],
+pub fn multiply<'a, S: Simd>(
+    simd: S,
+    left: impl ExactSizeIterator<Item = &'a [f32]>,
     right: &[Halves],
     width: usize,
     to: &mut [f32],
     ahead: &mut [Ahead<'_>; 2],
 ) {
-    // Few rows take more columns at a time, to keep enough sums in flight.
-    let product = match (left.len(), width.is_multiple_of(32)) {
-        (1, true) => product::<1, 4>,
-        (2, true) => product::<2, 4>,
-        (1, _) => product::<1, 2>,
-        (2, _) => product::<2, 2>,
-        (3, _) => product::<3, 2>,
-        (4, _) => product::<4, 2>,
-        (5, _) => product::<5, 2>,
-        _ => product::<BAND, 2>,
+    let (count, mut rows) = (left.len(), [&[][..]; BAND]);
+    rows.iter_mut().zip(left).for_each(|(to, row)| *to = row);
+    // As many columns at a time as the registers hold, to keep enough sums in flight.
+    let fits = |vectors: usize| width.is_multiple_of(vectors * S::LANES);
+    macro_rules! widest {
+        ($rows:literal) => {
+            match () {
+                _ if (S::WIDE || $rows <= 3) && fits(4) => product::<S, $rows, 4>,
+                _ if S::WIDE && !fits(2) => product::<S, $rows, 1>,
+                _ => product::<S, $rows, 2>,
+            }
+        };
+    }
+    let product = match count {
+        1 => widest!(1),
+        2 => widest!(2),
+        3 => widest!(3),
+        4 => widest!(4),
+        5 => widest!(5),
+        _ => widest!(6),
     };
-    product(left, right, width / 8, to.as_chunks_mut().0, ahead);
+    product(simd, &rows, flat(right), width, to, ahead);
 }
 
-// Inlined, or with bounds checks, the loop runs out of registers and takes twice as long.
-#[inline(never)]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn product<const ROWS: usize, const VECTORS: usize>(
-    left: &[&[f32]],
-    right: &[Halves],
+fn product<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    left: &[&[f32]; BAND],
+    right: &[u16],
     width: usize,
-    to: &mut [[f32; 8]],
+    to: &mut [f32],
     ahead: &mut [Ahead<'_>; 2],
 ) {
     let depth = right.len() / width;
-    let left: [_; ROWS] = from_fn(|row| left[row][..depth].as_ptr());
-    for column in (0..width / VECTORS).map(|step| step * VECTORS) {
-        ahead.iter_mut().for_each(|ahead| ahead.step());
-        let mut sums = [[_mm256_setzero_ps(); VECTORS]; ROWS];
-        for at in 0..depth {
-            let right: [_; VECTORS] = from_fn(|vector| {
-                // SAFETY: `at < right.len() / width`, and `column + vector < width`.
-                _mm256_cvtph_ps(bits(unsafe { right.get_unchecked(at * width + column + vector) }))
-            });
-            for (sums, left) in sums.iter_mut().zip(left) {
-                // SAFETY: the row was cut to `depth` numbers.
-                let left = _mm256_set1_ps(unsafe { *left.add(at) });
-                for (sum, right) in sums.iter_mut().zip(right) {
-                    *sum = _mm256_fmadd_ps(left, right, *sum);
+    let left: [_; ROWS] = std::array::from_fn(|row| left[row][..depth].as_ptr());
+    let to = to[..ROWS * width].as_mut_ptr();
+    simd.enter(
+        #[inline(always)]
+        move || {
+            for step in 0..width / (VECTORS * S::LANES) {
+                let column = step * VECTORS * S::LANES;
+                for ahead in &mut *ahead {
+                    ahead.step();
+                }
+                let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
+                for at in 0..depth {
+                    let mut terms = [simd.splat(0.0); VECTORS];
+                    for (vector, term) in terms.iter_mut().enumerate() {
+                        let index = at * width + column + vector * S::LANES;
+                        // SAFETY: `at < depth`, and the vector lies within the width.
+                        *term = simd.widen_f16(unsafe { read(right.as_ptr().add(index)) });
+                    }
+                    for (sums, left) in sums.iter_mut().zip(left) {
+                        // SAFETY: the row was cut to `depth` numbers.
+                        let left = simd.splat(unsafe { *left.add(at) });
+                        for (sum, term) in sums.iter_mut().zip(terms) {
+                            *sum = simd.fma(left, term, *sum);
+                        }
+                    }
+                }
+                for (row, sums) in sums.into_iter().enumerate() {
+                    // SAFETY: `to` was cut to `ROWS` rows.
+                    unsafe { write(to.add(row * width + column), sums) };
                 }
             }
-        }
-        for (row, sums) in sums.into_iter().enumerate() {
-            to[row * width + column..][..VECTORS].copy_from_slice(&sums.map(floats));
-        }
+        },
+    )
+}
+
+/// Replaces each vector of `numbers`, whose length is a multiple of 16. `change` also gets its place.
+#[inline(always)]
+fn update<S: Simd>(numbers: &mut [f32], mut change: impl FnMut(usize, S::Floats) -> S::Floats) {
+    for (index, vector) in numbers.chunks_exact_mut(S::LANES).enumerate() {
+        // SAFETY: the chunk is a vector long.
+        unsafe { write(vector.as_mut_ptr(), change(index * S::LANES, read(vector.as_ptr()))) };
     }
 }
 
-/// Turns a block's scores into weights, the largest of which is one. Returns the binary logarithm
-/// of what they were divided by, and their sum. Some key must be visible.
-#[target_feature(enable = "avx2,fma,f16c")]
-pub fn weigh(scores: &mut [f32; BLOCK], scale: f32, mask: &[u16]) -> (f32, f32) {
-    let (scores, hidden) = (scores.as_chunks_mut().0, _mm256_set1_ps(f32::NEG_INFINITY));
-    let mut peaks = hidden;
-    for (scores, mask) in scores.iter_mut().zip(mask[..BLOCK].as_chunks().0) {
-        let mask = _mm256_cvtph_ps(bits(mask));
-        // A hidden cell may hold anything that an earlier conversation left there.
-        let score = _mm256_and_ps(load(scores), _mm256_cmp_ps::<_CMP_NEQ_UQ>(mask, hidden));
-        let score = _mm256_fmadd_ps(score, _mm256_set1_ps(scale), mask);
-        let score = _mm256_mul_ps(score, _mm256_set1_ps(LOG2_E));
-        peaks = _mm256_max_ps(peaks, score);
-        *scores = floats(score);
+/// Scales, caps and masks a block's scores, as binary logarithms of weights. Returns the largest.
+#[inline(always)]
+pub fn exponents<S: Simd>(
+    simd: S,
+    scores: &mut [f32; BLOCK],
+    scale: f32,
+    cap: f32,
+    mask: &[u16; BLOCK],
+) -> f32 {
+    let mut factor = scale * LOG2_E;
+    if cap != 0.0 {
+        let (one, inner) = (simd.splat(1.0), simd.splat(-2.0 * factor / cap));
+        update::<S>(
+            scores,
+            #[inline(always)]
+            |_, score| {
+                // The hyperbolic tangent. The bound keeps the power finite, and lets a NaN through.
+                let power = simd.min(simd.splat(-LEAST_EXPONENT), simd.mul(score, inner));
+                let power = exp2(simd, power);
+                simd.div(simd.sub(one, power), simd.add(one, power))
+            },
+        );
+        factor = cap * LOG2_E;
     }
-    let peak = across(peaks, |a, b| _mm256_max_ps(a, b));
-    let mut totals = _mm256_setzero_ps();
-    for scores in scores {
-        let weights = exp2(_mm256_sub_ps(load(scores), peak));
-        totals = _mm256_add_ps(totals, weights);
-        *scores = floats(weights);
-    }
-    (floats(peak)[0], floats(across(totals, |a, b| _mm256_add_ps(a, b)))[0])
+    let mut peaks = [simd.splat(f32::NEG_INFINITY); 2];
+    update::<S>(
+        scores,
+        #[inline(always)]
+        |at, score| {
+            // SAFETY: the mask is as long as the scores.
+            let mask = simd.widen_f16(unsafe { read(mask.as_ptr().add(at)) });
+            // A hidden cell may hold anything that an earlier conversation left there.
+            let score = simd.zero_below(mask, simd.splat(f32::MIN), score);
+            let score = simd.fma(score, simd.splat(factor), simd.mul(mask, simd.splat(LOG2_E)));
+            peaks = [peaks[1], simd.max(peaks[0], score)];
+            score
+        },
+    );
+    simd.greatest(simd.max(peaks[0], peaks[1]))
 }
 
-/// Combines all lanes, and leaves the result in each.
-#[target_feature(enable = "avx2,fma,f16c")]
-fn across(lanes: __m256, combine: impl Fn(__m256, __m256) -> __m256) -> __m256 {
-    let lanes = combine(lanes, _mm256_permute2f128_ps::<1>(lanes, lanes));
-    let lanes = combine(lanes, _mm256_permute_ps::<0b01_00_11_10>(lanes));
-    combine(lanes, _mm256_permute_ps::<0b10_11_00_01>(lanes))
+/// Raises two to each exponent less `peak`, and returns the sum.
+#[inline(always)]
+pub fn powers<S: Simd>(simd: S, exponents: &mut [f32; BLOCK], peak: f32) -> f32 {
+    let mut totals = simd.splat(0.0);
+    update::<S>(
+        exponents,
+        #[inline(always)]
+        |_, exponent| {
+            let power = exp2(simd, simd.sub(exponent, simd.splat(peak)));
+            totals = simd.add(totals, power);
+            power
+        },
+    );
+    simd.total(totals)
+}
+
+/// Makes `sums` into `sums * old + more * new`.
+#[inline(always)]
+pub fn blend<S: Simd>(simd: S, sums: &mut [f32], old: f32, more: &[f32], new: f32) {
+    let more = more[..sums.len()].as_ptr();
+    update::<S>(
+        sums,
+        #[inline(always)]
+        |at, sum| {
+            // SAFETY: `more` is as long as `sums`.
+            let more = simd.mul(unsafe { read(more.add(at)) }, simd.splat(new));
+            simd.fma(sum, simd.splat(old), more)
+        },
+    );
 }
 
 /// Two to a power that is not positive.
-#[target_feature(enable = "avx2,fma,f16c")]
-pub fn fade(power: f32) -> f32 {
-    floats(exp2(_mm256_set1_ps(power)))[0]
+#[inline(always)]
+pub fn fade<S: Simd>(simd: S, power: f32) -> f32 {
+    simd.first(exp2(simd, simd.splat(power)))
 }
 
-#[target_feature(enable = "avx2,fma,f16c")]
-fn exp2(power: __m256) -> __m256 {
-    let whole = _mm256_cvtps_epi32(power);
-    let rest = _mm256_sub_ps(power, _mm256_cvtepi32_ps(whole));
-    let mut value = _mm256_set1_ps(EXP2[0]);
+#[inline(always)]
+fn exp2<S: Simd>(simd: S, power: S::Floats) -> S::Floats {
+    let whole = simd.round(power);
+    let rest = simd.sub(power, simd.float(whole));
+    let mut value = simd.splat(EXP2[0]);
     for &coefficient in &EXP2[1..] {
-        value = _mm256_fmadd_ps(value, rest, _mm256_set1_ps(coefficient));
+        value = simd.fma(value, rest, simd.splat(coefficient));
     }
-    let scaled = _mm256_add_epi32(_mm256_castps_si256(value), _mm256_slli_epi32::<23>(whole));
-    let tiny = _mm256_cmp_ps::<_CMP_LT_OQ>(power, _mm256_set1_ps(LEAST_EXPONENT));
-    _mm256_andnot_ps(tiny, _mm256_castsi256_ps(scaled))
+    let scaled = simd.with_bits(simd.add_int(simd.bits(value), simd.shift_left(whole, 23)));
+    simd.zero_below(power, simd.splat(LEAST_EXPONENT), scaled)
 }

@@ -14,7 +14,7 @@ use llama_cpp_sys_2 as ffi;
 
 use super::simd::Simd;
 use super::tasks::Tasks;
-use super::{Kernel, Node, Shared, source, type_name};
+use super::{Kernel, Node, Shared, counts, has_rows_of, row, source, type_name};
 use float::{Bf16, F16, F32, Float};
 use formats::{Format, GROUP, Q4_0, Q4K, Q5K, Q6K, Q8_0};
 use quantised::Rounded;
@@ -47,17 +47,17 @@ pub fn kernel_for<S: Simd>(weights: ffi::ggml_type) -> Option<Kernel<S>> {
 /// The kernel for a product, for which it makes room in `rounded`; or what stands in the way.
 pub fn choose<S: Simd>(node: Node<'_>, rounded: &mut Inputs) -> Result<Kernel<S>, String> {
     let (weights, inputs) = (source(node, 0), source(node, 1));
-    // The engine marks the weights that it has repacked.
-    let kernel = kernel_for(weights.type_).filter(|_| weights.extra.is_null());
+    let kernel = kernel_for(weights.type_);
     let kernel = kernel.ok_or_else(|| format!("{} weights", type_name(weights)))?;
-    // SAFETY: these only read their arguments.
-    let (block_bytes, is_quantised) =
-        unsafe { (ffi::ggml_type_size(weights.type_), ffi::ggml_is_quantized(weights.type_)) };
-    if (inputs.type_, inputs.nb[0], weights.nb[0]) != (ffi::GGML_TYPE_F32, 4, block_bytes) {
+    if !weights.extra.is_null() {
+        return Err("weights of another type, beside which the engine repacks them all".into());
+    }
+    if !has_rows_of(inputs, ffi::GGML_TYPE_F32) || !has_rows_of(weights, weights.type_) {
         return Err("a product of transposed or half-precision inputs".into());
     }
     let groups = inputs.ne.iter().product::<i64>() as usize / GROUP;
-    if is_quantised && rounded.0.len() < groups {
+    // SAFETY: only reads a table.
+    if unsafe { ffi::ggml_is_quantized(weights.type_) } && rounded.0.len() < groups {
         rounded.0.resize_with(groups, Default::default);
     }
     Ok(kernel)
@@ -109,16 +109,6 @@ struct Route {
     weights: *const u8,
     input: *const u8,
     output: *mut f32,
-}
-
-/// The start of a row of a tensor.
-fn row(tensor: Node<'_>, [a, b, c]: [usize; 3]) -> *mut u8 {
-    let [_, strides @ ..] = tensor.nb;
-    tensor.data.cast::<u8>().wrapping_add(a * strides[0] + b * strides[1] + c * strides[2])
-}
-
-fn counts(tensor: Node<'_>) -> [usize; 3] {
-    [1, 2, 3].map(|axis| tensor.ne[axis] as usize)
 }
 
 /// A route for each row of the result, ordered by matrix. `input` finds a row of the inputs.
@@ -191,7 +181,8 @@ unsafe fn run_quantised<S: Simd, F: Format>(
     Shared { tasks, inputs: rounded, .. }: &Shared,
     threads: usize,
 ) {
-    let inputs = source(node, 1);
+    // SAFETY: it is not resized during a pass.
+    let (inputs, rounded) = (source(node, 1), unsafe { &*rounded.get() });
     let (groups, [across, down, deep]) = (inputs.ne[0] as usize / GROUP, counts(inputs));
     let (count, rounded) = (across * down * deep, |index| &rounded.0[index * groups..][..groups]);
     let (mut task, before) = (tasks.take(), count.div_ceil(TASK_INPUTS));
