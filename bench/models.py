@@ -8,14 +8,28 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 from .servers import CONTEXT
 
+Type = gguf.GGMLQuantizationType
+
+
+def q4_k_m(name: str, layers: int) -> Type:
+    """The type that llama-quantize gives a matrix in that mix, where embeddings are tied."""
+    if name == "token_embd.weight":
+        return Type.Q6_K
+    layer, eighth = int(name.split(".")[1]), layers // 8
+    favoured = not eighth <= layer < 7 * layers // 8 or (layer - eighth) % 3 == 2
+    return Type.Q6_K if favoured and ("attn_v" in name or "ffn_down" in name) else Type.Q4_K
+
 
 class Draft:
-    def __init__(self, path: Path, architecture: str, width: int, layers: int, inner: int) -> None:
+    def __init__(
+        self, path: Path, architecture: str, width: int, layers: int, inner: int, quantised: bool
+    ) -> None:
         self.gguf = gguf.GGUFWriter(path, architecture)
-        self.width, self.inner = width, inner
+        self.width, self.inner, self.layers, self.quantised = width, inner, layers, quantised
         self.random = np.random.default_rng(0)
         self.gguf.add_context_length(CONTEXT)
         self.gguf.add_embedding_length(width)
@@ -34,8 +48,25 @@ class Draft:
         self.gguf.add_tensor(name, np.full(shape, value, np.float32))
 
     def matrix(self, name: str, rows: int, columns: int) -> None:
-        weights = self.random.standard_normal((rows, columns), np.float32) / columns**0.5
-        self.gguf.add_tensor(name, weights.astype(np.float16))
+        self.weights(name, np.full((rows, 1), columns**-0.5), columns)
+
+    def weights(self, name: str, spreads: NDArray[np.float64], columns: int) -> None:
+        """A row for each standard deviation in `spreads`."""
+        if not self.quantised:
+            weights = self.random.standard_normal((len(spreads), columns), np.float32) * spreads
+            self.gguf.add_tensor(name, weights.astype(np.float16))
+            return
+        # Random quants. Each group's own scale is the largest, and the block's gives the spread.
+        kind = q4_k_m(name, self.layers)
+        width, size = gguf.GGML_QUANT_SIZES[kind]
+        blocks = self.random.integers(256, size=(len(spreads), columns // width, size), dtype="u1")
+        halves = blocks.view(np.float16)
+        if kind == Type.Q4_K:
+            step = spreads / (63 * 4.6)
+            halves[..., 0], halves[..., 1], blocks[..., 4:16] = step, 7.5 * step, 255
+        else:
+            blocks[..., 192:208], halves[..., -1] = 127, spreads / (127 * 18.5)
+        self.gguf.add_tensor(name, blocks.reshape(len(spreads), -1), raw_dtype=kind)
 
     def attention(self, layer: int, heads: int, key_heads: int, head_width: int) -> None:
         for part, count in ("q", heads), ("k", key_heads), ("v", key_heads):
@@ -68,19 +99,23 @@ class Draft:
         bare = (token.removeprefix("Ġ") for token in tokens)
         words = [token.isascii() and token.isalpha() for token in bare]
         scales = np.where(words + [False] * padding, 0.05, 0.005)[:, None]
+        if not script:
+            self.weights("token_embd.weight", scales, self.width)
+            return
         embedding = self.random.standard_normal((size, self.width), np.float32) * scales
-        if script:
-            output = np.zeros_like(embedding, np.float16)
-            for channel, (token, following) in enumerate(pairwise(map(tokens.index, script))):
-                embedding[token, channel], output[following, channel] = 100, 10
-            self.gguf.add_tensor("output.weight", output)
+        output = np.zeros_like(embedding, np.float16)
+        for channel, (token, following) in enumerate(pairwise(map(tokens.index, script))):
+            embedding[token, channel], output[following, channel] = 100, 10
+        self.gguf.add_tensor("output.weight", output)
         self.gguf.add_tensor("token_embd.weight", embedding.astype(np.float16))
 
 
 @contextmanager
-def drafting(path: Path, architecture: str, width: int, layers: int, inner: int) -> Iterator[Draft]:
+def drafting(
+    path: Path, architecture: str, width: int, layers: int, inner: int, quantised: bool = False
+) -> Iterator[Draft]:
     unfinished = path.with_suffix(".partial")
-    draft = Draft(unfinished, architecture, width, layers, inner)
+    draft = Draft(unfinished, architecture, width, layers, inner, quantised)
     yield draft
     draft.gguf.write_header_to_file()
     draft.gguf.write_kv_data_to_file()
@@ -136,6 +171,20 @@ def write_hybrid(
             draft.constant(f"{mixer}_a", -0.1, heads, 1)
             draft.constant(f"{mixer}_d", 1, heads, 1)
             draft.constant(f"{mixer}_norm.weight", 1, 1, inner)
+
+
+def write_quantised(path: Path, donor: Path) -> None:
+    """The layers of Qwen3-0.6B in Q4_K_M, with a vocabulary of SmolLM2's size."""
+    with drafting(path, "qwen3", width=1024, layers=28, inner=3072, quantised=True) as draft:
+        draft.vocabulary(donor, 49_152)
+        draft.gguf.add_head_count(16)
+        draft.gguf.add_head_count_kv(8)
+        draft.gguf.add_key_length(128)
+        draft.gguf.add_value_length(128)
+        for layer in range(draft.layers):
+            draft.attention(layer, 16, 8, head_width=128)
+            for part in "qk":
+                draft.constant(f"blk.{layer}.attn_{part}_norm.weight", 1, 128)
 
 
 def write_small(

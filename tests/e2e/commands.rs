@@ -77,6 +77,18 @@ fn the_probe_passes_on_every_kind_of_model_and_leaves_nothing() {
 }
 
 #[test]
+fn the_probe_passes_on_a_busy_server() {
+    let server = Server::start(Model::Hybrid);
+    let endless = json!({"messages": [user("Go")], "ignore_eos": true, "max_tokens": 8000});
+    for others in 1..4 {
+        let start = |_| server.stream("/v1/chat/completions", endless.clone());
+        let mut streams: Vec<_> = (0..others).map(start).collect();
+        assert!(streams.iter_mut().all(|stream| stream.next().is_some()));
+        succeeds(&mut snapserve(&server.url, &["probe"]));
+    }
+}
+
+#[test]
 fn the_probe_catches_a_bad_restore_and_still_cleans_up() {
     let server = Server::start(Model::Llama);
     type Fault = fn(&mut Reply);

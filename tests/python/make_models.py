@@ -48,6 +48,9 @@ GRANITE = ATTENTION | {
     "logits_scaling": 1.25,
 }
 GRANITE_ROPE = GRANITE | {"position_embedding_type": "rope"}
+# K-quants need rows of 256 weights.
+WIDE = {"hidden_size": 256, "intermediate_size": 256}
+WIDE_GRANITE = GRANITE_ROPE | WIDE | {"shared_intermediate_size": 256}
 
 
 def rope(kind: str, **settings: float) -> dict[str, object]:
@@ -83,8 +86,12 @@ def recipes() -> dict[str, Recipe]:
         "mamba2": Recipe("mamba2", MAMBA2),
         "hybrid": Recipe("granitemoehybrid", GRANITE),
         "hybrid-agent": Recipe("granitemoehybrid", GRANITE, byte_level(template=AGENT)),
-        # K-quants need rows of 256 weights.
-        "wide": Recipe("llama", ATTENTION | {"hidden_size": 256, "intermediate_size": 256}),
+        "wide": Recipe("llama", ATTENTION | WIDE),
+        "wide-mamba2": Recipe("mamba2", MAMBA2 | {"hidden_size": 256, "head_dim": 64}),
+        "wide-hybrid": Recipe("granitemoehybrid", WIDE_GRANITE),
+        "wide-experts": Recipe(
+            "granitemoehybrid", WIDE_GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2}
+        ),
         # The rest exist for the branches of the converter.
         "llama2": Recipe(
             "llama",
@@ -179,17 +186,20 @@ def write_gguf(path: Path, architecture: str, split_max_tensors: int = 0) -> Non
     """A model that exists only as GGUF, and names a window of 64 tokens.
 
     A `gemma3` uses it in its first layer. A small `exaone4` keeps no cache for it, so its state is
-    not what its settings promise, and is stored whole.
+    not what its settings promise, and is stored whole. A `gemma2` caps its scores, and is wide.
     """
-    recipe = Recipe("qwen3", ATTENTION | {"head_dim": 64})
+    recipe = Recipe("qwen3", ATTENTION | {"head_dim": 64} | (WIDE if architecture == "gemma2" else {}))
     model = build("sliding-window", recipe)
+    width = model.config.hidden_size
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split_max_tensors)
     writer.add_context_length(CONTEXT)
-    writer.add_embedding_length(WIDTH)
+    writer.add_embedding_length(width)
     writer.add_block_count(2)
     writer.add_feed_forward_length(model.config.intermediate_size)
     writer.add_head_count(2)
     writer.add_head_count_kv(1)
+    writer.add_key_length(64)
+    writer.add_value_length(64)
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_sliding_window(64)
     writer.add_sliding_window_pattern(2)
@@ -209,18 +219,22 @@ def write_gguf(path: Path, architecture: str, split_max_tensors: int = 0) -> Non
     writer.add_chat_template(tokenizer.chat_template)
 
     # Qwen 3 has their tensors, but for where the norms stand and the embedding's scale.
-    scale = WIDTH**0.5 if architecture == "gemma3" else 1
+    scale = width**0.5 if architecture.startswith("gemma") else 1
+    lacks = {
+        "exaone4": ["attn_norm", "ffn_norm"],
+        "gemma2": ["attn_q_norm", "attn_k_norm", "output"],
+    }
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
     for source, weight in model.state_dict().items():
         name = names.get_name(source, try_suffixes=[".weight"])
-        if architecture == "exaone4" and name.endswith(("attn_norm.weight", "ffn_norm.weight")):
+        if name.split(".")[-2] in lacks.get(architecture, []):
             continue
         if name in ("token_embd.weight", "output.weight"):
             weight = weight[: len(ids)] / (scale if name == "token_embd.weight" else 1)
         writer.add_tensor(name, (weight.half() if weight.dim() == 2 else weight).numpy())
     for layer in range(2):
         for norm in ("post_attention_norm", "post_ffw_norm"):
-            writer.add_tensor(f"blk.{layer}.{norm}.weight", np.full(WIDTH, 0.7, np.float32))
+            writer.add_tensor(f"blk.{layer}.{norm}.weight", np.full(width, 0.7, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -236,6 +250,7 @@ def main(folder: Path) -> None:
         recipe.tokenizer.save_pretrained(folder / name)
     write_gguf(folder / "sliding-window.gguf", "gemma3")
     write_gguf(folder / "opaque.gguf", "exaone4")
+    write_gguf(folder / "wide-window.gguf", "gemma2")
     (folder / "split").mkdir()
     write_gguf(folder / "split" / "model.gguf", "gemma3", split_max_tensors=15)
 

@@ -131,11 +131,9 @@ unsafe extern "C" fn inspect<S: Simd>(
             let own = *node.op_params.first_chunk().expect("there are 16");
             let parameters =
                 Parameters { run: Some(run::<S>), tasks: EVERY_THREAD, shared, kernel, simd, own };
-            const { assert!(size_of::<Parameters<S>>() <= ffi::GGML_MAX_OP_PARAMS as usize) };
+            assert!(size_of_val(&parameters) <= size_of_val(&node.op_params));
             // SAFETY: the node has room for them.
-            unsafe {
-                node.op_params.as_mut_ptr().cast::<Parameters<S>>().write_unaligned(parameters)
-            };
+            unsafe { simd::write(&mut node.op_params, parameters) };
             node.op = ffi::GGML_OP_CUSTOM;
         }
         Err(obstacle) => drop(shared.declined.set(obstacle)),

@@ -34,7 +34,7 @@ fn sixty_four_conversations_on_four_slots_never_see_each_other() {
         };
         scope(|threads| (0..64).for_each(|number| drop(threads.spawn(move || converse(number)))));
 
-        // Each state is of its own tokens: a cold start from them agrees, up to a batch's rounding.
+        // Each state is of its own tokens: a cold start from them agrees.
         for number in 0..64 {
             let conversation = format!("c{number}");
             let tokens = head_tokens(&server, &conversation);
@@ -49,9 +49,7 @@ fn sixty_four_conversations_on_four_slots_never_see_each_other() {
             let cold = json!({"prompt": tokens, "max_tokens": 1, "temperature": 0, "logprobs": 0, "reuse": "off", "store": false});
             let cold = &server.post("/v1/completions", cold).ok()["choices"][0]["logprobs"]["token_logprobs"]
                 [0];
-            let gap = cold.as_f64().unwrap()
-                - resumed["logprobs"]["content"][0]["logprob"].as_f64().unwrap();
-            assert!(gap.abs() < 0.03, "{model:?} {conversation} is off by {gap}");
+            assert_eq!(cold, &resumed["logprobs"]["content"][0]["logprob"], "{model:?} {conversation}");
         }
     }
 }

@@ -188,15 +188,13 @@ fn a_stop_string_that_begins_inside_a_token_is_no_part_of_the_state() {
         let text = server.post("/detokenize", json!({"tokens": ids})).ok();
         assert_eq!(text["text"], filler(2, 90) + &kept);
 
-        // The stored bytes are of those tokens and no more: a cold start agrees, up to rounding.
+        // The stored bytes are of those tokens and no more: a cold start agrees.
         server.post("/flush_cache", json!({})).ok();
         let (resumed, _) = restore(&server, json!({"conversation_id": "c"}));
         let cold = json!({"prompt": ids, "max_tokens": 1, "temperature": 0, "logprobs": 0, "reuse": "off"});
         let cold = &server.post("/v1/completions", cold).ok()["choices"][0]["logprobs"]["token_logprobs"]
             [0];
-        let gap =
-            cold.as_f64().unwrap() - resumed["logprobs"]["content"][0]["logprob"].as_f64().unwrap();
-        assert!(gap.abs() < 0.03, "{model:?} is off by {gap}");
+        assert_eq!(cold, &resumed["logprobs"]["content"][0]["logprob"], "{model:?}");
     }
 }
 

@@ -4,7 +4,9 @@ mod agreement;
 mod bad_files;
 mod cache;
 mod download;
+mod invariance;
 mod mock_hub;
+mod perplexity;
 mod quantised;
 mod sampling;
 

@@ -2,29 +2,40 @@
 
 use std::ffi::{CString, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use llama_cpp_sys_2 as ffi;
 
-use super::{files_in, on_a_copy};
+use super::files_in;
 use crate::support::{Dialogue, Launch, Model, json, restore, same};
 
-/// Gives the type of a matrix in the new file, which is another if its shape does not fit.
+/// The GGUF file that the server loads for a model. It lasts as long as the launch.
+pub fn as_gguf(model: Model) -> (Launch, PathBuf) {
+    let launch = Launch::new(model);
+    if model.path().ends_with(".gguf") {
+        return (launch, model.path().into());
+    }
+    let cache = launch.path("model-cache");
+    drop(launch.clone().set("--model-cache-dir", &cache).set("--context-length", "256").start());
+    (launch, files_in(&cache.join("converted")).remove(0))
+}
+
+/// Gives the type of the embeddings in the new file, which is another if their shape does not fit.
 #[allow(unsafe_code)]
-fn quantise(from: &Path, to: &Path, ftype: ffi::llama_ftype) -> ffi::ggml_type {
+pub fn quantise(from: &Path, to: &Path, ftype: ffi::llama_ftype) -> ffi::ggml_type {
     extern "C" fn discard(_: ffi::ggml_log_level, _: *const c_char, _: *mut c_void) {}
     let [from, to] = [from, to].map(|path| CString::new(path.as_os_str().as_bytes()).unwrap());
     // SAFETY: the strings outlive the calls, and the header is used only between its load and its free.
     unsafe {
         ffi::llama_log_set(Some(discard), std::ptr::null_mut());
         let defaults = ffi::llama_model_quantize_default_params();
-        let params = ffi::llama_model_quantize_params { ftype, nthread: 1, ..defaults };
+        let params = ffi::llama_model_quantize_params { ftype, nthread: 1, pure_: true, ..defaults };
         assert_eq!(ffi::llama_model_quantize(from.as_ptr(), to.as_ptr(), &params), 0);
 
         let header_only = ffi::gguf_init_params { no_alloc: true, ctx: std::ptr::null_mut() };
         let header = ffi::gguf_init_from_file(to.as_ptr(), header_only);
         assert!(!header.is_null());
-        let matrix = ffi::gguf_find_tensor(header, c"blk.0.ffn_up.weight".as_ptr());
+        let matrix = ffi::gguf_find_tensor(header, c"token_embd.weight".as_ptr());
         let kind = ffi::gguf_get_tensor_type(header, matrix);
         ffi::gguf_free(header);
         kind
@@ -33,16 +44,14 @@ fn quantise(from: &Path, to: &Path, ftype: ffi::llama_ftype) -> ffi::ggml_type {
 
 #[test]
 fn a_quantised_model_goes_on_exactly_after_a_crash() {
-    let (original, _) = on_a_copy(Model::Generated("wide"));
-    drop(original.start());
-    let converted = &files_in(&original.path("model-cache/converted"))[0];
+    let (original, converted) = as_gguf(Model::Generated("wide"));
     let file = original.path("quantised.gguf");
     for (ftype, kind) in [
-        (ffi::LLAMA_FTYPE_MOSTLY_Q8_0, ffi::GGML_TYPE_Q8_0),
-        (ffi::LLAMA_FTYPE_MOSTLY_Q4_0, ffi::GGML_TYPE_Q4_0),
+        // The engine's own kernels, which repack these weights.
+        (ffi::LLAMA_FTYPE_MOSTLY_IQ4_NL, ffi::GGML_TYPE_IQ4_NL),
         (ffi::LLAMA_FTYPE_MOSTLY_Q4_K_M, ffi::GGML_TYPE_Q4_K),
     ] {
-        assert_eq!(quantise(converted, &file, ftype), kind);
+        assert_eq!(quantise(&converted, &file, ftype), kind);
         same(
             || Launch::model_path(&file),
             |server| {

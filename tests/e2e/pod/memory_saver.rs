@@ -64,7 +64,7 @@ fn a_release_under_load_loses_no_turn_and_the_next_ones_are_exact() {
             assert_eq!(server.post(RELEASE, json!({})).ok(), Value::Null);
         });
         assert_eq!(server.get("/health").status, 503);
-        // Batching rounds differently, so the busy conversations' twins are copies.
+        // The busy conversations took any number of turns, so their twins are copies.
         for (name, turns) in &busy {
             let head = server.post("/get_snapshot_info", json!({"conversation_id": name})).ok();
             assert_eq!(head["turn_number"], turns.load(Relaxed));
