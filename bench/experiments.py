@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from . import checkpoints, crowds, durability, fleet, growth, turns
+from . import checkpoints, crowds, durability, fleet, growth, speed, turns
 from .durability import compared
 from .lab import Lab, Samples
 
@@ -13,7 +13,7 @@ STORE_SIZES = [1000, 100_000]
 Results = Iterator[tuple[str, Samples]]
 
 # These share one conversation of LENGTH tokens on SmolLM2, whose making is the first.
-SHARED = ["prefill", "turn", "restore", "save", "decode", "streams", "sixteen", "gaps"]
+SHARED = ["prefill", "turn", "restore", "save", "sixteen", "gaps"]
 
 
 def shared(lab: Lab, wanted: list[str]) -> Results:
@@ -25,8 +25,6 @@ def shared(lab: Lab, wanted: list[str]) -> Results:
         "turn": lambda: arena.turns(start, arena.without_ram_tier(), rounds=9),
         "restore": lambda: arena.restores(start, rounds=9),
         "save": lambda: arena.saves(start, rounds=9),
-        "decode": lambda: crowds.streams(arena, start, count=1, rounds=3),
-        "streams": lambda: crowds.streams(arena, start, count=4, rounds=1),
         "sixteen": lambda: crowds.sixteen(arena, start, rounds=1),
         "gaps": lambda: crowds.gaps(arena, start, rounds=2),
     }
@@ -43,6 +41,9 @@ def lengths(lab: Lab, model: str) -> Results:
 
 
 ALONE: dict[str, Callable[[Lab], Results]] = {
+    "speed-f16": lambda lab: speed.measure(lab, "speed-f16", lab.smollm2),
+    "speed-q4": lambda lab: speed.measure(lab, "speed-q4", lab.quantised),
+    "speed-hybrid": lambda lab: speed.measure(lab, "speed-hybrid", lab.hybrid),
     "smollm2": lambda lab: lengths(lab, "smollm2"),
     "hybrid": lambda lab: lengths(lab, "hybrid"),
     "regenerate": lambda lab: iter([("regenerate", turns.regenerate(lab, LENGTH))]),

@@ -109,6 +109,13 @@ class Lab:
             models.write_hybrid(path, self.smollm2)
         return path
 
+    @property
+    def quantised(self) -> Path:
+        path = self.cache / "quantised.gguf"
+        if not path.exists():
+            models.write_quantised(path, self.smollm2)
+        return path
+
     def tiny_hybrid(self, vocabulary: int = models.TINY.vocabulary) -> Path:
         path = self.cache / f"tiny-hybrid-{vocabulary}.gguf"
         if not path.exists():

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import plot
+from . import plot, speed
 from .experiments import ALONE, LENGTH, LENGTHS, SHARED, STORE_SIZES
 from .fleet import STORES
 from .growth import MIB, RAM_TIER_BYTES
@@ -17,12 +17,21 @@ from .servers import PEER_SETTINGS
 
 PAGE = ROOT / "docs/performance.md"
 TIERS = ["resident", "ram", "disk", "cold"]
+# Each row of `speed`: its title, and how many times as fast as llama-server it should be.
+PASSES: dict[str, tuple[str, float]] = {
+    "prefill": ("Cold prefill of {}", 2),
+    "turn": ("Restore and first token at {}", 2.5),
+    "short": (f"Decode at {speed.SHORT}", 1.1),
+    "long": ("Decode at {}", 1),
+    "streams": ("Four streams at {}", 1),
+}
 
 Row = list[str]
 
 
 def missing(results: dict[str, Samples]) -> list[str]:
     last_key = {model: f"{model}/{LENGTHS[-1]}/save" for model in ("smollm2", "hybrid")}
+    last_key |= {name: f"{name}/streams" for name in speed.MODELS}
     return [name for name in [*SHARED, *ALONE] if last_key.get(name, name) not in results]
 
 
@@ -69,21 +78,45 @@ class Figures:
         for length in LENGTHS:
             yield "Hybrid", length, f"hybrid/{length}/"
 
+    def best(self, key: str) -> str:
+        """llama-server's fastest setting."""
+        return min(PEER_SETTINGS, key=lambda setting: self.median(key, setting))
+
+    def passes(self) -> str:
+        def row(name: str, measure: str) -> Row:
+            (model, length), key = speed.MODELS[name], f"{name}/{measure}"
+            (title, aim), best = PASSES[measure], self.best(key)
+            cells = [model, title.format(f"{length:,}"), self.ms(key, "snapserve")]
+            cells += [f"{self.ms(key, best)} ({best})"]
+            cells += at_least(
+                "", self.ratio(key, best, "snapserve"), 1 if "hybrid" in name else aim
+            )[1:]
+            shares = (f"{self.ratio(key, 'limit', side):.0%}" for side in ("snapserve", best))
+            return [*cells, self.ms(key, "limit"), ", ".join(shares)]
+
+        header = ["Model", "Measure", "snapserve", "llama-server", "Speed", "Aim", "Met"]
+        rows = (row(name, measure) for name in speed.MODELS for measure in PASSES)
+        return table([*header, "Limit", "Shares of the limit"], rows)
+
+    def peaks(self) -> str:
+        def row(name: str) -> Row:
+            peaks = self.results[f"{name}/peaks"].values()
+            return [speed.MODELS[name][0], *(figure(peak / 1e9) for [peak] in peaks)]
+
+        header = ["Measured before", "GFLOPS", "Billions of 8-bit operations a second", "GB/s"]
+        return table(header, map(row, speed.MODELS))
+
     def aims(self) -> str:
         ratio, (few, many) = self.ratio, STORE_SIZES
-        best = min(ratio("turn", f"{it}/disk", "snapserve/disk") for it in PEER_SETTINGS)
-        resumed = "Restore and first token"
+        sixteen = min(ratio("sixteen", "snapserve", setting) for setting in PEER_SETTINGS)
         memory = [bytes / MIB for bytes in self.results["memory"]["beyond budget"]]
         gap = self.p99("restores") / self.p99("alone")
         start = self.median("scale", f"{many}/start") - self.median("scale", "0/start")
-        rows = [
-            at_least(f"{resumed}: speed", ratio("turn", "default/disk", "snapserve/disk"), 1.5),
-            at_least(f"{resumed}: speed against its best setting", best, 1),
-        ]
+        rows = []
         for tier, name, aim in ("ram", "RAM", 1.1), ("disk", "disk", 1.25):
             value = ratio("turn", f"snapserve/{tier}", "snapserve/resident")
             rows.append(
-                at_most(f"That turn from {name}: time against our resident one", value, aim)
+                at_most(f"A resumed turn from {name}: time against our resident one", value, aim)
             )
         rows += [
             at_least("Durable save: speed", ratio("save", "default", "snapserve"), 10),
@@ -93,13 +126,10 @@ class Figures:
             at_most(
                 "Restore alone: time against a `memcpy`", ratio("restore", "snapserve", "memcpy"), 3
             ),
-            at_least("Cold prefill: speed", ratio("prefill", "default", "snapserve"), 0.97),
-            at_least("Decode: speed", ratio("decode", "snapserve", "default"), 0.97),
-            at_least("Four streams: speed", ratio("streams", "snapserve", "default"), 0.97),
             at_least(
                 "Regenerate on the hybrid: speed", ratio("regenerate", "default", "snapserve"), 20
             ),
-            at_least("Sixteen conversations: speed", ratio("sixteen", "snapserve", "default"), 1.5),
+            at_least("Sixteen conversations: speed", sixteen, 1.5),
             at_most("99th-percentile token gap: beside restores and saves, against alone", gap, 2),
             at_most("Server memory beyond the RAM tier's budget", max(memory), 64, " MiB"),
         ]
@@ -140,8 +170,6 @@ class Figures:
         ]
         measures += [
             ("Regenerate on the hybrid after a restart (s)", "regenerate"),
-            ("Decode (tokens/s)", "decode"),
-            ("Four streams (tokens/s)", "streams"),
             ("Sixteen conversations (turns/s)", "sixteen"),
         ]
 
@@ -151,7 +179,7 @@ class Figures:
         rows = [[name, *(cell(key, side) for side in sides)] for name, key in measures]
         counts = (self.results["regenerate"].get(f"{side}/tokens") for side in sides)
         rows.insert(
-            -3, ["Tokens computed for that", *(f"{it[0]:,}" if it else "" for it in counts)]
+            -1, ["Tokens computed for that", *(f"{it[0]:,}" if it else "" for it in counts)]
         )
         return table(["Measure", *sides], rows)
 

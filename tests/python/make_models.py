@@ -188,7 +188,9 @@ def write_gguf(path: Path, architecture: str, split_max_tensors: int = 0) -> Non
     A `gemma3` uses it in its first layer. A small `exaone4` keeps no cache for it, so its state is
     not what its settings promise, and is stored whole. A `gemma2` caps its scores, and is wide.
     """
-    recipe = Recipe("qwen3", ATTENTION | {"head_dim": 64} | (WIDE if architecture == "gemma2" else {}))
+    recipe = Recipe(
+        "qwen3", ATTENTION | {"head_dim": 64} | (WIDE if architecture == "gemma2" else {})
+    )
     model = build("sliding-window", recipe)
     width = model.config.hidden_size
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split_max_tensors)

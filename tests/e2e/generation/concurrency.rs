@@ -49,7 +49,10 @@ fn sixty_four_conversations_on_four_slots_never_see_each_other() {
             let cold = json!({"prompt": tokens, "max_tokens": 1, "temperature": 0, "logprobs": 0, "reuse": "off", "store": false});
             let cold = &server.post("/v1/completions", cold).ok()["choices"][0]["logprobs"]["token_logprobs"]
                 [0];
-            assert_eq!(cold, &resumed["logprobs"]["content"][0]["logprob"], "{model:?} {conversation}");
+            assert_eq!(
+                cold, &resumed["logprobs"]["content"][0]["logprob"],
+                "{model:?} {conversation}"
+            );
         }
     }
 }

@@ -78,7 +78,8 @@ fn every_way_agrees(launch: impl Fn() -> Launch, threads: usize, random: &mut Te
     scope(|together| {
         for story in &stories {
             let (decoded, other) = (random.random_range(1..STEPS), &other);
-            together.spawn(move || story.check(other, decoded, unstored(), &format!("{what}, cold")));
+            together
+                .spawn(move || story.check(other, decoded, unstored(), &format!("{what}, cold")));
         }
     });
 

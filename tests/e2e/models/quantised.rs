@@ -29,7 +29,8 @@ pub fn quantise(from: &Path, to: &Path, ftype: ffi::llama_ftype) -> ffi::ggml_ty
     unsafe {
         ffi::llama_log_set(Some(discard), std::ptr::null_mut());
         let defaults = ffi::llama_model_quantize_default_params();
-        let params = ffi::llama_model_quantize_params { ftype, nthread: 1, pure_: true, ..defaults };
+        let params =
+            ffi::llama_model_quantize_params { ftype, nthread: 1, pure_: true, ..defaults };
         assert_eq!(ffi::llama_model_quantize(from.as_ptr(), to.as_ptr(), &params), 0);
 
         let header_only = ffi::gguf_init_params { no_alloc: true, ctx: std::ptr::null_mut() };
