@@ -58,7 +58,7 @@ class Ceiling:
                 self.state_bytes += 4 * state
 
     def seconds(self, known: int, new: int, sequences: int = 1) -> float:
-        """For `new` tokens after `known` in each sequence, if computing and reading overlap fully."""
+        """For `new` tokens after `known` in each sequence, if computing and reading overlap."""
         computing = self.output + new * (self.token + (known + new / 2) * self.key)
         reading = self.weight_bytes + sequences * (self.state_bytes + known * self.key_bytes)
         return max(sequences * computing, reading / self.peaks.bytes)

@@ -1,4 +1,4 @@
-"""The forward pass on one model, against each of llama-server's settings and the machine's limit."""
+"""One model's passes, against each of llama-server's settings and the machine's limit."""
 
 from collections.abc import Iterator
 from functools import partial
