@@ -20,7 +20,7 @@ use std::sync::OnceLock;
 use llama_cpp_sys_2 as ffi;
 
 use simd::{Avx2, InstructionSet, Simd};
-use tasks::Tasks;
+use tasks::{Tasks, Thread};
 
 /// The engine's own operations that treat each token alike in any batch, by its names for them.
 const BATCH_INVARIANT: &str = "NONE VIEW RESHAPE PERMUTE TRANSPOSE GET_ROWS SET_ROWS CPY CONT DUP SET \
@@ -31,8 +31,8 @@ const BATCH_INVARIANT: &str = "NONE VIEW RESHAPE PERMUTE TRANSPOSE GET_ROWS SET_
 const EVERY_THREAD: c_int = -1;
 
 type Node<'a> = &'a ffi::ggml_tensor;
-/// Each of so many threads calls it once for a node that it was chosen for.
-type Kernel<S> = unsafe fn(S, Node<'_>, &Shared, usize);
+/// Each thread calls it once for a node that it was chosen for.
+type Kernel<S> = unsafe fn(S, Node<'_>, &Shared, Thread);
 
 /// Must outlive the context that it is installed in.
 #[derive(Default)]
@@ -150,14 +150,14 @@ fn is_batch_invariant(op: ffi::ggml_op) -> bool {
 /// The engine calls this once on each of its threads, and waits for all before the next node.
 unsafe extern "C" fn run<S: Simd>(
     node: *mut ffi::ggml_tensor,
-    _: c_int,
-    threads: c_int,
+    index: c_int,
+    count: c_int,
     _: *mut c_void,
 ) {
     // SAFETY: `inspect` chose the kernel for this node, and what is shared outlives the context.
     unsafe {
         let Parameters { kernel, simd, shared, .. } = parameters::<S>(&*node);
-        kernel(simd, &*node, &*shared, threads as usize);
+        kernel(simd, &*node, &*shared, Thread { index: index as usize, count: count as usize });
     }
 }
 

@@ -56,6 +56,25 @@ pub fn prefetch(line: *const u8) {
     unsafe { _mm_prefetch::<_MM_HINT_T1>(line.cast()) }
 }
 
+/// Stops the compiler from regrouping integer sums. It would finish one sum before it starts the
+/// next, which leaves the CPU waiting for each, and takes twice as long.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: it has no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
+/// Repeats a block of code with each value as a constant. Left as a loop, it would shift by
+/// variable amounts and keep its vectors in memory.
+macro_rules! unrolled {
+    ($name:ident in [$($value:literal),*] $body:block) => { $({ let $name: usize = $value; $body })* };
+}
+pub(crate) use unrolled;
+
 /// Each entry is a signature, then the operation in AVX2, then in AVX-512.
 macro_rules! operations {
     ($($(#[$doc:meta])* $name:ident($($arg:ident: $kind:ty),*) -> $out:ty = $avx2:expr, $avx512:expr;)*) => {
@@ -195,18 +214,18 @@ operations! {
             8 => _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights)),
             _ => _mm256_maddubs_epi16(weights, inputs),
         };
-        match bits {
-            // Eight such pairs fit 16 bits.
-            4 => _mm256_add_epi16(sum, pairs),
-            _ => _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))),
-        }
+        in_order(match bits {
+            8 => _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))),
+            _ => _mm256_add_epi16(sum, pairs),
+        })
     }, match bits {
         8 => _mm512_dpbusd_epi32(sum, _mm512_xor_si512(weights, _mm512_set1_epi8(-128)), inputs),
         _ => _mm512_dpbusd_epi32(sum, weights, inputs),
     };
-    /// The result of at most eight calls of `dot`.
+    /// The result of calls of `dot`. Those of `dots_at_most` calls fit the 16 bits that AVX2 sums in.
     end_dot(sum: Self::Ints, bits: u32) -> Self::Ints =
-        if bits == 4 { _mm256_madd_epi16(sum, _mm256_set1_epi16(1)) } else { sum }, sum;
+        if bits == 8 { sum } else { _mm256_madd_epi16(sum, _mm256_set1_epi16(1)) }, sum;
+    dots_at_most(bits: u32) -> usize = if bits == 8 { 8 } else { 128 >> bits }, 8;
 
     /// A vector of the first two parts, or of all four.
     join(a: [__m128i; 4]) -> Self::Ints = _mm256_set_m128i(a[1], a[0]), {

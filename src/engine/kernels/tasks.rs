@@ -1,37 +1,68 @@
 //! Shares the numbered tasks of one operation among the engine's threads.
 
+use std::iter::repeat_with;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 /// A waiting thread looks this often before it offers its core to the thread that it waits for.
 const SPINS: usize = 2000;
+/// With more threads than this, some share a queue.
+const QUEUES: usize = 32;
+
+#[derive(Clone, Copy)]
+pub struct Thread {
+    pub index: usize,
+    pub count: usize,
+}
 
 #[derive(Default)]
-#[repr(align(64))]
 pub struct Tasks {
-    next: AtomicUsize,
-    finished: AtomicUsize,
-    left: AtomicUsize,
+    next: Counter,
+    queues: [Counter; QUEUES],
+    finished: Counter,
+    left: Counter,
+}
+
+/// In a cache line of its own.
+#[derive(Default)]
+#[repr(align(64))]
+struct Counter(AtomicUsize);
+
+impl Counter {
+    /// Numbers below `count` that no other thread gets.
+    fn take(&self, count: usize) -> impl Iterator<Item = usize> {
+        repeat_with(|| self.0.fetch_add(1, Relaxed)).take_while(move |&task| task < count)
+    }
 }
 
 impl Tasks {
-    /// A number that no other thread gets.
-    pub fn take(&self) -> usize {
-        self.next.fetch_add(1, Relaxed)
+    /// This thread's share of `count` tasks, which start in the order of their numbers.
+    pub fn take_in_order(&self, count: usize) -> impl Iterator<Item = usize> {
+        self.next.take(count)
     }
 
-    pub fn take_below(&self, count: usize) -> impl Iterator<Item = usize> {
-        std::iter::repeat_with(|| self.take()).take_while(move |&task| task < count)
+    /// This thread's share of `count` other tasks. Most follow one another, so that a task can fetch
+    /// the next one's memory. A thread that has finished its own helps with the others'.
+    pub fn take_neighbours(&self, thread: Thread, count: usize) -> impl Iterator<Item = usize> {
+        let queues = thread.count.min(QUEUES);
+        (0..queues).flat_map(move |step| {
+            let queue = (thread.index + step) % queues;
+            let [first, end] = [queue, queue + 1].map(|edge| edge * count / queues);
+            let counter = &self.queues[queue];
+            // Only reading a finished queue keeps its line from moving between all the cores.
+            let open = counter.0.load(Relaxed) < end - first;
+            open.then(|| counter.take(end - first)).into_iter().flatten().map(move |at| first + at)
+        })
     }
 
     /// Reports a task that others wait for.
     pub fn finish(&self) {
-        self.finished.fetch_add(1, Release);
+        self.finished.0.fetch_add(1, Release);
     }
 
     pub fn wait_for(&self, count: usize) {
         let mut spins = 0;
-        while self.finished.load(Acquire) < count {
+        while self.finished.0.load(Acquire) < count {
             spins += 1;
             if spins < SPINS { std::hint::spin_loop() } else { std::thread::yield_now() }
         }
@@ -39,10 +70,13 @@ impl Tasks {
 
     /// Each thread calls this once. The last is told so, and makes the tasks ready for the next
     /// operation.
-    pub fn leave(&self, threads: usize) -> bool {
-        let last = self.left.fetch_add(1, AcqRel) + 1 == threads;
+    pub fn leave(&self, thread: Thread) -> bool {
+        let last = self.left.0.fetch_add(1, AcqRel) + 1 == thread.count;
         if last {
-            [&self.next, &self.finished, &self.left].iter().for_each(|it| it.store(0, Relaxed));
+            let queues = self.queues.iter().take(thread.count);
+            for counter in queues.chain([&self.next, &self.finished, &self.left]) {
+                counter.0.store(0, Relaxed);
+            }
         }
         last
     }

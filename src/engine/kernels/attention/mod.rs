@@ -10,6 +10,7 @@ mod vector;
 use llama_cpp_sys_2 as ffi;
 
 use super::simd::Simd;
+use super::tasks::Thread;
 use super::{Kernel, Node, Shared, counts, has_rows_of, parameters, row, source, type_name};
 use block::{Operands, Rows};
 pub use split::Shares;
@@ -39,7 +40,7 @@ pub fn choose<S: Simd>(node: Node<'_>) -> Result<Kernel<S>, String> {
     if suits { Ok(run::<S>) } else { Err("attention of an unusual shape".into()) }
 }
 
-unsafe fn run<S: Simd>(simd: S, node: Node<'_>, shared: &Shared, threads: usize) {
+unsafe fn run<S: Simd>(simd: S, node: Node<'_>, shared: &Shared, thread: Thread) {
     // SAFETY: `choose` checked the sources' types, and the engine that of the sinks. Nothing writes
     // to a node's sources while it runs.
     let operands = unsafe {
@@ -60,7 +61,7 @@ unsafe fn run<S: Simd>(simd: S, node: Node<'_>, shared: &Shared, threads: usize)
             row(node, [head, token, slot]).cast::<f32>().copy_from(result.as_ptr(), result.len())
         }
     };
-    split::work(simd, &operands, shared, threads, &output);
+    split::work(simd, &operands, shared, thread, &output);
 }
 
 /// # Safety

@@ -6,7 +6,7 @@ use super::block::{Operands, Scratch, Sums, Tile};
 use super::vector::{BAND, BLOCK};
 use crate::engine::kernels::Shared;
 use crate::engine::kernels::simd::Simd;
-use crate::engine::kernels::tasks::Tasks;
+use crate::engine::kernels::tasks::{Tasks, Thread};
 
 /// Enough rows to repay fetching a block, and few enough to stay in the cache.
 const TILE_ROWS: usize = 32 * BAND;
@@ -28,26 +28,26 @@ struct PartialSums {
     parts: Vec<(usize, usize, usize)>,
 }
 
-/// Each of `threads` threads calls this once. `output` gets every row once, from any of them.
+/// Each thread calls this once. `output` gets every row once, from any of them.
 pub fn work<S: Simd>(
     simd: S,
     operands: &Operands<'_>,
     Shared { tasks, partial_sums: Shares(shares), .. }: &Shared,
-    threads: usize,
+    thread: Thread,
     output: Output<'_>,
 ) {
     let rows = operands.queries.counts[0] * operands.group();
     if rows > FEW_ROWS {
         // As many tiles for each thread, so that they finish together.
-        let height = rows.div_ceil(rows.div_ceil(TILE_ROWS).next_multiple_of(threads));
+        let height = rows.div_ceil(rows.div_ceil(TILE_ROWS).next_multiple_of(thread.count));
         take_tiles(simd, operands, tasks, &tiles(operands, height.next_multiple_of(BAND)), output);
-        tasks.leave(threads);
+        tasks.leave(thread);
         return;
     }
     let tiles = tiles(operands, rows);
     let share = take_blocks(simd, operands, tasks, &tiles);
     shares.lock().unwrap().push(share);
-    if tasks.leave(threads) {
+    if tasks.leave(thread) {
         merge(simd, operands, &tiles, &std::mem::take(&mut *shares.lock().unwrap()), output);
     }
 }
@@ -61,7 +61,7 @@ fn take_tiles<S: Simd>(
 ) {
     let (mut scratch, width) = (Scratch::new(operands), operands.values.width);
     let mut part = Sums::default();
-    for tile in tasks.take_below(tiles.len()).map(|task| &tiles[task]) {
+    for tile in tasks.take_in_order(tiles.len()).map(|task| &tiles[task]) {
         let mut whole = operands.start(tile);
         for block in 0..operands.keys.counts[0] / BLOCK {
             part.clear();
@@ -84,7 +84,7 @@ fn take_blocks<S: Simd>(
     let (mut scratch, mut share) = (Scratch::new(operands), PartialSums::default());
     let [keys, heads, slots] = operands.keys.counts;
     let blocks = keys / BLOCK;
-    let tasks = tasks.take_below(slots * blocks).map(|task| (task / blocks, task % blocks));
+    let tasks = tasks.take_in_order(slots * blocks).map(|task| (task / blocks, task % blocks));
     let mut tasks = tasks.peekable();
     while let Some((slot, block)) = tasks.next() {
         if let Some(&(slot, block)) = tasks.peek() {

@@ -8,8 +8,6 @@ use crate::engine::kernels::simd::{Simd, prefetch, read};
 
 /// The rows of weights in a tile.
 const ROWS: usize = 4;
-/// Weights are asked for this many bytes before they are needed.
-const AHEAD: usize = 4096;
 
 pub trait Float {
     const BYTES: usize;
@@ -40,13 +38,23 @@ float!(F32, 4, |_, bits| bits);
 float!(F16, 2, |simd, bits| simd.widen_f16(bits));
 float!(Bf16, 2, |simd, bits| simd.widen_bf16(bits));
 
+/// The tokens in a tile: as many as leave its sums in registers.
+pub const fn tokens<S: Simd>() -> usize {
+    if S::WIDE { 6 } else { 3 }
+}
+
 /// # Safety
 /// The matrix holds weights of type `W`. Each route has an input of its width, and room for an
 /// output of its height that no other thread uses.
 pub unsafe fn multiply<S: Simd, W: Float>(simd: S, matrix: Matrix, routes: &[Route]) {
-    // As many as leave the sums in registers.
-    let most = if S::WIDE { 6 } else { 3 };
-    for routes in routes.chunks(routes.len().div_ceil(routes.len().div_ceil(most))) {
+    let passes = routes.chunks(routes.len().div_ceil(routes.len().div_ceil(tokens::<S>())));
+    let (count, bytes) = (passes.len(), matrix.height * matrix.stride);
+    for (pass, routes) in passes.enumerate() {
+        // Several passes over these rows each ask for their share of the next rows.
+        let (ahead, step) = match count {
+            1 => (0, 0),
+            _ => (bytes + bytes * pass / count, (ROWS * S::LANES * W::BYTES).div_ceil(count)),
+        };
         let tiles = match routes.len() {
             1 => tiles::<S, W, 1>,
             2 => tiles::<S, W, 2>,
@@ -56,32 +64,43 @@ pub unsafe fn multiply<S: Simd, W: Float>(simd: S, matrix: Matrix, routes: &[Rou
             _ => tiles::<S, W, 3>,
         };
         // SAFETY: the caller's promise.
-        unsafe { tiles(simd, matrix, routes) }
+        unsafe { tiles(simd, matrix, routes, matrix.data.wrapping_add(ahead), step) }
     }
 }
 
+/// Asks for `step` bytes from `ahead` on with each vector of a tile's rows.
+///
 /// # Safety
 /// As for `multiply`.
-unsafe fn tiles<S: Simd, W: Float, const TOKENS: usize>(simd: S, matrix: Matrix, routes: &[Route]) {
+unsafe fn tiles<S: Simd, W: Float, const TOKENS: usize>(
+    simd: S,
+    matrix: Matrix,
+    routes: &[Route],
+    mut ahead: *const u8,
+    step: usize,
+) {
     let routes: &[Route; TOKENS] = routes.try_into().expect("chosen by their number");
     let inputs = routes.map(|route| route.input.cast::<f32>());
     simd.enter(
         #[inline(always)]
         move || {
             let (whole, rest) = (matrix.width / S::LANES * S::LANES, matrix.width % S::LANES);
-            for first in (0..matrix.height).step_by(ROWS) {
+            // A tile has a row from each quarter, because several streams arrive faster than one.
+            let pitch = matrix.height.div_ceil(ROWS);
+            for first in 0..pitch {
                 // The last row stands in for those beyond it.
+                let place = |index: usize| (first + index * pitch).min(matrix.height - 1);
                 let mut rows = [matrix.data; ROWS];
                 for (index, row) in rows.iter_mut().enumerate() {
-                    *row = matrix.row((first + index).min(matrix.height - 1));
+                    *row = matrix.row(place(index));
                 }
-                let next = rows[0].wrapping_add(AHEAD.max(ROWS * matrix.stride));
                 let mut sums = [[simd.splat(0.0); ROWS]; TOKENS];
-                for step in 0..whole / S::LANES {
-                    let at = step * S::LANES;
+                for vector in 0..whole / S::LANES {
+                    let at = vector * S::LANES;
                     for line in 0..ROWS * S::LANES * W::BYTES / 64 {
-                        prefetch(next.wrapping_add(at * ROWS * W::BYTES + line * 64));
+                        prefetch(ahead.wrapping_add(line * 64));
                     }
+                    ahead = ahead.wrapping_add(step);
                     // SAFETY: a whole vector lies within the width.
                     unsafe { add::<S, W, TOKENS>(simd, rows, inputs, at, &mut sums) };
                 }
@@ -102,8 +121,10 @@ unsafe fn tiles<S: Simd, W: Float, const TOKENS: usize>(simd: S, matrix: Matrix,
                     }
                 }
                 for (route, sums) in routes.iter().zip(sums) {
-                    // SAFETY: the caller's promise.
-                    unsafe { matrix.store(route, first, simd.totals(sums)) };
+                    for (index, total) in simd.totals(sums).into_iter().enumerate() {
+                        // SAFETY: the caller's promise.
+                        unsafe { *route.output.add(matrix.first + place(index)) = total };
+                    }
                 }
             }
         },

@@ -1,6 +1,6 @@
 //! The engine's quantised formats, unpacked from the file's own layout with a row in each lane.
 
-use crate::engine::kernels::simd::{Simd, transposed};
+use crate::engine::kernels::simd::{Simd, transposed, unrolled};
 
 /// The weights of a row that are unpacked together, and the inputs that share a scale.
 pub const GROUP: usize = 32;
@@ -81,12 +81,6 @@ impl<S: Simd> Blocks<S> {
         };
         self.simd.and(moved, 0x0101_0101 * (((1 << count) - 1) << to))
     }
-}
-
-/// Repeats a block of code with each value as a constant. Left as a loop, it would shift by
-/// variable amounts and keep its vectors in memory.
-macro_rules! unrolled {
-    ($name:ident in [$($value:literal),*] $body:block) => { $({ let $name: usize = $value; $body })* };
 }
 
 /// A scale, and 32 signed bytes.

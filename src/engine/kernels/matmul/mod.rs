@@ -13,16 +13,16 @@ use std::ops::Range;
 use llama_cpp_sys_2 as ffi;
 
 use super::simd::Simd;
-use super::tasks::Tasks;
+use super::tasks::{Tasks, Thread};
 use super::{Kernel, Node, Shared, counts, has_rows_of, row, source, type_name};
 use float::{Bf16, F16, F32, Float};
 use formats::{Format, GROUP, Q4_0, Q4K, Q5K, Q6K, Q8_0};
 use quantised::Rounded;
 
-/// A task takes about this many bytes of weights, which stay in a core's own cache.
-const TASK_BYTES: usize = 128 << 10;
-/// Tasks are cut between runs of this many rows, which fill whole tiles and cache lines of output.
+/// The rows of weights in a task. They fill whole tiles, and stay in a core's own cache.
 const TASK_ROWS: usize = 32;
+/// The most bytes in a task that reads each weight once, which is faster in long runs.
+const STREAMED_BYTES: usize = 1 << 20;
 /// The inputs that one task rounds.
 const TASK_INPUTS: usize = 8;
 
@@ -141,35 +141,38 @@ unsafe fn routes(node: Node<'_>, input: impl Fn([usize; 3]) -> *const u8) -> Vec
     routes
 }
 
-/// Calls `multiply` for this thread's share of the rows of each matrix. `task` is the first one that
-/// it has taken, and `before` of the operation's tasks come before the products.
+/// Calls `multiply` for this thread's share of the rows of each matrix, and leaves the operation.
+/// With up to `streamed` routes, it reads each weight once.
 fn share(
     node: Node<'_>,
     routes: &[Route],
-    (tasks, threads): (&Tasks, usize),
-    (mut task, before): (usize, usize),
+    tasks: &Tasks,
+    thread: Thread,
+    streamed: usize,
     multiply: impl Fn(Matrix, &[Route]),
 ) {
     let weights = source(node, 0);
     let (width, height, stride) = (weights.ne[0] as usize, weights.ne[1] as usize, weights.nb[1]);
     let batches: Vec<_> = routes.chunk_by(|a, b| a.weights == b.weights).collect();
-    let runs = height.div_ceil(TASK_ROWS);
-    let cuts = (height * stride).div_ceil(TASK_BYTES).next_multiple_of(threads).clamp(1, runs);
-    let edge = |cut: usize| height.min(cut * runs / cuts * TASK_ROWS);
-    while let Some(routes) = batches.get((task - before) / cuts) {
-        let matrix = Matrix { data: routes[0].weights, stride, width, height, first: 0 };
-        let cut = (task - before) % cuts;
-        multiply(matrix.rows(edge(cut)..edge(cut + 1)), routes);
-        task = tasks.take();
+    let mut rows = TASK_ROWS;
+    if batches.iter().all(|routes| routes.len() <= streamed) {
+        let cuts = (height * stride).div_ceil(STREAMED_BYTES).max(1).next_multiple_of(thread.count);
+        rows = height.div_ceil(cuts).next_multiple_of(TASK_ROWS);
     }
-    tasks.leave(threads);
+    let cuts = height.div_ceil(rows);
+    for task in tasks.take_neighbours(thread, batches.len() * cuts) {
+        let (routes, first) = (batches[task / cuts], task % cuts * rows);
+        let matrix = Matrix { data: routes[0].weights, stride, width, height, first: 0 };
+        multiply(matrix.rows(first..height.min(first + rows)), routes);
+    }
+    tasks.leave(thread);
 }
 
-unsafe fn run_float<S: Simd, W: Float>(simd: S, node: Node<'_>, shared: &Shared, threads: usize) {
+unsafe fn run_float<S: Simd, W: Float>(simd: S, node: Node<'_>, shared: &Shared, thread: Thread) {
     // SAFETY: `choose` checked the types, and each task has rows of its own.
     unsafe {
         let routes = routes(node, |place| row(source(node, 1), place));
-        share(node, &routes, (&shared.tasks, threads), (shared.tasks.take(), 0), |rows, routes| {
+        share(node, &routes, &shared.tasks, thread, float::tokens::<S>(), |rows, routes| {
             float::multiply::<S, W>(simd, rows, routes)
         });
     }
@@ -179,14 +182,14 @@ unsafe fn run_quantised<S: Simd, F: Format>(
     simd: S,
     node: Node<'_>,
     Shared { tasks, inputs: rounded, .. }: &Shared,
-    threads: usize,
+    thread: Thread,
 ) {
     // SAFETY: it is not resized during a pass.
     let (inputs, rounded) = (source(node, 1), unsafe { &*rounded.get() });
     let (groups, [across, down, deep]) = (inputs.ne[0] as usize / GROUP, counts(inputs));
     let (count, rounded) = (across * down * deep, |index| &rounded.0[index * groups..][..groups]);
-    let (mut task, before) = (tasks.take(), count.div_ceil(TASK_INPUTS));
-    while task < before {
+    let roundings = count.div_ceil(TASK_INPUTS);
+    for task in tasks.take_in_order(roundings) {
         for index in task * TASK_INPUTS..count.min((task + 1) * TASK_INPUTS) {
             let from = row(inputs, [index % across, index / across % down, index / across / down]);
             let (from, to) = (from.cast::<[f32; GROUP]>(), rounded(index));
@@ -201,14 +204,13 @@ unsafe fn run_quantised<S: Simd, F: Format>(
             );
         }
         tasks.finish();
-        task = tasks.take();
     }
     // SAFETY: `choose` checked the types, all inputs are rounded before any is read, and each task
     // has rows of its own.
     unsafe {
         let routes = routes(node, |[a, b, c]| rounded((c * down + b) * across + a).as_ptr().cast());
-        tasks.wait_for(before);
-        share(node, &routes, (tasks, threads), (task, before), |rows, routes| {
+        tasks.wait_for(roundings);
+        share(node, &routes, tasks, thread, 1, |rows, routes| {
             quantised::multiply::<S, F>(simd, rows, routes)
         });
     }

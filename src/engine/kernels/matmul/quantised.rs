@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 
 use super::formats::{Blocks, Format, GROUP, Group, Scaling};
 use super::{Matrix, Route};
-use crate::engine::kernels::simd::{Simd, prefetch, read};
+use crate::engine::kernels::simd::{Simd, prefetch, read, unrolled};
 
 /// The vectors of rows in a tile.
 const STRIPS: usize = 2;
@@ -69,29 +69,49 @@ fn add<S: Simd, F: Format, const HEIGHT: usize, const TOKENS: usize>(
     inputs: [&Rounded; TOKENS],
     sums: &mut [[S::Floats; HEIGHT]; TOKENS],
 ) {
-    let parts = if matches!(F::SCALING, Scaling::Halves { .. }) { 2 } else { 1 };
-    for part in 0..parts {
-        let mut dots = [[simd.splat_int(0); HEIGHT]; TOKENS];
-        for word in part * 8 / parts..(part + 1) * 8 / parts {
-            for (dots, input) in dots.iter_mut().zip(inputs) {
-                let input = simd.splat_int(input.quants[word]);
-                for (dot, group) in dots.iter_mut().zip(groups) {
-                    *dot = simd.dot(*dot, group.quants[word], input, F::BITS);
-                }
+    let words = if matches!(F::SCALING, Scaling::Halves { .. }) { 4 } else { 8 };
+    let run = words.min(simd.dots_at_most(F::BITS));
+    let zeros = [[simd.splat_int(0); HEIGHT]; TOKENS];
+    let (mut partial, mut dots) = (zeros, zeros);
+    unrolled!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
+        for (partial, input) in partial.iter_mut().zip(&inputs) {
+            let input = simd.splat_int(input.quants[word]);
+            for (dot, group) in partial.iter_mut().zip(groups) {
+                *dot = simd.dot(*dot, group.quants[word], input, F::BITS);
             }
         }
-        for token in 0..TOKENS {
-            let input = inputs[token];
-            let (scale, offset) = (simd.splat(input.scale), simd.splat_int(input.offsets[part]));
-            for strip in 0..HEIGHT {
-                let (sum, factors) = (&mut sums[token][strip], &groups[strip].factors);
-                let mut dot = simd.end_dot(dots[token][strip], F::BITS);
-                match F::SCALING {
-                    Scaling::Minimum => *sum = simd.fma(factors[1], simd.with_bits(offset), *sum),
-                    _ => dot = simd.add_int(dot, offset),
-                }
-                *sum = simd.fma(simd.mul(simd.float(dot), factors[part]), scale, *sum);
+        if (word + 1).is_multiple_of(run) {
+            for (dot, partial) in dots.as_flattened_mut().iter_mut().zip(partial.as_flattened_mut()) {
+                *dot = simd.add_int(*dot, simd.end_dot(*partial, F::BITS));
+                *partial = simd.splat_int(0);
             }
+        }
+        if (word + 1).is_multiple_of(words) {
+            scale::<S, F, HEIGHT, TOKENS>(simd, groups, inputs, word / words, &dots, sums);
+            dots = zeros;
+        }
+    });
+}
+
+/// Adds the integer sums of a group, or of one half of it, to the results.
+#[inline(always)]
+fn scale<S: Simd, F: Format, const HEIGHT: usize, const TOKENS: usize>(
+    simd: S,
+    groups: [&Group<S>; HEIGHT],
+    inputs: [&Rounded; TOKENS],
+    half: usize,
+    dots: &[[S::Ints; HEIGHT]; TOKENS],
+    sums: &mut [[S::Floats; HEIGHT]; TOKENS],
+) {
+    for (token, input) in inputs.iter().enumerate() {
+        let (scale, offset) = (simd.splat(input.scale), simd.splat_int(input.offsets[half]));
+        for (strip, Group { factors, .. }) in groups.into_iter().enumerate() {
+            let (sum, mut dot) = (&mut sums[token][strip], dots[token][strip]);
+            match F::SCALING {
+                Scaling::Minimum => *sum = simd.fma(factors[1], simd.with_bits(offset), *sum),
+                _ => dot = simd.add_int(dot, offset),
+            }
+            *sum = simd.fma(simd.mul(simd.float(dot), factors[half]), scale, *sum);
         }
     }
 }
@@ -99,7 +119,13 @@ fn add<S: Simd, F: Format, const HEIGHT: usize, const TOKENS: usize>(
 /// # Safety
 /// The matrix holds weights of format `F`. Each route has an input of its width, rounded for `F`, and
 /// room for an output of its height that no other thread uses.
-pub unsafe fn multiply<S: Simd, F: Format>(simd: S, matrix: Matrix, routes: &[Route]) {
+pub unsafe fn multiply<S: Simd, F: Format>(simd: S, mut matrix: Matrix, routes: &[Route]) {
+    if let [route] = routes {
+        let whole = matrix.height / S::LANES * S::LANES;
+        // SAFETY: the caller's promise.
+        unsafe { one_token::<S, F>(simd, matrix.rows(0..whole), route) };
+        matrix = matrix.rows(whole..matrix.height);
+    }
     let height = STRIPS * S::LANES;
     let (mut panel, mut padded) = (Vec::new(), Vec::new());
     for first in (0..matrix.height).step_by(height) {
@@ -115,20 +141,16 @@ pub unsafe fn multiply<S: Simd, F: Format>(simd: S, matrix: Matrix, routes: &[Ro
         }
         // SAFETY: the caller's promise, and a whole tile's rows are readable.
         unsafe {
-            if let [route] = routes {
-                one_token::<S, F>(simd, matrix, route);
-                continue;
-            }
             unpack::<S, F>(simd, matrix, &mut panel);
             // The next rows arrive while these are multiplied.
             let mut ahead = matrix.row(height);
-            let tiles = routes.chunks(if S::WIDE { 6 } else { 4 });
+            let tiles = routes.chunks(6);
             let step = (height * matrix.stride).div_ceil(tiles.len() * matrix.width / GROUP);
             for routes in tiles {
                 let tile = match routes.len() {
                     ..=2 => tile::<S, F, 2>,
-                    5.. if S::WIDE => tile::<S, F, 6>,
-                    _ => tile::<S, F, 4>,
+                    3 | 4 => tile::<S, F, 4>,
+                    _ => tile::<S, F, 6>,
                 };
                 ahead = tile(simd, matrix, &panel, routes, ahead, step);
             }
@@ -139,7 +161,7 @@ pub unsafe fn multiply<S: Simd, F: Format>(simd: S, matrix: Matrix, routes: &[Ro
 /// Multiplies each group as it is unpacked, since nothing else will use it.
 ///
 /// # Safety
-/// As for `multiply`, and a whole tile's rows are readable.
+/// As for `multiply`, and the rows fill whole vectors.
 unsafe fn one_token<S: Simd, F: Format>(simd: S, matrix: Matrix, route: &Route) {
     simd.enter(
         #[inline(always)]
@@ -157,8 +179,10 @@ unsafe fn one_token<S: Simd, F: Format>(simd: S, matrix: Matrix, route: &Route) 
                         |group| {
                             fetch(&mut ahead, step);
                             // SAFETY: the input has a part for each group.
-                            add::<S, F, 1, 1>(simd, [&group], [unsafe { &*input }], &mut sum);
-                            input = input.wrapping_add(1);
+                            unsafe {
+                                add::<S, F, 1, 1>(simd, [&group], [&*input], &mut sum);
+                                input = input.add(1);
+                            }
                         },
                     );
                 }
@@ -171,7 +195,8 @@ unsafe fn one_token<S: Simd, F: Format>(simd: S, matrix: Matrix, route: &Route) 
 
 #[inline(always)]
 fn fetch(ahead: &mut *const u8, bytes: usize) {
-    for line in 0..bytes.div_ceil(64) {
+    prefetch(*ahead);
+    for line in 1..bytes.div_ceil(64) {
         prefetch(ahead.wrapping_add(64 * line));
     }
     *ahead = ahead.wrapping_add(bytes);
