@@ -6,7 +6,7 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::vector::{self, Ahead, BAND, BLOCK, Halves};
+use super::vector::{self, BAND, BLOCK, Packed, Plane};
 use crate::engine::kernels::simd::Simd;
 
 /// A tensor as rows, each found by its position, head and slot.
@@ -14,20 +14,28 @@ use crate::engine::kernels::simd::Simd;
 pub struct Rows<'a, T> {
     pub data: &'a [T],
     pub width: usize,
-    /// The items of `data` that hold a row. Only a quantised row has fewer than its width.
-    pub span: usize,
+    /// Whether `data` holds `q8_0` blocks instead of numbers.
+    pub quantised: bool,
     pub counts: [usize; 3],
     pub strides: [usize; 3],
 }
 
 impl<'a, T> Rows<'a, T> {
     fn row(&self, position: usize, head: usize, slot: usize) -> &'a [T] {
-        &self.from(position, head, slot)[..self.span]
+        &self.from(position, head, slot)[..self.width]
     }
 
     fn from(&self, position: usize, head: usize, slot: usize) -> &'a [T] {
         let [a, b, c] = self.strides;
         &self.data[position * a + head * b + slot * c..]
+    }
+}
+
+impl<'a> Rows<'a, u16> {
+    /// One block of a cache, for the tile's head and slot.
+    fn block(&self, tile: &Tile, block: usize) -> Plane<'a> {
+        let data = self.from(block * BLOCK, tile.key_head, tile.slot);
+        Plane { data, height: BLOCK, width: self.width, steps: [self.strides[0], 16] }
     }
 }
 
@@ -140,11 +148,10 @@ impl Sums {
 /// One thread's copy of the block in hand, laid out for the products.
 pub struct Scratch<'a> {
     operands: &'a Operands<'a>,
-    keys: Vec<Halves>,
-    values: Vec<Halves>,
+    keys: Packed,
+    values: Packed,
     rows: Vec<Row<'a>>,
     scores: Scores,
-    ahead: [Ahead<'a>; 2],
 }
 
 #[repr(align(64))]
@@ -158,35 +165,18 @@ struct Row<'a> {
 
 impl<'a> Scratch<'a> {
     pub fn new(operands: &'a Operands<'a>) -> Self {
-        let (keys, values) = (operands.keys.width, operands.values.width);
         Self {
             operands,
-            keys: vec![Halves::default(); keys * BLOCK / 16],
-            values: vec![Halves::default(); keys.max(values) * BLOCK / 16],
+            keys: Packed::default(),
+            values: Packed::default(),
             rows: Vec::new(),
             scores: Scores([[0.0; BLOCK]; BAND]),
-            ahead: Default::default(),
         }
-    }
-
-    /// Has `block` fetched while these tiles, neighbouring heads of one slot, attend to another.
-    pub fn expect(&mut self, tiles: &[Tile], block: usize) {
-        let Tile { slot, key_head, rows } = &tiles[0];
-        let steps = tiles.len() * rows.len().div_ceil(BAND) * BLOCK / 16;
-        self.ahead = [self.operands.keys, self.operands.values].map(|of| {
-            let rest = of.from(0, *key_head, *slot).chunks(BLOCK * of.strides[0]).nth(block);
-            Ahead {
-                rest: rest.unwrap_or_default(),
-                width: (tiles.len() - 1) * of.strides[1] + of.span,
-                stride: of.strides[0],
-                rows_a_step: BLOCK.div_ceil(steps),
-            }
-        });
     }
 
     /// Appends the tile's sums over one block to `sums`, or returns false if it sees no key there.
     pub fn attend<S: Simd>(&mut self, simd: S, tile: &Tile, block: usize, sums: &mut Sums) -> bool {
-        let Operands { queries, mask, values, .. } = self.operands;
+        let Operands { queries, keys, values, mask, .. } = self.operands;
         self.rows.clear();
         let group = self.operands.group();
         for token in tile.rows.start / group..tile.rows.end.div_ceil(group) {
@@ -200,7 +190,17 @@ impl<'a> Scratch<'a> {
         if self.rows.iter().all(|row| row.visible == 0) {
             return false;
         }
-        self.fetch(simd, tile, block);
+        let [mut key_block, mut value_block] = [keys, values].map(|of| of.block(tile, block));
+        if keys.quantised {
+            // The values' room is still free.
+            key_block = self.values.dequantise(simd, key_block);
+        }
+        let key_block = self.keys.transpose(simd, key_block, value_block);
+        if values.quantised {
+            value_block = self.values.dequantise(simd, value_block);
+        } else if self.rows.len() > BAND {
+            value_block = self.values.copy(simd, value_block);
+        }
 
         let (first, width) = (sums.rows(), values.width);
         sums.grow(self.rows.len(), width);
@@ -211,30 +211,16 @@ impl<'a> Scratch<'a> {
             }
             let queries = band.iter().map(|row| row.query);
             let scores = self.scores.0.as_flattened_mut();
-            vector::multiply(simd, queries, &self.keys, BLOCK, scores, &mut self.ahead);
+            vector::multiply(simd, queries, key_block, scores);
             weigh(simd, self.operands, band, &mut self.scores.0, &mut sums.weights[first..]);
 
             // Cells outside this range may hold anything, and zero times NaN is not zero.
             let seen = visible.trailing_zeros() as usize..BLOCK - visible.leading_zeros() as usize;
             let weights = self.scores.0[..band.len()].iter().map(|row| &row[seen.clone()]);
-            let values = &self.values[seen.start * width / 16..seen.end * width / 16];
             let to = &mut sums.values[first * width..];
-            vector::multiply(simd, weights, values, width, to, &mut self.ahead);
+            vector::multiply(simd, weights, value_block.rows(seen.clone()), to);
         }
         true
-    }
-
-    fn fetch<S: Simd>(&mut self, simd: S, tile: &Tile, block: usize) {
-        let Operands { keys, values, .. } = self.operands;
-        let start = |of: &Rows<'a, u16>| of.from(block * BLOCK, tile.key_head, tile.slot);
-        if keys.span == keys.width {
-            vector::transpose(simd, start(keys), keys.strides[0], &mut self.keys);
-        } else {
-            // The values' room is free until they are fetched.
-            vector::gather(simd, start(keys), keys, &mut self.values);
-            vector::transpose(simd, vector::flat(&self.values), keys.width, &mut self.keys);
-        }
-        vector::gather(simd, start(values), values, &mut self.values);
     }
 }
 

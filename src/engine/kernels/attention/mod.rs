@@ -29,7 +29,7 @@ pub fn choose<S: Simd>(node: Node<'_>) -> Result<Kernel<S>, String> {
     }
     let mask = (!node.src[3].is_null()).then(|| source(node, 3));
     let suits = has_rows_of(queries, ffi::GGML_TYPE_F32)
-        && keys.ne[0] % 8 == 0
+        && keys.ne[0] % 16 == 0
         && values.ne[0] % 16 == 0
         // The engine pads a cache to 256 cells.
         && keys.ne[1] % vector::BLOCK as i64 == 0
@@ -68,12 +68,10 @@ unsafe fn run<S: Simd>(simd: S, node: Node<'_>, shared: &Shared, thread: Thread)
 /// The tensor's bytes are valid for `T`, and do not change while it is borrowed.
 unsafe fn rows<T>(tensor: Node<'_>) -> Rows<'_, T> {
     // SAFETY: the caller's promise; the engine gives the length that the tensor spans.
-    let (data, row_bytes) = unsafe {
-        let length = ffi::ggml_nbytes(tensor) / size_of::<T>();
-        let row_bytes = ffi::ggml_row_size(tensor.type_, tensor.ne[0]);
-        (std::slice::from_raw_parts(tensor.data.cast(), length), row_bytes)
+    let data = unsafe {
+        std::slice::from_raw_parts(tensor.data.cast(), ffi::ggml_nbytes(tensor) / size_of::<T>())
     };
     let [_, strides @ ..] = tensor.nb.map(|bytes| bytes / size_of::<T>());
-    let (width, span) = (tensor.ne[0] as usize, row_bytes / size_of::<T>());
-    Rows { data, width, span, counts: counts(tensor), strides }
+    let (width, quantised) = (tensor.ne[0] as usize, tensor.type_ == ffi::GGML_TYPE_Q8_0);
+    Rows { data, width, quantised, counts: counts(tensor), strides }
 }

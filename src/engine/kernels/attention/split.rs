@@ -65,7 +65,6 @@ fn take_tiles<S: Simd>(
         let mut whole = operands.start(tile);
         for block in 0..operands.keys.counts[0] / BLOCK {
             part.clear();
-            scratch.expect(std::slice::from_ref(tile), block + 1);
             if scratch.attend(simd, tile, block, &mut part) {
                 whole.merge(simd, &part, 0, width);
             }
@@ -84,12 +83,8 @@ fn take_blocks<S: Simd>(
     let (mut scratch, mut share) = (Scratch::new(operands), PartialSums::default());
     let [keys, heads, slots] = operands.keys.counts;
     let blocks = keys / BLOCK;
-    let tasks = tasks.take_in_order(slots * blocks).map(|task| (task / blocks, task % blocks));
-    let mut tasks = tasks.peekable();
-    while let Some((slot, block)) = tasks.next() {
-        if let Some(&(slot, block)) = tasks.peek() {
-            scratch.expect(&tiles[slot * heads..][..heads], block);
-        }
+    for task in tasks.take_in_order(slots * blocks) {
+        let (slot, block) = (task / blocks, task % blocks);
         for (index, tile) in tiles.iter().enumerate().skip(slot * heads).take(heads) {
             let first = share.sums.rows();
             if scratch.attend(simd, tile, block, &mut share.sums) {

@@ -31,7 +31,7 @@ struct Case {
 
 fn cases() -> impl Strategy<Value = Case> {
     let cache = prop_oneof![
-        (1..10_i64, 1..9_i64).prop_map(|(key, value)| (ffi::GGML_TYPE_F16, [key * 8, value * 16])),
+        [1..6_i64, 1..9_i64].prop_map(|strips| (ffi::GGML_TYPE_F16, strips.map(|n| n * 16))),
         [1..4_i64, 1..4_i64].prop_map(|blocks| (ffi::GGML_TYPE_Q8_0, blocks.map(|n| n * 32))),
     ];
     let heads = (1..4_i64, 1..5_i64, 1..3_i64);
@@ -151,7 +151,7 @@ fn what_the_kernel_does_not_know_is_left_to_the_engine() {
         (Case { parameters: [1.0, 8.0, 0.0], ..plain.clone() }, "ALiBi"),
         (Case { cache: ffi::GGML_TYPE_F32, ..plain.clone() }, "an f32 cache"),
         (Case { widths: [16, 24], ..plain.clone() }, "unusual shape"),
-        (Case { widths: [12, 16], ..plain.clone() }, "unusual shape"),
+        (Case { widths: [24, 16], ..plain.clone() }, "unusual shape"),
     ] {
         let graph = Graph::new();
         assert!(graph.declined(case.node(&graph, true)).contains(obstacle), "{case:?}");

@@ -2,8 +2,8 @@
 
 use std::arch::x86_64::*;
 use std::f32::consts::{LN_2, LOG2_E};
+use std::ops::Range;
 
-use super::block::Rows;
 use crate::engine::kernels::simd::{Simd, prefetch, read, write};
 
 /// Keys are taken this many at a time, counted from the start of the cache.
@@ -11,6 +11,8 @@ pub const BLOCK: usize = 128;
 /// The rows of one product that the registers hold.
 pub const BAND: usize = 6;
 
+/// Keys are asked for this many rows before they are needed.
+const AHEAD: usize = 16;
 /// Minus infinity in half precision, which is how a mask hides a key.
 const HIDDEN: i16 = 0xfc00_u16 as i16;
 /// Weights below two to this power are zero, which keeps slow subnormal numbers out.
@@ -18,37 +20,146 @@ const LEAST_EXPONENT: f32 = -80.0;
 /// Two to a power within a half of zero, highest coefficient first; good to 3 parts in 10 million.
 const EXP2: [f32; 6] = [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, LN_2, 1.0];
 
-/// 16 half-precision numbers.
+/// Half-precision numbers, in rows of whole strips of 16 columns.
+#[derive(Clone, Copy)]
+pub struct Plane<'a> {
+    pub data: &'a [u16],
+    pub height: usize,
+    pub width: usize,
+    /// How far it is to the next row, and to the next strip.
+    pub steps: [usize; 2],
+}
+
+impl Plane<'_> {
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        Self { data: &self.data[rows.start * self.steps[0]..], height: rows.len(), ..self }
+    }
+
+    /// Where a number lies.
+    #[inline(always)]
+    fn at(self, row: usize, column: usize) -> *const u16 {
+        let index = row * self.steps[0] + column / 16 * self.steps[1] + column % 16;
+        self.data.as_ptr().wrapping_add(index)
+    }
+
+    fn assert_complete(self) {
+        assert!(self.width.is_multiple_of(16));
+        assert!(self.at(self.height - 1, self.width - 1) < self.data.as_ptr_range().end);
+    }
+}
+
+/// Room for a plane that lies strip after strip, which is the order that a product reads it in.
+#[derive(Default)]
+pub struct Packed(Vec<Strip>);
+
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(32))]
-pub struct Halves([u16; 16]);
+struct Strip([u16; 16]);
 
-pub fn flat(halves: &[Halves]) -> &[u16] {
-    // SAFETY: they consist of such numbers, without padding.
-    unsafe { std::slice::from_raw_parts(halves.as_ptr().cast(), halves.len() * 16) }
-}
+impl Packed {
+    /// Makes room. Returns its start, and how far it is to the next strip.
+    fn prepare(&mut self, height: usize, width: usize) -> (*mut u16, usize) {
+        // Strips a power of two apart would compete for the same places in the CPU's cache.
+        let length = height + 2;
+        self.0.resize(self.0.len().max(length * width / 16), Strip::default());
+        (self.0.as_mut_ptr().cast(), length * 16)
+    }
 
-/// Memory that is wanted next. Each step of a product asks for some, so that waiting for memory and
-/// computing overlap.
-#[derive(Clone, Copy, Default)]
-pub struct Ahead<'a> {
-    pub rest: &'a [u16],
-    /// Of every `stride` numbers, the first `width` are wanted.
-    pub width: usize,
-    pub stride: usize,
-    pub rows_a_step: usize,
-}
+    fn plane(&self, height: usize, width: usize, strip: usize) -> Plane<'_> {
+        // SAFETY: strips consist of such numbers, without padding.
+        let data = unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() * 16) };
+        Plane { data, height, width, steps: [16, strip] }
+    }
 
-impl Ahead<'_> {
-    #[inline(always)]
-    fn step(&mut self) {
-        for _ in 0..self.rows_a_step {
-            let Some(row) = self.rest.get(..self.width) else { return };
-            for line in row.chunks(32) {
-                prefetch(line.as_ptr().cast());
-            }
-            self.rest = self.rest.get(self.stride..).unwrap_or_default();
-        }
+    pub fn copy<S: Simd>(&mut self, simd: S, from: Plane<'_>) -> Plane<'_> {
+        from.assert_complete();
+        let (to, strip) = self.prepare(from.height, from.width);
+        simd.enter(
+            #[inline(always)]
+            move || {
+                for row in 0..from.height {
+                    for index in 0..from.width / 16 {
+                        // SAFETY: both have that strip of that row.
+                        unsafe {
+                            let numbers: __m256i = read(from.at(row, index * 16));
+                            write(to.add(index * strip + row * 16), numbers);
+                        }
+                    }
+                }
+            },
+        );
+        self.plane(from.height, from.width, strip)
+    }
+
+    /// Takes a block of a `q8_0` cache, in whose rows each 32 signed bytes follow their scale.
+    pub fn dequantise<S: Simd>(&mut self, simd: S, from: Plane<'_>) -> Plane<'_> {
+        let Plane { data: from, width, steps: [stride, _], .. } = from;
+        let (to, strip) = self.prepare(BLOCK, width);
+        simd.enter(
+            #[inline(always)]
+            move || {
+                for row in 0..BLOCK {
+                    let blocks = &from[row * stride..].as_chunks::<17>().0[..width / 32];
+                    for (block, [scale, quants @ ..]) in blocks.iter().enumerate() {
+                        let scale = simd.widen_f16(simd.narrow(simd.splat_int(i32::from(*scale))));
+                        for at in (0..32).step_by(S::LANES) {
+                            let place = (2 * block + at / 16) * strip + row * 16 + at % 16;
+                            // SAFETY: the block has 32 bytes, and there is room for its two strips.
+                            unsafe {
+                                let quants = simd.widen_i8(read(quants.as_ptr().byte_add(at)));
+                                write(
+                                    to.add(place),
+                                    simd.to_f16(simd.mul(simd.float(quants), scale)),
+                                );
+                            }
+                        }
+                    }
+                }
+            },
+        );
+        self.plane(BLOCK, width, strip)
+    }
+
+    /// Turns a block's keys on their side. Meanwhile it asks for the memory of later keys, and for
+    /// that of `values`.
+    pub fn transpose<S: Simd>(&mut self, simd: S, keys: Plane<'_>, values: Plane<'_>) -> Plane<'_> {
+        keys.rows(0..BLOCK).assert_complete();
+        let (to, strip) = self.prepare(keys.width, BLOCK);
+        simd.enter(
+            #[inline(always)]
+            // SAFETY: every `Simd` has AVX2, the keys are all there, and so is the room for them.
+            move || unsafe {
+                for first in (0..BLOCK).step_by(8) {
+                    for column in (0..keys.width / 16).map(|index| index * 16) {
+                        // Two steps use a cache line of each of eight rows.
+                        for row in 0..4 {
+                            let (row, column) = (first + column % 32 / 4 + row, column / 32 * 32);
+                            prefetch(keys.at(row + AHEAD, column).cast());
+                            prefetch(values.at(row, column).cast());
+                        }
+                        let mut rows = [_mm256_setzero_si256(); 8];
+                        for (index, row) in rows.iter_mut().enumerate() {
+                            *row = read(keys.at(first + index, column));
+                        }
+                        // Three perfect shuffles transpose eight rows, in each half of the vectors.
+                        for _ in 0..3 {
+                            let old = rows;
+                            for index in 0..4 {
+                                let (upper, lower) = (old[index], old[index + 4]);
+                                rows[2 * index] = _mm256_unpacklo_epi16(upper, lower);
+                                rows[2 * index + 1] = _mm256_unpackhi_epi16(upper, lower);
+                            }
+                        }
+                        let to = to.add(first / 16 * strip + column * 16 + first % 16);
+                        for (index, row) in rows.into_iter().enumerate() {
+                            write(to.add(index * 16), _mm256_castsi256_si128(row));
+                            write(to.add((index + 8) * 16), _mm256_extracti128_si256::<1>(row));
+                        }
+                    }
+                }
+            },
+        );
+        self.plane(keys.width, BLOCK, strip)
     }
 }
 
@@ -62,86 +173,17 @@ pub fn visible(mask: &[u16; BLOCK]) -> u128 {
     })
 }
 
-/// Puts the block of a cache that begins at `from` in `to`, row after row and in half precision.
-pub fn gather<S: Simd>(simd: S, from: &[u16], of: &Rows<'_, u16>, to: &mut [Halves]) {
-    let rows = to.chunks_exact_mut(of.width / 16).zip(from.chunks(of.strides[0])).take(BLOCK);
-    simd.enter(
-        #[inline(always)]
-        move || {
-            for (to, from) in rows {
-                if of.span == of.width {
-                    for (to, from) in to.iter_mut().zip(from.as_chunks().0) {
-                        // Otherwise this becomes a call of `memcpy`, which costs more than the copy.
-                        *std::hint::black_box(to) = Halves(*from);
-                    }
-                    continue;
-                }
-                // A `q8_0` block is a scale and 32 signed bytes.
-                for (to, [scale, quants @ ..]) in
-                    to.as_chunks_mut::<2>().0.iter_mut().zip(from.as_chunks::<17>().0)
-                {
-                    let scale = simd.widen_f16(simd.narrow(simd.splat_int(i32::from(*scale))));
-                    for at in (0..32).step_by(S::LANES) {
-                        // SAFETY: both hold 32 numbers.
-                        unsafe {
-                            let quants = simd.widen_i8(read(quants.as_ptr().byte_add(at)));
-                            let halves = simd.to_f16(simd.mul(simd.float(quants), scale));
-                            write(to.as_mut_ptr().cast::<u16>().add(at), halves);
-                        }
-                    }
-                }
-            }
-        },
-    )
-}
-
-/// Turns a block's keys on their side: `to` gets a row of `BLOCK` numbers for each dimension.
-pub fn transpose<S: Simd>(simd: S, keys: &[u16], stride: usize, to: &mut [Halves]) {
-    let to = to.as_chunks_mut::<{ BLOCK / 16 }>().0.as_chunks_mut::<8>().0;
-    assert!(keys.len() >= (BLOCK - 1) * stride + to.len() * 8);
-    simd.enter(
-        #[inline(always)]
-        // SAFETY: every `Simd` has AVX2, and `keys` has `BLOCK` rows of `to.len() * 8` numbers.
-        move || unsafe {
-            for column in 0..BLOCK / 16 {
-                for (at, to) in to.iter_mut().enumerate() {
-                    let first = keys.as_ptr().add(column * 16 * stride + at * 8);
-                    let mut rows = [_mm256_setzero_si256(); 8];
-                    for (index, row) in rows.iter_mut().enumerate() {
-                        let low = first.add(index * stride);
-                        *row = _mm256_set_m128i(read(low.add(8 * stride)), read(low));
-                    }
-                    // Three perfect shuffles transpose eight rows.
-                    for _ in 0..3 {
-                        let old = rows;
-                        for index in 0..4 {
-                            rows[2 * index] = _mm256_unpacklo_epi16(old[index], old[index + 4]);
-                            rows[2 * index + 1] = _mm256_unpackhi_epi16(old[index], old[index + 4]);
-                        }
-                    }
-                    for (to, row) in to.iter_mut().zip(rows) {
-                        write(&mut to[column], row);
-                    }
-                }
-            }
-        },
-    )
-}
-
-/// The matrix product of at most `BAND` rows with `right`. It and `to` have `width` columns, a
-/// multiple of 16.
+/// The matrix product of at most `BAND` rows with `right`.
 pub fn multiply<'a, S: Simd>(
     simd: S,
     left: impl ExactSizeIterator<Item = &'a [f32]>,
-    right: &[Halves],
-    width: usize,
+    right: Plane<'_>,
     to: &mut [f32],
-    ahead: &mut [Ahead<'_>; 2],
 ) {
     let (count, mut rows) = (left.len(), [&[][..]; BAND]);
     rows.iter_mut().zip(left).for_each(|(to, row)| *to = row);
     // As many columns at a time as the registers hold, to keep enough sums in flight.
-    let fits = |vectors: usize| width.is_multiple_of(vectors * S::LANES);
+    let fits = |vectors: usize| right.width.is_multiple_of(vectors * S::LANES);
     macro_rules! widest {
         ($rows:literal) => {
             match () {
@@ -159,18 +201,17 @@ pub fn multiply<'a, S: Simd>(
         5 => widest!(5),
         _ => widest!(6),
     };
-    product(simd, &rows, flat(right), width, to, ahead);
+    product(simd, &rows, right, to);
 }
 
 fn product<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     left: &[&[f32]; BAND],
-    right: &[u16],
-    width: usize,
+    right: Plane<'_>,
     to: &mut [f32],
-    ahead: &mut [Ahead<'_>; 2],
 ) {
-    let depth = right.len() / width;
+    right.assert_complete();
+    let Plane { height: depth, width, .. } = right;
     let left: [_; ROWS] = std::array::from_fn(|row| left[row][..depth].as_ptr());
     let to = to[..ROWS * width].as_mut_ptr();
     simd.enter(
@@ -178,16 +219,13 @@ fn product<S: Simd, const ROWS: usize, const VECTORS: usize>(
         move || {
             for step in 0..width / (VECTORS * S::LANES) {
                 let column = step * VECTORS * S::LANES;
-                for ahead in &mut *ahead {
-                    ahead.step();
-                }
                 let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
                 for at in 0..depth {
                     let mut terms = [simd.splat(0.0); VECTORS];
                     for (vector, term) in terms.iter_mut().enumerate() {
-                        let index = at * width + column + vector * S::LANES;
-                        // SAFETY: `at < depth`, and the vector lies within the width.
-                        *term = simd.widen_f16(unsafe { read(right.as_ptr().add(index)) });
+                        let from = right.at(at, column + vector * S::LANES);
+                        // SAFETY: the vector lies within the plane.
+                        *term = simd.widen_f16(unsafe { read(from) });
                     }
                     for (sums, left) in sums.iter_mut().zip(left) {
                         // SAFETY: the row was cut to `depth` numbers.
