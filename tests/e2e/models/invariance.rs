@@ -123,7 +123,7 @@ fn on_every_type_of_weights(name: &'static str) {
     for (index, (ftype, kind)) in WEIGHTS.into_iter().enumerate() {
         let file = folder.path(&format!("{kind}.gguf"));
         assert_eq!(quantise(&original, &file, ftype), kind);
-        let cache = if random.random_ratio(1, 3) { "q8_0" } else { "f16" };
+        let cache = ["f16", "q8_0", "f16", "f32"][random.random_range(0..4)];
         let launch = || Launch::model_path(&file).set("--kv-cache-dtype", cache);
         let threads = 1 + (index + name.len()) % 3;
         let what = format!("weights of type {kind}, a {cache} cache, {threads} threads");
@@ -169,12 +169,7 @@ fn the_start_and_server_info_say_which_promise_holds() {
     let (folder, original) = as_gguf(Model::Generated("wide"));
     let file = folder.path("other.gguf");
     quantise(&original, &file, ffi::LLAMA_FTYPE_MOSTLY_Q3_K_M);
-    for (launch, cause) in [
-        (Launch::model_path(file), "q3_K weights"),
-        (Launch::new(Model::Llama).set("--kv-cache-dtype", "f32"), "attention over an f32 cache"),
-    ] {
-        let (said, log) = promise(launch.start());
-        assert_eq!(said, json!([false, cause]));
-        assert!(log.contains(&format!("not batch-invariant, because of {cause}")), "{log}");
-    }
+    let (said, log) = promise(Launch::model_path(file).start());
+    assert_eq!(said, json!([false, "q3_K weights"]));
+    assert!(log.contains("not batch-invariant, because of q3_K weights"), "{log}");
 }

@@ -1,5 +1,6 @@
 //! Attention over `f16` and `q8_0` caches, with sinks and soft-capped scores. It is several times
-//! faster than the engine's for the few tokens of a resumed turn.
+//! faster than the engine's for the few tokens of a resumed turn. The engine casts an `f32` cache to
+//! `f16` before any attention.
 
 mod block;
 mod split;

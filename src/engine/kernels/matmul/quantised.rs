@@ -87,8 +87,8 @@ fn add<S: Simd, F: Format, const HEIGHT: usize, const TOKENS: usize>(
             }
         }
         if (word + 1).is_multiple_of(words) {
+            let dots = std::mem::replace(&mut dots, zeros);
             scale::<S, F, HEIGHT, TOKENS>(simd, groups, inputs, word / words, &dots, sums);
-            dots = zeros;
         }
     });
 }
