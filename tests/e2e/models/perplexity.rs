@@ -9,8 +9,6 @@ use llama_cpp_sys_2 as ffi;
 use super::quantised::{as_gguf, quantise};
 use crate::support::{Client, Launch, Model, json};
 
-const TOKENS: usize = 256;
-
 /// The log-probability of all tokens but the first. The server gives only those of a reply, so each
 /// token is forced in turn.
 fn by_the_server(server: &Client, tokens: &[i32]) -> f64 {
@@ -40,7 +38,8 @@ fn by_the_engine(file: &Path, tokens: &[i32]) -> f64 {
             ffi::llama_model_load_from_file(file.as_ptr(), ffi::llama_model_default_params());
         assert!(!model.is_null());
         let defaults = ffi::llama_context_default_params();
-        let params = ffi::llama_context_params { n_threads: 1, n_threads_batch: 1, ..defaults };
+        let params =
+            ffi::llama_context_params { n_ctx: 1024, n_threads: 1, n_threads_batch: 1, ..defaults };
         let context = ffi::llama_init_from_model(model, params);
         let batch = ffi::llama_batch_get_one(given.as_mut_ptr(), given.len() as i32);
         assert_eq!(
@@ -68,15 +67,16 @@ fn smollm2_has_the_engines_perplexity_in_f16_and_q8_0() {
     let q8_0 = folder.path("q8_0.gguf");
     assert_eq!(quantise(&f16, &q8_0, ffi::LLAMA_FTYPE_MOSTLY_Q8_0), ffi::GGML_TYPE_Q8_0);
     let text = include_str!("../../../LICENSE").split_whitespace().collect::<Vec<_>>().join(" ");
-    for file in [f16, q8_0] {
-        let launch = Launch::model_path(&file).set("--context-length", (TOKENS + 1).to_string());
+    // Inputs that are rounded to 8 bits add noise, which takes more tokens to average out.
+    for (file, count) in [(f16, 128), (q8_0, 1024)] {
+        let launch = Launch::model_path(&file).set("--context-length", (count + 1).to_string());
         let server = launch.start();
         assert_eq!(server.get("/server_info").ok()["batch_invariant"], true);
         let mut tokens = server.post("/tokenize", json!({"prompt": text})).ok();
         let tokens: Vec<i32> = serde_json::from_value(tokens["tokens"].take()).unwrap();
         let sums =
-            [by_the_server(&server, &tokens[..TOKENS]), by_the_engine(&file, &tokens[..TOKENS])];
-        let [ours, theirs] = sums.map(|sum| (-sum / (TOKENS - 1) as f64).exp());
+            [by_the_server(&server, &tokens[..count]), by_the_engine(&file, &tokens[..count])];
+        let [ours, theirs] = sums.map(|sum| (-sum / (count - 1) as f64).exp());
         println!("{}: {ours:.4} against {theirs:.4}", file.display());
         assert!((ours / theirs - 1.0).abs() < 0.005, "{ours} against {theirs}");
     }
