@@ -60,6 +60,8 @@ class Lab:
     llama_server: Path = Path("llama-server")
     # Another snapserve binary, for the experiments that compare two.
     baseline: Path | None = None
+    # An empty cgroup with a memory limit, for the experiment that needs one.
+    cgroup: Path | None = None
     random: Random = field(default_factory=lambda: Random(0))
     calls: Iterator[int] = field(default_factory=itertools.count)
     running: ExitStack = field(default_factory=ExitStack)

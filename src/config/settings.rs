@@ -18,6 +18,7 @@ pub const PREFIX: &str = "SNAPSERVE_";
 /// Two variables that are no settings: the file of settings, and the client commands' server.
 pub const CONFIG_VARIABLE: &str = "SNAPSERVE_CONFIG";
 pub const URL_VARIABLE: &str = "SNAPSERVE_URL";
+pub const DEFAULT_URL: &str = "http://127.0.0.1:30000";
 
 const UNBOUNDED: i64 = u32::MAX as i64;
 
@@ -133,6 +134,8 @@ settings! {
     "Engine" => {
         /// Tokens a conversation [default: the model's trained length, as far as memory holds it]
         context_length: Option<u32> = None, bounds: (16, 1 << 24), short: Some('c');
+        /// The memory to keep within, the RAM tier's included [default: the machine's, or the cgroup's limit]
+        max_memory_gb: Option<Gigabytes> = None;
         /// Resident slots: the requests that run at once
         max_running_requests: u32 = 4, bounds: (1, 256);
         /// Compute threads [default: the physical cores that this process may use]

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod cache;
 mod context;
 mod cpu;
 mod formats;
@@ -14,6 +15,7 @@ mod pattern;
 mod pieces;
 mod sampler;
 mod stage;
+mod stand_ins;
 
 pub use context::{Chunk, Context, MAX_CHUNK, Part, STATE_VERSION, slot_cells};
 pub use cpu::{cpu_features, unused_cpu_features};
