@@ -44,6 +44,8 @@ pub fn start(
     let guess = config.context_length.unwrap_or(trained).min(FIRST_GUESS);
     let mut context = make(guess)?;
     let (layout, footprint) = measure(&mut context, &model, config.slots)?;
+    // Only a context that has run a pass knows this, and this one may be replaced.
+    let batch_variance = context.batch_variance();
     let (weights, is_understood) = (model.weight_bytes(), layout.is_understood());
     let (sizes, reason) = Needs { config, trained, weights, footprint, is_understood }.sizes()?;
     let context_length = sizes.context_length;
@@ -86,7 +88,9 @@ pub fn start(
         chat_template,
         chat_traits,
         cpu_features,
+        batch_variance,
     };
+    state_exactness(ready.batch_variance.as_deref());
     *shared.lock() = Some(model);
     let (context, model, window) = (Some(context), shared, footprint.window);
     let runtime = Runtime {
@@ -102,6 +106,17 @@ pub fn start(
         stride,
     };
     Ok((runtime, ready))
+}
+
+fn state_exactness(batch_variance: Option<&str>) {
+    match batch_variance {
+        None => tracing::info!(
+            "batch-invariant: the same tokens give the same bits, whatever is stored or running"
+        ),
+        Some(cause) => tracing::info!(
+            "not batch-invariant, because of {cause}: only the same state and new tokens, run alone, give the same bits"
+        ),
+    }
 }
 
 /// Finds each slot's rows in the engine's cache, and puts its lane and its mirror after that.
