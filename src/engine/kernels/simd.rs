@@ -49,11 +49,13 @@ pub unsafe fn write<T>(to: *mut impl Sized, value: T) {
     unsafe { to.cast::<T>().write_unaligned(value) }
 }
 
-/// Asks for the cache line at any address, even one that is not mapped.
+/// Asks for the cache lines of so many bytes at any address, even one that is not mapped.
 #[inline(always)]
-pub fn prefetch(line: *const u8) {
-    // SAFETY: every x86-64 CPU has the instruction, and it never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T1>(line.cast()) }
+pub fn prefetch(first: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(64) {
+        // SAFETY: every x86-64 CPU has the instruction, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(first.wrapping_add(64 * line).cast()) }
+    }
 }
 
 /// Stops the compiler from regrouping integer sums. It would finish one sum before it starts the

@@ -37,6 +37,14 @@ impl<'a> Rows<'a, u16> {
         let data = self.from(block * BLOCK, tile.key_head, tile.slot);
         Plane { data, height: BLOCK, width: self.width, steps: [self.strides[0], 16] }
     }
+
+    /// A head's share of the next block's memory. Heads lie side by side in each row, and memory
+    /// arrives fastest in order, so the share is not the head's own.
+    fn ahead(&self, tile: &Tile, block: usize) -> *const u8 {
+        let [row, head, _] = self.strides;
+        let start = self.from(block * BLOCK, 0, tile.slot).as_ptr();
+        start.wrapping_add(BLOCK * (row + tile.key_head * head)).cast()
+    }
 }
 
 pub struct Operands<'a> {
@@ -148,6 +156,8 @@ impl Sums {
 /// One thread's copy of the block in hand, laid out for the products.
 pub struct Scratch<'a> {
     operands: &'a Operands<'a>,
+    /// Whether the thread takes every head of a block before the next block.
+    reads_in_order: bool,
     keys: Packed,
     values: Packed,
     rows: Vec<Row<'a>>,
@@ -164,9 +174,10 @@ struct Row<'a> {
 }
 
 impl<'a> Scratch<'a> {
-    pub fn new(operands: &'a Operands<'a>) -> Self {
+    pub fn new(operands: &'a Operands<'a>, reads_in_order: bool) -> Self {
         Self {
             operands,
+            reads_in_order,
             keys: Packed::default(),
             values: Packed::default(),
             rows: Vec::new(),
@@ -202,6 +213,7 @@ impl<'a> Scratch<'a> {
             value_block = self.values.copy(simd, value_block);
         }
 
+        let mut ahead = [keys, values].map(|of| self.reads_in_order.then(|| of.ahead(tile, block)));
         let (first, width) = (sums.rows(), values.width);
         sums.grow(self.rows.len(), width);
         for (first, band) in (first..).step_by(BAND).zip(self.rows.chunks(BAND)) {
@@ -211,14 +223,14 @@ impl<'a> Scratch<'a> {
             }
             let queries = band.iter().map(|row| row.query);
             let scores = self.scores.0.as_flattened_mut();
-            vector::multiply(simd, queries, key_block, scores);
+            vector::multiply(simd, queries, key_block, scores, ahead[0].take());
             weigh(simd, self.operands, band, &mut self.scores.0, &mut sums.weights[first..]);
 
             // Cells outside this range may hold anything, and zero times NaN is not zero.
             let seen = visible.trailing_zeros() as usize..BLOCK - visible.leading_zeros() as usize;
             let weights = self.scores.0[..band.len()].iter().map(|row| &row[seen.clone()]);
             let to = &mut sums.values[first * width..];
-            vector::multiply(simd, weights, value_block.rows(seen.clone()), to);
+            vector::multiply(simd, weights, value_block.rows(seen.clone()), to, ahead[1].take());
         }
         true
     }

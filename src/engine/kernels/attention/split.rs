@@ -39,13 +39,18 @@ pub fn work<S: Simd>(
     let rows = operands.queries.counts[0] * operands.group();
     if rows > FEW_ROWS {
         // As many tiles for each thread, so that they finish together.
-        let height = rows.div_ceil(rows.div_ceil(TILE_ROWS).next_multiple_of(thread.count));
+        let planes = operands.keys.counts[1] * operands.keys.counts[2];
+        let mut cuts = rows.div_ceil(TILE_ROWS);
+        while !(cuts * planes).is_multiple_of(thread.count) {
+            cuts += 1;
+        }
+        let height = rows.div_ceil(cuts);
         take_tiles(simd, operands, tasks, &tiles(operands, height.next_multiple_of(BAND)), output);
         tasks.leave(thread);
         return;
     }
     let tiles = tiles(operands, rows);
-    let share = take_blocks(simd, operands, tasks, &tiles);
+    let share = take_blocks(simd, operands, tasks, &tiles, thread);
     shares.lock().unwrap().push(share);
     if tasks.leave(thread) {
         merge(simd, operands, &tiles, &std::mem::take(&mut *shares.lock().unwrap()), output);
@@ -59,7 +64,7 @@ fn take_tiles<S: Simd>(
     tiles: &[Tile],
     output: Output<'_>,
 ) {
-    let (mut scratch, width) = (Scratch::new(operands), operands.values.width);
+    let (mut scratch, width) = (Scratch::new(operands, false), operands.values.width);
     let mut part = Sums::default();
     for tile in tasks.take_in_order(tiles.len()).map(|task| &tiles[task]) {
         let mut whole = operands.start(tile);
@@ -73,23 +78,22 @@ fn take_tiles<S: Simd>(
     }
 }
 
-/// A task is one block of one slot with all its heads, which lie side by side in memory.
+/// A task is one head of one block of one slot, in the order of their memory.
 fn take_blocks<S: Simd>(
     simd: S,
     operands: &Operands<'_>,
     tasks: &Tasks,
     tiles: &[Tile],
+    thread: Thread,
 ) -> PartialSums {
-    let (mut scratch, mut share) = (Scratch::new(operands), PartialSums::default());
+    let (mut scratch, mut share) = (Scratch::new(operands, true), PartialSums::default());
     let [keys, heads, slots] = operands.keys.counts;
     let blocks = keys / BLOCK;
-    for task in tasks.take_in_order(slots * blocks) {
-        let (slot, block) = (task / blocks, task % blocks);
-        for (index, tile) in tiles.iter().enumerate().skip(slot * heads).take(heads) {
-            let first = share.sums.rows();
-            if scratch.attend(simd, tile, block, &mut share.sums) {
-                share.parts.push((index, block, first));
-            }
+    for task in tasks.take_neighbours(thread, slots * blocks * heads) {
+        let (slot, block, head) = (task / heads / blocks, task / heads % blocks, task % heads);
+        let (index, first) = (slot * heads + head, share.sums.rows());
+        if scratch.attend(simd, &tiles[index], block, &mut share.sums) {
+            share.parts.push((index, block, first));
         }
     }
     share

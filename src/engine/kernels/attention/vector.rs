@@ -134,8 +134,8 @@ impl Packed {
                         // Two steps use a cache line of each of eight rows.
                         for row in 0..4 {
                             let (row, column) = (first + column % 32 / 4 + row, column / 32 * 32);
-                            prefetch(keys.at(row + AHEAD, column).cast());
-                            prefetch(values.at(row, column).cast());
+                            prefetch(keys.at(row + AHEAD, column).cast(), 64);
+                            prefetch(values.at(row, column).cast(), 64);
                         }
                         let mut rows = [_mm256_setzero_si256(); 8];
                         for (index, row) in rows.iter_mut().enumerate() {
@@ -173,12 +173,14 @@ pub fn visible(mask: &[u16; BLOCK]) -> u128 {
     })
 }
 
-/// The matrix product of at most `BAND` rows with `right`.
+/// The matrix product of at most `BAND` rows with `right`. From `ahead` on, it asks for as much memory
+/// as it reads.
 pub fn multiply<'a, S: Simd>(
     simd: S,
     left: impl ExactSizeIterator<Item = &'a [f32]>,
     right: Plane<'_>,
     to: &mut [f32],
+    ahead: Option<*const u8>,
 ) {
     let (count, mut rows) = (left.len(), [&[][..]; BAND]);
     rows.iter_mut().zip(left).for_each(|(to, row)| *to = row);
@@ -201,7 +203,7 @@ pub fn multiply<'a, S: Simd>(
         5 => widest!(5),
         _ => widest!(6),
     };
-    product(simd, &rows, right, to);
+    product(simd, &rows, right, to, ahead);
 }
 
 fn product<S: Simd, const ROWS: usize, const VECTORS: usize>(
@@ -209,6 +211,7 @@ fn product<S: Simd, const ROWS: usize, const VECTORS: usize>(
     left: &[&[f32]; BAND],
     right: Plane<'_>,
     to: &mut [f32],
+    ahead: Option<*const u8>,
 ) {
     right.assert_complete();
     let Plane { height: depth, width, .. } = right;
@@ -221,6 +224,10 @@ fn product<S: Simd, const ROWS: usize, const VECTORS: usize>(
                 let column = step * VECTORS * S::LANES;
                 let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
                 for at in 0..depth {
+                    if let Some(ahead) = ahead {
+                        let bytes = 2 * VECTORS * S::LANES;
+                        prefetch(ahead.wrapping_add((step * depth + at) * bytes), bytes);
+                    }
                     let mut terms = [simd.splat(0.0); VECTORS];
                     for (vector, term) in terms.iter_mut().enumerate() {
                         let from = right.at(at, column + vector * S::LANES);

@@ -81,6 +81,7 @@ unsafe fn tiles<S: Simd, W: Float, const TOKENS: usize>(
 ) {
     let routes: &[Route; TOKENS] = routes.try_into().expect("chosen by their number");
     let inputs = routes.map(|route| route.input.cast::<f32>());
+    let outputs = routes.map(|route| route.output.wrapping_add(matrix.first));
     simd.enter(
         #[inline(always)]
         move || {
@@ -97,9 +98,7 @@ unsafe fn tiles<S: Simd, W: Float, const TOKENS: usize>(
                 let mut sums = [[simd.splat(0.0); ROWS]; TOKENS];
                 for vector in 0..whole / S::LANES {
                     let at = vector * S::LANES;
-                    for line in 0..ROWS * S::LANES * W::BYTES / 64 {
-                        prefetch(ahead.wrapping_add(line * 64));
-                    }
+                    prefetch(ahead, ROWS * S::LANES * W::BYTES);
                     ahead = ahead.wrapping_add(step);
                     // SAFETY: a whole vector lies within the width.
                     unsafe { add::<S, W, TOKENS>(simd, rows, inputs, at, &mut sums) };
@@ -120,10 +119,10 @@ unsafe fn tiles<S: Simd, W: Float, const TOKENS: usize>(
                         add::<S, W, TOKENS>(simd, rows, inputs, 0, &mut sums);
                     }
                 }
-                for (route, sums) in routes.iter().zip(sums) {
+                for (output, sums) in outputs.into_iter().zip(sums) {
                     for (index, total) in simd.totals(sums).into_iter().enumerate() {
                         // SAFETY: the caller's promise.
-                        unsafe { *route.output.add(matrix.first + place(index)) = total };
+                        unsafe { *output.add(place(index)) = total };
                     }
                 }
             }

@@ -21,8 +21,9 @@ use quantised::Rounded;
 
 /// The rows of weights in a task. They fill whole tiles, and stay in a core's own cache.
 const TASK_ROWS: usize = 32;
-/// The most bytes in a task that reads each weight once, which is faster in long runs.
-const STREAMED_BYTES: usize = 1 << 20;
+/// The most bytes in a task that reads each weight once. Longer runs arrive faster, but leave one
+/// thread waiting for another.
+const STREAMED_BYTES: usize = 128 << 10;
 /// The inputs that one task rounds.
 const TASK_INPUTS: usize = 8;
 

@@ -177,7 +177,8 @@ unsafe fn one_token<S: Simd, F: Format>(simd: S, matrix: Matrix, route: &Route) 
                         unsafe { Blocks::new::<F>(simd, start, matrix.stride) },
                         #[inline(always)]
                         |group| {
-                            fetch(&mut ahead, step);
+                            prefetch(ahead, step);
+                            ahead = ahead.wrapping_add(step);
                             // SAFETY: the input has a part for each group.
                             unsafe {
                                 add::<S, F, 1, 1>(simd, [&group], [&*input], &mut sum);
@@ -191,15 +192,6 @@ unsafe fn one_token<S: Simd, F: Format>(simd: S, matrix: Matrix, route: &Route) 
             }
         },
     )
-}
-
-#[inline(always)]
-fn fetch(ahead: &mut *const u8, bytes: usize) {
-    prefetch(*ahead);
-    for line in 1..bytes.div_ceil(64) {
-        prefetch(ahead.wrapping_add(64 * line));
-    }
-    *ahead = ahead.wrapping_add(bytes);
 }
 
 /// Fills `panel` with the groups of one strip of rows after another.
@@ -255,7 +247,9 @@ unsafe fn tile<S: Simd, F: Format, const TOKENS: usize>(
         move || {
             let mut sums = [[simd.splat(0.0); STRIPS]; TOKENS];
             for (index, (upper, lower)) in upper.iter().zip(lower).enumerate() {
-                fetch(&mut ahead, step);
+                // The longest step, since a loop of fixed length costs less.
+                prefetch(ahead, STRIPS * S::LANES * F::BYTES * GROUP / F::WIDTH);
+                ahead = ahead.wrapping_add(step);
                 // SAFETY: each input has a part for each group.
                 let mut parts = [unsafe { &*inputs[0] }; TOKENS];
                 for (to, input) in parts.iter_mut().zip(inputs) {
