@@ -1,4 +1,4 @@
-# Replicas that share a bucket, behind a router. docs/deployment.md shows the overlay and the Secret to add.
+# Replicas that share a bucket, behind a router. docs/fleet.md shows the overlay and the Secret to add.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
