@@ -12,7 +12,7 @@ use super::error::{ApiError, Dialect};
 use super::gate::{Gate, guard};
 use super::origin::Origins;
 use super::routes::App;
-use super::{Api, spec, table};
+use super::{Api, table};
 use crate::config::closest;
 use crate::domain::{ErrorKind, Timestamp};
 
@@ -39,12 +39,11 @@ pub fn build(api: Api) -> Router {
     let routes = table::routes();
     let paths: Arc<[_]> = routes.iter().flat_map(|route| route.paths.clone()).collect();
     let unknown = any(move |uri: Uri| async move { unknown_route(uri.path(), &paths) });
+    let unknown = |dialect| unknown.clone().layer(gate("unknown", Level::Open, dialect, false));
     let mut router = Router::new()
-        .route(
-            &format!("{OPENAI_PREFIX}{{*unknown}}"),
-            unknown.clone().layer(gate("unknown", Level::Open, Dialect::OpenAi, false)),
-        )
-        .fallback(unknown.layer(gate("unknown", Level::Open, Dialect::Engram, false)));
+        .route("/v1/messages/{*unknown}", unknown(Dialect::Anthropic))
+        .route(&format!("{OPENAI_PREFIX}{{*unknown}}"), unknown(Dialect::OpenAi))
+        .fallback(unknown(Dialect::Engram));
     for route in &routes {
         for &path in &route.paths {
             let handler = route.handler(&*api.worker).fallback(wrong_method);
@@ -58,7 +57,6 @@ pub fn build(api: Api) -> Router {
     router.with_state(App {
         control: api.worker.control().clone(),
         settings: Arc::new(api.settings),
-        spec: spec::document(&routes).into(),
         started: Timestamp::now(),
     })
 }

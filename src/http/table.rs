@@ -62,7 +62,7 @@ fn route<S>(
     handler: impl FnOnce(MethodRouter<S>) -> Handler,
 ) -> Route {
     let (path, operations) = paths.paths.into_iter().next().expect("a handler declares its path");
-    // The table is built once, and its paths label logs and metrics for the life of the process.
+    // Its paths label logs and metrics for the life of the process.
     Route {
         level,
         dialect,

@@ -93,7 +93,9 @@ impl Blob {
     }
 
     fn words(&mut self, words: impl IntoIterator<Item = u32>) {
-        let bytes: Vec<u8> = words.into_iter().flat_map(u32::to_le_bytes).collect();
+        let mut bytes = Vec::new();
+        // Collecting nested iterators byte by byte would take a tenth of a restore.
+        words.into_iter().for_each(|word| bytes.extend_from_slice(&word.to_le_bytes()));
         let at = self.len;
         self.len += bytes.len();
         self.headers.push((at, bytes));

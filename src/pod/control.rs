@@ -16,7 +16,7 @@ const RESTORE_READY: &str = "snapserve-restore-ready";
 pub(super) const RESTORE_CONTEXT: &str = "restore-context.json";
 
 /// Half of this is added to the average restore.
-const POLL: Duration = Duration::from_millis(10);
+const POLL: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Debug)]
 pub struct ControlDir {

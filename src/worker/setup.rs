@@ -13,7 +13,8 @@ use crate::prompt::Markers;
 use crate::protocol::{Launch, Memory, Ready, Sizes, SlotPlaces, UNPLANNED_CHECKPOINTS};
 use crate::sys::{SharedMemory, trim_heap};
 
-/// Without a setting, the context in which the model's state is measured. It is kept if it is right.
+/// The longest context in which the model's state is measured, before it is known what fits. The
+/// context is kept if it has the right length.
 const FIRST_GUESS: u32 = 8192;
 
 /// A pass of a large model can outlast the watchdog's patience, but no single operation of it.

@@ -77,8 +77,7 @@ impl Slots<'_> {
             Origin::Checkpoint(length) => self.load(slot, Extent::Checkpoint, tokens, 0..length)?,
             Origin::Whole(length) => self.load(slot, Extent::Whole, tokens, 0..length)?,
         }
-        self.context.truncate(slot, at)?;
-        self.discard_window(slot, at..u32::MAX);
+        self.truncate(slot, at)?;
         self.slide(slot, at);
         Ok(())
     }
@@ -182,9 +181,12 @@ impl Slots<'_> {
             self.load(slot, Extent::Checkpoint, &tokens[..*at as usize], place.clone())?;
         }
         let at = anchor.map_or(target, |(at, _)| *at);
-        self.context.truncate(slot, at)?;
-        self.discard_window(slot, at..u32::MAX);
-        Ok(at)
+        self.truncate(slot, at).map(|()| at)
+    }
+
+    fn truncate(&mut self, slot: u32, length: u32) -> anyhow::Result<()> {
+        self.discard_window(slot, length..u32::MAX);
+        self.context.truncate(slot, length)
     }
 
     /// Gives back the rows that the window has left behind, now that the slot holds `length` tokens.
@@ -211,8 +213,7 @@ impl Slots<'_> {
             let cache = self.context.cache().expect("it is there");
             places.into_iter().for_each(|place| cache.discard(place));
         }
-        self.discard_window(slot, 0..u32::MAX);
-        self.context.truncate(slot, 0)?;
+        self.truncate(slot, 0)?;
         // A recurrent state leaves pages behind when the engine moves it, and one that is not
         // understood has no known place at all.
         let are_all_empty = (0..self.all.len() as u32).all(|it| self.context.length(it) == 0);

@@ -1,15 +1,14 @@
 //! The spec, and a page that shows it with nothing fetched from outside.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use axum::extract::State;
 use axum::http::{HeaderValue, Uri, header};
 use axum::response::{Html, IntoResponse, Response};
 use utoipa_swagger_ui::Config;
 
-use super::App;
 use crate::domain::ErrorKind;
 use crate::http::error::ApiResult;
+use crate::http::{spec::document, table};
 
 /// Its addresses are relative, so that it also works behind a proxy's path prefix.
 const PAGE: &str = r##"<!doctype html>
@@ -35,8 +34,10 @@ const ASSETS: [&str; 2] = ["swagger-ui.css", "swagger-ui-bundle.js"];
     get, path = "/openapi.json", tag = "Information",
     responses((status = 200, description = "OpenAPI 3.1.", body = Object))
 )]
-pub async fn spec(State(app): State<App>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, "application/json")], app.spec)
+pub async fn spec() -> impl IntoResponse {
+    // Making it would add a tenth to the time from a start to the first token.
+    static SPEC: LazyLock<String> = LazyLock::new(|| document(&table::routes()));
+    ([(header::CONTENT_TYPE, "application/json")], SPEC.as_str())
 }
 
 /// This document as a page

@@ -32,7 +32,6 @@ use axum::extract::{FromRef, FromRequest, FromRequestParts, Path, Request};
 use axum::http::header;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
 use serde::Serialize;
 use serde_json::{Map, Value};
 use tracing::Instrument;
@@ -49,7 +48,6 @@ use crate::service::{self, Completion, Control, GenerateRequest, Service, Snapsh
 pub struct App {
     pub control: Control,
     pub settings: Arc<Map<String, Value>>,
-    pub spec: Bytes,
     pub started: Timestamp,
 }
 

@@ -95,14 +95,17 @@ impl Grant {
     /// Then the one that needs least goes on.
     fn breaks_deadlock(&self, claims: &Claims) -> bool {
         let own = claims.get(&self.id).map_or(0, |(claim, _)| claim.need());
-        let mut others = claims.iter().filter(|(id, _)| **id != self.id);
-        others.all(|(_, (claim, is_waiting))| *is_waiting && claim.need() >= own)
+        self.others(claims).all(|(claim, is_waiting)| is_waiting && claim.need() >= own)
+    }
+
+    fn others(&self, claims: &Claims) -> impl Iterator<Item = (Claim, bool)> {
+        claims.iter().filter(|(id, _)| **id != self.id).map(|(_, other)| *other)
     }
 
     /// Whether this claim would leave so much that nobody is likely to miss it.
     pub fn is_spare(&self, claim: Claim) -> bool {
         let claims = self.budget.claims.borrow();
-        let others = claims.iter().filter(|(id, _)| **id != self.id).map(|(_, (it, _))| it.held);
+        let others = self.others(&claims).map(|(it, _)| it.held);
         others.sum::<u64>() + claim.held <= self.budget.total / 3 && self.is_safe(&claims, claim)
     }
 
@@ -117,7 +120,7 @@ impl Grant {
     }
 
     fn is_safe(&self, claims: &Claims, own: Claim) -> bool {
-        let others = claims.iter().filter(|(id, _)| **id != self.id).map(|(_, (claim, _))| *claim);
+        let others = self.others(claims).map(|(claim, _)| claim);
         let mut all = Vec::from_iter(others.chain([self.bounded(own)]));
         all.sort_by_key(Claim::need);
         let free = self.budget.total.checked_sub(all.iter().map(|claim| claim.held).sum());

@@ -8,7 +8,7 @@ use crate::domain::{Checkpoint, Piece, Span, State};
 use crate::layout::Layout;
 use crate::protocol::Progress;
 use crate::service::builtin::SlotMemory;
-use crate::sys::{gather, in_parallel};
+use crate::sys::{gather, on_cores};
 
 /// Spans end on multiples of this, so that a shared beginning is the same pieces in every state.
 const SPAN_TOKENS: u32 = 128;
@@ -27,6 +27,7 @@ pub struct Cut {
 }
 
 impl Cut {
+    /// A job that evaluated nothing gives the checkpoint that it started from again.
     fn add_checkpoint(&mut self, at: u32, (piece, health_error): (Piece, Option<&'static str>)) {
         if self.checkpoints.last().is_none_or(|last| last.at != at) {
             self.health_error = self.health_error.or(health_error);
@@ -64,7 +65,7 @@ impl Capture<'_> {
             let taken = &self.progress.checkpoints;
             let pieces: Vec<_> = taken.iter().map(|(at, _)| (*at, OnceLock::new())).collect();
             // A checkpoint is tens of megabytes to copy and hash while the caller waits for its last byte.
-            let Ok(()) = in_parallel::<Infallible>(CUTTERS, pieces.len(), |index| {
+            let Ok(()) = on_cores::<Infallible>(CUTTERS, pieces.len(), |index| {
                 pieces[index]
                     .1
                     .get_or_init(|| self.checkpoint(&self.memory.lane[taken[index].1.clone()]));

@@ -1,7 +1,6 @@
 //! Reading pieces from the fastest tier that has them, and bringing them up into RAM afterwards.
 
-use std::sync::{Arc, LazyLock};
-use std::thread::available_parallelism;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -10,11 +9,10 @@ use super::ram::User;
 use crate::domain::{Error, PieceRef, Result, Tier};
 use crate::store::format::Key;
 use crate::store::state::{Bytes, PinnedState};
-use crate::sys::{gently, in_parallel};
+use crate::sys::{gently, on_cores};
 
 /// Each read of this much is worth a thread.
 const PARALLEL_BYTES: u64 = 2 << 20;
-static THREADS: LazyLock<usize> = LazyLock::new(|| available_parallelism().map_or(1, usize::from));
 const MAX_PROMOTIONS: usize = 64;
 
 /// Takes the checked bytes of the piece with this index.
@@ -34,7 +32,7 @@ impl Cache {
     ) -> Result<(Tier, Vec<Lacking>)> {
         let bytes: u64 = pieces.iter().map(|piece| piece.bytes).sum();
         let (from_disk, lacking) = (Mutex::new(Vec::new()), Mutex::new(Vec::new()));
-        in_parallel(THREADS.min((bytes / PARALLEL_BYTES) as usize), pieces.len(), |at| {
+        on_cores((bytes / PARALLEL_BYTES) as usize, pieces.len(), |at| {
             let key = state.scope().piece(pieces[at].id);
             if let Some(bytes) = self.in_ram(state, key) {
                 return deliver(at, &bytes);

@@ -5,6 +5,10 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+/// A read starts on one. Some AMD CPUs copy five times slower to 16 bytes past the start of a page,
+/// which is where a large allocation begins.
+const CACHE_LINE: usize = 64;
+
 pub trait Files: Send + Sync {
     /// Makes a private file, or replaces one's contents. Nothing is durable before `sync`.
     fn write(&self, path: &Path, parts: &[&[u8]]) -> io::Result<()>;
@@ -13,8 +17,8 @@ pub trait Files: Send + Sync {
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     /// Succeeds if the file is absent.
     fn remove(&self, path: &Path) -> io::Result<()>;
-    /// Fills the start of `buffer`, which only ever grows, and gives the file's length.
-    fn read(&self, path: &Path, buffer: &mut Vec<u8>) -> io::Result<usize>;
+    /// Gives the file's bytes within `buffer`, which only ever grows.
+    fn read<'a>(&self, path: &Path, buffer: &'a mut Vec<u8>) -> io::Result<&'a mut [u8]>;
 }
 
 pub struct RealFiles;
@@ -46,14 +50,16 @@ impl Files for RealFiles {
         }
     }
 
-    fn read(&self, path: &Path, buffer: &mut Vec<u8>) -> io::Result<usize> {
+    fn read<'a>(&self, path: &Path, buffer: &'a mut Vec<u8>) -> io::Result<&'a mut [u8]> {
         let mut file = File::open(path)?;
         let length = usize::try_from(file.metadata()?.len()).map_err(io::Error::other)?;
-        if buffer.len() < length {
-            buffer.try_reserve_exact(length - buffer.len())?;
-            buffer.resize(length, 0);
+        let room = length.saturating_add(CACHE_LINE);
+        if buffer.len() < room {
+            buffer.try_reserve_exact(room - buffer.len())?;
+            buffer.resize(room, 0);
         }
-        file.read_exact(&mut buffer[..length])?;
-        Ok(length)
+        let start = buffer.as_ptr().align_offset(CACHE_LINE);
+        let bytes = &mut buffer[start..][..length];
+        file.read_exact(bytes).map(|()| bytes)
     }
 }

@@ -143,10 +143,10 @@ impl Folder {
         }))
     }
 
-    /// The file's length, or nothing if it is absent.
-    pub fn read(&self, path: &Path, buffer: &mut Vec<u8>) -> Result<Option<usize>> {
+    /// The file's bytes, or nothing if it is absent.
+    pub fn read<'a>(&self, path: &Path, buffer: &'a mut Vec<u8>) -> Result<Option<&'a mut [u8]>> {
         match self.files.read(path, buffer) {
-            Ok(length) => Ok(Some(length)),
+            Ok(bytes) => Ok(Some(bytes)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(failed(error)),
         }

@@ -46,12 +46,12 @@ impl Folder {
 
     /// Judged by the first file that can be read. Nothing, if the folder holds none.
     fn holds_encrypted_files(&self) -> Result<Option<bool>> {
-        let mut file = Vec::new();
+        let mut buffer = Vec::new();
         for area in [Area::Ledgers, Area::Objects] {
             for key in self.keys(area)? {
-                let length = self.read(&self.path(area, key?), &mut file)?.unwrap_or(0);
-                if Header::parse(&file[..length]).is_ok() {
-                    return Ok(Some(Header::is_encrypted(&file)));
+                let file = self.read(&self.path(area, key?), &mut buffer)?.unwrap_or_default();
+                if Header::parse(file).is_ok() {
+                    return Ok(Some(Header::is_encrypted(file)));
                 }
             }
         }

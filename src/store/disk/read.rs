@@ -18,8 +18,10 @@ impl Disk {
     /// Hands an object's checked payload to `take`, or says what is wrong with it.
     pub fn try_read<T>(&self, key: Key, take: impl FnOnce(&[u8]) -> T) -> Result<Result<T, Flaw>> {
         self.buffers.with(|buffer| {
-            let length = self.folder.read(&self.folder.path(Area::Objects, key), buffer)?;
-            let file = length.map(|length| &mut buffer[..length]).ok_or(Flaw::Missing);
+            let file = self
+                .folder
+                .read(&self.folder.path(Area::Objects, key), buffer)?
+                .ok_or(Flaw::Missing);
             Ok(file.and_then(|file| self.vault.open(key, file)).map(|(_, payload)| take(payload)))
         })
     }
@@ -79,15 +81,22 @@ impl Disk {
         Ok(StoredLedger { tenant: header.tenant, ledger: decode(payload)?, is_copy: false })
     }
 
+    pub(super) fn ledger_file(&self, key: Key) -> Result<Option<Vec<u8>>> {
+        let path = self.folder.path(Area::Ledgers, key);
+        Ok(self.folder.read(&path, &mut Vec::new())?.map(|file| file.to_vec()))
+    }
+
     pub fn ledger_keys(&self) -> Result<impl Iterator<Item = Result<Key>> + use<>> {
         self.folder.keys(Area::Ledgers)
     }
 
     /// The index's copy stands in for a file that is damaged or missing.
     pub fn read_ledger(&self, key: Key) -> Result<Option<StoredLedger>> {
-        let mut file = Vec::new();
-        let length = self.folder.read(&self.folder.path(Area::Ledgers, key), &mut file)?;
-        let flaw = match length.ok_or(Flaw::Missing).and_then(|_| self.open_ledger(key, file)) {
+        let flaw = match self
+            .ledger_file(key)?
+            .ok_or(Flaw::Missing)
+            .and_then(|file| self.open_ledger(key, file))
+        {
             Ok(found) => return Ok(Some(found)),
             Err(flaw @ Flaw::Version(_)) => {
                 self.note_flaw(key, flaw);

@@ -72,8 +72,7 @@ impl Disk {
         keys.sort_unstable();
         keys.dedup();
         in_parallel(READERS, keys.len(), |at| {
-            let mut file = Vec::new();
-            self.folder.read(&self.folder.path(Area::Ledgers, keys[at]), &mut file)?;
+            let file = self.ledger_file(keys[at])?.unwrap_or_default();
             if self.index.ledger(keys[at])?.is_none_or(|(_, copy)| copy != file) {
                 self.suspect(keys[at]);
             }
@@ -148,8 +147,8 @@ impl Disk {
                 .map(|it| it.naming(&[id], &|key| decode_page(&self.read_text(key)?)));
             records.is_some_and(|records| records.map_or(true, |all| all.iter().any(|it| it.saved)))
         };
-        let (mut file, response) = (Vec::new(), row.as_ref().and_then(|row| row.response));
-        self.folder.read(&self.folder.path(Area::Ledgers, key), &mut file)?;
+        let response = row.as_ref().and_then(|row| row.response);
+        let file = self.ledger_file(key)?.unwrap_or_default();
         // The file's own bytes, since sealing it again takes another nonce.
         if let Some(row) = row.as_mut().filter(|_| self.open_ledger(key, file.clone()).is_ok()) {
             row.copy = file;
@@ -226,7 +225,9 @@ impl Disk {
     /// Builds the index from every file. The caller has the store to itself.
     pub(super) fn rebuild(&self) -> Result<()> {
         if self.folder.keys(Area::Objects)?.next().is_some() {
-            tracing::warn!("the index is missing or damaged; rebuilding it from the manifests");
+            tracing::warn!(
+                "the index is missing, damaged or of another release; rebuilding it from the manifests"
+            );
             // What a killed process wrote may still be only in the page cache.
             let root = File::open(self.folder.root()).map_err(failed)?;
             rustix::fs::syncfs(root).map_err(|error| failed(error.into()))?;

@@ -162,7 +162,7 @@ impl Files for Faulty {
         RealFiles.remove(path)
     }
 
-    fn read(&self, path: &Path, buffer: &mut Vec<u8>) -> io::Result<usize> {
+    fn read<'a>(&self, path: &Path, buffer: &'a mut Vec<u8>) -> io::Result<&'a mut [u8]> {
         self.0.lock().step(path)?;
         RealFiles.read(path, buffer)
     }

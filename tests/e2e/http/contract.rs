@@ -130,6 +130,7 @@ fn unknown_routes_and_wrong_methods_fail_in_the_right_shape() {
     let server = Server::start(Model::Llama);
 
     assert_eq!(server.get("/v1/assistants").json["error"]["code"], "not_found");
+    assert_eq!(server.get("/v1/messages/batches").json["error"]["type"], "not_found_error");
     assert_eq!(server.get("/save").json["success"], false);
     assert!(server.get("/save").error(404, "not_found").contains("/docs"));
     for (path, meant) in [
