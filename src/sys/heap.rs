@@ -1,4 +1,4 @@
-//! How large buffers get their memory, and give it back.
+//! How large buffers get their memory, are filled, and give it back.
 
 #![allow(unsafe_code)]
 
@@ -49,4 +49,45 @@ pub fn gather<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
     }
     parts.iter().for_each(|part| bytes.extend_from_slice(part));
     bytes
+}
+
+/// Like `copy_from_slice`, without first reading the target into the CPU's cache. `memcpy` does that
+/// only for a single copy of many megabytes.
+#[cfg(target_arch = "x86_64")]
+pub fn copy_uncached(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::*;
+
+    assert_eq!(to.len(), from.len());
+    // SAFETY: any bytes are valid vectors, `from` has as many, and every x86-64 CPU has these
+    // instructions. The fence comes before any other use of `to`.
+    unsafe {
+        let (head, lines, tail) = to.align_to_mut::<[__m128i; 4]>();
+        head.copy_from_slice(&from[..head.len()]);
+        tail.copy_from_slice(&from[from.len() - tail.len()..]);
+        for (line, from) in lines.iter_mut().zip(from[head.len()..].chunks_exact(64)) {
+            _mm_prefetch::<_MM_HINT_T0>(from.as_ptr().wrapping_add(1024).cast());
+            for (to, from) in line.iter_mut().zip(from.chunks_exact(16)) {
+                _mm_stream_si128(to, _mm_loadu_si128(from.as_ptr().cast()));
+            }
+        }
+        _mm_sfence();
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub fn copy_uncached(to: &mut [u8], from: &[u8]) {
+    to.copy_from_slice(from)
+}
+
+#[test]
+fn an_uncached_copy_is_whole_at_any_offset_and_length() {
+    let from = Vec::from_iter(1..=255);
+    for (start, length) in (0..17).flat_map(|start| (0..255).map(move |length| (start, length))) {
+        let mut to = [0; 300];
+        copy_uncached(&mut to[start..][..length], &from[..length]);
+        assert_eq!(
+            to[..],
+            [&vec![0; start], &from[..length], &vec![0; 300 - start - length]].concat()
+        );
+    }
 }

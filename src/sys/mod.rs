@@ -8,7 +8,7 @@ mod shared_memory;
 mod text;
 mod threads;
 
-pub use heap::{gather, map_large_buffers, scratch, trim_heap};
+pub use heap::{copy_uncached, gather, map_large_buffers, scratch, trim_heap};
 pub use printable::printable;
 pub use process::exit_now;
 pub use random::random_bytes;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::domain::{ErrorKind, Result};
 use crate::layout::Size;
 use crate::protocol::Ready;
-use crate::sys::{SharedMemory, View, gather};
+use crate::sys::{SharedMemory, View, copy_uncached, gather};
 
 pub struct SlotMemory {
     /// Each attention plane, and the bytes of one of its rows.
@@ -24,7 +24,7 @@ impl Place<'_> {
     pub fn fill(&mut self, mut piece: &[u8]) {
         for (place, length) in &mut self.0 {
             let part = piece.split_off(..*length).expect("the piece's size was checked");
-            place.copy_from_slice(&part[..place.len()]);
+            copy_uncached(place, &part[..place.len()]);
         }
     }
 }
