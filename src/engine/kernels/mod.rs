@@ -16,14 +16,11 @@ use std::cell::UnsafeCell;
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use llama_cpp_sys_2 as ffi;
-use rustix::thread::sched_getcpu;
 
-use crate::sys::leave_cpu;
 use simd::{Avx2, InstructionSet, Simd};
-use tasks::{Tasks, Thread};
+use tasks::{Placement, Tasks, Thread};
 
 /// The engine's own operations that treat each token alike in any batch, by its names for them.
 const BATCH_INVARIANT: &str = "NONE VIEW RESHAPE PERMUTE TRANSPOSE GET_ROWS SET_ROWS CPY CONT DUP SET \
@@ -48,8 +45,7 @@ struct Shared {
     /// Resized only between passes.
     inputs: UnsafeCell<matmul::Inputs>,
     partial_sums: attention::Shares,
-    /// Where the first thread began this pass, until another has left that CPU to it.
-    first_cpu: AtomicUsize,
+    placement: Placement,
     /// The first thing that was left to the engine although the batch can change its bits.
     declined: OnceLock<String>,
 }
@@ -123,7 +119,7 @@ unsafe extern "C" fn inspect<S: Simd>(
         let shared = &*shared.cast::<Shared>();
         (&mut *node, shared, &mut *shared.inputs.get(), S::assume())
     };
-    shared.first_cpu.store(sched_getcpu(), Relaxed);
+    shared.placement.begin_pass();
     let kernel = match node.op {
         // The engine uses a graph again when the next batch has the same shape.
         ffi::GGML_OP_CUSTOM => return false,
@@ -163,11 +159,9 @@ unsafe extern "C" fn run<S: Simd>(
     // SAFETY: `inspect` chose the kernel for this node, and what is shared outlives the context.
     unsafe {
         let Parameters { kernel, simd, shared, .. } = parameters::<S>(&*node);
-        let first_cpu = &(*shared).first_cpu;
-        if index > 0 && first_cpu.load(Relaxed) == sched_getcpu() {
-            leave_cpu(first_cpu.swap(usize::MAX, Relaxed));
-        }
-        kernel(simd, &*node, &*shared, Thread { index: index as usize, count: count as usize });
+        let thread = Thread { index: index as usize, count: count as usize };
+        (*shared).placement.keep_apart(thread);
+        kernel(simd, &*node, &*shared, thread);
     }
 }
 

@@ -4,10 +4,16 @@ use std::iter::repeat_with;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
+use rustix::thread::sched_getcpu;
+
+use crate::sys::leave_cpu;
+
 /// A waiting thread looks this often before it offers its core to the thread that it waits for.
 const SPINS: usize = 2000;
 /// With more threads than this, some share a queue.
 const QUEUES: usize = 32;
+/// In one pass. Where threads outnumber cores, moving does not help.
+const MOVES: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct Thread {
@@ -21,6 +27,29 @@ pub struct Tasks {
     queues: [Counter; QUEUES],
     finished: Counter,
     left: Counter,
+}
+
+/// Keeps the other threads off the first one's CPU, where each would wait for the other.
+#[derive(Default)]
+#[repr(align(64))]
+pub struct Placement {
+    first_cpu: AtomicUsize,
+    moves: AtomicUsize,
+}
+
+impl Placement {
+    pub fn begin_pass(&self) {
+        self.moves.store(0, Relaxed);
+    }
+
+    pub fn keep_apart(&self, thread: Thread) {
+        let cpu = sched_getcpu();
+        match (thread.index, self.first_cpu.load(Relaxed) == cpu) {
+            (0, false) => self.first_cpu.store(cpu, Relaxed),
+            (1.., true) if self.moves.fetch_add(1, Relaxed) < MOVES => leave_cpu(cpu),
+            _ => {}
+        }
+    }
 }
 
 /// In a cache line of its own.
