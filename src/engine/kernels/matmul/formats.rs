@@ -119,6 +119,37 @@ impl Format for Q4_0 {
     }
 }
 
+/// Like `Q4_0`, with perhaps an offset and then each weight's fifth bit before the 16 bytes. Files of
+/// K-quants have these where a row is no multiple of 256.
+pub struct FiveBits<const HAS_OFFSET: bool>;
+pub type Q5_0 = FiveBits<false>;
+pub type Q5_1 = FiveBits<true>;
+
+impl<const HAS_OFFSET: bool> Format for FiveBits<HAS_OFFSET> {
+    const WIDTH: usize = 32;
+    const BYTES: usize = if HAS_OFFSET { 24 } else { 22 };
+    const BITS: u32 = 5;
+    const SCALING: Scaling =
+        if HAS_OFFSET { Scaling::Minimum } else { Scaling::Whole { zero: 16 } };
+
+    #[inline(always)]
+    fn unpack<S: Simd>(blocks: Blocks<S>, mut take: impl FnMut(Group<S>)) {
+        let (simd, head, packed) =
+            (blocks.simd, blocks.words(0)[0], blocks.words(Self::BYTES - 16));
+        let (fifth, mut quants) = (blocks.words(Self::BYTES - 20)[0], [head; 8]);
+        unrolled!(index in [0, 1, 2, 3, 4, 5, 6, 7] {
+            // Spreads four bits over four bytes.
+            let mut bits = simd.and(simd.shift_right(fifth, 4 * index), 0xf);
+            bits = simd.or(bits, simd.shift_left(bits, 7));
+            bits = simd.or(bits, simd.shift_left(bits, 14));
+            let low = blocks.field(packed[index % 4], index / 4 * 4, 4, 0);
+            quants[index] = simd.or(low, blocks.field(bits, 0, 1, 4));
+        });
+        let minimum = simd.sub(simd.splat(0.0), blocks.f16(head, 1));
+        take(Group { quants, factors: [blocks.f16(head, 0), minimum] });
+    }
+}
+
 /// Two scales, then a 6-bit scale and minimum for each of eight groups. With five bits, 32 bytes
 /// follow whose bit `i` belongs to group `i`. Then each 32 bytes hold the low four bits of two groups.
 pub struct WithMinimum<const BITS: u32>;

@@ -16,7 +16,7 @@ use super::simd::Simd;
 use super::tasks::{Tasks, Thread};
 use super::{Kernel, Node, Shared, counts, has_rows_of, row, source, type_name};
 use float::{Bf16, F16, F32, Float};
-use formats::{Format, GROUP, Q4_0, Q4K, Q5K, Q6K, Q8_0};
+use formats::{Format, GROUP, Q4_0, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
 use quantised::Rounded;
 
 /// The rows of weights in a task. They fill whole tiles, and stay in a core's own cache.
@@ -38,6 +38,8 @@ pub fn kernel_for<S: Simd>(weights: ffi::ggml_type) -> Option<Kernel<S>> {
         ffi::GGML_TYPE_BF16 => run_float::<S, Bf16>,
         ffi::GGML_TYPE_Q8_0 => run_quantised::<S, Q8_0>,
         ffi::GGML_TYPE_Q4_0 => run_quantised::<S, Q4_0>,
+        ffi::GGML_TYPE_Q5_0 => run_quantised::<S, Q5_0>,
+        ffi::GGML_TYPE_Q5_1 => run_quantised::<S, Q5_1>,
         ffi::GGML_TYPE_Q4_K => run_quantised::<S, Q4K>,
         ffi::GGML_TYPE_Q5_K => run_quantised::<S, Q5K>,
         ffi::GGML_TYPE_Q6_K => run_quantised::<S, Q6K>,

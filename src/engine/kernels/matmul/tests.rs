@@ -5,12 +5,14 @@ use proptest::prelude::*;
 use super::*;
 use crate::engine::kernels::tests::{Graph, Tensor, bits, instruction_sets, noise, seeded};
 
-const KINDS: [ffi::ggml_type; 8] = [
+const KINDS: [ffi::ggml_type; 10] = [
     ffi::GGML_TYPE_F32,
     ffi::GGML_TYPE_F16,
     ffi::GGML_TYPE_BF16,
     ffi::GGML_TYPE_Q8_0,
     ffi::GGML_TYPE_Q4_0,
+    ffi::GGML_TYPE_Q5_0,
+    ffi::GGML_TYPE_Q5_1,
     ffi::GGML_TYPE_Q4_K,
     ffi::GGML_TYPE_Q5_K,
     ffi::GGML_TYPE_Q6_K,
