@@ -31,7 +31,7 @@ def arguments() -> argparse.Namespace:
         "--only",
         nargs="*",
         choices=experiments.NAMES,
-        default=experiments.FOR_THE_PAGE,
+        default=list(experiments.FOR_THE_PAGE),
         help="run these, and keep the other figures of the last run",
     )
     given = parser.parse_args()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import plot, speed
-from .experiments import ALONE, LENGTH, LENGTHS, SHARED, STORE_SIZES
+from .experiments import FOR_THE_PAGE, LADDERS, STORE_SIZES
 from .fleet import STORES
 from .growth import MIB, RAM_TIER_BYTES
 from .lab import ROOT, Lab, Samples
@@ -17,22 +17,21 @@ from .servers import PEER_SETTINGS
 
 PAGE = ROOT / "docs/performance.md"
 TIERS = ["resident", "ram", "disk", "cold"]
-# Each row of `speed`: its title, and how many times as fast as llama-server it should be.
-PASSES: dict[str, tuple[str, float]] = {
-    "prefill": ("Cold prefill of {}", 2),
-    "turn": ("Restore and first token at {}", 2.5),
-    "short": (f"Decode at {speed.SHORT}", 1.1),
-    "long": ("Decode at {}", 1),
-    "streams": ("Four streams at {}", 1),
+PASSES = {
+    "prefill": "Cold prefill of {}",
+    "turn": "Restore and first token at {}",
+    "short": f"Decode at {speed.SHORT}",
+    "long": "Decode at {}",
+    "streams": "Four streams at {}",
 }
 
 Row = list[str]
 
 
 def missing(results: dict[str, Samples]) -> list[str]:
-    last_key = {model: f"{model}/{LENGTHS[-1]}/save" for model in ("smollm2", "hybrid")}
+    last_key = {name: f"{name}/{lengths[-1]}/save" for name, (_, lengths) in LADDERS.items()}
     last_key |= {name: f"{name}/streams" for name in speed.MODELS}
-    return [name for name in [*SHARED, *ALONE] if last_key.get(name, name) not in results]
+    return [name for name in FOR_THE_PAGE if last_key.get(name, name) not in results]
 
 
 def figure(value: float) -> str:
@@ -41,18 +40,6 @@ def figure(value: float) -> str:
 
 def table(header: Row, rows: Iterable[Row]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
-def at_least(measure: str, value: float, aim: float, unit: str = "×") -> Row:
-    return [measure, figure(value) + unit, f"at least {aim}{unit}", verdict(value >= aim)]
-
-
-def at_most(measure: str, value: float, aim: float, unit: str = "×") -> Row:
-    return [measure, figure(value) + unit, f"at most {aim}{unit}", verdict(value <= aim)]
-
-
-def verdict(met: bool) -> str:
-    return "yes" if met else "**no**"
 
 
 @dataclass
@@ -68,15 +55,16 @@ class Figures:
     def ms(self, key: str, label: str) -> str:
         return figure(1000 * self.median(key, label)) if label in self.results[key] else ""
 
-    def p99(self, label: str) -> float:
-        return statistics.quantiles(self.results["gaps"][label], n=100)[98]
+    def against_resident(self, key: str, tier: str) -> str:
+        """The median of each round's own ratio, since the machine's speed drifts between rounds."""
+        times, resident = (self.results[key][f"snapserve/{it}"] for it in (tier, "resident"))
+        ratios = (time / base for time, base in zip(times, resident, strict=True))
+        return f"{figure(statistics.median(ratios))}×"
 
     def cases(self) -> Iterator[tuple[str, int, str]]:
         """Each model and length, and how its keys begin."""
-        for length in sorted([*LENGTHS, LENGTH]):
-            yield "SmolLM2", length, "" if length == LENGTH else f"smollm2/{length}/"
-        for length in LENGTHS:
-            yield "Hybrid", length, f"hybrid/{length}/"
+        for name, (model, lengths) in LADDERS.items():
+            yield from ((model, length, f"{name}/{length}/") for length in lengths)
 
     def best(self, key: str) -> str:
         """llama-server's fastest setting."""
@@ -85,16 +73,16 @@ class Figures:
     def passes(self) -> str:
         def row(name: str, measure: str) -> Row:
             (model, length), key = speed.MODELS[name], f"{name}/{measure}"
-            (title, aim), best = PASSES[measure], self.best(key)
-            cells = [model, title.format(f"{length:,}"), self.ms(key, "snapserve")]
-            cells += [f"{self.ms(key, best)} ({best})"]
-            cells += at_least(
-                "", self.ratio(key, best, "snapserve"), 1 if "hybrid" in name else aim
-            )[1:]
+            best = self.best(key)
+            cells = [model, PASSES[measure].format(f"{length:,}"), self.ms(key, "snapserve")]
+            cells += [
+                f"{self.ms(key, best)} ({best})",
+                f"{self.ratio(key, best, 'snapserve'):.2f}×",
+            ]
             shares = (f"{self.ratio(key, 'limit', side):.0%}" for side in ("snapserve", best))
             return [*cells, self.ms(key, "limit"), ", ".join(shares)]
 
-        header = ["Model", "Measure", "snapserve", "llama-server", "Speed", "Aim", "Met"]
+        header = ["Model", "Measure", "snapserve", "llama-server", "Speed"]
         rows = (row(name, measure) for name in speed.MODELS for measure in PASSES)
         return table([*header, "Limit", "Shares of the limit"], rows)
 
@@ -106,50 +94,16 @@ class Figures:
         header = ["Measured before", "GFLOPS", "Billions of 8-bit operations a second", "GB/s"]
         return table(header, map(row, speed.MODELS))
 
-    def aims(self) -> str:
-        ratio, (few, many) = self.ratio, STORE_SIZES
-        sixteen = min(ratio("sixteen", "snapserve", setting) for setting in PEER_SETTINGS)
-        memory = [bytes / MIB for bytes in self.results["memory"]["beyond budget"]]
-        gap = self.p99("restores") / self.p99("alone")
-        start = self.median("scale", f"{many}/start") - self.median("scale", "0/start")
-        rows = []
-        for tier, name, aim in ("ram", "RAM", 1.1), ("disk", "disk", 1.25):
-            value = ratio("turn", f"snapserve/{tier}", "snapserve/resident")
-            rows.append(
-                at_most(f"A resumed turn from {name}: time against our resident one", value, aim)
-            )
-        rows += [
-            at_least("Durable save: speed", ratio("save", "default", "snapserve"), 10),
-            at_least(
-                "Durable save: fewer bytes", ratio("save", "default/bytes", "snapserve/bytes"), 50
-            ),
-            at_most(
-                "Restore alone: time against a `memcpy`", ratio("restore", "snapserve", "memcpy"), 3
-            ),
-            at_least(
-                "Regenerate on the hybrid: speed", ratio("regenerate", "default", "snapserve"), 20
-            ),
-            at_least("Sixteen conversations: speed", sixteen, 1.5),
-            at_most("99th-percentile token gap: beside restores and saves, against alone", gap, 2),
-            at_most("Server memory beyond the RAM tier's budget", max(memory), 64, " MiB"),
-        ]
-        for action, name in ("listing", "List"), ("restore", "Restore"), ("save", "Save"):
-            value = ratio("scale", f"{many}/{action}", f"{few}/{action}")
-            rows.append(at_most(f"{name}: time at {many:,} snapshots against {few:,}", value, 2))
-        rows.append(at_most(f"Start at {many:,} snapshots: later than empty", start, 2, " s"))
-        return table(["Measure", "Result", "Aim", "Met"], rows)
-
     def turns(self) -> str:
-        labels = [f"snapserve/{tier}" for tier in TIERS]
-        labels += [f"default/{tier}" for tier in TIERS if tier != "ram"]
-        labels += [f"{setting}/disk" for setting in PEER_SETTINGS if setting != "default"]
-        return table(
-            ["Model", "Tokens", *(label.replace("/", ", ") for label in labels)],
-            (
-                [model, f"{length:,}", *(self.ms(f"{key}turn", label) for label in labels)]
-                for model, length, key in self.cases()
-            ),
-        )
+        def row(model: str, length: int, key: str) -> Row:
+            key = f"{key}turn"
+            cells = [model, f"{length:,}", *(self.ms(key, f"snapserve/{tier}") for tier in TIERS)]
+            cells += [self.against_resident(key, tier) for tier in ("ram", "disk")]
+            return cells + [self.ms(key, f"{setting}/disk") for setting in ("default", "unfused")]
+
+        header = ["Model", "Tokens", "Resident", "RAM", "Disk", "Cold", "RAM to resident"]
+        header += ["Disk to resident", "llama-server, default", "llama-server, unfused"]
+        return table(header, (row(*case) for case in self.cases()))
 
     def transfers(self) -> str:
         def row(model: str, length: int, key: str) -> Row:
@@ -165,10 +119,6 @@ class Figures:
     def throughput(self) -> str:
         sides = ["snapserve", *PEER_SETTINGS]
         measures = [
-            (f"Cold prefill, {model}, {length:,} tokens (s)", f"{key}prefill")
-            for model, length, key in self.cases()
-        ]
-        measures += [
             ("Regenerate on the hybrid after a restart (s)", "regenerate"),
             ("Sixteen conversations (turns/s)", "sixteen"),
         ]
@@ -184,10 +134,11 @@ class Figures:
         return table(["Measure", *sides], rows)
 
     def gaps(self) -> str:
+        def p99(label: str) -> float:
+            return statistics.quantiles(self.results["gaps"][label], n=100)[98]
+
         names = {"alone": "Nothing", "restores": "Restores and saves", "turns": "Whole turns"}
-        rows = (
-            [name, self.ms("gaps", it), figure(1000 * self.p99(it))] for it, name in names.items()
-        )
+        rows = ([name, self.ms("gaps", it), figure(1000 * p99(it))] for it, name in names.items())
         return table(["Beside the stream", "Median", "99th percentile"], rows)
 
     def scale(self) -> str:

@@ -50,6 +50,14 @@ class Arena:
             replies += reply if server is self.ours else []
         return Conversation(name, prompt + replies), samples
 
+    def grow(self, lengths: list[int]) -> list[Conversation]:
+        """Each conversation extends the one before, so the longest prompt is computed only once."""
+        conversations: list[Conversation] = []
+        for length in lengths:
+            after = conversations[-1] if conversations else None
+            conversations.append(self.prefill(f"tokens-{length}", length, after)[0])
+        return conversations
+
     def without_ram_tier(self) -> Ours:
         """A second snapserve on a copy of the store, which reads every restore from its files."""
         self.ours.stop()
@@ -75,24 +83,22 @@ class Arena:
                 return
             rest()
 
-    def turns(
-        self, conversation: Conversation, twin: Ours, rounds: int, only_ours: bool = False
-    ) -> Samples:
+    def turns(self, conversation: Conversation, twin: Ours, rounds: int) -> Samples:
         def trial(server: Server, tier: str) -> float:
             self.stage(server, conversation, tier)
             source = "disk" if tier == "cold" else tier
             return timed(server.resume, conversation, self.lab.tokens(NEW_TOKENS), source)
 
-        places: list[tuple[Server, str]] = [(self.ours, "resident"), (self.ours, "ram")]
-        places += [(twin, "disk"), (twin, "cold")]
-        for peer in [] if only_ours else self.peers:
-            tiers = ["resident", "disk", "cold"] if peer.name == "default" else ["disk"]
-            places += [(peer, tier) for tier in tiers]
+        def measure(places: list[tuple[Server, str]], rounds: int) -> Samples:
+            trials: dict[str, Trial] = {
+                f"{server.name}/{tier}": partial(trial, server, tier) for server, tier in places
+            }
+            return interleave(trials, rounds)
+
         self.warm(conversation)
-        trials: dict[str, Trial] = {
-            f"{server.name}/{tier}": partial(trial, server, tier) for server, tier in places
-        }
-        return interleave(trials, rounds)
+        # Our tiers differ by little, so they take more rounds.
+        ours = [(self.ours, "resident"), (self.ours, "ram"), (twin, "disk"), (twin, "cold")]
+        return measure([*ours], rounds) | measure([(peer, "disk") for peer in self.peers], 3)
 
     def restores(self, conversation: Conversation, rounds: int) -> Samples:
         info = self.ours.call("/get_snapshot_info", {"conversation_id": conversation.name})
@@ -132,25 +138,6 @@ class Arena:
             server.load(start, 0)
         times = interleave({server.name: partial(trial, server) for server in servers}, rounds)
         return times | {label: counts[1:] for label, counts in written.items()}
-
-
-def ladder(arena: Arena, lengths: list[int], rounds: int) -> dict[str, Samples]:
-    """Each conversation extends the one before, so the longest prompt is computed only once."""
-    results: dict[str, Samples] = {}
-    conversations: list[Conversation] = []
-    spent = {server.name: 0.0 for server in arena.servers}
-    for length in lengths:
-        after = conversations[-1] if conversations else None
-        conversation, samples = arena.prefill(f"tokens-{length}", length, after)
-        conversations.append(conversation)
-        spent = {name: seconds + samples[name][0] for name, seconds in spent.items()}
-        results[f"{length}/prefill"] = {name: [seconds] for name, seconds in spent.items()}
-    twin = arena.without_ram_tier()
-    for length, conversation in zip(lengths, conversations, strict=True):
-        results[f"{length}/turn"] = arena.turns(conversation, twin, rounds)
-        results[f"{length}/restore"] = arena.restores(conversation, rounds)
-        results[f"{length}/save"] = arena.saves(conversation, rounds)
-    return results
 
 
 def regenerate(lab: Lab, length: int) -> Samples:
