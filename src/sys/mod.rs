@@ -1,6 +1,7 @@
 //! Safe wrappers around the operating system.
 
 mod heap;
+mod io_uring;
 mod printable;
 mod process;
 mod random;
@@ -9,6 +10,7 @@ mod text;
 mod threads;
 
 pub use heap::{gather, map_large_buffers, scratch, trim_heap};
+pub use io_uring::hide_io_uring;
 pub use printable::printable;
 pub use process::exit_now;
 pub use random::random_bytes;

@@ -13,6 +13,7 @@ SETTINGS = [
     "enable_weights_cpu_backup",
     "host",
     "api_key",
+    "admin_api_key",
     "max_total_tokens",
     "disable_radix_cache",
 ]

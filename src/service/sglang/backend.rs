@@ -3,6 +3,9 @@
 //! SGLang dies of a release while it is busy and of a resume of what it holds, and hangs on an
 //! abort while it is frozen. So its state is mirrored here, it is asked only for legal steps, and a
 //! step whose outcome is unknown ends the process, which the lifecycle then replaces.
+//!
+//! Its `/checkpoint` routes take the same steps, but cannot release the weights, and are missing
+//! before version 1.0.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -117,11 +120,17 @@ impl Sglang {
 
     /// A resume is also how a restored pod wakes, so the settings are checked again.
     async fn resume(&self, mirror: &mut Mirror, tags: Tags, all_back: bool) -> Result<()> {
+        let process = self.process();
+        if process.shares_its_port() {
+            process.tree.kill().await;
+            return Err(ErrorKind::Unavailable.because(
+                "another clone listens on SGLang's port; give each a network namespace of its own",
+            ));
+        }
         self.call_or_kill("/resume_memory_occupation", json!({"tags": tags})).await?;
         if !all_back {
             return Ok(());
         }
-        let process = self.process();
         if let Err(mismatch) = process.link.check(&self.launch).await {
             process.tree.kill().await;
             return Err(ErrorKind::Unavailable.because(format!("{mismatch:#}")));

@@ -22,6 +22,7 @@ use rustix::process::{
 use serde::{Deserialize, Serialize};
 
 use crate::protocol;
+use crate::sys::hide_io_uring;
 
 const SWEEP: Duration = Duration::from_millis(10);
 
@@ -30,6 +31,7 @@ pub(super) struct Invocation {
     pub words: Vec<OsString>,
     /// To be removed at the end.
     pub folder: PathBuf,
+    pub for_capture: bool,
 }
 
 /// The hidden subcommand.
@@ -37,7 +39,7 @@ pub fn keep() -> anyhow::Result<()> {
     let mut server = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let invocation: Invocation =
         protocol::read_frame(&mut server).context("only `snapserve serve` starts a keeper")?;
-    let started = start(&invocation.words);
+    let started = start(&invocation);
     let answer = started.as_ref().map(|child| child.as_raw_pid()).map_err(io::Error::to_string);
     // A server that is gone already shows below, as the socket's end.
     server.write_all(&protocol::encode(&answer)).ok();
@@ -58,10 +60,16 @@ pub fn keep() -> anyhow::Result<()> {
     Ok(())
 }
 
-fn start(words: &[OsString]) -> io::Result<Pid> {
+fn start(invocation: &Invocation) -> io::Result<Pid> {
     // Orphans become this process's children, whatever group or session they have moved to.
     set_child_subreaper(Some(getpid()))?;
-    let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    // SGLang's event loop opens a ring wherever it can, even under UV_USE_IO_URING=0.
+    if invocation.for_capture
+        && let Err(error) = hide_io_uring()
+    {
+        eprintln!("cannot keep io_uring from SGLang, so CRIU may refuse it: {error}");
+    }
+    let (program, arguments) = invocation.words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut command = Command::new(program);
     Ok(Pid::from_child(&command.args(arguments).stdin(Stdio::null()).process_group(0).spawn()?))
 }

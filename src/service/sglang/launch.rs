@@ -50,6 +50,7 @@ pub struct CommandLine {
     pub environment: Vec<(OsString, OsString)>,
     /// Closed to other users.
     pub folder: TempDir,
+    pub for_capture: bool,
 }
 
 impl CommandLine {
@@ -77,6 +78,8 @@ impl Launch {
         // Any user can read a process's arguments, so the key goes by file. JSON is YAML.
         let mut options = self.asked.file.clone();
         options.insert("api-key".into(), key.expose_secret().into());
+        // Since version 1.0 it pauses and releases only for an admin.
+        options.insert("admin-api-key".into(), key.expose_secret().into());
         // Our own log has a line for each request already.
         options.entry("log-level-http").or_insert("warning".into());
         let file = folder.path().join(CONFIG_FILE);
@@ -99,7 +102,12 @@ impl Launch {
         ];
         words.extend(switches.into_iter().filter(|&(_, on)| on).map(|(flag, _)| flag.into()));
         words.extend(self.asked.arguments.iter().map(Into::into));
-        Ok(CommandLine { words, environment: self.environment(&folder), folder })
+        Ok(CommandLine {
+            words,
+            environment: self.environment(&folder),
+            folder,
+            for_capture: self.for_capture,
+        })
     }
 
     /// A later entry replaces an earlier one.

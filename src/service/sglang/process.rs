@@ -2,6 +2,7 @@
 //!
 //! A `Process` exists only once its server has shown that it runs with what was resolved.
 
+use std::collections::HashSet;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
@@ -29,6 +30,8 @@ pub struct Process {
     pub link: Link,
     pub report: Report,
     pub model: Model,
+    /// How many sockets listened on its port at the start.
+    listeners: usize,
 }
 
 /// HTTP to one server.
@@ -82,12 +85,19 @@ impl Process {
         }
         std::fs::remove_file(key_file).context("cannot remove the file with SGLang's key")?;
         match link.check(launch).await {
-            Ok((report, model)) => Ok(Self { tree, link, report, model }),
+            Ok((report, model)) => {
+                Ok(Self { listeners: link.listeners(), tree, link, report, model })
+            }
             Err(mismatch) => {
                 tree.kill().await;
                 Err(mismatch)
             }
         }
+    }
+
+    /// CRIU lets a second clone listen on the same port, where either would get the other's calls.
+    pub fn shares_its_port(&self) -> bool {
+        self.link.listeners() > self.listeners
     }
 }
 
@@ -100,6 +110,15 @@ impl Link {
             .pool_idle_timeout(KEEP_ALIVE)
             .build()?;
         Ok(Self { client, address, key: hex::encode(random_bytes::<32>()).into() })
+    }
+
+    fn listeners(&self) -> usize {
+        let table = std::fs::read_to_string("/proc/net/tcp").unwrap_or_default();
+        let host = u32::from_ne_bytes(Ipv4Addr::LOCALHOST.octets());
+        let ours = format!("{host:08X}:{:04X} 00000000:0000 0A ", self.address.port());
+        // By inode, because a table that changes while it is read can repeat a row.
+        let rows = table.lines().filter(|row| row.contains(&ours));
+        rows.map(|row| row.split_whitespace().nth(9)).collect::<HashSet<_>>().len()
     }
 
     fn url(&self, path: &str) -> String {

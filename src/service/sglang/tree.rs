@@ -53,7 +53,11 @@ impl Tree {
             tokio::spawn(output::relay(pipe::Receiver::from_owned_fd(printed.into())?, key));
 
         let (mut answers, mut requests) = ours.into_split();
-        let invocation = Invocation { words: line.words, folder: line.folder.path().to_owned() };
+        let invocation = Invocation {
+            words: line.words,
+            folder: line.folder.path().to_owned(),
+            for_capture: line.for_capture,
+        };
         requests.write_all(&protocol::encode(&invocation)).await?;
         let started: Result<u32, String> = protocol::read_frame_async(&mut answers).await?;
         let pid = started.map_err(|error| {

@@ -70,6 +70,7 @@ fn sglangs_own_parser_reads_every_launch_as_the_snapshot_mode_table_says() {
             "enable_weights_cpu_backup": saver && !line.contains("GMS"),
             "host": "127.0.0.1",
             "api_key": config["api-key"].as_str().unwrap(),
+            "admin_api_key": config["api-key"],
             "max_total_tokens": line.contains(FILE).then_some(512),
             "disable_radix_cache": line.contains(FILE),
         });
