@@ -21,7 +21,7 @@ from pathlib import Path
 SCRIPTS = Path(__file__).resolve().parent
 BUILT = str(SCRIPTS.parent / "target/release/snapserve")
 SNAPSERVE = os.environ.get("SNAPSERVE") or shutil.which("snapserve") or BUILT
-DEADLINE_SECONDS = 120
+DEADLINE_SECONDS = 300
 SHAPE = [
     *("--model-path", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     *("--max-running-requests", "4", "--context-length", "8192", "--port", "0"),
@@ -68,7 +68,7 @@ def pod_snapshot(*arguments: str | Path, **variables: str) -> None:
 def time_cold_start(folder: Path, flags: list[str]) -> float:
     folder.mkdir()
     start = time.monotonic()
-    with server(folder / "log", [*flags, "--snapshot-dir", str(folder / "store")], "listening on"):
+    with server(folder / "log", ["--snapshot-dir", str(folder / "store"), *flags], "listening on"):
         first_token(folder / "log")
         return time.monotonic() - start
 

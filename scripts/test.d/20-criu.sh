@@ -1,22 +1,24 @@
-# Pod snapshots are tested under real CRIU. Version 3 cannot start on recent kernels, so where the
-# system has no version 4, Debian 13's is unpacked beside it and run with its own libraries.
+# Pod snapshots are tested under real CRIU. Before version 4.2 it cannot capture a TCP socket on
+# Linux 6.16, and SGLang has some. So Debian 14's is unpacked, and run with its own libraries.
 
 if [ "$(id -u)" != 0 ]; then
     leave_out pod::criu:: "CRIU needs root"
+    leave_out sglang::real:: "CRIU needs root"
     return
 fi
 
 prefix=$dev_cache/criu
-"$prefix/criu" --version >/dev/null 2>&1 && return
+is_recent() { [[ $("$1" --version 2>/dev/null) =~ Version:\ (4\.[2-9]|[5-9]) ]]; }
+is_recent "$prefix/criu" && return
 rm -rf "$prefix"
 mkdir -p "$prefix"
 
-if have criu && criu --version | grep -q '^Version: [4-9]'; then
+if is_recent criu; then
     ln -s "$(command -v criu)" "$prefix/criu"
     return
 fi
 if ! grep -qx 'ID=debian' /etc/os-release; then
-    system_install criu criu criu
+    PATH=$PATH:/usr/sbin have criu || system_install criu criu criu
     ln -s "$(PATH=$PATH:/usr/sbin command -v criu)" "$prefix/criu"
     return
 fi
@@ -29,8 +31,8 @@ touch "$state/status"
 # The mirror that this system takes its own release from.
 codename=$(source /etc/os-release && echo "$VERSION_CODENAME")
 mirror=$(apt-get update --print-uris | sed -n "s|^'\(.*\)/dists/$codename/InRelease'.*|\1|p" | sed -n 1p)
-[ -n "$mirror" ] || fail "apt names no Debian mirror; install CRIU 4 or later, then run this again"
-echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$state/sources.list"
+[ -n "$mirror" ] || fail "apt names no Debian mirror; install CRIU 4.2 or later, then run this again"
+echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror forky main" >"$state/sources.list"
 private_apt() {
     apt-get -qq -o Dir::State="$state" -o Dir::State::status="$state/status" -o Dir::Cache="$state" \
         -o Dir::Etc::SourceList="$state/sources.list" -o Dir::Etc::SourceParts=- \

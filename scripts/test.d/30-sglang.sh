@@ -1,6 +1,6 @@
 # A real SGLang, for the CPU, in the environment of 10-python.sh. A bump here retests our fronting.
 
-version=0.5.23
+version=1.0.1
 
 prefix=$dev_cache/python
 requirements=$root/tests/python/sglang-requirements.txt

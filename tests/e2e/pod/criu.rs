@@ -27,33 +27,33 @@ fn script(name: &str) -> Command {
 }
 
 #[track_caller]
-fn succeeds(command: &mut Command) -> String {
+pub fn succeeds(command: &mut Command) -> String {
     let Output { status, stdout, stderr } = command.output().unwrap();
     assert!(status.success(), "{command:?}: {}", String::from_utf8_lossy(&stderr));
     String::from_utf8(stdout).unwrap()
 }
 
-fn capture(launch: &Launch) -> Command {
+pub fn capture(launch: &Launch) -> Command {
     let mut command = script("pod-snapshot");
     command.arg("capture").arg(launch.path("pod")).args(launch.command().get_args().skip(1));
     command
 }
 
-fn restore(launch: &Launch, name: &str) -> Command {
+pub fn restore(launch: &Launch, name: &str) -> Command {
     let mut command = script("pod-snapshot");
     command.arg("restore").arg(launch.path("pod")).arg(launch.path(name));
     command
 }
 
 /// A restored server. It dies with its handle.
-struct Replica {
-    client: Client,
-    pid: i32,
-    folder: PathBuf,
+pub struct Replica {
+    pub client: Client,
+    pub pid: i32,
+    pub folder: PathBuf,
 }
 
 impl Replica {
-    fn start(restore: &mut Command) -> Self {
+    pub fn start(restore: &mut Command) -> Self {
         let report = succeeds(restore);
         let folder = PathBuf::from(restore.get_args().last().unwrap());
         let pid = fs::read_to_string(folder.join("pid")).unwrap().trim().parse().unwrap();
@@ -61,7 +61,7 @@ impl Replica {
         Self { client: Client::new(url).with_key(KEY), pid, folder }
     }
 
-    fn signal(&self, signal: Signal) {
+    pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_raw(self.pid).unwrap(), signal).unwrap();
     }
 }

@@ -1,7 +1,7 @@
 //! Pod snapshots: the memory saver, forward-pass metrics, the agent's protocol, and real CRIU.
 
 mod agent;
-mod criu;
+pub mod criu;
 mod forward_passes;
 mod memory_saver;
 mod standby;

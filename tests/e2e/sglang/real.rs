@@ -1,13 +1,18 @@
-//! One life of a real SGLang on the CPU, since each start takes half a minute.
+//! One life of a real SGLang on the CPU, under real CRIU, since each start takes half a minute.
 
-use rustix::process::{Signal, kill_process};
+use std::fs;
+
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::stand_in::wait_for_successor;
-use super::{LISTENING, LOOPBACK, descendants, fronting, living, tcp_sockets};
-use crate::support::{Model, Value, json, user};
+use super::{LISTENING, LOOPBACK, descendants, fronting, living, state_and_parent, tcp_sockets};
+use crate::pod::criu::{Replica, capture, restore, succeeds};
+use crate::support::{Model, Server, Value, json, user, wait_for};
 
 const ON_THE_CPU: &str = "-- --device cpu --model-impl transformers \
     --attention-backend torch_native --disable-overlap-schedule --max-total-tokens 4096";
+
+const NO_GPU: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/python/no_gpu");
 
 const CHAT: &str = "/v1/chat/completions";
 
@@ -16,10 +21,34 @@ fn text(chunk: &Value) -> &str {
 }
 
 #[test]
-fn sglang_chats_streams_pauses_comes_back_and_leaves_nothing_behind() {
+fn a_clone_of_sglang_chats_streams_pauses_comes_back_and_leaves_nothing_behind() {
     let launch = fronting(&Model::SmolLm2.path(), &["-m", "sglang.launch_server"]);
+    // SGLang runs offline in snapshot mode, so the built-in worker fetches the model.
+    drop(Server::start(Model::SmolLm2));
+    let launch = launch.args(ON_THE_CPU.split(' ')).args(["--enable-forward-pass-metrics"]);
+    let metrics_on = [("DYN_FORWARDPASS_METRIC_PORT", "20380"), ("DYN_FPM_TRACE", "1")];
     // More threads would only contend with the other tests.
-    let mut server = launch.env("OMP_NUM_THREADS", "1").args(ON_THE_CPU.split(' ')).start();
+    let python = [("OMP_NUM_THREADS", "1"), ("PYTHONPATH", NO_GPU)];
+    succeeds(capture(&launch).envs(metrics_on).envs(python));
+    let clone = Replica::start(restore(&launch, "clone").envs(metrics_on));
+    let (server, pid) = (&clone.client, Pid::from_raw(clone.pid).unwrap());
+    let assert_settings = || {
+        let info = server.get("/server_info").ok();
+        let reported = ["restored", "worker_memory_saver", "worker_forward_pass_metrics"];
+        assert_eq!(json!(reported.map(|name| &info[name])), json!([true, true, false]));
+    };
+    assert_settings();
+
+    let twin = restore(&launch, "twin").output().unwrap();
+    let pid_of_twin = fs::read_to_string(launch.path("twin/pid")).unwrap_or_default();
+    if let Some(twin) = pid_of_twin.trim().parse().ok().and_then(Pid::from_raw) {
+        kill_process(twin, Signal::KILL).unwrap();
+    }
+    let said = String::from_utf8_lossy(&twin.stderr);
+    // Where the kernel keeps the port from it, CRIU fails first.
+    let refusals = ["a network namespace of its own", "Address already in use"];
+    assert!(!twin.status.success() && refusals.iter().any(|why| said.contains(why)), "{said}");
+
     let question = json!({
         "model": "default", "messages": [user("What is the capital of France?")],
         "temperature": 0, "max_tokens": 12,
@@ -39,7 +68,7 @@ fn sglang_chats_streams_pauses_comes_back_and_leaves_nothing_behind() {
     let too_long = json!({"messages": [user("word ".repeat(9000))]});
     server.post(CHAT, too_long).error(400, "context_length_exceeded");
     server.post("/save_snapshot", json!({"rid": "r"})).error(501, "unsupported");
-    let tree = descendants(server.pid());
+    let tree = descendants(pid);
     let mut listeners = tcp_sockets(&tree);
     listeners.retain(|(_, state)| state == LISTENING);
     assert!(!listeners.is_empty());
@@ -57,14 +86,27 @@ fn sglang_chats_streams_pauses_comes_back_and_leaves_nothing_behind() {
     server.post("/continue_generation", json!({})).ok();
     assert!(answer(server.chat(question.clone())).contains("Paris"));
 
-    let killed = server.worker_pid();
-    kill_process(killed, Signal::KILL).unwrap();
-    wait_for_successor(&server, killed);
+    server.post("/release_memory_occupation", json!({})).ok();
+    server.post(CHAT, question.clone()).error(503, "unavailable");
+    server.post("/resume_memory_occupation", json!({})).ok();
+    assert_eq!(answer(server.chat(question.clone())), first);
+    let log = fs::read_to_string(clone.folder.join("log")).unwrap();
+    let calls = ["pause kv_cache", "resume kv_cache", "pause weights", "resume weights"];
+    assert_eq!(calls.map(|call| log.matches(&format!("saver: {call}")).count()), [2, 2, 1, 1]);
+
+    // The clone has process ids of its own, so the one that it reports means nothing out here.
+    let reported = server.get("/server_info").ok()["worker_pid"].as_i64().unwrap();
+    let parent = |pid: Pid| state_and_parent(pid)?.1;
+    let worker = tree.iter().find(|&&member| parent(member).and_then(parent) == Some(pid));
+    kill_process(*worker.unwrap(), Signal::KILL).unwrap();
+    wait_for_successor(server, Pid::from_raw(reported as i32).unwrap());
     assert_eq!(living(&tree), []);
     assert_eq!(answer(server.chat(question)), first);
+    assert_settings();
 
-    let tree = descendants(server.pid());
+    let tree = descendants(pid);
     assert!(tree.len() >= 4, "a keeper, a server, a scheduler and a detokenizer: {tree:?}");
-    assert!(server.terminate().success());
+    clone.signal(Signal::TERM);
+    wait_for("the clone to stop", || living(&[pid]).is_empty().then_some(()));
     assert_eq!(living(&tree), []);
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::Pid;
 
-use crate::support::{Launch, Server, Value, json, wait_for};
+use crate::support::{Client, Launch, Server, Value, json, wait_for};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/python/sglang_stand_in.py");
 
@@ -58,7 +58,7 @@ pub fn assert_generates(server: &Server) {
     assert_eq!(server.post("/generate", generation(3)).ok()["output_ids"], json!([1, 2, 3]));
 }
 
-pub fn wait_for_successor(server: &Server, dead: Pid) {
+pub fn wait_for_successor(server: &Client, dead: Pid) {
     wait_for("a new worker", || {
         let pid = server.get("/server_info").ok()["worker_pid"].as_i64();
         pid.filter(|&pid| pid != i64::from(dead.as_raw_pid()))
