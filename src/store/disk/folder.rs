@@ -152,6 +152,10 @@ impl Folder {
         }
     }
 
+    pub fn read_to_vec(&self, path: &Path) -> Result<Option<Vec<u8>>> {
+        Ok(self.read(path, &mut Vec::new())?.map(|bytes| bytes.to_vec()))
+    }
+
     pub fn write(&self, path: &Path, parts: &[&[u8]]) -> Result<()> {
         self.files.write(path, parts).map_err(failed)
     }

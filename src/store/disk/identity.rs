@@ -36,8 +36,7 @@ impl Folder {
     }
 
     fn read_identity(&self, name: &str) -> Result<Option<Identity>> {
-        let mut bytes = Vec::new();
-        self.read(&self.root().join(name), &mut bytes)?;
+        let bytes = self.read_to_vec(&self.root().join(name))?.unwrap_or_default();
         match Identity::from_bytes(&bytes) {
             Err(flaw @ Flaw::Version(_)) => Err(flaw.about("the snapshot folder")),
             copy => Ok(copy.ok()),

@@ -82,8 +82,7 @@ impl Disk {
     }
 
     pub(super) fn ledger_file(&self, key: Key) -> Result<Option<Vec<u8>>> {
-        let path = self.folder.path(Area::Ledgers, key);
-        Ok(self.folder.read(&path, &mut Vec::new())?.map(|file| file.to_vec()))
+        self.folder.read_to_vec(&self.folder.path(Area::Ledgers, key))
     }
 
     pub fn ledger_keys(&self) -> Result<impl Iterator<Item = Result<Key>> + use<>> {
