@@ -12,6 +12,9 @@ fn main() {
     if std::env::var("OPT_LEVEL").is_ok_and(|level| level == "0") {
         println!("cargo::rustc-cfg=unoptimised");
     }
+    if cfg!(feature = "portable") {
+        println!("cargo::rustc-link-arg-bins=-Wl,-rpath,$ORIGIN/../lib/snapserve");
+    }
     let source = engine_source();
     cc::Build::new()
         .cpp(true)

@@ -68,19 +68,47 @@ listening_url() {
     echo "${line##* }"
 }
 
+# serves BINARY MODEL: with a store and converted models of its own, it passes the probe, has the
+# engine's AVX2 code where the CPU can run that, and stops cleanly.
+serves() (
+    folder=$(mktemp -d)
+    "$1" serve --model-path "$2" --port 0 --threads 1 \
+        --snapshot-dir "$folder/store" --model-cache-dir "$folder/models" >"$folder/log" 2>&1 &
+    trap '[ $? = 0 ] || { cat "$folder/log" >&2; kill $! || true; }; rm -rf "$folder"' EXIT
+    url=$(listening_url "$folder/log" $!)
+    "$1" probe --url "$url"
+    uses_this_cpu "$(curl -fsS --noproxy '*' "$url/server_info")" avx2
+    kill $!
+    wait $! || fail "the server did not stop cleanly"
+    say "$1 passed"
+)
+
+# uses_this_cpu SERVER_INFO FEATURE...
+uses_this_cpu() {
+    local feature
+    for feature in "${@:2}"; do
+        ! grep -qw "$feature" /proc/cpuinfo || [[ $1 == *"\"$feature\""* ]] ||
+            fail "the engine does not use this CPU's $feature"
+    done
+}
+
+# ensure_python_packages NAME REQUIREMENTS: in a virtual environment at $dev_cache/NAME.
+ensure_python_packages() {
+    local prefix=$dev_cache/$1
+    cmp -s "$2" "$prefix/requirements.txt" && return
+    python3 -c 'import ensurepip' 2>/dev/null || system_install python3-venv python3 python
+    say "installing Python packages into $prefix"
+    python3 -m venv "$prefix"
+    "$prefix/bin/python" -m pip install -q -r "$2"
+    cp "$2" "$prefix/requirements.txt"
+}
+
 # prepare_bench ARGUMENT...: sets up $bench_python for the code in bench/, and builds snapserve
 # unless the arguments name a binary.
 prepare_bench() {
-    local prefix=$dev_cache/bench-python requirements=$root/bench/requirements.txt
-    bench_python=$prefix/bin/python
+    ensure_python_packages bench-python "$root/bench/requirements.txt"
+    bench_python=$dev_cache/bench-python/bin/python
     export PYTHONPATH=$root
-    if ! cmp -s "$requirements" "$prefix/requirements.txt"; then
-        python3 -c 'import ensurepip' 2>/dev/null || system_install python3-venv python3 python
-        say "installing Python packages into $prefix"
-        python3 -m venv "$prefix"
-        "$bench_python" -m pip install -q -r "$requirements"
-        cp "$requirements" "$prefix/requirements.txt"
-    fi
     case " $* " in
     *" --snapserve"* | *" --help "*) ;;
     *)

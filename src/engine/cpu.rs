@@ -23,18 +23,18 @@ const FEATURES: [(&str, &CStr); 12] = [
     ("sve", c"SVE"),
 ];
 
-/// Loads the best backend for this CPU from the binary's folder, unless one is linked in. Left to
+/// Loads the best backend for this CPU from the package's folder, unless one is linked in. Left to
 /// itself, the engine would also run whatever library it finds in the working directory.
 pub(super) fn load_backend() -> anyhow::Result<()> {
     if backend().is_null() {
         let binary = std::env::current_exe().context("cannot find this program's own folder")?;
-        let folder = binary.parent().unwrap_or(&binary);
+        let folder = binary.with_file_name("../lib/snapserve");
         let name = CString::new(folder.as_os_str().as_bytes())?;
         // SAFETY: the path outlives the call, and no model is loaded yet.
         unsafe { ffi::ggml_backend_load_all_from_path(name.as_ptr()) };
         ensure!(
             !backend().is_null(),
-            "no engine backend for this CPU in {}; a portable build needs its libggml-cpu-*.so files beside the binary",
+            "no engine backend for this CPU in {}; a portable build needs its libggml-cpu-*.so files there",
             folder.display()
         );
     }
