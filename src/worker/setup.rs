@@ -60,7 +60,8 @@ pub fn start(
         &std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default(),
         &cpu_features,
     );
-    if !unused.is_empty() {
+    // Where our kernels do the heavy work, they have chosen their own instructions.
+    if !unused.is_empty() && batch_variance.is_some() {
         tracing::warn!(
             "this build does not use the CPU's {}; for full speed build with RUSTFLAGS=\"-C target-cpu=native\"",
             unused.join(", ")
