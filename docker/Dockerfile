@@ -10,31 +10,21 @@ RUN apt-get update -q \
  && rm -rf /var/lib/apt/lists/*
 WORKDIR /build
 COPY . .
-# The target folder outlives this build, hence the first two commands. Cargo judges sources by their
-# age, and the engine's build script fails on the dangling links that its last run left.
+# The target folder outlives this build, and Cargo judges sources by their age.
 RUN --mount=type=cache,id=snapserve-registry,target=/usr/local/cargo/registry \
     --mount=type=cache,id=snapserve-target,target=/build/target,sharing=locked \
     touch build.rs src/lib.rs src/main.rs \
- && find target -maxdepth 3 -xtype l -delete \
- && cargo build --release --locked --features portable --message-format=json-render-diagnostics >messages \
- && engine=$(sed -n '/llama-cpp-sys-2/s/.*"out_dir":"\([^"]*\)".*/\1/p' messages) \
- && mkdir /out \
- && cp -P target/release/snapserve "$engine"/lib/lib*.so.* "$engine"/backends/*.so /out \
- && find /out -type f -exec strip {} +
+ && scripts/package --no-wheel \
+ && mkdir /out && tar -xzf target/dist/*.tar.gz -C /out --strip-components 1
 
 FROM ${RUNTIME_IMAGE}
 RUN apt-get update -q \
- && apt-get install -qy --no-install-recommends ca-certificates libgomp1 libstdc++6 \
+ && apt-get install -qy --no-install-recommends ca-certificates \
  && apt-get clean && rm -rf /var/lib/apt/lists/* \
  && groupadd --gid 10001 snapserve \
  && useradd --uid 10001 --gid 10001 --home-dir /data --no-log-init snapserve \
  && install -d -o snapserve -g snapserve /cache /data
-# The worker looks for the CPU backends beside the binary.
-COPY --from=build /out /opt/snapserve
-COPY LICENSE /opt/snapserve/
-RUN ln -s /opt/snapserve/snapserve /usr/local/bin/snapserve \
- && echo /opt/snapserve >/etc/ld.so.conf.d/snapserve.conf \
- && ldconfig
+COPY --from=build /out /usr/local
 
 LABEL org.opencontainers.image.title=snapserve org.opencontainers.image.licenses=Apache-2.0
 # A number, so that Kubernetes can verify runAsNonRoot.
