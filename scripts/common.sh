@@ -68,8 +68,8 @@ listening_url() {
     echo "${line##* }"
 }
 
-# serves BINARY MODEL: with a store and converted models of its own, it passes the probe, has the
-# engine's AVX2 code where the CPU can run that, and stops cleanly.
+# serves BINARY MODEL: with a store and converted models of its own, it passes the probe, is
+# optimised, has the engine's AVX2 code where the CPU can run that, and stops cleanly.
 serves() (
     folder=$(mktemp -d)
     "$1" serve --model-path "$2" --port 0 --threads 1 \
@@ -77,7 +77,9 @@ serves() (
     trap '[ $? = 0 ] || { cat "$folder/log" >&2; kill $! || true; }; rm -rf "$folder"' EXIT
     url=$(listening_url "$folder/log" $!)
     "$1" probe --url "$url"
-    uses_this_cpu "$(curl -fsS --noproxy '*' "$url/server_info")" avx2
+    info=$(curl -fsS --noproxy '*' "$url/server_info")
+    [[ $info != *"an unoptimised build"* ]] || fail "this build is not optimised"
+    uses_this_cpu "$info" avx2
     kill $!
     wait $! || fail "the server did not stop cleanly"
     say "$1 passed"
