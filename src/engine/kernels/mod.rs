@@ -7,6 +7,7 @@
 
 mod attention;
 mod matmul;
+mod recurrent;
 mod simd;
 mod tasks;
 #[cfg(test)]
@@ -125,6 +126,8 @@ unsafe extern "C" fn inspect<S: Simd>(
         ffi::GGML_OP_CUSTOM => return false,
         ffi::GGML_OP_MUL_MAT | ffi::GGML_OP_MUL_MAT_ID => matmul::choose::<S>(node, inputs),
         ffi::GGML_OP_FLASH_ATTN_EXT => attention::choose::<S>(node),
+        ffi::GGML_OP_SSM_CONV if let Some(kernel) = recurrent::convolution(node) => Ok(kernel),
+        ffi::GGML_OP_SSM_SCAN if let Some(kernel) = recurrent::scan(node) => Ok(kernel),
         other if is_batch_invariant(other) => return false,
         other => Err(format!("the operation {}", op_name(other))),
     };
