@@ -8,6 +8,9 @@ use std::path::Path;
 /// A read starts on one. Some AMD CPUs copy five times slower to 16 bytes past the start of a page,
 /// which is where a large allocation begins.
 const CACHE_LINE: usize = 64;
+/// One write of many megabytes gets huge pages for its cache. A virtual machine gives those back to
+/// its host while they are free, and takes several times as long to fill them.
+const WRITE_BYTES: usize = 256 << 10;
 
 pub trait Files: Send + Sync {
     /// Makes a private file, or replaces one's contents. Nothing is durable before `sync`.
@@ -32,7 +35,7 @@ pub fn private() -> OpenOptions {
 impl Files for RealFiles {
     fn write(&self, path: &Path, parts: &[&[u8]]) -> io::Result<()> {
         let mut file = private().truncate(true).open(path)?;
-        parts.iter().try_for_each(|part| file.write_all(part))
+        parts.iter().flat_map(|part| part.chunks(WRITE_BYTES)).try_for_each(|it| file.write_all(it))
     }
 
     fn sync(&self, path: &Path) -> io::Result<()> {
