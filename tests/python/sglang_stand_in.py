@@ -218,6 +218,8 @@ def main() -> None:
     settings, _ = parser.parse_known_args()
     config = Path(settings.config).read_text()
     settings.api_key = json.loads(config)["api-key"]
+    if quirk("before-0.5.8") and (admin_key := json.loads(config).get("admin-api-key")):
+        parser.error(f"unrecognized arguments: --admin-api-key {admin_key}")
     print(f"server_args={vars(settings)}")
 
     # Helpers that outlive their parent, one of them in a session of its own.

@@ -7,6 +7,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use secrecy::{ExposeSecret, SecretString};
 use tempfile::TempDir;
@@ -42,6 +43,8 @@ pub struct Launch {
     for_capture: bool,
     pub memory_saver: bool,
     pub forward_pass_metrics: bool,
+    /// SGLang knows no admin's key before 0.5.8, and since 1.0 pauses and releases only for one.
+    knows_admin_key: AtomicBool,
 }
 
 /// How to start one server.
@@ -67,6 +70,7 @@ impl Launch {
             for_capture: config.control_dir.is_some(),
             memory_saver: config.engine.memory_saver,
             forward_pass_metrics: config.engine.forward_pass_metrics,
+            knows_admin_key: AtomicBool::new(true),
         }
     }
 
@@ -78,8 +82,9 @@ impl Launch {
         // Any user can read a process's arguments, so the key goes by file. JSON is YAML.
         let mut options = self.asked.file.clone();
         options.insert("api-key".into(), key.expose_secret().into());
-        // Since version 1.0 it pauses and releases only for an admin.
-        options.insert("admin-api-key".into(), key.expose_secret().into());
+        if self.knows_admin_key.load(Relaxed) {
+            options.insert("admin-api-key".into(), key.expose_secret().into());
+        }
         // Our own log has a line for each request already.
         options.entry("log-level-http").or_insert("warning".into());
         let file = folder.path().join(CONFIG_FILE);
@@ -132,6 +137,14 @@ impl Launch {
         ];
         let ours = always.into_iter().chain(FOR_CAPTURE.into_iter().filter(|_| self.for_capture));
         inherited.chain(ours.map(|(name, value)| (name.into(), value.into()))).collect()
+    }
+
+    /// Whether a start failed over the admin's key, which later ones then leave out.
+    pub fn drops_admin_key(&self, ending: &Ending) -> bool {
+        let said = |words| ending.last_words.contains(words);
+        said("unrecognized arguments")
+            && said("--admin-api-key")
+            && self.knows_admin_key.swap(false, Relaxed)
     }
 
     /// Why a start failed, with the way out where the cause is one that we know.

@@ -155,6 +155,15 @@ fn a_worker_that_does_not_run_as_it_was_told_is_fatal() {
 }
 
 #[test]
+fn an_sglang_that_knows_no_admins_key_starts_without_one() {
+    let launch = stand_in::launch();
+    set_quirk(&launch, "before-0.5.8");
+    let server = launch.start();
+    server.post("/generate", stand_in::generation(2)).ok();
+    assert!(!started(&launch)["config"].as_str().unwrap().contains("admin"));
+}
+
+#[test]
 fn a_worker_that_cannot_start_says_why() {
     let missing = stand_in::launch().set("--worker-command", "/no/such/python").fails();
     assert!(missing.contains(r#"cannot run "/no/such/python""#), "{missing}");
