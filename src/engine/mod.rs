@@ -6,6 +6,8 @@ mod cache;
 mod context;
 mod cpu;
 mod formats;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod grammar;
 #[cfg_attr(not(target_arch = "x86_64"), path = "kernels/absent.rs")]
 mod kernels;

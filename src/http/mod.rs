@@ -26,7 +26,11 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 #[cfg(any(test, fuzzing))]
-pub use self::body::fuzz;
+pub mod fuzz {
+    pub use super::body::fuzz as bodies;
+    pub use super::routes::anthropic::fuzz as messages;
+    pub use super::routes::responses::fuzz as items;
+}
 pub use self::table::ModelRoutes;
 use crate::config::{HttpConfig, Keys};
 

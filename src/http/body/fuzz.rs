@@ -61,7 +61,7 @@ fn depth(value: &Value) -> usize {
 }
 
 /// A refusal blames the request, and does not quote it at length.
-fn outcome<T>(result: ApiResult<T>) -> Result<T, String> {
+pub fn outcome<T>(result: ApiResult<T>) -> Result<T, String> {
     result.map_err(|error| {
         assert!([StatusCode::BAD_REQUEST, StatusCode::PAYLOAD_TOO_LARGE].contains(&error.status));
         assert!(error.message.chars().count() < 2000, "{}", error.message);

@@ -4,10 +4,12 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 
-use crate::domain::{Checkpoint, Message, Result, Role, State, Tenant, Timestamp, ToolCall};
+use serde_bytes::ByteBuf;
+
+use crate::domain::{Checkpoint, KeyId, Message, Result, Role, State, Tenant, Timestamp, ToolCall};
 use crate::store::format::{
-    Flaw, Identity, Key, Ledger, Manifest, Pages, Record, Scope, StoredSelector, Vault, decode,
-    encode, preamble,
+    Flaw, Identity, Key, Ledger, Manifest, Marker, Pages, Receipt, Record, Scope, StoredSelector,
+    Vault, decode, encode, preamble,
 };
 use crate::store::policy::naming::{head_of, record_of};
 use crate::store::tests::support::{branch, extend, name};
@@ -55,6 +57,15 @@ pub fn seeds() -> Vec<Vec<Vec<u8>>> {
         let pages = ledger.page_out(&scope());
         seeds.push(seed(b'l', encode(&ledger), pages));
     }
+    let (mut ledger, state) = (Ledger::new(name("c")), rich_state().id);
+    let (key, at, outcome) = (KeyId([1; 16]), Timestamp(1), ByteBuf::from("{}"));
+    let generated = vec![(1, Some(name("c")), outcome.clone())];
+    let request = rich_state().fingerprint.weights;
+    let receipt = encode(&Receipt { request, lease: Some((1, 2)), generated, answer: None });
+    ledger.extra.markers.push(Marker { key, attempt: 1, at, state: Some(state), outcome });
+    ledger.extra.replaced.push((state, state));
+    ledger.extra.document = Some(receipt.clone().into());
+    seeds.extend([seed(b'l', encode(&ledger), Vec::new()), seed(b'r', receipt, Vec::new())]);
     for (secret, keys) in [(None, &[][..]), (Some(&SECRET), &OPERATORS_KEYS)] {
         seeds.push(seed(b'f', encode(&Identity::new(true, secret, keys)), Vec::new()));
     }
@@ -65,6 +76,7 @@ pub fn run(parts: &[&[u8]]) -> bool {
     match parts {
         [b"m", file, chunks @ ..] => manifest(file, chunks),
         [b"l", file, pages @ ..] => ledger(file, pages),
+        [b"r", document] => receipt(document),
         [b"f", body] => format_file(body),
         _ => None,
     }
@@ -158,6 +170,12 @@ fn compare_with_a_map(edits: &[Record], now: Timestamp) {
     assert_eq!(ledger.expired(now, &pages).unwrap(), those(&|it| it.is_expired(now)));
     let last_turn = those(&|it| matches!(it.selector, StoredSelector::Turn(_))).pop();
     assert_eq!(ledger.last_turn(&pages, |_| Ok(true)).unwrap(), last_turn);
+}
+
+fn receipt(document: &[u8]) -> Option<()> {
+    let receipt: Receipt = decode(document).ok()?;
+    assert_eq!(decode(&encode(&receipt)), Ok(receipt));
+    Some(())
 }
 
 fn format_file(body: &[u8]) -> Option<()> {

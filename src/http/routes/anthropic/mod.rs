@@ -1,5 +1,7 @@
 //! Anthropic's Messages API.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod input;
 mod output;
 

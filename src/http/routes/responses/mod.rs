@@ -1,6 +1,8 @@
 //! OpenAI's Responses API.
 
 mod assembler;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod input;
 mod items;
 pub mod open;

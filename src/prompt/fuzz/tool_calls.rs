@@ -7,11 +7,11 @@ use std::sync::LazyLock;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::dialect::{Body, END_THINK, THINK};
-use super::tests::support::*;
-use super::tests::templates::{INLINE_REASONING, WITH_TOOLS};
-use super::{ReplyParser, Template, ToolChoice};
 use crate::domain::Message;
+use crate::prompt::dialect::{Body, END_THINK, THINK};
+use crate::prompt::tests::support::*;
+use crate::prompt::tests::templates::{INLINE_REASONING, WITH_TOOLS};
+use crate::prompt::{ReplyParser, Template, ToolChoice};
 
 static TEMPLATES: LazyLock<Vec<(ReplyParser, Template)>> = LazyLock::new(|| {
     let templates = WITH_TOOLS.into_iter().chain([INLINE_REASONING]).map(template);

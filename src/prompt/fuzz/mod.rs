@@ -1,0 +1,4 @@
+//! Fuzz targets for prompts and replies.
+
+pub mod escapes;
+pub mod tool_calls;
