@@ -16,10 +16,15 @@ from .requests import (
     bounded,
     chat,
     choice,
+    conversation,
+    counted,
     ignored,
+    message,
+    namespace,
     one_token,
     pattern,
     record,
+    results,
     shaped,
     tools,
     turns,
@@ -71,6 +76,10 @@ def single(request: Callable[[int], Request]) -> Attempt:
     return lambda server, size: slowest(server, [request(size)])
 
 
+def listing(path: str, **fields: object) -> Attempt:
+    return single(lambda size: post(path, fields | {"limit": size}))
+
+
 @contextmanager
 def stopped(pid: int) -> Iterator[None]:
     os.kill(pid, signal.SIGSTOP)
@@ -115,6 +124,11 @@ LIMITS = [
     Limit("JSON values", 2_000_000, 413, single(lambda n: zeros(n - 1)), far=16_000_000),
     Limit("Nesting", 100, 400, single(lambda n: ignored(b"[" * (n - 1) + b"]" * (n - 1))), far=MIB),
     Limit("Messages", 20_000, 400, single(lambda n: chat(messages=turns(n)))),
+    Limit("Anthropic's results", 20_000, 400, single(lambda n: message(messages=results(n)))),
+    Limit("A response's items", 20_000, 400, single(lambda n: counted(input=turns(n)))),
+    Limit("A conversation's items", 20_000, 400, single(lambda n: conversation(items=turns(n)))),
+    Limit("Anthropic's tools", 1024, 400, single(lambda n: message(tools=[{"name": "f"}] * n))),
+    Limit("Tools in a namespace", 1024, 400, single(lambda n: counted(tools=namespace(n)))),
     Limit("Tools", 1024, 400, single(lambda n: chat(tools=tools(n)))),
     Limit(
         "All tools, bytes", 2 * MIB, 400, single(lambda n: chat(tools=[{"name": words(n - 13)}]))
@@ -137,10 +151,14 @@ LIMITS = [
     Limit("Schema, bytes of a `pattern`", 2048, 400, single(pattern)),
     Limit("Schema, repetitions", 500_000, 400, single(bounded)),
     Limit("Stop strings", 64, 400, single(lambda n: chat(stop=["never"] * n)), far=MIB),
+    Limit(
+        "`stop_sequences`", 64, 400, single(lambda n: message(stop_sequences=["a"] * n)), far=MIB
+    ),
     Limit("Stop string, bytes", 1024, 400, single(lambda n: chat(stop=words(n))), far=30 * MIB),
     Limit("`stop_token_ids`", 4096, 400, single(lambda n: chat(stop_token_ids=[7] * n))),
     Limit("`logit_bias`", 4096, 400, single(lambda n: chat(logit_bias=dict.fromkeys(range(n), 1)))),
     Limit("`top_logprobs`", 100, 400, single(lambda n: chat(top_logprobs=n))),
+    Limit("`n`", 128, 400, single(lambda n: chat(n=n))),
     Limit("Prompts", 2048, 400, single(lambda n: post("/v1/embeddings", {"input": ["a"] * n}))),
     Limit(
         "Prompt, tokens", CONTEXT, 400, single(lambda n: post("/encode", {"input_ids": [7] * n}))
@@ -153,7 +171,30 @@ LIMITS = [
         far=31 * MIB,
     ),
     Limit("`cache_salt`, bytes", 1024, 400, single(lambda n: chat(cache_salt=words(n)))),
-    Limit("Listing", 10_000, 400, single(lambda n: post("/list_conversations", {"limit": n}))),
+    Limit(
+        "`metadata`, bytes",
+        4096,
+        400,
+        single(lambda n: conversation(metadata={"x": words(n - 8)})),
+        far=30 * MIB,
+    ),
+    Limit(
+        "`rid`, bytes",
+        255,
+        400,
+        single(lambda n: post("/abort_request", {"rid": "r" * n})),
+        far=30 * MIB,
+    ),
+    Limit(
+        "`Idempotency-Key`, bytes",
+        255,
+        400,
+        single(lambda n: post("/v1/conversations", {}, f"idempotency-key: {n:0{n}}\r\n")),
+    ),
+    Limit("Conversations listed", 10_000, 400, listing("/list_conversations")),
+    Limit("Sessions listed", 10_000, 400, listing("/list_sessions")),
+    Limit("A session's states listed", 1000, 400, listing("/list_session_states", session_id="s")),
+    Limit("Recent requests listed", 1000, 400, listing("/recent_requests")),
     Limit(
         "Headers, bytes", 128 << 10, 431, single(lambda n: [head(CHAT, 0, f"x: {n:0{n}}\r\n")]), ""
     ),

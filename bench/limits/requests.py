@@ -18,6 +18,31 @@ def chat(**fields: object) -> Request:
     return post(CHAT, {"messages": turns(1), "max_tokens": 1, "ignore_eos": True} | fields)
 
 
+def message(**fields: object) -> Request:
+    return post("/v1/messages", {"messages": turns(1), "max_tokens": 1} | fields)
+
+
+def counted(**fields: object) -> Request:
+    """A response that is only counted, so that no context bounds it."""
+    return post("/v1/responses/input_tokens", {"input": "Hello"} | fields)
+
+
+def results(count: int) -> list[Json]:
+    """One message of Anthropic's, which is as many of ours."""
+    blocks = [
+        {"type": "tool_result", "tool_use_id": f"c{at}", "content": "ok"} for at in range(count)
+    ]
+    return [{"role": "user", "content": blocks}]
+
+
+def namespace(count: int) -> list[Json]:
+    return [{"type": "namespace", "name": "n", "tools": [it["function"] for it in tools(count)]}]
+
+
+def conversation(**fields: object) -> Request:
+    return post("/v1/conversations", fields)
+
+
 def shaped(schema: Json) -> Request:
     return chat(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
 
