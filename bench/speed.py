@@ -35,7 +35,10 @@ def measure(lab: Lab, name: str, model: Path) -> Iterator[tuple[str, Samples]]:
 
     servers: list[Server] = [arena.without_ram_tier(), *arena.peers]
     trials: dict[str, Trial] = {server.name: partial(turn, server) for server in servers}
-    yield f"{name}/turn", interleave(trials, 5) | {"limit": [limit.seconds(length, NEW_TOKENS + 1)]}
+    yield (
+        f"{name}/turn",
+        interleave(trials, 15) | {"limit": [limit.seconds(length, NEW_TOKENS + 1)]},
+    )
 
     short = arena.prefill("short", SHORT, None)[0]
     for row, start, count, rounds in (
