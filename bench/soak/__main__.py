@@ -75,10 +75,13 @@ def crash_and_check(server: Process, clients: list[Client]) -> None:
     expect("what is damaged", server.call("/verify_snapshots", {})["damaged"], [])
 
 
-def delete_everything(server: Process) -> None:
+def delete_everything(server: Process, clients: list[Client]) -> None:
     """The budget alone would keep the disk flat, so this looks for files that nothing owns."""
-    for conversation in server.call("/list_conversations")["conversations"]:
-        server.call("/delete_conversation", {"conversation_id": conversation["conversation_id"]})
+    names = {it["conversation_id"] for it in server.call("/list_conversations")["conversations"]}
+    # One whose only turn was abandoned is not listed, but has a cached prefix.
+    names |= {it.name for client in clients for it in client.conversations}
+    for name in names:
+        server.call("/delete_conversation", {"conversation_id": name})
     server.stop()
     expect("what is left", [file.name for file in (server.folder / "objects").iterdir()], [])
 
@@ -108,7 +111,7 @@ def soak(lab: Lab, minutes: float) -> None:
     if caught < 0.9 * len(oracle.controls):
         raise Failure("the oracle cannot tell one conversation from another")
     levels.expect_flat()
-    delete_everything(server)
+    delete_everything(server, clients)
 
 
 def check_history(lab: Lab, setups: list[str], count: int, seed: int) -> None:

@@ -3,7 +3,6 @@ the manual promises for the faults at hand."""
 
 import itertools
 import json
-import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -64,11 +63,9 @@ class Client:
             action(conversation)
             self.tally[action.__name__] += 1
         except Refused as refusal:
-            # A turn's state is not kept when RAM and disk are both full, and then cannot be saved.
-            excuses = {507: began} | ({404: conversation.since} if action == self.save else {})
-            if not self.disk.was_full_since(excuses.get(refusal.status, math.inf)):
+            if refusal.status != 507 or not self.disk.was_full_since(began):
                 raise
-            self.tally[str(refusal.status)] += 1
+            self.tally["507"] += 1
 
     def retried(self, attempt: Callable[[], T]) -> T:
         deadline = time.monotonic() + OUTAGE_SECONDS
@@ -167,6 +164,10 @@ class Client:
             before = {name: save.state_id for name, save in conversation.saves.items()}
             expect("what a refused save left", found, before)
             raise
+        # A state that a full disk had no room for is computed again, under a new id.
+        if record["state_id"] != conversation.head and self.disk.was_full_since(conversation.since):
+            conversation.head = record["state_id"]
+            self.tally["recomputed after a full disk"] += 1
         expect("the saved state", record["state_id"], conversation.head)
         conversation.saves[branch] = Save(conversation.messages, record["state_id"])
 
