@@ -58,8 +58,8 @@ pub fn prefetch(first: *const u8, bytes: usize) {
     }
 }
 
-/// Stops the compiler from regrouping integer sums. It would finish one sum before it starts the
-/// next, which leaves the CPU waiting for each, and takes twice as long.
+/// Stops the compiler from reordering sums, which can double a kernel's time. It would finish one
+/// integer sum before it starts the next, which leaves the CPU waiting for each.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn in_order(mut sum: __m256i) -> __m256i {
@@ -150,6 +150,9 @@ operations! {
     /// `a * b + c`, rounded once.
     fma(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats =
         _mm256_fmadd_ps(a, b, c), _mm512_fmadd_ps(a, b, c);
+    /// `a`, computed before any later load. Tuned for no particular CPU, the compiler loads early,
+    /// and spills sums that fill the 16 registers of AVX2.
+    before_loads(a: Self::Floats) -> Self::Floats = _mm256_castsi256_ps(in_order(_mm256_castps_si256(a))), a;
     first(a: Self::Floats) -> f32 = _mm256_cvtss_f32(a), _mm512_cvtss_f32(a);
     /// `value`, but zero where `a < bound`.
     zero_below(a: Self::Floats, bound: Self::Floats, value: Self::Floats) -> Self::Floats =

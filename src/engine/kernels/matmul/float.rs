@@ -145,7 +145,8 @@ unsafe fn add<S: Simd, W: Float, const TOKENS: usize>(
         let weights = unsafe { W::load(simd, row.add(at * W::BYTES)) };
         for (sums, input) in sums.iter_mut().zip(inputs) {
             // SAFETY: the caller's promise.
-            sums[index] = simd.fma(weights, unsafe { read(input.add(at)) }, sums[index]);
+            let sum = simd.fma(weights, unsafe { read(input.add(at)) }, sums[index]);
+            sums[index] = simd.before_loads(sum);
         }
     }
 }
