@@ -58,6 +58,13 @@ pub fn prefetch(first: *const u8, bytes: usize) {
     }
 }
 
+/// Asks for one line that is needed soon enough to wait in the first cache.
+#[inline(always)]
+pub fn prefetch_near(line: *const u8) {
+    // SAFETY: every x86-64 CPU has the instruction, and it never faults.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) }
+}
+
 /// Stops the compiler from reordering sums, which can double a kernel's time. It would finish one
 /// integer sum before it starts the next, which leaves the CPU waiting for each.
 #[inline]

@@ -4,10 +4,13 @@
 //! in one order. Tiles of every size do just that, so a result does not depend on its tile.
 
 use super::{Matrix, Route};
-use crate::engine::kernels::simd::{Simd, prefetch, read};
+use crate::engine::kernels::simd::{Simd, prefetch, prefetch_near, read};
 
 /// The rows of weights in a tile.
 const ROWS: usize = 4;
+/// A single pass asks for each row's weights this many bytes early. That gains a tenth on Zen 5, and
+/// has not been measured on a CPU without AVX-512.
+const AHEAD: usize = 1280;
 
 pub trait Float {
     const BYTES: usize;
@@ -68,7 +71,7 @@ pub unsafe fn multiply<S: Simd, W: Float>(simd: S, matrix: Matrix, routes: &[Rou
     }
 }
 
-/// Asks for `step` bytes from `ahead` on with each vector of a tile's rows.
+/// Asks for `step` bytes from `ahead` on with each vector of a tile's rows. A single pass has no step.
 ///
 /// # Safety
 /// As for `multiply`.
@@ -96,12 +99,23 @@ unsafe fn tiles<S: Simd, W: Float, const TOKENS: usize>(
                     *row = matrix.row(place(index));
                 }
                 let mut sums = [[simd.splat(0.0); ROWS]; TOKENS];
-                for vector in 0..whole / S::LANES {
-                    let at = vector * S::LANES;
-                    prefetch(ahead, ROWS * S::LANES * W::BYTES);
-                    ahead = ahead.wrapping_add(step);
-                    // SAFETY: a whole vector lies within the width.
-                    unsafe { add::<S, W, TOKENS>(simd, rows, inputs, at, &mut sums) };
+                if S::WIDE && step == 0 {
+                    for vector in 0..whole / S::LANES {
+                        let at = vector * S::LANES;
+                        for row in rows {
+                            prefetch_near(row.wrapping_add(at * W::BYTES + AHEAD));
+                        }
+                        // SAFETY: a whole vector lies within the width.
+                        unsafe { add::<S, W, TOKENS>(simd, rows, inputs, at, &mut sums) };
+                    }
+                } else {
+                    for vector in 0..whole / S::LANES {
+                        let at = vector * S::LANES;
+                        prefetch(ahead, ROWS * S::LANES * W::BYTES);
+                        ahead = ahead.wrapping_add(step);
+                        // SAFETY: as above.
+                        unsafe { add::<S, W, TOKENS>(simd, rows, inputs, at, &mut sums) };
+                    }
                 }
                 if rest > 0 {
                     let (mut weights, mut numbers) = ([[0_u8; 64]; ROWS], [[0_f32; 16]; TOKENS]);

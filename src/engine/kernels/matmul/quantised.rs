@@ -168,7 +168,8 @@ unsafe fn one_token<S: Simd, F: Format>(simd: S, matrix: Matrix, route: &Route) 
         move || {
             for first in (0..matrix.height).step_by(S::LANES) {
                 let (mut sum, mut input) = ([[simd.splat(0.0)]], route.input.cast::<Rounded>());
-                let step = S::LANES * F::BYTES * GROUP / F::WIDTH;
+                // Each eight rows are a stream, because several streams arrive faster than one.
+                let step = 8 * F::BYTES * GROUP / F::WIDTH;
                 let mut ahead = matrix.row(first).wrapping_add(AHEAD.max(S::LANES * matrix.stride));
                 for block in 0..matrix.width / F::WIDTH {
                     let start = matrix.row(first).wrapping_add(block * F::BYTES);
@@ -177,7 +178,9 @@ unsafe fn one_token<S: Simd, F: Format>(simd: S, matrix: Matrix, route: &Route) 
                         unsafe { Blocks::new::<F>(simd, start, matrix.stride) },
                         #[inline(always)]
                         |group| {
-                            prefetch(ahead, step);
+                            for stream in 0..S::LANES / 8 {
+                                prefetch(ahead.wrapping_add(8 * stream * matrix.stride), step);
+                            }
                             ahead = ahead.wrapping_add(step);
                             // SAFETY: the input has a part for each group.
                             unsafe {
