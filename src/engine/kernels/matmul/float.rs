@@ -8,8 +8,8 @@ use crate::engine::kernels::simd::{Simd, prefetch, prefetch_near, read};
 
 /// The rows of weights in a tile.
 const ROWS: usize = 4;
-/// A single pass asks for each row's weights this many bytes early. That gains a tenth on Zen 5, and
-/// has not been measured on a CPU without AVX-512.
+/// With AVX-512, a single pass asks for each row's weights this many bytes early. A CPU with AVX2
+/// alone is not known to gain from it.
 const AHEAD: usize = 1280;
 
 pub trait Float {
@@ -99,6 +99,7 @@ unsafe fn tiles<S: Simd, W: Float, const TOKENS: usize>(
                     *row = matrix.row(place(index));
                 }
                 let mut sums = [[simd.splat(0.0); ROWS]; TOKENS];
+                // Two loops, because a choice within one slows prefill.
                 if S::WIDE && step == 0 {
                     for vector in 0..whole / S::LANES {
                         let at = vector * S::LANES;
