@@ -27,7 +27,14 @@ pub use self::generation::GenerationConfig;
 use self::gguf::Gguf;
 use self::source::Source;
 use crate::config::{ModelConfig, SamplingDefaults};
-use crate::domain::Digest;
+use crate::domain::{Digest, Token};
+
+/// What a tokenizer puts around a text that is no chat.
+#[derive(Clone, Debug)]
+pub struct AddedTokens {
+    pub before: Vec<Token>,
+    pub after: Vec<Token>,
+}
 
 #[derive(Clone, Debug)]
 pub struct ModelFile {
@@ -41,6 +48,8 @@ pub struct ModelFile {
     pub architectures: Vec<String>,
     /// The defaults in force, which `--sampling-defaults` chooses.
     pub generation: GenerationConfig,
+    /// Absent where the GGUF file says it.
+    pub added_tokens: Option<AddedTokens>,
     /// Each part, as it was when it was hashed.
     parts: Vec<(PathBuf, Stat)>,
 }
@@ -74,6 +83,8 @@ fn prepare_blocking(config: &ModelConfig) -> Result<ModelFile> {
         (SamplingDefaults::Model, Some(_)) => convert::generation_config(&local)?,
         (SamplingDefaults::Model, None) => GenerationConfig::from_gguf(&model.first().metadata),
     };
+    let added_tokens =
+        converted.as_ref().map(|_| convert::added_tokens(&local)).transpose()?.flatten();
     let (model_type, architectures) = match converted {
         Some(converted) => (converted.model_type, converted.architectures),
         None => (model.architecture.clone(), vec![model.architecture.clone()]),
@@ -84,7 +95,16 @@ fn prepare_blocking(config: &ModelConfig) -> Result<ModelFile> {
     let path = model.first().path.clone();
     tracing::info!(file = ?path, "using the model");
     generation.log();
-    Ok(ModelFile { path, weights, tokenizer, model_type, architectures, generation, parts })
+    Ok(ModelFile {
+        path,
+        weights,
+        tokenizer,
+        model_type,
+        architectures,
+        generation,
+        added_tokens,
+        parts,
+    })
 }
 
 impl ModelFile {

@@ -95,7 +95,7 @@ impl Service {
     }
 
     pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {
-        self.builtin.worker().tokenize(text, add_special).await
+        self.model().tokenize(&self.builtin.worker(), text, add_special).await
     }
 
     pub async fn detokenize(&self, tokens: Vec<Token>, skip_special: bool) -> Result<String> {

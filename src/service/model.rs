@@ -8,7 +8,7 @@ use anyhow::Context;
 use crate::config::Config;
 use crate::domain::{Error, ErrorKind, Fingerprint, Result, StateBody, Token, Vocabulary};
 use crate::layout::Layout;
-use crate::model::{GenerationConfig, ModelFile};
+use crate::model::{AddedTokens, GenerationConfig, ModelFile};
 use crate::prompt::{Escaper, Template};
 use crate::protocol::Ready;
 use crate::service::blocking;
@@ -29,6 +29,7 @@ pub struct ModelInfo {
     pub(super) most_checkpoints: usize,
     /// A model without a usable template still serves everything but chat.
     template: Result<Template>,
+    added_tokens: Option<AddedTokens>,
     /// No longer text can fit the context.
     longest_prompt_bytes: usize,
 }
@@ -54,6 +55,12 @@ impl ModelInfo {
             (Err(error), Some(path)) => return Err(error.clone()).with_context(|| unusable(path)),
             _ => {}
         }
+        if let Some(AddedTokens { before, after }) = &file.added_tokens {
+            ready
+                .vocabulary
+                .check(&[&before[..], after].concat())
+                .context("the tokenizer adds a token that the model lacks")?;
+        }
         let spellings = (0..ready.vocabulary.size() as Token)
             .map(|token| ready.vocabulary.spelling(token).len());
         Ok(Self {
@@ -62,6 +69,7 @@ impl ModelInfo {
             model_type: file.model_type,
             architectures: file.architectures,
             generation: file.generation,
+            added_tokens: file.added_tokens,
             context_length: ready.sizes.context_length,
             longest_prompt_bytes: spellings.max().unwrap_or(0)
                 * ready.sizes.context_length as usize,
@@ -85,6 +93,21 @@ impl ModelInfo {
 
     pub(super) fn template(&self) -> Result<&Template> {
         self.template.as_ref().map_err(Clone::clone)
+    }
+
+    /// The tokens of a text that is no chat.
+    pub(super) async fn tokenize(
+        &self,
+        worker: &Worker,
+        text: String,
+        add_special: bool,
+    ) -> Result<Vec<Token>> {
+        match self.added_tokens.as_ref().filter(|_| add_special) {
+            Some(AddedTokens { before, after }) => {
+                Ok([&before[..], &worker.tokenize(text, false).await?, after].concat())
+            }
+            None => worker.tokenize(text, add_special).await,
+        }
     }
 
     /// The tokens of what the template printed.

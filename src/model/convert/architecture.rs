@@ -7,6 +7,7 @@ use super::attention::Attention;
 use super::mamba::Mixer;
 use super::plan::{Plan, Rows};
 use super::settings::Settings;
+use crate::model::gguf::{NOT_A_DECODER, is_encoder};
 
 /// A recurrent model has no limit of its own, but the engine wants one.
 const RECURRENT_CONTEXT: usize = 1 << 20;
@@ -32,6 +33,9 @@ const MODEL_TYPES: [(&str, Family); 6] = [
 impl Family {
     pub fn of(config: &Settings) -> Result<Self> {
         let model_type = config.get("model_type")?.unwrap_or("unknown".to_owned());
+        let is_bidirectional = config.get("use_bidirectional_attention")? == Some(true)
+            || config.get("is_causal")? == Some(false);
+        ensure!(!is_encoder(&model_type) && !is_bidirectional, "it ({model_type}) {NOT_A_DECODER}");
         let Some(&(_, family)) = MODEL_TYPES.iter().find(|(name, _)| *name == model_type) else {
             bail!(
                 "its model type is {model_type}, and only these are converted from safetensors: \

@@ -12,6 +12,7 @@ use super::splitting::Splitting;
 use super::{
     CHAT_TEMPLATE, GENERATION_CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, USE_GGUF,
 };
+use crate::model::AddedTokens;
 use crate::model::gguf::{Metadata, Value};
 
 /// GGUF has no list of end tokens, but the engine ends a turn on each of these.
@@ -229,6 +230,35 @@ fn end_tokens(own: Option<u32>, listed: Option<Ids>, config: &Settings) -> Resul
         END_KEYS.len()
     );
     Ok(ends)
+}
+
+/// What the post-processor puts around a text, if it has a template. GGUF can say only "the start
+/// token" and "the end token", which an embedding model's often are not.
+pub fn added_tokens(folder: &Path) -> Result<Option<AddedTokens>> {
+    #[derive(Deserialize)]
+    struct Processing {
+        #[serde(default)]
+        post_processor: Json,
+    }
+    let text = read_optional(folder, TOKENIZER)?.unwrap_or_default();
+    let Processing { post_processor } = serde_json::from_str(&text)?;
+    let mut steps =
+        post_processor["processors"].as_array().into_iter().flatten().chain([&post_processor]);
+    let Some((step, template)) = steps.find_map(|step| Some((step, step["single"].as_array()?)))
+    else {
+        return Ok(None);
+    };
+    let ids = |parts: &[Json]| -> Result<Vec<u32>> {
+        let names = parts.iter().filter_map(|part| part["SpecialToken"]["id"].as_str());
+        let lists = names.map(|name| Vec::<u32>::deserialize(&step["special_tokens"][name]["ids"]));
+        let lists = lists.collect::<Result<Vec<_>, _>>();
+        Ok(lists
+            .with_context(|| format!("{TOKENIZER} adds a token that it does not define"))?
+            .concat())
+    };
+    let text_at = template.iter().position(|part| part["Sequence"].is_object()).unwrap_or(0);
+    let (before, after) = template.split_at(text_at);
+    Ok(Some(AddedTokens { before: ids(before)?, after: ids(after)? }))
 }
 
 /// The special tokens that the post-processor puts before and after a text.

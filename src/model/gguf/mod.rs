@@ -23,6 +23,17 @@ const DEFAULT_ALIGNMENT: u64 = 32;
 /// These predict tokens from another model's hidden states, and cannot run without it.
 const DRAFT_ARCHITECTURES: [&str; 3] = ["dflash", "eagle3", "gemma4-assistant"];
 
+/// Why a model that reads its whole input at once is refused, in any format.
+pub const NOT_A_DECODER: &str = "does not generate token by token, so it has no state to keep; \
+    encoders such as BERT and diffusion models cannot be served, as GGUF either; use a decoder-only \
+    model, which can also embed";
+
+/// By an architecture's name, in GGUF or in transformers.
+pub fn is_encoder(name: &str) -> bool {
+    name.contains("bert")
+        || ["mpnet", "electra", "t5", "mt5", "t5encoder", "gemma-embedding"].contains(&name)
+}
+
 /// A model in one file or several.
 pub struct Gguf {
     pub architecture: String,
@@ -44,6 +55,12 @@ impl Gguf {
             !DRAFT_ARCHITECTURES.contains(&architecture.as_str()),
             "{} is a draft head for speculative decoding ({architecture}); give --model-path the \
              model that it drafts for",
+            path.display()
+        );
+        let causal = parts[0].metadata.get(&format!("{architecture}.attention.causal"));
+        ensure!(
+            !is_encoder(&architecture) && causal.is_none_or(|it| it.as_switch() != Some(false)),
+            "{} ({architecture}) {NOT_A_DECODER}",
             path.display()
         );
         ensure!(

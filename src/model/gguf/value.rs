@@ -39,6 +39,10 @@ impl Value {
         str::from_utf8(self.payload(STRING)?.get(8..)?).ok()
     }
 
+    pub fn as_switch(&self) -> Option<bool> {
+        Some(*self.payload(BOOL)?.first()? != 0)
+    }
+
     pub fn as_unsigned(&self) -> Option<u64> {
         let bytes = self.payload(U16).or(self.payload(U32))?;
         Some(bytes.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte)))

@@ -190,6 +190,10 @@ impl Outcome {
             Commit::Choices => WritePolicy::Never,
             Commit::Volatile => WritePolicy::RamOnly,
             _ if self.is_probe() => WritePolicy::IfNamed,
+            // Few texts are embedded twice, and their states are thousands of times their size.
+            Commit::Cache if self.run.work == Work::Embed && self.run.ticket.session.is_none() => {
+                WritePolicy::IfNamed
+            }
             _ => WritePolicy::Behind,
         };
         let turn = self.run.lock.as_ref().and_then(|lock| lock.turn.as_ref());

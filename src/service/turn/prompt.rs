@@ -209,6 +209,6 @@ impl Preparer {
 
     async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {
         self.model.check_text_length(&text)?;
-        self.worker.tokenize(text, add_special).await
+        self.model.tokenize(&self.worker, text, add_special).await
     }
 }

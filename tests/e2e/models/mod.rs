@@ -9,6 +9,7 @@ mod mock_hub;
 mod perplexity;
 mod quantised;
 mod sampling;
+mod vectors;
 
 use std::fs;
 use std::path::{Path, PathBuf};
