@@ -1,5 +1,7 @@
 //! JSON from outside, read as it is written.
 
+use std::borrow::Cow;
+
 use serde::de::{DeserializeOwned, Error as _};
 use serde_json::{Deserializer, Error};
 
@@ -9,10 +11,34 @@ pub const RESERVED_KEY: &str = "$serde_json::private::RawValue";
 
 /// `serde_json::from_str`, for any type that holds a `Value`.
 pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
+    let text = &*without_half_characters(text);
     if has_reserved_key(text) {
         return Err(Error::custom(format_args!("the key {RESERVED_KEY:?} is reserved")));
     }
     serde_json::from_str(text)
+}
+
+/// JavaScript cuts a string in the middle of an emoji, and escapes the half that is left.
+fn without_half_characters(text: &str) -> Cow<'_, str> {
+    const ESCAPE: usize = r"\uD83D".len();
+    let unit =
+        |at: usize| u16::from_str_radix(text.get(at..at + ESCAPE)?.strip_prefix(r"\u")?, 16).ok();
+    let mut mended = Cow::Borrowed(text);
+    let mut unread = 0;
+    for (at, _) in text.match_indices('\\') {
+        if at < unread {
+            continue;
+        }
+        unread = at + 2;
+        match unit(at) {
+            Some(0xD800..=0xDBFF) if matches!(unit(at + ESCAPE), Some(0xDC00..=0xDFFF)) => {
+                unread = at + 2 * ESCAPE
+            }
+            Some(0xD800..=0xDFFF) => mended.to_mut().replace_range(at..at + ESCAPE, r"\uFFFD"),
+            _ => {}
+        }
+    }
+    mended
 }
 
 fn has_reserved_key(mut text: &str) -> bool {

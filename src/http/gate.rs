@@ -21,6 +21,8 @@ use crate::sys::random_bytes;
 use crate::telemetry::Metrics;
 
 const REQUEST_ID: &str = "x-request-id";
+/// Where Anthropic's clients look for it.
+const ANTHROPIC_REQUEST_ID: &str = "request-id";
 const REQUEST_ID_BYTES: usize = 128;
 
 #[derive(Clone)]
@@ -48,6 +50,9 @@ pub async fn guard(State(gate): State<Gate>, request: Request, next: Next) -> Re
 
     let mut response = outcome.unwrap_or_else(|error| error.render(gate.dialect));
     response.headers_mut().insert(REQUEST_ID, id.clone());
+    if matches!(gate.dialect, Dialect::Anthropic) {
+        response.headers_mut().insert(ANTHROPIC_REQUEST_ID, id.clone());
+    }
     gate.metrics.responded(gate.route, response.status().as_u16());
     response
 }

@@ -54,3 +54,5 @@ pub const BODY_TIME: Duration = Duration::from_secs(120);
 pub const STALL_TIME: Duration = Duration::from_secs(120);
 /// For a refused client to stop sending, so that it gets the refusal and not a reset.
 pub const LINGER_TIME: Duration = Duration::from_secs(2);
+/// The kinds that a reply names in `omitted_content`.
+pub const OMITTED_KINDS: usize = 128;

@@ -34,7 +34,7 @@ def chat(client: OpenAI) -> None:
 
     parsed = client.chat.completions.parse(model="m", messages=HELLO, response_format=Weather)
     assert isinstance(parsed.choices[0].message.parsed, Weather)
-    assert client.models.retrieve("any/name") == client.models.list().data[0]
+    assert client.models.retrieve("default") == client.models.list().data[0]
 
 
 def tools(client: OpenAI) -> None:
@@ -61,7 +61,7 @@ def completions(client: OpenAI) -> None:
 
 
 def embeddings(client: OpenAI) -> None:
-    request = {"model": "m", "input": ["One two", "red"], "extra_body": {"reuse": "off"}}
+    request = {"model": "default", "input": ["One two", "red"], "extra_body": {"reuse": "off"}}
     floats = client.embeddings.create(**request, encoding_format="float")
     # The client asks for base64 by itself, and decodes it only after validation.
     lenient = connect(str(client.base_url), strict=False)

@@ -15,6 +15,7 @@ use crate::http::wire::check::ensure;
 use crate::http::wire::envelope::{Envelope, Heading};
 use crate::http::wire::logprobs::{ChatLogprobs, LogprobFields};
 use crate::http::wire::messages::{AssistantMessage, ChatFields};
+use crate::http::wire::parts::OmittedContent;
 use crate::http::wire::refused;
 use crate::http::wire::report::finish_reason;
 use crate::http::wire::sampling::{ChoicesField, SamplingParams, StreamFields, TruncationField};
@@ -81,7 +82,8 @@ pub async fn create(
     State(service): State<Service>,
     Call(caller, body): Call<ChatRequest>,
 ) -> ApiResult<Response> {
-    let chat = body.chat.chat()?;
+    let mut omitted = OmittedContent::default();
+    let chat = body.chat.read(&mut omitted)?;
     let logprobs = body.logprobs.wanted()?;
     let other_choices = body.choices.others()?;
     let mut output = Output {
@@ -96,7 +98,13 @@ pub async fn create(
     let request = body.turn.request(caller, Input::Chat(chat), output)?;
     if body.stream.stream == Some(true) {
         let generation = service::generate(&service, request).await?;
-        return Ok(stream(&service, generation, other_choices, body.stream.include_usage()));
+        return Ok(stream(
+            &service,
+            generation,
+            omitted,
+            other_choices,
+            body.stream.include_usage(),
+        ));
     }
     let completion = complete(&service, request).await?;
     let choice = |(index, completion): (u32, &Completion)| ChatChoice {
@@ -108,12 +116,19 @@ pub async fn create(
     };
     let choices = (0..).zip(completion.choices()).map(choice).collect();
     let heading = Heading::new(&service, "chat.completion", &completion.rid, completion.created);
-    Ok(Json(heading.whole(choices, &[completion])).into_response())
+    Ok(Json(heading.omitting(omitted).whole(choices, &[completion])).into_response())
 }
 
-fn stream(service: &Service, generation: Generation, others: u32, include_usage: bool) -> Response {
+fn stream(
+    service: &Service,
+    generation: Generation,
+    omitted: OmittedContent,
+    others: u32,
+    include_usage: bool,
+) -> Response {
     let heading =
-        Heading::new(service, "chat.completion.chunk", &generation.rid, generation.created);
+        Heading::new(service, "chat.completion.chunk", &generation.rid, generation.created)
+            .omitting(omitted);
     let vocabulary = service.model().vocabulary.clone();
     let role = || ChatDelta {
         role: Some("assistant"),

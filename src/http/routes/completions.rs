@@ -57,9 +57,8 @@ pub async fn create(
 ) -> ApiResult<Response> {
     let logprobs =
         logprobs::wanted(Some(body.own.logprobs.is_some()), "logprobs", body.own.logprobs)?;
-    let mut output = body.sampling.output()?;
+    let mut output = body.sampling.output_limited(Some(MAX_TOKENS))?;
     (output.logprobs, output.other_choices) = (logprobs, body.choices.others()?);
-    output.max_tokens.get_or_insert(MAX_TOKENS);
     let requests =
         Batch::of_prompt("prompt", body.own.prompt)?.requests(caller, body.turn, output)?;
     if body.stream.stream == Some(true) {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::complete;
+use super::info::check_model_name;
 use crate::http::body::{Call, TextOrList, request};
 use crate::http::error::ApiResult;
 use crate::http::wire::envelope::Heading;
@@ -22,6 +23,8 @@ struct EmbeddingFields {
     /// Text or token ids, or a list of either.
     input: TextOrList<PromptItem>,
     encoding_format: Option<Encoding>,
+    /// The served name, or `default`. Another model's vectors would not be comparable, so it gets 404.
+    model: Option<String>,
 }
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]
@@ -45,6 +48,9 @@ pub async fn create(
     State(service): State<Service>,
     Call(caller, body): Call<EmbeddingRequest>,
 ) -> ApiResult<Json<Embeddings>> {
+    if let Some(name) = body.own.model.as_deref().filter(|name| !name.is_empty()) {
+        check_model_name(name, &service.model().served_name)?;
+    }
     let output = Output { embedding: true, ..Output::default() };
     let requests =
         Batch::of_prompt("input", body.own.input)?.requests(caller, body.turn, output)?;

@@ -52,9 +52,9 @@ pub async fn generate(
     State(service): State<Service>,
     Call(caller, body): Call<GenerateRequest>,
 ) -> ApiResult<Response> {
-    let mut output = body.own.sampling_params.unwrap_or_default().output()?;
+    let mut output =
+        body.own.sampling_params.unwrap_or_default().output_limited(Some(MAX_NEW_TOKENS))?;
     output.logprobs = body.logprobs.wanted()?;
-    output.max_tokens.get_or_insert(MAX_NEW_TOKENS);
     let requests = body.prompt.inputs()?.requests(caller, body.turn, output)?;
     if body.own.stream == Some(true) {
         let generation = service::generate(&service, requests.only()?).await?;

@@ -1,12 +1,15 @@
 //! What the server says of its model and of itself.
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
 use serde::Serialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::App;
+use crate::domain::ErrorKind;
+use crate::http::error::ApiResult;
 use crate::http::wire::envelope::unix_seconds;
 use crate::service::Service;
 
@@ -48,11 +51,28 @@ pub async fn models(State(app): State<App>) -> Json<ModelList> {
 /// Get the served model
 #[utoipa::path(
     get, path = "/v1/models/{*model}", tag = "Information",
-    params(("model" = String, Path, description = "Not checked, as in a generation request.", example = "default")),
+    params(("model" = String, Path, description = "The served name, or `default`.", example = "default")),
     responses((status = 200, description = "The model.", body = ModelCard))
 )]
-pub async fn model(State(app): State<App>) -> Json<ModelCard> {
-    Json(card(&app))
+pub async fn model(
+    State(app): State<App>,
+    name: Result<Path<String>, PathRejection>,
+) -> ApiResult<Json<ModelCard>> {
+    let card = card(&app);
+    check_model_name(&name.map(|Path(name)| name).unwrap_or_default(), &card.id)?;
+    Ok(Json(card))
+}
+
+/// A client may also leave out the owner or the folder of the served name, or say `default`.
+pub fn check_model_name(asked: &str, served: &str) -> ApiResult<()> {
+    let short = served.rsplit('/').next().unwrap_or(served);
+    if [served, served.trim_start_matches('/'), short, "default"].contains(&asked) {
+        return Ok(());
+    }
+    let message = format!(
+        "the model {asked:.80?} is not served here; send {served:?}, or set --served-model-name"
+    );
+    Err(ErrorKind::NotFound.because(message).into())
 }
 
 #[derive(Serialize, ToSchema)]

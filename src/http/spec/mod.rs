@@ -12,7 +12,7 @@ use utoipa::openapi::{RefOr, Schema};
 use super::auth::Level;
 use super::error::{AnthropicFailure, Failure, OpenAiFailure};
 use super::limits;
-use super::routes::anthropic::{InputBlock, ResultBlock};
+use super::routes::anthropic::InputBlock;
 use super::table::Route;
 use super::wire::messages::ContentPart;
 use super::wire::tools::ChosenTool;
@@ -36,7 +36,6 @@ pub fn document(routes: &[Route]) -> String {
     add_schema::<ChosenTool>(&mut named);
     add_schema::<ContentPart>(&mut named);
     add_schema::<InputBlock>(&mut named);
-    add_schema::<ResultBlock>(&mut named);
     let schemas: Map<_, _> = named.into_iter().map(|(name, it)| (name, plain(&it))).collect();
 
     let replies: Value = serde_json::from_str(REPLIES).expect("the examples are JSON");

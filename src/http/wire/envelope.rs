@@ -3,6 +3,7 @@
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::parts::OmittedContent;
 use super::report::{Report, Usage};
 use crate::domain::{RequestId, Timestamp};
 use crate::http::sse::{Frame, frame};
@@ -15,6 +16,9 @@ pub struct Heading {
     object: &'static str,
     created: i64,
     model: String,
+    #[serde(skip_serializing_if = "OmittedContent::is_empty")]
+    #[schema(required = false)]
+    omitted_content: OmittedContent,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -36,7 +40,18 @@ impl Heading {
         created: Timestamp,
     ) -> Self {
         let created = unix_seconds(created);
-        Self { id: rid.to_string(), object, created, model: service.model().served_name.clone() }
+        let model = service.model().served_name.clone();
+        Self {
+            id: rid.to_string(),
+            object,
+            created,
+            model,
+            omitted_content: OmittedContent::default(),
+        }
+    }
+
+    pub fn omitting(self, omitted_content: OmittedContent) -> Self {
+        Self { omitted_content, ..self }
     }
 
     pub fn whole<Choice>(

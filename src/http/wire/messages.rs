@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::check::{at_most, ensure, json_at_most, required};
-use super::parts::stand_in;
+use super::parts::OmittedContent;
 use super::tools;
 use crate::domain::{Chat, Message, Role, ToolCall};
 use crate::http::body::TextOrList;
@@ -27,6 +27,10 @@ pub struct ChatFields {
 
 impl ChatFields {
     pub fn chat(self) -> ApiResult<Chat> {
+        self.read(&mut OmittedContent::default())
+    }
+
+    pub fn read(self, omitted: &mut OmittedContent) -> ApiResult<Chat> {
         let messages = required("messages", self.messages)?;
         ensure(!messages.is_empty(), "messages", "the list is empty; send at least one message")?;
         at_most("messages", messages.len(), limits::MESSAGES, "messages")?;
@@ -35,7 +39,7 @@ impl ChatFields {
             messages: messages
                 .into_iter()
                 .enumerate()
-                .map(|(at, message)| message.read(at, at == last))
+                .map(|(at, message)| message.read(at, at == last, omitted))
                 .collect::<ApiResult<_>>()?,
             tools: tools::definitions(self.tools.unwrap_or_default())?,
             template_arguments: template_arguments(
@@ -74,19 +78,27 @@ pub struct ChatMessage {
     tool_call_id: Option<String>,
     /// The older form of one tool call.
     function_call: Option<EchoedFunction>,
+    /// Stands for the content of a reply that has none.
+    refusal: Option<String>,
+    /// Another server's spoken reply, which is left out.
+    audio: Option<Value>,
 }
 
 impl ChatMessage {
     /// A client can mend its newest message, but would send a flaw in any other with every turn.
-    fn read(self, at: usize, is_last: bool) -> ApiResult<Message> {
+    fn read(self, at: usize, is_last: bool, omitted: &mut OmittedContent) -> ApiResult<Message> {
         let field = format!("messages[{at}].content");
         let role = self.role.into();
         let content = match self.content {
             content if is_last && matches!(role, Role::System | Role::User) => {
                 text(&field, required(&field, content)?)?
             }
-            content => content.map(text_with_stand_ins).unwrap_or_default(),
+            Some(content) => text_with_stand_ins(content, omitted),
+            None => self.refusal.unwrap_or_default(),
         };
+        if self.audio.is_some() {
+            omitted.note("audio");
+        }
         let call = |EchoedCall { id, function, custom }| {
             let EchoedFunction { name, arguments, input } = function.or(custom).unwrap_or_default();
             let arguments = arguments.or(input.map(|input| json!({"input": input})));
@@ -158,17 +170,23 @@ pub fn text(field: &str, content: TextOrList<ContentPart>) -> ApiResult<String> 
 }
 
 /// The same, with a few words in place of each part that is no text. Reasoning is left out.
-pub fn text_with_stand_ins(content: TextOrList<ContentPart>) -> String {
+pub fn text_with_stand_ins(
+    content: TextOrList<ContentPart>,
+    omitted: &mut OmittedContent,
+) -> String {
     let parts = match content {
         TextOrList::Text(text) => return text,
         TextOrList::List(parts) => parts,
     };
     let read = |part: ContentPart| match part.r#type.as_deref() {
-        Some("thinking" | "redacted_thinking" | "reasoning") => None,
+        Some(kind @ ("thinking" | "redacted_thinking" | "reasoning")) => {
+            omitted.note(kind);
+            None
+        }
         None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "refusal") => {
             part.text.or(part.refusal)
         }
-        Some(kind) => Some(stand_in(kind)),
+        Some(kind) => Some(omitted.stand_in(kind)),
     };
     Vec::from_iter(parts.into_iter().flat_map(read)).join("\n")
 }

@@ -94,8 +94,10 @@ pub const RESPONSES: &[Refusal] = &[
     refuse(&["prompt"], "null", "send `instructions` and `input`"),
 ];
 
-pub const MESSAGES: &[Refusal] =
-    &[refuse(&["mcp_servers", "container"], "null", "run the tools in the client")];
+pub const MESSAGES: &[Refusal] = &[
+    refuse(&["mcp_servers", "container"], "null", "run the tools in the client"),
+    refuse(&["compaction"], "null", "ask the model for a summary in a message"),
+];
 
 pub const RETRIEVE: &[Refusal] =
     &[refuse(&["stream"], "false", "repeat the request with its `Idempotency-Key`")];

@@ -16,12 +16,12 @@ use crate::service::{Output, SamplingOverrides};
 
 #[derive(Default, Deserialize, ToSchema)]
 pub struct SamplingParams {
-    /// Zero ingests the prompt and generates nothing.
-    max_tokens: Option<u32>,
+    /// Zero ingests the prompt and generates nothing, and -1 sets no limit.
+    max_tokens: Option<i64>,
     /// OpenAI's newer name for `max_tokens`.
-    max_completion_tokens: Option<u32>,
+    max_completion_tokens: Option<i64>,
     /// SGLang's name for `max_tokens`.
-    max_new_tokens: Option<u32>,
+    max_new_tokens: Option<i64>,
     /// Zero is greedy.
     #[schema(minimum = 0, maximum = 100)]
     temperature: Option<f32>,
@@ -37,7 +37,7 @@ pub struct SamplingParams {
     presence_penalty: Option<f32>,
     #[schema(minimum = 0.01, maximum = 2)]
     repetition_penalty: Option<f32>,
-    /// The same seed, state and prompt give the same reply.
+    /// The same seed, state and prompt give the same reply. -1 is a random one.
     #[schema(value_type = Option<i64>)]
     seed: Option<i128>,
     /// SGLang's name for `seed`.
@@ -93,6 +93,22 @@ impl FormatKind {
 
 impl SamplingParams {
     pub fn output(self) -> ApiResult<Output> {
+        self.output_limited(None)
+    }
+
+    /// `default` is the route's limit for a request that names none.
+    pub fn output_limited(self, default: Option<u32>) -> ApiResult<Output> {
+        let limits = [
+            ("max_completion_tokens", self.max_completion_tokens),
+            ("max_new_tokens", self.max_new_tokens),
+            ("max_tokens", self.max_tokens),
+        ];
+        let max_tokens = match limits.into_iter().find(|(_, limit)| limit.is_some()) {
+            Some((field, limit)) => {
+                within(field, limit, -1..=u32::MAX.into())?.and_then(|it| it.try_into().ok())
+            }
+            None => default,
+        };
         let top_k = within("top_k", self.top_k, -1..=u32::MAX.into())?;
         let sampling = SamplingOverrides {
             temperature: within("temperature", self.temperature, Sampling::TEMPERATURES)?,
@@ -112,10 +128,10 @@ impl SamplingParams {
         let stop_tokens = self.stop_token_ids.unwrap_or_default();
         at_most("stop_token_ids", stop_tokens.len(), limits::TOKEN_RULES, "tokens")?;
         Ok(Output {
-            max_tokens: self.max_completion_tokens.or(self.max_new_tokens).or(self.max_tokens),
+            max_tokens,
             sampling,
-            // A negative seed is as good as any other bit pattern.
-            seed: seed.map(|seed| seed as u64),
+            // Any other negative seed is a bit pattern like the rest.
+            seed: seed.filter(|&seed| seed != -1).map(|seed| seed as u64),
             logit_bias: logit_bias(self.logit_bias.unwrap_or_default())?,
             stop: stop_strings("stop", self.stop.map(TextOrList::into_list).unwrap_or_default())?,
             stop_tokens,

@@ -165,7 +165,7 @@ fn a_wrong_value_is_blamed_on_its_field() {
             json!({"messages": [{"role": "user", "content": [{"text": []}]}]}),
             "messages[0].content[0].text",
         ),
-        (json!({"max_tokens": -1}), "max_tokens"),
+        (json!({"max_tokens": -2}), "max_tokens"),
         (json!({"temperature": "warm"}), "temperature"),
         (json!({"temperature": "NaN"}), "temperature"),
         (json!({"temperature": 1e300}), "temperature"),
@@ -225,11 +225,7 @@ fn what_cannot_be_honoured_is_refused_by_name_unless_it_asks_for_nothing() {
         ),
         ("/v1/responses", json!({"input": "Hi", "background": true}), "background"),
         ("/v1/responses", json!({"input": "Hi", "rid": "mine"}), "rid"),
-        (
-            "/v1/responses",
-            json!({"input": [{"type": "computer_call", "id": "x"}]}),
-            "input[0].type",
-        ),
+        ("/v1/responses", json!({"input": [{"type": "compaction_trigger"}]}), "input[0].type"),
         ("/generate", json!({"text": "Hi", "image_data": "data:,"}), "image_data"),
         (
             "/generate",

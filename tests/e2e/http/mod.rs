@@ -4,6 +4,8 @@ mod auth;
 mod bodies;
 mod contract;
 mod generation;
+mod habits;
+mod histories;
 mod inner_json;
 mod limits;
 mod responses;

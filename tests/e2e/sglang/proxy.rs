@@ -44,7 +44,7 @@ fn our_keys_and_routes_stand_in_front() {
     let append = admin.post("/generate", json!({"text": "Hello", "history": "append"}));
     assert!(append.error(400, "invalid_request").contains("`history`: not supported"));
     admin.post("/update_weights_from_disk", json!({})).error(404, "not_found");
-    assert_eq!(user.get("/v1/models/any/name").ok()["id"], "org/model");
+    assert_eq!(user.get("/v1/models/org/model").ok()["id"], "org/model");
     assert_eq!(user.get("/server_info").ok()["max_model_len"], 4096);
     server.get("/health").ok();
 

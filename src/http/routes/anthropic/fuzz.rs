@@ -44,5 +44,5 @@ fn read(fields: &Value) -> ApiResult<Vec<Message>> {
         FromFields::from_fields(fields)?;
     let (tools, _) = input::tools(tools.unwrap_or_default())?;
     tool_choice.map_or(Ok(()), |choice| choice.apply(&tools, &mut Output::default()))?;
-    input::messages(system, messages.unwrap_or_default())
+    input::messages(system, messages.unwrap_or_default(), &mut Default::default())
 }

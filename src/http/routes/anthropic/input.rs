@@ -11,7 +11,7 @@ use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
 use crate::http::wire::check::{at_most, ensure, required};
 use crate::http::wire::messages::ChatRole;
-use crate::http::wire::parts::{arguments, stand_in};
+use crate::http::wire::parts::{OmittedContent, arguments};
 use crate::http::wire::tools::definitions;
 use crate::prompt::ToolChoice;
 use crate::service::Output;
@@ -29,7 +29,8 @@ pub struct InputMessage {
 
 #[derive(Deserialize, ToSchema)]
 pub struct InputBlock {
-    /// `text`, `thinking`, `tool_use` or `tool_result`.
+    /// `text`, `thinking`, `tool_use`, `tool_result`, `search_result`, `compaction`, or a `document`
+    /// of text. Others are left out.
     r#type: String,
     text: Option<String>,
     thinking: Option<String>,
@@ -37,30 +38,48 @@ pub struct InputBlock {
     name: Option<String>,
     input: Option<Value>,
     tool_use_id: Option<String>,
-    /// A result's text, or its blocks.
+    /// Text, or blocks.
     content: Option<Value>,
     is_error: Option<bool>,
+    /// A document's contents, or where a search result is from.
+    source: Option<Value>,
+    title: Option<String>,
+    context: Option<String>,
 }
 
-/// A block of a system prompt or of a result. Only text is understood.
-#[derive(Deserialize, ToSchema)]
-pub struct ResultBlock {
-    r#type: String,
-    text: Option<String>,
-}
-
-fn texts(content: TextOrList<ResultBlock>) -> Vec<String> {
-    match content {
-        TextOrList::Text(text) => vec![text],
-        TextOrList::List(blocks) => {
-            blocks.into_iter().map(|it| it.text.unwrap_or_else(|| stand_in(&it.r#type))).collect()
-        }
+impl InputBlock {
+    /// Its text, if it is of a kind that consists of text.
+    fn into_text(self, omitted: &mut OmittedContent) -> Option<String> {
+        let mut source = self.source.unwrap_or_default();
+        let (origin, body) = match (self.r#type.as_str(), source["type"].as_str()) {
+            ("search_result", _) => (source.as_str().map(str::to_owned), self.content),
+            ("compaction", _) => (None, self.content),
+            ("document", Some("text")) => (None, source.get_mut("data").map(Value::take)),
+            ("document", Some("content")) => (None, source.get_mut("content").map(Value::take)),
+            _ => return self.text,
+        };
+        let body = texts(TextOrList::deserialize(body?).ok()?, omitted);
+        let heading = [self.title, origin, self.context].into_iter().flatten();
+        Some(Vec::from_iter(heading.chain(body)).join("\n"))
     }
 }
 
+fn texts(content: TextOrList<InputBlock>, omitted: &mut OmittedContent) -> Vec<String> {
+    let blocks = match content {
+        TextOrList::Text(text) => return vec![text],
+        TextOrList::List(blocks) => blocks,
+    };
+    let text = |block: InputBlock| {
+        let kind = block.r#type.clone();
+        block.into_text(omitted).unwrap_or_else(|| omitted.stand_in(&kind))
+    };
+    blocks.into_iter().map(text).collect()
+}
+
 pub fn messages(
-    system: Option<TextOrList<ResultBlock>>,
+    system: Option<TextOrList<InputBlock>>,
     given: Vec<InputMessage>,
+    omitted: &mut OmittedContent,
 ) -> ApiResult<Vec<Message>> {
     ensure(!given.is_empty(), "messages", "the list is empty; send at least one message")?;
     let without_billing = |text: &String| match text.strip_prefix(BILLING) {
@@ -68,14 +87,14 @@ pub fn messages(
         None => Some(text.clone()),
     };
     let system: Vec<_> = system
-        .map_or(Vec::new(), texts)
+        .map_or(Vec::new(), |system| texts(system, omitted))
         .iter()
         .filter_map(without_billing)
         .filter(|it| !it.is_empty())
         .collect();
     let mut messages =
         Vec::from_iter((!system.is_empty()).then(|| Message::new(Role::System, system.join("\n"))));
-    let answered = given.iter().rposition(|it| Role::from(it.role) == Role::Assistant).unwrap_or(0);
+    let last = given.len() - 1;
     for (at, InputMessage { role, content }) in given.into_iter().enumerate() {
         match content {
             TextOrList::Text(text) => messages.push(Message::new(role.into(), text)),
@@ -84,7 +103,8 @@ pub fn messages(
                 &format!("messages[{at}].content"),
                 role.into(),
                 blocks,
-                at < answered,
+                at == last,
+                omitted,
             )?,
         }
     }
@@ -92,19 +112,25 @@ pub fn messages(
     Ok(messages)
 }
 
-/// Each result is a message of its own. What cannot be read is refused unless it `is_history`, which
-/// the client could not mend.
+/// Each result is a message of its own. What cannot be read is refused only where a person has just
+/// sent it, since an agent would send it again with every turn.
 fn add(
     messages: &mut Vec<Message>,
     place: &str,
     role: Role,
     blocks: Vec<InputBlock>,
-    is_history: bool,
+    is_last: bool,
+    omitted: &mut OmittedContent,
 ) -> ApiResult<()> {
-    let (mut own, mut parts, before) = (Message::new(role, ""), Vec::new(), messages.len());
+    let can_be_mended =
+        is_last && role == Role::User && blocks.iter().all(|it| it.r#type != "tool_result");
+    let before = messages.len();
+    let mut own = Message::new(role, "");
+    let mut parts = Vec::new();
     for (at, block) in blocks.into_iter().enumerate() {
         let field = |name: &str| format!("{place}[{at}].{name}");
-        match (block.r#type.as_str(), role) {
+        let kind = block.r#type.clone();
+        match (kind.as_str(), role) {
             ("text", _) => parts.push(required(&field("text"), block.text)?),
             ("thinking", Role::Assistant) => {
                 if let Some(text) = block.thinking.filter(|it| !it.is_empty()) {
@@ -121,19 +147,22 @@ fn add(
                 let content =
                     content.map_err(|error| ApiError::invalid(&field("content"), error))?;
                 let failed = if block.is_error == Some(true) { "Error: " } else { "" };
-                let text = format!("{failed}{}", content.map_or(Vec::new(), texts).join("\n"));
+                let lines = content.map_or(Vec::new(), |content| texts(content, omitted));
+                let text = format!("{failed}{}", lines.join("\n"));
                 let tool_call_id = Some(required(&field("tool_use_id"), block.tool_use_id)?);
                 messages.push(Message { tool_call_id, ..Message::new(Role::Tool, text) });
             }
-            // Another server's hidden reasoning, or the work of its own tools.
-            (_, Role::Assistant) => {}
-            (kind, _) if is_history => parts.push(stand_in(kind)),
-            (kind, _) => {
-                return Err(ApiError::refused(
-                    &field("type"),
-                    format_args!("send text, not `{kind:.40}`"),
-                ));
-            }
+            _ => match block.into_text(omitted) {
+                Some(text) if role == Role::Assistant => parts.push(text + "\n\n"),
+                Some(text) => parts.push(text),
+                // Another server's hidden reasoning, or the work of its own tools.
+                None if role == Role::Assistant => omitted.note(&kind),
+                None if can_be_mended && ["image", "document"].contains(&kind.as_str()) => {
+                    let way_out = format_args!("send text, not `{kind}`");
+                    return Err(ApiError::refused(&field("type"), way_out));
+                }
+                None => parts.push(omitted.stand_in(&kind)),
+            },
         }
     }
     if !parts.is_empty() || messages.len() == before {

@@ -12,16 +12,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-pub use self::input::{InputBlock, ResultBlock};
+pub use self::input::InputBlock;
 use self::input::{InputMessage, ToolChoiceParam};
-use self::output::{MessageEvent, MessageObject, Writer};
+use self::output::{MessageEvent, MessageObject, Omitted, Writer};
 use crate::domain::{Chat, RequestId};
 use crate::http::auth::Caller;
 use crate::http::body::{Call, TextOrList, request};
-use crate::http::error::{AnthropicFailure, ApiResult};
+use crate::http::error::{AnthropicFailure, ApiError, ApiResult};
 use crate::http::sse;
 use crate::http::wire::check::required;
 use crate::http::wire::messages::template_arguments;
+use crate::http::wire::parts::OmittedContent;
 use crate::http::wire::refused;
 use crate::http::wire::sampling::{FormatKind, SamplingParams, TruncationField, stop_strings};
 use crate::http::wire::turn::TurnFields;
@@ -32,7 +33,7 @@ use crate::sys::random_bytes;
 struct MessageFields {
     /// If the last is an assistant's, the reply goes on from it.
     messages: Option<Vec<InputMessage>>,
-    system: Option<TextOrList<ResultBlock>>,
+    system: Option<TextOrList<InputBlock>>,
     /// Those without an `input_schema` run on Anthropic's servers, and are left out.
     #[schema(value_type = Option<Vec<Object>>)]
     tools: Option<Vec<Map<String, Value>>>,
@@ -47,6 +48,13 @@ struct MessageFields {
     chat_template_kwargs: Option<Map<String, Value>>,
     /// Answer with server-sent events.
     stream: Option<bool>,
+    thread: Option<Thread>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct Thread {
+    /// `continue` is refused, since the earlier messages would be missing.
+    r#type: String,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -78,13 +86,23 @@ request!(MessageRequest {
 } refusing refused::GENERATION, refused::NEW_REPLY, refused::ONE_CHOICE, refused::MESSAGES);
 
 impl MessageRequest {
-    /// Gives the kinds of tool that were left out, too.
-    fn read(self, caller: Caller) -> ApiResult<(GenerateRequest, Vec<String>)> {
-        let (own, mut output) = (self.own, self.sampling.output()?);
+    fn read(self, caller: Caller) -> ApiResult<(GenerateRequest, Omitted)> {
+        let own = self.own;
+        if own.thread.is_some_and(|thread| thread.r#type != "create") {
+            let way_out =
+                "send the whole history, or a `conversation_id` with `history: \"append\"`";
+            return Err(ApiError::refused("thread", way_out));
+        }
+        let mut output = self.sampling.output()?;
         let config = own.output_config.unwrap_or_default();
-        let (tools, omitted) = input::tools(own.tools.unwrap_or_default())?;
+        let (tools, omitted_tools) = input::tools(own.tools.unwrap_or_default())?;
+        let mut omitted_content = OmittedContent::default();
         let mut chat = Chat {
-            messages: input::messages(own.system, required("messages", own.messages)?)?,
+            messages: input::messages(
+                own.system,
+                required("messages", own.messages)?,
+                &mut omitted_content,
+            )?,
             tools,
             template_arguments: template_arguments(own.chat_template_kwargs, config.effort)?,
         };
@@ -109,7 +127,10 @@ impl MessageRequest {
         )?;
         output.truncate = self.truncation.is_auto();
         output.continues_reply = output.max_tokens != Some(0);
-        Ok((self.turn.request(caller, Input::Chat(chat), output)?, omitted))
+        Ok((
+            self.turn.request(caller, Input::Chat(chat), output)?,
+            Omitted { omitted_tools, omitted_content },
+        ))
     }
 }
 
@@ -133,8 +154,9 @@ pub async fn create(
     let streamed = body.own.stream == Some(true);
     let (mut request, omitted) = body.read(caller)?;
     request.rid.get_or_insert_with(|| RequestId::from_random("msg_", random_bytes()));
+    let max_tokens = request.output.max_tokens;
     let mut generation = service::generate(&service, request).await?;
-    let (mut writer, start) = Writer::new(service.model(), &generation, omitted);
+    let (mut writer, start) = Writer::new(service.model(), &generation, omitted, max_tokens);
     if streamed {
         let frames = |events: Vec<MessageEvent>| {
             events.iter().map(|it| sse::named_frame(it.into(), it)).collect()

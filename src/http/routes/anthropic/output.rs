@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::domain::{FinishReason, parse_json};
+use crate::http::wire::parts::OmittedContent;
 use crate::http::wire::report::Report;
 use crate::prompt::Fragment;
 use crate::service::{Completion, Event, Generation, ModelInfo};
@@ -26,17 +27,27 @@ pub struct MessageObject {
     #[serde(flatten)]
     ending: MessageEnding,
     usage: MessageUsage,
-    /// The types of the tools that the model was not offered.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    #[schema(required = false)]
-    omitted_tools: Vec<String>,
+    #[serde(flatten)]
+    omitted: Omitted,
     #[serde(flatten)]
     report: Option<Report>,
 }
 
+#[derive(Clone, Serialize, ToSchema)]
+pub struct Omitted {
+    /// The types of the tools that the model was not offered.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    pub omitted_tools: Vec<String>,
+    #[serde(skip_serializing_if = "OmittedContent::is_empty")]
+    #[schema(required = false)]
+    pub omitted_content: OmittedContent,
+}
+
 #[derive(Clone, Default, Serialize, ToSchema)]
 pub struct MessageEnding {
-    /// `end_turn`, `tool_use`, `stop_sequence`, `max_tokens`, or `pause_turn` after a pause or an abort.
+    /// `end_turn`, `tool_use`, `stop_sequence`, `max_tokens`, `model_context_window_exceeded`, or
+    /// `pause_turn` after a pause or an abort.
     stop_reason: Option<&'static str>,
     stop_sequence: Option<String>,
 }
@@ -129,6 +140,7 @@ pub struct Writer {
     /// A block as it began, and its text so far.
     open: Option<(ContentBlock, String)>,
     events: Vec<MessageEvent>,
+    max_tokens: Option<u32>,
 }
 
 impl Writer {
@@ -136,7 +148,8 @@ impl Writer {
     pub fn new(
         model: &ModelInfo,
         generation: &Generation,
-        omitted_tools: Vec<String>,
+        omitted: Omitted,
+        max_tokens: Option<u32>,
     ) -> (Self, MessageEvent) {
         let message = MessageObject {
             id: generation.rid.to_string(),
@@ -146,11 +159,11 @@ impl Writer {
             content: Vec::new(),
             ending: MessageEnding::default(),
             usage: MessageUsage::new(generation.prompt.get(), 0),
-            omitted_tools,
+            omitted,
             report: None,
         };
         let start = MessageEvent::MessageStart { message: message.clone().into() };
-        (Self { message, open: None, events: Vec::new() }, start)
+        (Self { message, open: None, events: Vec::new(), max_tokens }, start)
     }
 
     pub fn push(&mut self, event: Event) -> Vec<MessageEvent> {
@@ -223,7 +236,10 @@ impl Writer {
             }
             FinishReason::StopToken(_) => ("tool_use", None),
             FinishReason::StopString(stop) => ("stop_sequence", Some(stop.clone())),
-            FinishReason::Length => ("max_tokens", None),
+            FinishReason::Length if self.max_tokens == Some(completion.output_ids.len() as u32) => {
+                ("max_tokens", None)
+            }
+            FinishReason::Length => ("model_context_window_exceeded", None),
             FinishReason::Aborted => ("pause_turn", None),
         };
         let delta = MessageEnding { stop_reason: Some(reason), stop_sequence };

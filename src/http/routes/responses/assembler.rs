@@ -135,10 +135,12 @@ impl Assembler {
     }
 
     fn finish(&mut self, completion: &Completion) {
-        if self.open.is_none() {
+        let is_prewarm = self.response.echo.prewarm;
+        if self.open.is_none() && !is_prewarm {
             self.enter(Kind::Message);
         }
         let (status, event) = match completion.finish {
+            FinishReason::Length if is_prewarm => (Status::Completed, "response.completed"),
             FinishReason::StopToken(_) | FinishReason::StopString(_) => {
                 (Status::Completed, "response.completed")
             }

@@ -41,7 +41,7 @@ pub fn run(parts: &[&[u8]]) -> bool {
 fn read(fields: &Value) -> ApiResult<Vec<Message>> {
     let ResponseFields { input, tools, .. } = FromFields::from_fields(fields)?;
     let Some(TextOrList::List(mut given)) = input else { return Ok(Vec::new()) };
-    let more = given.iter_mut().flat_map(InputItem::take_tools);
+    let more = given.iter_mut().map(InputItem::take_tools).collect::<ApiResult<Vec<_>>>()?.concat();
     let tools = Toolset::read(tools.into_iter().flatten().chain(more).collect())?;
-    input::messages("input", given, &tools)
+    input::messages("input", given, &tools, &mut Default::default())
 }

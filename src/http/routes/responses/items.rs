@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 
+use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use utoipa::ToSchema;
@@ -18,6 +19,7 @@ use crate::http::body::FromFields;
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
 use crate::http::wire::check::{at_most, within};
+use crate::http::wire::parts::OmittedContent;
 use crate::service::{Snapshots, StoredResponse};
 
 fn bodies(message: &Message) -> Vec<ItemBody> {
@@ -77,8 +79,33 @@ pub async fn response(
 }
 
 /// The response whose output has an item, if its id tells.
-pub fn owner(item: &str) -> Option<RequestId> {
+fn owner(item: &str) -> Option<RequestId> {
     format!("resp_{}", item.strip_prefix("item_")?.rsplit_once('_')?.0).parse().ok()
+}
+
+/// Where an item is among a conversation's, by either of its ids.
+pub async fn position(snapshots: &Snapshots, all: &[OutputItem], id: &str) -> ApiResult<usize> {
+    let absent = || ErrorKind::NotFound.because("that item is not in this conversation").into();
+    let Some(owner) = owner(id) else {
+        return all.iter().position(|it| it.id == id).ok_or_else(absent);
+    };
+    let (response, input) = response(snapshots, &owner).await?;
+    let index = response.output.iter().position(|it| it.id == id).ok_or_else(absent)?;
+    let text = |item: &OutputItem| {
+        let body = json!(item.body);
+        // A stored call does not say that it was a custom tool's.
+        let kind = body["type"].as_str().map(|it| it.replace("custom_tool", "function"));
+        json!([kind, body["role"], body["content"][0]["text"], body["call_id"]])
+    };
+    // The conversation begins with what is left of the items before this one.
+    let mut at = 0;
+    for earlier in items(&input).iter().chain(&response.output[..index]) {
+        at += usize::from(all.get(at).is_some_and(|it| text(it) == text(earlier)));
+    }
+    all.get(at)
+        .filter(|it| text(it) == text(&response.output[index]))
+        .map(|_| at)
+        .ok_or_else(absent)
 }
 
 /// The messages of a request's items, with each reference replaced by what it stands for.
@@ -88,6 +115,7 @@ pub async fn read(
     field: &str,
     mut items: Vec<InputItem>,
     tools: &Toolset,
+    omitted: &mut OmittedContent,
 ) -> ApiResult<Vec<Message>> {
     at_most(field, items.len(), limits::MESSAGES, "items")?;
     let (mut bytes, mut known) = (0, HashMap::new());
@@ -106,7 +134,7 @@ pub async fn read(
             *item = InputItem::from_fields(found)?;
         }
     }
-    input::messages(field, items, tools)
+    input::messages(field, items, tools, omitted)
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -145,16 +173,25 @@ impl ItemPage {
 }
 
 impl ItemQuery {
-    pub fn page(self, mut all: Vec<OutputItem>) -> ApiResult<ItemPage> {
+    pub async fn page(
+        self,
+        snapshots: &Snapshots,
+        mut all: Vec<OutputItem>,
+    ) -> ApiResult<ItemPage> {
         let limit = within("limit", self.limit, 1..=limits::ITEMS)?.unwrap_or(20);
-        if self.order != Some(Order::Asc) {
-            all.reverse();
-        }
+        let is_ascending = self.order == Some(Order::Asc);
         if let Some(after) = self.after {
-            let at = all.iter().position(|item| item.id == after);
-            all.drain(
-                ..=at.ok_or_else(|| ApiError::invalid("after", "it is none of these items"))?,
-            );
+            let at =
+                position(snapshots, &all, &after).await.map_err(|error| match error.status {
+                    StatusCode::NOT_FOUND => {
+                        ApiError::invalid("after", "it is none of these items")
+                    }
+                    _ => error,
+                })?;
+            if is_ascending { drop(all.drain(..=at)) } else { all.truncate(at) }
+        }
+        if !is_ascending {
+            all.reverse();
         }
         let has_more = all.len() > limit;
         all.truncate(limit);

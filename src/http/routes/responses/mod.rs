@@ -21,7 +21,7 @@ use utoipa::ToSchema;
 
 use self::assembler::Assembler;
 use self::input::InputItem;
-use self::output::{ConversationRef, Echo, ResponseObject, StreamEvent};
+use self::output::{ConversationRef, Echo, ReasoningOptions, ResponseObject, StreamEvent};
 
 use self::toolset::Toolset;
 use crate::domain::{Chat, ConversationId, ErrorKind, Message, RequestId, Role, Timestamp};
@@ -32,6 +32,7 @@ use crate::http::limits;
 use crate::http::sse::{self, Frame};
 use crate::http::wire::check::{ensure, json_at_most, name};
 use crate::http::wire::messages::template_arguments;
+use crate::http::wire::parts::OmittedContent;
 use crate::http::wire::sampling::{FormatKind, SamplingParams, TruncationField};
 use crate::http::wire::tools::ToolChoiceFields;
 use crate::http::wire::turn::TurnFields;
@@ -66,6 +67,13 @@ struct ResponseFields {
     metadata: Option<Map<String, Value>>,
     /// Answer with server-sent events.
     stream: Option<bool>,
+    prompt_cache_options: Option<CacheOptions>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct CacheOptions {
+    /// Compute and keep the prompt's state, and generate nothing.
+    prewarm: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -77,12 +85,10 @@ struct TextOptions {
 struct TextFormat {
     r#type: FormatKind,
     schema: Option<Value>,
-}
-
-#[derive(Deserialize, ToSchema)]
-struct ReasoningOptions {
-    /// Passed to the chat template as `reasoning_effort`.
-    effort: Option<String>,
+    /// This and the next two are only echoed. A schema is always enforced.
+    name: Option<String>,
+    description: Option<String>,
+    strict: Option<bool>,
 }
 
 request!(ResponseRequest {
@@ -96,7 +102,9 @@ impl ResponseRequest {
         let mut own = self.own;
         let mut tools = own.tools.unwrap_or_default();
         if let Some(TextOrList::List(items)) = &mut own.input {
-            tools.extend(items.iter_mut().flat_map(InputItem::take_tools));
+            for item in items {
+                tools.extend(item.take_tools()?);
+            }
         }
         let toolset = Toolset::read(tools)?;
         let previous = name("previous_response_id", own.previous_response_id)?;
@@ -104,6 +112,7 @@ impl ResponseRequest {
             TextOrObject::Text(id) | TextOrObject::Object(ConversationRef { id }) => id,
         });
         let conversation: Option<ConversationId> = name("conversation", conversation)?;
+        let mut omitted = OmittedContent::default();
         let messages = match own.input {
             None => Vec::new(),
             Some(TextOrList::Text(text)) => vec![Message::new(Role::User, text)],
@@ -118,7 +127,15 @@ impl ResponseRequest {
                     (true, _, Some(id)) => snapshots.response(id).await?.input,
                     _ => Vec::new(),
                 };
-                items::read(&snapshots, &items::items(&context), "input", given, &toolset).await?
+                items::read(
+                    &snapshots,
+                    &items::items(&context),
+                    "input",
+                    given,
+                    &toolset,
+                    &mut omitted,
+                )
+                .await?
             }
         };
         let given = !messages.is_empty() || previous.is_some() || conversation.is_some();
@@ -127,17 +144,24 @@ impl ResponseRequest {
             "input",
             "this field, or `previous_response_id` or `conversation`, is required",
         )?;
+        let reasoning = own.reasoning.unwrap_or_default();
+        json_at_most("reasoning", &reasoning, limits::LABEL_BYTES)?;
         let chat = Chat {
             messages,
             tools: toolset.functions,
             template_arguments: template_arguments(
                 own.chat_template_kwargs,
-                own.reasoning.and_then(|r| r.effort),
+                reasoning.effort.clone(),
             )?,
         };
 
         let mut output = self.sampling.output()?;
         output.max_tokens = own.max_output_tokens.or(output.max_tokens);
+        let is_prewarm =
+            own.prompt_cache_options.is_some_and(|options| options.prewarm == Some(true));
+        if is_prewarm {
+            output.max_tokens = Some(0);
+        }
         output.truncate = self.truncation.is_auto();
         output.one_call = self.tools.one_call();
         output.tool_choice = self.tools.choice(&chat.tools)?;
@@ -145,7 +169,13 @@ impl ResponseRequest {
             own.include.iter().flatten().any(|part| part == "message.output_text.logprobs");
         output.logprobs =
             logprobs::wanted(included.then_some(true), "top_logprobs", own.top_logprobs)?;
+        let mut format_label = Map::new();
         if let Some(format) = own.text.and_then(|text| text.format) {
+            format_label.extend(format.name.map(|name| ("name".to_owned(), name.into())));
+            format_label
+                .extend(format.description.map(|text| ("description".to_owned(), text.into())));
+            format_label.extend(format.strict.map(|strict| ("strict".to_owned(), strict.into())));
+            json_at_most("text.format", &format_label, limits::SCHEMA_BYTES)?;
             output.format = format.r#type.with("text.format.schema", format.schema)?;
         }
 
@@ -154,7 +184,12 @@ impl ResponseRequest {
         json_at_most("metadata", &own.metadata, limits::FREE_FORM_BYTES)?;
         let defaults = service.model().generation.sampling;
         let mut echo = Echo::new(&options, &output, defaults, own.metadata.unwrap_or_default());
-        (echo.tools, echo.omitted_tools) = (toolset.offered, toolset.omitted);
+        echo.label_format(format_label);
+        echo.tools = toolset.offered;
+        echo.omitted_tools = toolset.omitted;
+        echo.omitted_content = omitted;
+        echo.reasoning = reasoning;
+        echo.prewarm = is_prewarm;
         let mut request = self.turn.request(caller, Input::Chat(chat), output)?;
         if request.rid.is_some() {
             return Err(ApiError::refused(

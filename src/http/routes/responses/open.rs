@@ -10,17 +10,18 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::input::{self, InputItem};
-use super::items::{self, ItemPage, ItemQuery};
+use super::items::{self, ItemPage, ItemQuery, position};
 use super::output::OutputItem;
 use super::stored::ResponseDeleted;
 use super::toolset::Toolset;
-use crate::domain::{ConversationId, ErrorKind, MAX_METADATA_BYTES};
+use crate::domain::{ConversationId, MAX_METADATA_BYTES};
 use crate::http::body::{Call, FromFields, request};
 use crate::http::error::ApiResult;
 use crate::http::routes::{PathId, SnapshotCall, once};
 use crate::http::wire::check::{ensure, json_at_most, required};
 use crate::http::wire::envelope::unix_seconds;
-use crate::service::{OpenConversation, Service, Snapshots};
+use crate::http::wire::parts::OmittedContent;
+use crate::service::{OpenConversation, Service};
 
 #[derive(Deserialize, ToSchema)]
 pub struct ItemsField {
@@ -79,6 +80,7 @@ pub async fn create(
             "items",
             body.items.items.unwrap_or_default(),
             &Toolset::default(),
+            &mut OmittedContent::default(),
         )
         .await?;
         Ok(ConversationObject::from(
@@ -151,7 +153,8 @@ pub async fn list_items(
     PathId(id, _): PathId<ConversationId>,
     SnapshotCall(snapshots, query): SnapshotCall<ItemQuery>,
 ) -> ApiResult<Json<ItemPage>> {
-    query.page(items::items(&snapshots.conversation(id).await?.messages)).map(Json)
+    let all = items::items(&snapshots.conversation(id).await?.messages);
+    query.page(&snapshots, all).await.map(Json)
 }
 
 /// Add items to a conversation
@@ -173,7 +176,15 @@ pub async fn add_items(
         let before = items::items(&open.messages);
         let messages = [
             open.messages.clone(),
-            items::read(&snapshots, &before, "items", given, &Toolset::default()).await?,
+            items::read(
+                &snapshots,
+                &before,
+                "items",
+                given,
+                &Toolset::default(),
+                &mut OmittedContent::default(),
+            )
+            .await?,
         ]
         .concat();
         let added = items::items(&messages).split_off(before.len());
@@ -181,31 +192,6 @@ pub async fn add_items(
         Ok(ItemPage::of(added, false))
     })
     .await
-}
-
-/// Where an item is among a conversation's, by either of its ids.
-async fn position(snapshots: &Snapshots, all: &[OutputItem], id: &str) -> ApiResult<usize> {
-    let absent = || ErrorKind::NotFound.because("that item is not in this conversation").into();
-    let Some(owner) = items::owner(id) else {
-        return all.iter().position(|it| it.id == id).ok_or_else(absent);
-    };
-    let (response, input) = items::response(snapshots, &owner).await?;
-    let index = response.output.iter().position(|it| it.id == id).ok_or_else(absent)?;
-    let text = |item: &OutputItem| {
-        let body = json!(item.body);
-        // A stored call does not say that it was a custom tool's.
-        let kind = body["type"].as_str().map(|it| it.replace("custom_tool", "function"));
-        json!([kind, body["role"], body["content"][0]["text"], body["call_id"]])
-    };
-    // The conversation begins with what is left of the items before this one.
-    let mut at = 0;
-    for earlier in items::items(&input).iter().chain(&response.output[..index]) {
-        at += usize::from(all.get(at).is_some_and(|it| text(it) == text(earlier)));
-    }
-    all.get(at)
-        .filter(|it| text(it) == text(&response.output[index]))
-        .map(|_| at)
-        .ok_or_else(absent)
 }
 
 /// Retrieve an item
@@ -243,7 +229,16 @@ pub async fn delete_item(
         all.remove(position(&snapshots, &all, &item).await?);
         let rest = Vec::<InputItem>::from_fields(&json!(all))?;
         snapshots
-            .set_messages(turn, id, input::messages("items", rest, &Toolset::default())?)
+            .set_messages(
+                turn,
+                id,
+                input::messages(
+                    "items",
+                    rest,
+                    &Toolset::default(),
+                    &mut OmittedContent::default(),
+                )?,
+            )
             .await?;
         Ok(ConversationObject::from(open))
     })

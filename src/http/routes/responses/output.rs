@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 use crate::domain::{RequestId, Sampling, Timestamp};
 use crate::http::wire::envelope::unix_seconds;
 use crate::http::wire::logprobs::Logprob;
+use crate::http::wire::parts::OmittedContent;
 use crate::http::wire::report::Report;
 use crate::http::wire::sampling::Truncation;
 use crate::prompt::{OutputFormat, ToolChoice};
@@ -70,6 +71,15 @@ pub struct Echo {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schema(required = false)]
     pub omitted_tools: Vec<String>,
+    #[serde(default, skip_serializing_if = "OmittedContent::is_empty")]
+    #[schema(required = false)]
+    pub omitted_content: OmittedContent,
+    #[serde(default)]
+    pub reasoning: ReasoningOptions,
+    /// The request only computed its prompt.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    pub prewarm: bool,
     tool_choice: Value,
     parallel_tool_calls: bool,
     text: Value,
@@ -78,6 +88,14 @@ pub struct Echo {
     pub truncation: Truncation,
     pub store: bool,
     pub conversation: Option<ConversationRef>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct ReasoningOptions {
+    /// Passed to the chat template as `reasoning_effort`.
+    pub effort: Option<String>,
+    /// Only echoed. The reasoning is returned whole.
+    summary: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
@@ -114,6 +132,9 @@ impl Echo {
             top_p: sampling.top_p,
             tools: Vec::new(),
             omitted_tools: Vec::new(),
+            omitted_content: OmittedContent::default(),
+            reasoning: ReasoningOptions::default(),
+            prewarm: false,
             tool_choice: match &output.tool_choice {
                 ToolChoice::Auto => "auto".into(),
                 ToolChoice::None => "none".into(),
@@ -126,6 +147,15 @@ impl Echo {
             truncation: if output.truncate { Truncation::Auto } else { Truncation::Disabled },
             store: true,
             conversation: None,
+        }
+    }
+
+    /// Adds what the request said of its schema.
+    pub fn label_format(&mut self, label: Map<String, Value>) {
+        if let Some(format) =
+            self.text["format"].as_object_mut().filter(|it| it.contains_key("schema"))
+        {
+            format.extend(label);
         }
     }
 }

@@ -43,7 +43,8 @@ pub async fn input_items(
     PathId(id, _): PathId<RequestId>,
     SnapshotCall(snapshots, query): SnapshotCall<ItemQuery>,
 ) -> ApiResult<Json<ItemPage>> {
-    query.page(items::items(&snapshots.response(&id).await?.input)).map(Json)
+    let all = items::items(&snapshots.response(&id).await?.input);
+    query.page(&snapshots, all).await.map(Json)
 }
 
 #[derive(Serialize, ToSchema)]

@@ -67,6 +67,9 @@ impl Toolset {
             }
             tool.retain(|_, value| !value.is_null());
             tool.entry("type").or_insert("function".into());
+            if text(&tool, "type") == "function" {
+                tool.entry("strict").or_insert(false.into());
+            }
             set.offered.push(tool.into());
         }
         let mut namesakes = HashMap::<_, usize>::new();
