@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const SLOWEST_BYTES_A_SECOND: u64 = 16 << 10;
 /// Collection trusts a ledger to land within its window.
 const LONGEST_CONDITIONAL_WRITE: Duration = Duration::from_secs(30);
-/// Written during a long upload, and never read.
+/// Written during a long write, and never read.
 const PROBE: &str = "probe";
 
 /// In order, so that of two names for one setting the same one always wins.
@@ -234,10 +234,13 @@ impl Bucket for S3 {
                 PutMode::Update(UpdateVersion { e_tag: tag.cloned(), version: None })
             }
         };
-        let mut limit = PATIENCE + Duration::from_secs(bytes.len() as u64 / SLOWEST_BYTES_A_SECOND);
-        if mode != PutMode::Overwrite {
-            limit = limit.min(LONGEST_CONDITIONAL_WRITE);
-        }
+        let limit = match mode {
+            PutMode::Overwrite => {
+                PATIENCE + Duration::from_secs(bytes.len() as u64 / SLOWEST_BYTES_A_SECOND)
+            }
+            // It may queue behind other replicas' writes. SeaweedFS makes each wait over 2 s.
+            _ => LONGEST_CONDITIONAL_WRITE,
+        };
         self.run(async |client| {
             let path = path.into();
             let upload = client.writer.put_opts(&path, bytes.into(), mode.into());

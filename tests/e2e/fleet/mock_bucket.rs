@@ -44,6 +44,8 @@ pub struct Contents {
     /// Another replica rewrites an object just before each `If-Match` on it is judged.
     pub outrun: bool,
     pub next_large: Option<Pace>,
+    /// The next conditional write waits, as one does behind other replicas' writes to its object.
+    pub queues_a_write: bool,
     pub slow_listings: bool,
     /// The last `Authorization` header, which names the key and the region.
     pub signature: String,
@@ -123,7 +125,10 @@ async fn answer(State(contents): State<Shared>, request: Request) -> Response {
         return contents.lock().read(&request);
     }
     let size: usize = header(&request, "content-length").unwrap().parse().unwrap();
-    let pace = contents.lock().pace_of_write(size);
+    let is_conditional =
+        ["if-match", "if-none-match"].iter().any(|it| header(&request, it).is_some());
+    let is_queued = is_conditional && std::mem::take(&mut contents.lock().queues_a_write);
+    let pace = contents.lock().pace_of_write(size).or(is_queued.then_some(Pace::Slow));
     for step in 0..STEPS {
         pause(pace, step).await;
     }

@@ -35,6 +35,14 @@ fn losing_a_race_to_another_replica_is_not_held_against_the_bucket() {
 }
 
 #[test]
+fn a_write_that_queues_behind_other_replicas_is_waited_for() {
+    let bucket = MockBucket::start();
+    bucket.contents().queues_a_write = true;
+    all_join([bucket.replica(Model::Llama)]);
+    assert!(!bucket.contents().queues_a_write);
+}
+
+#[test]
 fn a_real_bucket_takes_replicas_that_start_at_once() {
     let bucket = Seaweed::start();
     for _empty_and_then_not in 0..2 {
