@@ -118,6 +118,7 @@ async fn serve_site(
     let api = http::Api {
         worker: worker.clone(),
         keys,
+        address: address.ip(),
         config: resolved.config().http.clone(),
         settings: resolved.flat(),
     };

@@ -88,7 +88,10 @@ fn config(s: &Settings, options: &sglang::Options, host: &Host) -> anyhow::Resul
         engine: engine(s, host),
         sglang: sglang::config(s, options),
         service: service(s),
-        http: HttpConfig { cors_origins: s.cors_origin.value.clone().unwrap_or_default() },
+        http: HttpConfig {
+            allowed_hosts: s.allowed_host.value.clone().unwrap_or_default(),
+            cors_origins: s.cors_origin.value.clone().unwrap_or_default(),
+        },
         control_dir: s.snapshot_control_dir.value.clone(),
         forward_pass_metrics: publisher_port.map(|port| ForwardPassConfig {
             host: s.host.value.clone(),

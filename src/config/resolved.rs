@@ -149,6 +149,7 @@ pub enum HealthFailurePolicy {
 
 #[derive(Clone, Debug)]
 pub struct HttpConfig {
+    pub allowed_hosts: Vec<String>,
     pub cors_origins: Vec<String>,
 }
 

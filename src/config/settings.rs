@@ -157,6 +157,9 @@ settings! {
         admin_api_key_file: Option<PathBuf> = None;
         /// A TOML file with a key, and perhaps a disk quota, for each tenant
         tenant_keys: Option<PathBuf> = None;
+        /// A name, besides localhost and addresses, under which calls without a key are answered;
+        /// repeat it, or use commas
+        allowed_host: Option<Vec<String>> = None, value_name: "NAME";
         /// A web origin whose pages may call the server; repeat it, or use commas
         cors_origin: Option<Vec<String>> = None, value_name: "ORIGIN";
     }
@@ -189,7 +192,7 @@ settings! {
         unstored_state: UnstoredState = UnstoredState::Ram;
         /// Recompute an incompatible or damaged state unless a request says not to
         rebuild_stale_state: bool = false;
-        /// Check every Nth state for NaN, infinity and all zeros; 0 checks none
+        /// Check every Nth state for pieces that are all zeros; 0 checks none
         snapshot_health_check_interval: u64 = 0;
         /// What happens to a state that fails that check
         snapshot_health_failure_policy: HealthFailurePolicy = HealthFailurePolicy::LogAndContinue;

@@ -78,9 +78,14 @@ fn addresses(s: &Settings, found: &mut Findings) {
         found.problems.push(format!("{}: {problem}", setting.spelling()));
     };
     let host = &s.host.value;
-    let is_name = host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-    if !is_name && host.parse::<IpAddr>().is_err() {
+    if !is_host_name(host) && host.parse::<IpAddr>().is_err() {
         refuse(&s.host, format!("expected a host name or an IP address alone, got {host:?}"));
+    }
+    for name in s.allowed_host.value.iter().flatten() {
+        if name != "*" && !is_host_name(name) {
+            let problem = "expected * or a host name without a scheme or a port";
+            refuse(&s.allowed_host, format!("{problem}, got {name:?}"));
+        }
     }
     let (port, publisher) = (s.port.value, &s.dyn_forwardpass_metric_port);
     if s.enable_forward_pass_metrics.value && port != 0 && publisher.value == Some(port) {
@@ -109,6 +114,10 @@ fn addresses(s: &Settings, found: &mut Findings) {
             "expected an http or https URL without a password or a query".into(),
         );
     }
+}
+
+fn is_host_name(text: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
 }
 
 fn is_plain_url(text: &str, schemes: &[&str]) -> bool {

@@ -15,7 +15,8 @@ pub struct Fingerprint {
     pub weights: Digest,
     pub tokenizer: Digest,
     pub cache_type: String,
-    /// The engine's state version and the shape of a piece.
+    /// The engine's state version, the shape of a piece, and any RoPE factors that the context's
+    /// length has chosen.
     pub layout: String,
 }
 

@@ -67,6 +67,11 @@ impl Cache {
         view.discard(within)
     }
 
+    pub fn zero(&mut self, place: Range<usize>) {
+        let (view, within) = self.find(place);
+        view.zero(within)
+    }
+
     /// Gives back every buffer but the one that holds this offset.
     pub fn discard_all_but(&mut self, kept: Option<usize>) {
         for (offset, view) in &mut self.buffers {

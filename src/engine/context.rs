@@ -9,7 +9,7 @@ use anyhow::{Context as _, ensure};
 use llama_cpp_sys_2 as ffi;
 
 use super::cache::Cache;
-use super::kernels::Kernels;
+use super::graph::Inspector;
 use super::{Model, log};
 use crate::config::{CacheType, EngineConfig};
 use crate::domain::Token;
@@ -30,7 +30,7 @@ pub struct Context {
     raw: NonNull<ffi::llama_context>,
     model: Arc<Model>,
     cache: Option<Cache>,
-    kernels: Kernels,
+    inspector: Box<Inspector>,
 }
 
 /// One slot's share of a pass.
@@ -38,8 +38,6 @@ pub struct Chunk<'a> {
     pub slot: u32,
     pub position: u32,
     pub tokens: &'a [Token],
-    /// Whether the last token's output is wanted.
-    pub output: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +82,7 @@ impl Context {
         params.swa_full = true;
         params.abort_callback = Some(report_progress);
         params.abort_callback_data = ptr::from_ref(on_progress).cast_mut().cast();
-        let kernels = Kernels::install(&mut params);
+        let inspector = Inspector::install(&mut params);
         // SAFETY: the model is live, and this context keeps it so.
         let make = || unsafe { ffi::llama_init_from_model(model.raw.as_ptr(), params) };
         let (raw, cache) = if config.gpu_layers == 0 {
@@ -94,7 +92,7 @@ impl Context {
             (make(), None)
         };
         let raw = NonNull::new(raw).with_context(log::complaints).with_context(failure)?;
-        let context = Self { raw, model, cache, kernels };
+        let context = Self { raw, model, cache, inspector };
         ensure!(
             !context.memory().is_null(),
             "this model keeps no state; use a decoder-only language model"
@@ -102,9 +100,14 @@ impl Context {
         Ok(context)
     }
 
-    /// What lets the batch change a token's bits. It is known after the first pass.
-    pub fn batch_variance(&self) -> Option<String> {
-        self.kernels.declined().map(String::from)
+    /// The first thing that the passes so far have left to kernels whose bits depend on the batch.
+    pub fn declined(&self) -> Option<String> {
+        self.inspector.kernels.declined().map(String::from)
+    }
+
+    /// Which of LongRoPE's two sets of factors the passes so far have used.
+    pub fn rope_factors(&self) -> Option<&'static str> {
+        self.inspector.rope_factors.get()
     }
 
     /// The caches, if they are in shared memory. The engine does not use them while this is held.
@@ -117,13 +120,9 @@ impl Context {
         unsafe { ffi::llama_get_memory(self.raw.as_ptr()) }
     }
 
-    /// Runs one pass, and returns the output of each chunk that asked for one: its logits, or with
+    /// Runs one pass, and returns the output of each chunk's last token: its logits, or with
     /// `embed` its hidden state.
-    pub fn evaluate(
-        &mut self,
-        chunks: &[Chunk<'_>],
-        embed: bool,
-    ) -> anyhow::Result<Vec<Option<&[f32]>>> {
+    pub fn evaluate(&mut self, chunks: &[Chunk<'_>], embed: bool) -> anyhow::Result<Vec<&[f32]>> {
         let (mut tokens, mut positions, mut slots, mut wanted) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let mut outputs = Vec::new();
@@ -135,8 +134,8 @@ impl Context {
                 wanted.push(0);
             }
             let last = tokens.len() - 1;
-            wanted[last] = i8::from(chunk.output);
-            outputs.push(chunk.output.then_some(last as i32));
+            wanted[last] = 1;
+            outputs.push(last as i32);
         }
         let mut ones = vec![1; tokens.len()];
         let mut slot_lists: Vec<*mut i32> = slots.iter_mut().map(ptr::from_mut).collect();
@@ -170,7 +169,7 @@ impl Context {
                 Ok(std::slice::from_raw_parts(row, width))
             }
         };
-        outputs.into_iter().map(|index| index.map(row).transpose()).collect()
+        outputs.into_iter().map(row).collect()
     }
 
     /// Drops every token from `length` on, and checks that exactly `length` are left.
@@ -180,6 +179,12 @@ impl Context {
         let held = self.length(slot);
         ensure!(held == length, "slot {slot} holds {held} tokens instead of {length}");
         Ok(())
+    }
+
+    /// Empties every slot, and sets all their memory to zero.
+    pub fn clear(&mut self) {
+        // SAFETY: the memory is live.
+        unsafe { ffi::llama_memory_clear(self.memory(), true) }
     }
 
     pub fn length(&self, slot: u32) -> u32 {

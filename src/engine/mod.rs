@@ -9,6 +9,7 @@ mod formats;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod grammar;
+mod graph;
 #[cfg_attr(not(target_arch = "x86_64"), path = "kernels/absent.rs")]
 mod kernels;
 mod log;

@@ -87,12 +87,20 @@ impl Model {
             .filter(|&it| it > 0)
     }
 
+    /// Some models state the width of several streams, and leave one. The engine aborts as it
+    /// reads past its end.
+    pub fn gives_embeddings(&self) -> bool {
+        let model = self.raw.as_ptr();
+        // SAFETY: the model is live.
+        unsafe { ffi::llama_model_n_embd_out(model) <= ffi::llama_model_n_embd(model) }
+    }
+
     pub fn weight_bytes(&self) -> u64 {
         // SAFETY: the model is live.
         unsafe { ffi::llama_model_size(self.raw.as_ptr()) }
     }
 
-    pub(super) fn vocabulary_size(&self) -> usize {
+    pub fn vocabulary_size(&self) -> usize {
         // SAFETY: the vocabulary is live.
         unsafe { ffi::llama_vocab_n_tokens(self.vocab) as usize }
     }

@@ -7,7 +7,7 @@ use subtle::ConstantTimeEq;
 
 use crate::config::Keys;
 use crate::domain::{ErrorKind, Result, Tenant};
-use crate::service::IdempotencyKey;
+use crate::service::{IdempotencyKey, ReplyMemory};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
@@ -99,6 +99,7 @@ impl Keyring {
             admin,
             may_read_stored: privileged || tenant.is_some(),
             append_only: level == Level::Generation && !ordinary && tenant.is_none(),
+            reply_memory: ReplyMemory::default(),
         })
     }
 
@@ -125,12 +126,14 @@ pub struct Pass {
     admin: bool,
     may_read_stored: bool,
     append_only: bool,
+    pub reply_memory: ReplyMemory,
 }
 
 /// For whom a request runs.
 pub struct Caller {
     pub tenant: Tenant,
     pub may_read_stored: bool,
+    pub reply_memory: ReplyMemory,
     pub key: Option<IdempotencyKey>,
     /// What a header calls its session.
     pub session: Option<String>,
@@ -172,6 +175,7 @@ impl Pass {
         Ok(Caller {
             tenant,
             may_read_stored: self.may_read_stored,
+            reply_memory: self.reply_memory.clone(),
             key: None,
             session: None,
             is_codex: false,

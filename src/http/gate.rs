@@ -1,4 +1,4 @@
-//! What stands before and after every handler: room, origin, key, log span and the shape of a failure.
+//! What stands before and after every handler: room, name, origin, key, log span and the shape of a failure.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -15,6 +15,8 @@ use super::auth::{Keyring, Level};
 use super::body::Budget;
 use super::connection::Crowded;
 use super::error::{ApiError, ApiResult, Dialect};
+use super::hosts::Hosts;
+use super::large_replies;
 use super::origin::Origins;
 use crate::domain::ErrorKind;
 use crate::sys::random_bytes;
@@ -24,10 +26,13 @@ const REQUEST_ID: &str = "x-request-id";
 /// Where Anthropic's clients look for it.
 const ANTHROPIC_REQUEST_ID: &str = "request-id";
 const REQUEST_ID_BYTES: usize = 128;
+/// These tell nothing, and a probe may come under any name.
+const HEALTH_ROUTES: [&str; 3] = ["/live", "/health", "/health_generate"];
 
 #[derive(Clone)]
 pub struct Gate {
     pub keyring: Arc<Keyring>,
+    pub hosts: Arc<Hosts>,
     pub origins: Arc<Origins>,
     pub bodies: Budget,
     pub metrics: Arc<Metrics>,
@@ -69,15 +74,19 @@ impl Gate {
         }
         self.origins.check(request.headers(), open)?;
         let admit = |key| self.keyring.admit(self.level, key);
+        if admit(None).is_ok() && !HEALTH_ROUTES.contains(&self.route) {
+            self.hosts.check(request.headers())?;
+        }
         let pass = match (admit(bearer(request.headers())), request.headers().get("x-api-key")) {
             (Err(_), Some(key)) => admit(Some(key.as_bytes()))?,
             (pass, _) => pass?,
         };
+        let reply_memory = pass.reply_memory.clone();
         request.extensions_mut().insert(pass);
         // Held until the reply begins, because a request that waits still holds its fields.
         let share = self.bodies.share();
         request.extensions_mut().insert(share.clone());
-        let mut response = AssertUnwindSafe(next.run(request))
+        let mut response = AssertUnwindSafe(large_replies::attend(reply_memory, next.run(request)))
             .catch_unwind()
             .await
             .map_err(|_| ApiError::internal())?;
@@ -136,6 +145,7 @@ mod tests {
             let keyring = Keyring::new(&Keys { api: None, admin: None, tenants: Vec::new() });
             let gate = Gate {
                 keyring,
+                hosts: Hosts::Any.into(),
                 origins: Origins(Vec::new()).into(),
                 bodies: Budget::default(),
                 metrics: Metrics::new().into(),

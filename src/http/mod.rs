@@ -9,6 +9,8 @@ mod body;
 mod connection;
 mod error;
 mod gate;
+mod hosts;
+mod large_replies;
 mod limits;
 mod origin;
 mod proxy;
@@ -19,6 +21,7 @@ mod sse;
 mod table;
 mod wire;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
@@ -37,6 +40,8 @@ use crate::config::{HttpConfig, Keys};
 pub struct Api {
     pub worker: Arc<dyn ModelRoutes>,
     pub keys: Keys,
+    /// Where the server listens.
+    pub address: IpAddr,
     pub config: HttpConfig,
     /// The resolved configuration, flat and without secrets.
     pub settings: Map<String, Value>,

@@ -10,6 +10,7 @@ use super::auth::{Keyring, Level};
 use super::body::Budget;
 use super::error::{ApiError, Dialect};
 use super::gate::{Gate, guard};
+use super::hosts::Hosts;
 use super::origin::Origins;
 use super::routes::App;
 use super::{Api, table};
@@ -20,11 +21,13 @@ const OPENAI_PREFIX: &str = "/v1/";
 
 pub fn build(api: Api) -> Router {
     let keyring = Keyring::new(&api.keys);
+    let hosts = Arc::new(Hosts::new(api.address, api.config.allowed_hosts));
     let origins = Arc::new(Origins(api.config.cors_origins));
     let bodies = Budget::default();
     let gate = |route, level, dialect, is_polled| {
         let gate = Gate {
             keyring: keyring.clone(),
+            hosts: hosts.clone(),
             origins: origins.clone(),
             bodies: bodies.clone(),
             metrics: api.worker.control().metrics.clone(),

@@ -125,8 +125,9 @@ impl Blob {
         self.words(table.header.iter().copied());
         let planes = table.planes.iter().map(|plane| {
             let row_bytes = plane.row_bytes as u64;
-            self.words([plane.element, row_bytes as u32, (row_bytes >> 32) as u32]);
-            let rows = Rows { start: self.len, row_bytes: plane.row_bytes, count };
+            self.words([plane.element.0, row_bytes as u32, (row_bytes >> 32) as u32]);
+            let rows =
+                Rows { start: self.len, row_bytes: plane.row_bytes, count, element: plane.element };
             self.len = rows.all().end;
             rows
         });

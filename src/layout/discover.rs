@@ -1,7 +1,7 @@
 //! Learns a model's layout from a sample of its state, so that no architecture is listed here.
 
 use super::shape::{Cache, Plane, Sections, Table};
-use super::{Extent, Layout};
+use super::{Element, Extent, Layout};
 use crate::domain::Token;
 
 /// What the engine wrote for slot 0 after evaluating `tokens`.
@@ -77,7 +77,7 @@ impl Reader<'_> {
     }
 
     fn plane(&mut self, cells: usize) -> Option<Plane> {
-        let element = self.word()?;
+        let element = Element(self.word()?);
         let row_bytes =
             usize::try_from(u64::from(self.word()?) | u64::from(self.word()?) << 32).ok()?;
         self.skip(row_bytes.checked_mul(cells)?)?;

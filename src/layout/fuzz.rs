@@ -3,14 +3,17 @@
 use crate::domain::Token;
 use crate::layout::blob::Blob;
 use crate::layout::shape::{Cache, Plane, Sections, Table};
-use crate::layout::{Extent, Layout, Sample};
+use crate::layout::{Element, Extent, Layout, Sample};
 
 const SAMPLED: [Token; 2] = [5, 6];
 
 pub fn layouts() -> Vec<Layout> {
     let table = |header: &[u32], planes: &[(u32, usize)]| Table {
         header: header.to_vec(),
-        planes: planes.iter().map(|&(element, row_bytes)| Plane { element, row_bytes }).collect(),
+        planes: planes
+            .iter()
+            .map(|&(element, row_bytes)| Plane { element: Element(element), row_bytes })
+            .collect(),
     };
     let cache = |axes, planes| Some(Cache { axes, table: table(&[0, 1, 7, 7], planes) });
     let (both, keys) = (&[(1, 4), (8, 6)][..], &[(0, 8)][..]);
@@ -84,8 +87,8 @@ pub fn run(parts: &[&[u8]]) -> bool {
         if let Some(cells) = layout.window_cells(count, checkpoint) {
             let piece = Vec::from_iter(blob.planes.checkpoint(cells).flatten().map(|at| bytes[at]));
             assert_eq!(piece.len(), checkpoint);
-            layout.diagnose_checkpoint(&piece);
-            layout.diagnose_span(&piece);
+            layout.is_zero_checkpoint(&piece);
+            layout.is_zero_span(&piece);
         }
         bytes.pop();
         assert!(layout.blob_saved(extent, slot, &tokens, &bytes).is_none(), "a cut blob fits");

@@ -2,6 +2,7 @@
 
 mod blob;
 mod discover;
+mod element;
 mod footprint;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -10,6 +11,7 @@ mod shape;
 
 pub use blob::Extent;
 pub use discover::Sample;
+pub use element::Element;
 pub use footprint::{Footprint, SLIDE_TOKENS, Size};
 pub use planes::{Planes, Rows};
 pub use shape::Layout;

@@ -4,12 +4,15 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::Element;
+
 /// One plane's rows, one after another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rows {
     pub start: usize,
     pub row_bytes: usize,
     pub count: u32,
+    pub element: Element,
 }
 
 impl Rows {
@@ -39,6 +42,11 @@ impl Planes {
         let window =
             self.window.iter().map(move |it| it.rows(it.count.saturating_sub(cells)..it.count));
         window.chain(self.recurrent.iter().map(Rows::all))
+    }
+
+    /// The kind of number in each of those places.
+    pub fn checkpoint_elements(&self) -> impl Iterator<Item = Element> {
+        self.window.iter().chain(&self.recurrent).map(|plane| plane.element)
     }
 
     /// The same planes at `places`, if there is one of the right size for each that is not empty.

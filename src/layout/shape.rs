@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Footprint;
+use super::{Element, Footprint};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
@@ -44,17 +44,17 @@ pub(super) struct Table {
 /// One layer's keys, values or recurrent state: a row for each cell.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Plane {
-    /// The engine's number for the element type.
-    pub element: u32,
+    pub element: Element,
     pub row_bytes: usize,
 }
-
-const F32: u32 = 0;
-const F16: u32 = 1;
 
 impl Table {
     fn row_bytes(&self) -> usize {
         self.planes.iter().map(|plane| plane.row_bytes).sum()
+    }
+
+    fn lengths(&self, cells: usize) -> impl Iterator<Item = (Element, usize)> {
+        self.planes.iter().map(move |plane| (plane.element, plane.row_bytes * cells))
     }
 }
 
@@ -143,44 +143,29 @@ impl Layout {
         )
     }
 
-    /// What is wrong with a span's numbers, if anything.
-    pub fn diagnose_span(&self, payload: &[u8]) -> Option<&'static str> {
-        let table = self.attention()?;
-        let cells = payload.len().checked_div(table.row_bytes())?;
-        diagnose(payload, table.planes.iter().map(|plane| (plane, cells)))
+    /// The kind of number in each plane of a checkpoint, and that plane's length. Absent if the
+    /// state is not understood, or no checkpoint has this size.
+    pub fn checkpoint_planes(&self, bytes: usize) -> Option<Vec<(Element, usize)>> {
+        let sections = self.sections.as_ref()?;
+        let cells = sections.window_cells(u32::MAX, bytes)? as usize;
+        let window = sections.window.iter().flat_map(|cache| cache.table.lengths(cells));
+        let recurrent = sections.recurrent.iter().flat_map(|table| table.lengths(1));
+        Some(window.chain(recurrent).collect())
     }
 
-    /// What is wrong with a checkpoint's numbers, if anything.
-    pub fn diagnose_checkpoint(&self, payload: &[u8]) -> Option<&'static str> {
-        let sections = self.sections.as_ref()?;
-        let cells = sections.window_cells(u32::MAX, payload.len())? as usize;
-        let window = sections
-            .window
-            .iter()
-            .flat_map(|cache| &cache.table.planes)
-            .map(|plane| (plane, cells));
-        let recurrent =
-            sections.recurrent.iter().flat_map(|table| &table.planes).map(|plane| (plane, 1));
-        diagnose(payload, window.chain(recurrent))
+    pub fn is_zero_span(&self, payload: &[u8]) -> bool {
+        let Some(table) = self.attention() else { return false };
+        let cells = payload.len().checked_div(table.row_bytes());
+        cells.is_some_and(|cells| all_zero(payload, table.lengths(cells)))
+    }
+
+    pub fn is_zero_checkpoint(&self, payload: &[u8]) -> bool {
+        self.checkpoint_planes(payload.len()).is_some_and(|planes| all_zero(payload, planes))
     }
 }
 
-fn diagnose<'a>(
-    mut payload: &[u8],
-    planes: impl Iterator<Item = (&'a Plane, usize)>,
-) -> Option<&'static str> {
-    let (mut finite, mut zero) = (true, true);
-    // By value, because a rotated zero may be a negative one.
-    let mut see =
-        |number: f32| (finite, zero) = (finite && number.is_finite(), zero && number == 0.0);
-    for (plane, cells) in planes {
-        let rows = payload.split_off(..plane.row_bytes * cells).unwrap_or_default();
-        let half = |bytes| half::f16::from_le_bytes(bytes).to_f32();
-        match plane.element {
-            F32 => rows.as_chunks().0.iter().for_each(|&bytes| see(f32::from_le_bytes(bytes))),
-            F16 => rows.as_chunks().0.iter().for_each(|&bytes| see(half(bytes))),
-            _ => rows.iter().for_each(|&byte| see(byte.into())),
-        }
-    }
-    if finite { zero.then_some("is all zeros") } else { Some("holds NaN or infinity") }
+fn all_zero(mut payload: &[u8], planes: impl IntoIterator<Item = (Element, usize)>) -> bool {
+    let mut planes = planes.into_iter();
+    planes
+        .all(|(element, length)| element.all_zero(payload.split_off(..length).unwrap_or_default()))
 }

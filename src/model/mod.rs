@@ -14,6 +14,7 @@ pub mod fuzz {
 mod generation;
 mod gguf;
 mod hub;
+mod note;
 mod progress;
 mod source;
 
@@ -25,6 +26,7 @@ use self::cache::{Cache, Stat};
 use self::fingerprint::Digests;
 pub use self::generation::GenerationConfig;
 use self::gguf::Gguf;
+pub use self::note::Note;
 use self::source::Source;
 use crate::config::{ModelConfig, SamplingDefaults};
 use crate::domain::{Digest, Token};

@@ -13,8 +13,8 @@ use crate::config::{CacheType, EngineConfig};
 use crate::domain::{
     ChatTraits, Constraint, ErrorKind, FinishReason, Part, TokenKind, TokenLogprob, Vocabulary,
 };
-use crate::layout::Rows;
 use crate::layout::fuzz::layouts;
+use crate::layout::{Element, Rows};
 use crate::protocol::*;
 
 pub fn seeds() -> Vec<Vec<Vec<u8>>> {
@@ -43,9 +43,14 @@ fn ready() -> Ready {
     vocabulary.push(b"a", TokenKind::Text);
     Ready {
         engine: engine(),
-        sizes: Sizes { context_length: 64, most_checkpoints: 4, budget: 1 << 20 },
+        sizes: Sizes {
+            context_length: 64,
+            most_checkpoints: 4,
+            budget: 1 << 20,
+            reply_budget: 1 << 20,
+        },
         slots: vec![SlotPlaces {
-            attention: vec![Rows { start: 0, row_bytes: 4, count: 64 }],
+            attention: vec![Rows { start: 0, row_bytes: 4, count: 64, element: Element(1) }],
             lane: 256..512,
         }],
         checkpoint_stride: 64,
@@ -55,7 +60,8 @@ fn ready() -> Ready {
         chat_template: Some("{{ messages }}".into()),
         chat_traits: ChatTraits { format: Some(Default::default()), ..ChatTraits::default() },
         cpu_features: vec!["AVX2".into()],
-        batch_variance: None,
+        batching: Batching::default(),
+        rope_factors: None,
     }
 }
 
@@ -70,15 +76,21 @@ fn commands() -> impl Iterator<Item = Command> {
         ..Decoding::default()
     }));
     let calls = [
-        Launch { model: "model.gguf".into(), engine: engine(), chat_template: None }.into(),
+        Launch {
+            model: "model.gguf".into(),
+            engine: engine(),
+            chat_template: None,
+            batching: None,
+        }
+        .into(),
         Tokenize { text: "Hi".into(), add_special: true }.into(),
         Detokenize { tokens: vec![1, 70_000], skip_special: false }.into(),
         Job { start, tokens: vec![1; 4], checkpoints: vec![3], goal, allowed: 9, capture: true }
             .into(),
         Memory::Weights.into(),
     ];
-    let signals =
-        [Signal::Abort, |id| Signal::Capture(id, 9), Signal::Proceed].map(|make| make(CallId(1)));
+    let signals = [Signal::Abort, |id| Signal::Capture(id, 9), Signal::Proceed, Signal::Park]
+        .map(|make| make(CallId(1)));
     let signals = signals.into_iter().chain([Signal::Freeze(true)]).map(Command::Signal);
     signals.chain([Command::Ping]).chain(calls.map(|call| Command::Call(CallId(1), call)))
 }
@@ -107,6 +119,7 @@ fn events() -> impl Iterator<Item = Event> {
             parsed: Vec::new(),
         }))),
         Ok(Job::pack(JobEvent::Captured(progress()))),
+        Ok(Job::pack(JobEvent::Parked(Parked { evaluated: 1, lane: vec![0..9, 9..20] }))),
         Ok(Job::pack(JobEvent::Finished(Box::new(finish)))),
     ];
     let jobs = vec![Share { prompt_tokens: 3, cached: 1, computed: 2 }];

@@ -25,6 +25,17 @@ pub struct Launch {
     pub engine: EngineConfig,
     /// Takes the place of the model's own.
     pub chat_template: Option<String>,
+    /// What an earlier worker measured, so that this one need not.
+    pub batching: Option<Batching>,
+}
+
+/// How a model's results depend on what else is in a pass.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Batching {
+    /// What lets the batch change a token's bits, if anything does.
+    pub variance: Option<String>,
+    /// Requests that share a pass get wrong results, so each has passes of its own.
+    pub runs_alone: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -41,8 +52,9 @@ pub struct Ready {
     pub chat_template: Option<String>,
     pub chat_traits: ChatTraits,
     pub cpu_features: Vec<String>,
-    /// What lets the batch change a token's bits, if anything does.
-    pub batch_variance: Option<String>,
+    pub batching: Batching,
+    /// Which of LongRoPE's two sets of factors this context's length has chosen.
+    pub rope_factors: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -52,6 +64,8 @@ pub struct Sizes {
     pub most_checkpoints: usize,
     /// The bytes that all slots may take together.
     pub budget: u64,
+    /// The bytes that all replies may take together, until their clients have them.
+    pub reply_budget: u64,
 }
 
 /// Where a slot lies in the shared memory.
@@ -82,6 +96,10 @@ pub enum Signal {
     Proceed(CallId),
     /// Raise a job's `allowed`.
     Allow(CallId, u32),
+    /// Take a job out of its slot, unless it is finishing or paused for a capture.
+    Park(CallId),
+    /// Go on with a parked job in this slot, to which its rows and its lane have been moved.
+    Unpark(CallId, u32),
     /// Stop or restart all evaluation. Jobs stay in their slots.
     Freeze(bool),
     /// Empty an idle slot.
@@ -224,7 +242,17 @@ pub enum JobEvent {
     Started,
     Sampled(Sampled),
     Captured(Progress),
+    Parked(Parked),
     Finished(Box<Finish>),
+}
+
+/// What a job has left in its slot, and needs in the next.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Parked {
+    /// The rows of each attention plane.
+    pub evaluated: u32,
+    /// The places of its checkpoints.
+    pub lane: Vec<Range<usize>>,
 }
 
 impl AnyReply {

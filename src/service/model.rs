@@ -83,7 +83,10 @@ impl ModelInfo {
                     }
                     name => name.to_owned(),
                 },
-                layout: ready.layout.describe(),
+                layout: match &ready.rope_factors {
+                    Some(factors) => format!("{} {factors}", ready.layout.describe()),
+                    None => ready.layout.describe(),
+                },
             },
             layout: ready.layout,
             most_checkpoints: ready.sizes.most_checkpoints,

@@ -1,5 +1,6 @@
 //! What a caller may ask the service to generate. Values are in range by the time they are here.
 
+use super::reply_memory::ReplyMemory;
 use crate::domain::{
     Chat, Choice, ConversationId, Digest, Error, ErrorKind, KeyId, RequestId, Sampling, Selector,
     SessionId, StateId, Tenant, Token,
@@ -56,6 +57,8 @@ pub struct Output {
     pub truncate: bool,
     /// If the chat ends with an assistant's message that has no calls, go on from its text.
     pub continues_reply: bool,
+    /// Where the reply's memory is counted, with that of the call's other replies.
+    pub memory: ReplyMemory,
 }
 
 /// Absent settings are the snapshot's on a restore, and the defaults otherwise.

@@ -101,6 +101,14 @@ impl View {
             tracing::warn!(%error, "cannot give back shared memory");
         }
     }
+
+    /// Like `discard`, and clears the bytes that share a page with others too.
+    pub fn zero(&mut self, bytes: Range<usize>) {
+        let edge = page_size().min(bytes.len());
+        self[bytes.start..][..edge].fill(0);
+        self[bytes.end - edge..][..edge].fill(0);
+        self.discard(bytes);
+    }
 }
 
 impl Deref for View {

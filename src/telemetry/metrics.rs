@@ -41,6 +41,7 @@ pub struct Metrics {
     restored_bytes: Counters,
     failures: Family<(Label, Label), Counter>,
     unhealthy_states: Counter,
+    parked: Counter,
     worker_restarts: Counter,
 }
 
@@ -90,6 +91,7 @@ impl Metrics {
             restored_bytes: count(r, "restored_bytes", "Bytes of state loaded, by tier"),
             failures: count(r, "failures", "Failed operations, by error code"),
             unhealthy_states: count(r, "unhealthy_states", "States that failed the health check"),
+            parked: count(r, "parked_requests", "Times that a request gave its slot to another"),
             worker_restarts: count(r, "worker_restarts", "Times that the worker was restarted"),
             prefill_speed: PrefillSpeed::default(),
             all_reused_tokens: AtomicU64::new(0),
@@ -148,6 +150,10 @@ impl Metrics {
 
     pub fn unhealthy_state(&self) {
         self.unhealthy_states.inc();
+    }
+
+    pub fn parked(&self) {
+        self.parked.inc();
     }
 
     pub fn worker_restarted(&self) {

@@ -3,16 +3,18 @@
 //! A fault of one job fails that job. A fault of the engine ends the process, and the server starts
 //! another, because no slot can be trusted after it.
 
+use std::mem;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
 use super::grammars::Guides;
-use super::schedule::{Want, schedule};
+use super::schedule::{Want, leave_one, schedule};
 use super::sequence::Sequence;
 use super::setup::Runtime;
+use super::slots::Slots;
 use super::{ENGINE, Outbox, released};
 use crate::domain::{Error, ErrorKind, Result};
-use crate::protocol::{CallId, Event, ForwardPass, Job, JobEvent, Memory, Signal};
+use crate::protocol::{CallId, Event, ForwardPass, Goal, Job, JobEvent, Memory, Signal};
 
 pub enum Input {
     /// A job, with what was built for its reply.
@@ -26,12 +28,21 @@ struct Loop<'a> {
     outbox: &'a Outbox,
     /// In slot order, because the engine batches only slots that follow each other.
     sequences: Vec<Sequence>,
+    /// Those that have no slot for the time being. The server holds their state.
+    parked: Vec<Sequence>,
     frozen: bool,
     passes: u64,
 }
 
 pub fn run(runtime: Runtime, inputs: &Receiver<Input>, outbox: &Outbox) -> anyhow::Result<()> {
-    let mut this = Loop { runtime, outbox, sequences: Vec::new(), frozen: false, passes: 0 };
+    let mut this = Loop {
+        runtime,
+        outbox,
+        sequences: Vec::new(),
+        parked: Vec::new(),
+        frozen: false,
+        passes: 0,
+    };
     loop {
         ENGINE.beat();
         if this.wants().iter().all(|want| *want == Want::Nothing) {
@@ -58,10 +69,6 @@ impl Loop<'_> {
     }
 
     fn obey(&mut self, input: Input) -> anyhow::Result<()> {
-        // A job that is not found has finished, and its last reply is on its way.
-        fn find(sequences: &mut [Sequence], id: CallId) -> Option<&mut Sequence> {
-            sequences.iter_mut().find(|sequence| sequence.id == id)
-        }
         let outbox = self.outbox;
         match input {
             Input::Run(id, job, guides) => {
@@ -73,18 +80,18 @@ impl Loop<'_> {
                 let outcome = ENGINE.wait(|| self.runtime.set_memory(memory));
                 outbox.reply::<Memory>(id, outcome.map_err(fault));
             }
-            Input::Signal(Signal::Abort(id)) => {
-                find(&mut self.sequences, id).into_iter().for_each(Sequence::abort)
-            }
+            Input::Signal(Signal::Abort(id)) => self.change(id, Sequence::abort),
             Input::Signal(Signal::Capture(id, at)) => {
-                find(&mut self.sequences, id).into_iter().for_each(|it| it.capture_at = Some(at))
+                self.change(id, |sequence| sequence.capture_at = Some(at))
             }
             Input::Signal(Signal::Proceed(id)) => {
-                find(&mut self.sequences, id).into_iter().for_each(|it| it.paused = false)
+                self.change(id, |sequence| sequence.paused = false)
             }
             Input::Signal(Signal::Allow(id, tokens)) => {
-                find(&mut self.sequences, id).into_iter().for_each(|it| it.allowed = tokens)
+                self.change(id, |sequence| sequence.allowed = tokens)
             }
+            Input::Signal(Signal::Park(id)) => self.park(id)?,
+            Input::Signal(Signal::Unpark(id, slot)) => self.unpark(id, slot)?,
             Input::Signal(Signal::Freeze(frozen)) => self.frozen = frozen,
             Input::Signal(Signal::Clear(slot)) => {
                 self.runtime.slots().map_or(Ok(()), |(mut slots, _)| slots.clear(slot))?
@@ -93,24 +100,65 @@ impl Loop<'_> {
         Ok(())
     }
 
+    /// A job that is not found has finished, and its last reply is on its way.
+    fn change(&mut self, id: CallId, change: impl FnOnce(&mut Sequence)) {
+        let mut all = self.sequences.iter_mut().chain(&mut self.parked);
+        if let Some(sequence) = all.find(|sequence| sequence.id == id) {
+            change(sequence);
+        }
+    }
+
     fn admit(&mut self, id: CallId, job: Job, guides: Guides) -> Result<()> {
-        let slot = job.start.slot;
-        assert!(self.sequences.iter().all(|it| it.slot != slot), "the server leases a slot once");
         let model = self.runtime.model().ok_or_else(released)?;
-        self.runtime
-            .slots()
-            .ok_or_else(released)?
-            .0
-            .start(job.start, &job.tokens)
-            .map_err(fault)?;
-        let at = self.sequences.partition_point(|other| other.slot < slot);
-        self.sequences.insert(at, Sequence::new(id, job, guides, &model));
+        if matches!(job.goal, Goal::Embed) && !model.gives_embeddings() {
+            return Err(ErrorKind::Unsupported.because(
+                "the engine gives no embeddings for this model's architecture; embed with another model",
+            ));
+        }
+        let (mut slots, _) = self.runtime.slots().ok_or_else(released)?;
+        slots.start(job.start, &job.tokens).map_err(fault)?;
+        self.seat(Sequence::new(id, job, guides, &model));
+        Ok(())
+    }
+
+    fn seat(&mut self, sequence: Sequence) {
+        let place = self.sequences.binary_search_by_key(&sequence.slot, |other| other.slot);
+        self.sequences.insert(place.expect_err("the server leases a slot once"), sequence);
+    }
+
+    fn park(&mut self, id: CallId) -> anyhow::Result<()> {
+        let can_leave = |sequence: &Sequence| !sequence.paused && !sequence.is_done();
+        let found = self.sequences.iter().position(|sequence| sequence.id == id);
+        let Some(index) = found.filter(|&index| can_leave(&self.sequences[index])) else {
+            return Ok(());
+        };
+        let (mut slots, _) = self.runtime.slots().ok_or_else(released)?;
+        let mut sequence = self.sequences.remove(index);
+        let parked = sequence.park(&mut slots)?;
+        if slots.is_poisoned(sequence.slot) {
+            return fail(&sequence, sequence.poisoned(), &mut slots, self.outbox);
+        }
+        self.outbox.reply::<Job>(id, Ok(JobEvent::Parked(parked)));
+        self.parked.push(sequence);
+        Ok(())
+    }
+
+    fn unpark(&mut self, id: CallId, slot: u32) -> anyhow::Result<()> {
+        let index = self.parked.iter().position(|sequence| sequence.id == id);
+        let mut sequence = self.parked.swap_remove(index.expect("the server was told of it"));
+        let (mut slots, _) = self.runtime.slots().ok_or_else(released)?;
+        sequence.unpark(slot, &mut slots)?;
+        self.seat(sequence);
         Ok(())
     }
 
     fn pass(&mut self) -> anyhow::Result<()> {
         let wants = self.wants();
-        let counts = schedule(&wants);
+        let mut counts = schedule(&wants);
+        if self.runtime.batching.runs_alone {
+            let served = Vec::from_iter(self.sequences.iter().map(|sequence| sequence.served));
+            leave_one(&mut counts, &served);
+        }
         let reports = self.runtime.launch.engine.forward_pass_metrics;
         let Some((mut slots, vocabulary)) =
             self.runtime.slots().filter(|_| counts.iter().any(|&count| count > 0))
@@ -139,31 +187,78 @@ impl Loop<'_> {
         }
 
         let mut failed = Vec::new();
+        let mut written = Vec::new();
         for ((sequence, count), output) in running.into_iter().zip(outputs) {
             sequence.served = self.passes;
-            if let Some(sampled) = sequence.apply(count, output, vocabulary).transpose() {
-                failed.extend(sampled.is_err().then_some(sequence.id));
-                self.outbox.reply::<Job>(sequence.id, sampled.map(JobEvent::Sampled));
+            let output = Some(output).filter(|output| is_sound(output));
+            written.push((sequence.slot, sequence.next(count), output.is_some()));
+            match sequence.apply(count, output, vocabulary) {
+                Ok(None) => {}
+                Ok(Some(sampled)) => {
+                    self.outbox.reply::<Job>(sequence.id, Ok(JobEvent::Sampled(sampled)))
+                }
+                Err(error) => failed.push((sequence.id, error)),
             }
         }
-        self.sequences.retain(|sequence| !failed.contains(&sequence.id));
+        for (slot, rows, has_output) in written {
+            if has_output { slots.check_rows(slot, rows) } else { slots.poison(slot) }
+        }
+        for (id, error) in failed {
+            if let Some(index) = self.sequences.iter().position(|sequence| sequence.id == id) {
+                fail(&self.sequences.remove(index), error, &mut slots, self.outbox)?;
+            }
+        }
         Ok(())
     }
 
-    /// The one way out of a slot: its state can be read before the server hears of the finish.
+    /// A job's state can be read before the server hears of its capture or its finish.
     fn settle(&mut self) -> anyhow::Result<()> {
         let Some((mut slots, _)) = self.runtime.slots() else { return Ok(()) };
-        for sequence in &mut self.sequences {
-            sequence.settle(&mut slots)?;
-            if sequence.pause_for_capture() {
-                let captured = JobEvent::Captured(sequence.progress(&mut slots)?);
-                self.outbox.reply::<Job>(sequence.id, Ok(captured));
+        for mut sequence in mem::take(&mut self.sequences) {
+            let mut progress = None;
+            if !slots.is_poisoned(sequence.slot) {
+                sequence.settle(&mut slots)?;
+                if sequence.pause_for_capture() || sequence.is_done() {
+                    progress = Some(sequence.progress(&mut slots)?);
+                }
             }
-        }
-        for sequence in self.sequences.extract_if(.., |sequence| sequence.is_done()) {
-            let (id, finish) = (sequence.id, sequence.finish(&mut slots)?);
-            self.outbox.reply::<Job>(id, Ok(JobEvent::Finished(Box::new(finish))));
+            let id = sequence.id;
+            match progress {
+                _ if slots.is_poisoned(sequence.slot) => {
+                    fail(&sequence, sequence.poisoned(), &mut slots, self.outbox)?
+                }
+                Some(progress) if sequence.is_done() => {
+                    let finish = sequence.finish(progress);
+                    self.outbox.reply::<Job>(id, Ok(JobEvent::Finished(Box::new(finish))));
+                }
+                Some(progress) => {
+                    self.outbox.reply::<Job>(id, Ok(JobEvent::Captured(progress)));
+                    self.sequences.push(sequence);
+                }
+                None => self.sequences.push(sequence),
+            }
         }
         Ok(())
     }
+}
+
+/// Every chunk has an output, since that shows a fault in any state, wherever it lies. A model may
+/// rule some tokens out with minus infinity.
+fn is_sound(output: &[f32]) -> bool {
+    let are_numbers = output.iter().fold(true, |all, &number| all & (number < f32::INFINITY));
+    are_numbers && output.iter().any(|number| number.is_finite())
+}
+
+/// The slot is clean before the server hears of it, and gives it to the next job.
+fn fail(
+    sequence: &Sequence,
+    error: Error,
+    slots: &mut Slots<'_>,
+    outbox: &Outbox,
+) -> anyhow::Result<()> {
+    if slots.is_poisoned(sequence.slot) {
+        slots.scrub(sequence.slot)?;
+    }
+    outbox.reply::<Job>(sequence.id, Err(error));
+    Ok(())
 }

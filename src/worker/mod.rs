@@ -4,6 +4,7 @@
 //! One thread reads commands, two tokenize, one builds grammars, and one owns the slots and runs
 //! the forward passes.
 
+mod batching;
 mod engine_loop;
 mod grammars;
 mod pulse;

@@ -38,6 +38,15 @@ pub fn schedule(wants: &[Want]) -> Vec<u32> {
     counts
 }
 
+/// Leaves one sequence in a pass: of those that are in it, the one that was `served` longest ago.
+pub fn leave_one(counts: &mut [u32], served: &[u64]) {
+    let scheduled = (0..counts.len()).filter(|&index| counts[index] > 0);
+    if let Some(kept) = scheduled.min_by_key(|&index| served[index]) {
+        counts[..kept].fill(0);
+        counts[kept + 1..].fill(0);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -56,6 +65,13 @@ mod tests {
     #[test]
     fn prompts_take_turns() {
         assert_eq!(schedule(&[LONG, Want::Prefill { tokens: 9, served: 0 }]), [0, 9]);
+    }
+
+    #[test]
+    fn sequences_that_cannot_share_a_pass_take_turns() {
+        let mut counts = [1, 0, 32, 1];
+        leave_one(&mut counts, &[5, 1, 3, 4]);
+        assert_eq!(counts, [0, 0, 32, 0]);
     }
 
     #[test]

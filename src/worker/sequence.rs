@@ -4,15 +4,17 @@
 //! `finish`, with its last token unevaluated: a state holds no logits, so whoever continues it
 //! needs that token to make them.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::grammars::Guides;
 use super::schedule::Want;
 use super::slots::{Slots, Taken};
 use super::writer::Writer;
-use crate::domain::{FinishReason, Result, Token, TokenKind, Vocabulary};
+use crate::domain::{Error, ErrorKind, FinishReason, Result, Token, TokenKind, Vocabulary};
 use crate::engine::{Chunk, Model};
-use crate::protocol::{CallId, Finish, Goal, Job, Progress, Sampled, Share};
+use crate::layout::Extent;
+use crate::protocol::{CallId, Finish, Goal, Job, Parked, Progress, Sampled, Share};
 
 const LOG_EVERY: Duration = Duration::from_secs(10);
 
@@ -41,6 +43,8 @@ pub struct Sequence {
     checkpoints: Vec<Taken>,
     /// What a model that cannot rewind may have to go back to.
     anchor: Option<Taken>,
+    /// While it is parked, where in the lane the part of its state is that cannot rewind.
+    parked_checkpoint: Range<usize>,
     capture: bool,
     logged: Instant,
 }
@@ -81,6 +85,7 @@ impl Sequence {
             checkpoint_positions: job.checkpoints,
             checkpoints: Vec::new(),
             anchor: None,
+            parked_checkpoint: 0..0,
             capture: job.capture,
         }
     }
@@ -129,17 +134,25 @@ impl Sequence {
     }
 
     pub fn chunk(&self, count: u32) -> Chunk<'_> {
-        let end = self.evaluated + count;
-        let tokens = &self.tokens[self.evaluated as usize..end as usize];
-        Chunk {
-            slot: self.slot,
-            position: self.evaluated,
-            tokens,
-            output: self.ended.is_none() && end == self.target,
-        }
+        let tokens = &self.tokens[self.evaluated as usize..][..count as usize];
+        Chunk { slot: self.slot, position: self.evaluated, tokens }
     }
 
-    /// Takes in the result of a pass. Gives the token that it sampled, if any.
+    /// The positions that a pass of `count` tokens evaluates.
+    pub fn next(&self, count: u32) -> Range<u32> {
+        self.evaluated..self.evaluated + count
+    }
+
+    pub fn poisoned(&self) -> Error {
+        ErrorKind::Internal.because(format!(
+            "the model computed NaN or infinity within this request's first {} tokens, so nothing \
+             of it is kept; its weights, or an imported state that it follows, are at fault",
+            self.evaluated
+        ))
+    }
+
+    /// Takes in the result of a pass, which has no `output` if it poisoned the slot. Gives the token
+    /// that it sampled, if any.
     pub fn apply(
         &mut self,
         count: u32,
@@ -159,7 +172,8 @@ impl Sequence {
             );
             self.logged = Instant::now();
         }
-        let Some(output) = output else { return Ok(None) };
+        let is_wanted = self.ended.is_none() && self.evaluated == self.target;
+        let Some(output) = output.filter(|_| is_wanted) else { return Ok(None) };
         let Task::Generate(writer) = &mut self.task else {
             self.task = Task::Embed(Some(normalised(output)));
             self.end(FinishReason::Length);
@@ -225,6 +239,29 @@ impl Sequence {
         is_due
     }
 
+    /// Leaves all of its state where the server can reach it: in the attention rows and the lane.
+    pub fn park(&mut self, slots: &mut Slots<'_>) -> anyhow::Result<Parked> {
+        self.parked_checkpoint = 0..0;
+        if self.evaluated > 0 {
+            slots.mirror(self.slot, self.held(), self.reused)?;
+            if !slots.layout.rewinds() {
+                let index = self.checkpoints.len();
+                self.parked_checkpoint = slots.checkpoint(self.slot, self.held(), index)?.1;
+            }
+        }
+        let earlier = self.checkpoints.iter().chain(&self.anchor).map(|(_, place)| place.clone());
+        let lane = earlier.chain([self.parked_checkpoint.clone()]).collect();
+        Ok(Parked { evaluated: self.evaluated, lane })
+    }
+
+    pub fn unpark(&mut self, slot: u32, slots: &mut Slots<'_>) -> anyhow::Result<()> {
+        self.slot = slot;
+        if self.evaluated > 0 {
+            slots.load(slot, Extent::Whole, self.held(), self.parked_checkpoint.clone())?;
+        }
+        slots.truncate(slot, self.evaluated)
+    }
+
     pub fn is_done(&self) -> bool {
         self.ended.is_some() && self.evaluated >= self.target && !self.paused
     }
@@ -247,15 +284,14 @@ impl Sequence {
         })
     }
 
-    pub fn finish(self, slots: &mut Slots<'_>) -> anyhow::Result<Finish> {
-        let progress = self.progress(slots)?;
+    pub fn finish(self, progress: Progress) -> Finish {
         let ((text, parsed), embedding) = match self.task {
             Task::Ingest => Default::default(),
             Task::Embed(embedding) => (Default::default(), embedding),
             Task::Generate(writer) => (writer.finish(), None),
         };
         let reason = self.ended.unwrap_or(FinishReason::Aborted);
-        Ok(Finish {
+        Finish {
             reason,
             text,
             parsed,
@@ -263,7 +299,7 @@ impl Sequence {
             reused: self.reused,
             computed: self.computed,
             progress,
-        })
+        }
     }
 }
 

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use super::grammars::FORMATS;
 use super::sizing::Needs;
 use super::slots::{Slot, Slots, find_planes};
-use super::{ENGINE, SharedModel};
+use super::{ENGINE, SharedModel, batching};
+use crate::config::EngineConfig;
 use crate::domain::{ChatTraits, Token, Vocabulary};
 use crate::engine::{self, Chunk, Context, Formats, Model, Part};
 use crate::layout::{Extent, Footprint, Layout, Planes, Rows, Sample};
 use crate::prompt::Markers;
-use crate::protocol::{Launch, Memory, Ready, Sizes, SlotPlaces, UNPLANNED_CHECKPOINTS};
+use crate::protocol::{Batching, Launch, Memory, Ready, Sizes, SlotPlaces, UNPLANNED_CHECKPOINTS};
 use crate::sys::{SharedMemory, trim_heap};
 
 /// The longest context in which the model's state is measured, before it is known what fits. The
@@ -23,6 +24,7 @@ static BEAT: fn() = || ENGINE.beat();
 pub struct Runtime {
     pub launch: Launch,
     pub vocabulary: Vocabulary,
+    pub batching: Batching,
     context_length: u32,
     model: SharedModel,
     context: Option<Context>,
@@ -41,12 +43,17 @@ pub fn start(
     let model = Arc::new(Model::load(&launch.model, &launch.engine)?);
     let trained = model.trained_context();
     let config = &launch.engine;
+    let mut batching = match &launch.batching {
+        Some(known) => known.clone(),
+        None => measure_batching(&model, config, &memory)?,
+    };
     let make = |length| Context::new(model.clone(), config, length, &memory, &BEAT);
     let guess = config.context_length.unwrap_or(trained).min(FIRST_GUESS);
     let mut context = make(guess)?;
     let (layout, footprint) = measure(&mut context, &model, config.slots)?;
-    // Only a context that has run a pass knows this, and this one may be replaced.
-    let batch_variance = context.batch_variance();
+    // A GPU may have appeared since an earlier start measured.
+    batching.variance = context.declined().or(batching.variance);
+    let mut rope_factors = context.rope_factors();
     let (weights, is_understood) = (model.weight_bytes(), layout.is_understood());
     let (sizes, reason) = Needs { config, trained, weights, footprint, is_understood }.sizes()?;
     let context_length = sizes.context_length;
@@ -62,7 +69,7 @@ pub fn start(
         &cpu_features,
     );
     // Where our kernels do the heavy work, they have chosen their own instructions.
-    if !unused.is_empty() && batch_variance.is_some() {
+    if !unused.is_empty() && context.declined().is_some() {
         tracing::warn!(
             "this build does not use the CPU's {}; for full speed build with RUSTFLAGS=\"-C target-cpu=native\"",
             unused.join(", ")
@@ -72,6 +79,11 @@ pub fn start(
     if context_length != guess {
         drop(context);
         context = make(context_length)?;
+        if rope_factors.is_some() {
+            context.evaluate(&[Chunk { slot: 0, position: 0, tokens: &[1] }], false)?;
+            context.truncate(0, 0)?;
+            rope_factors = context.rope_factors();
+        }
     }
     // A state that is not understood may not grow evenly, and room that is never written costs nothing.
     let stride = footprint.checkpoint(context_length) as usize * if is_understood { 1 } else { 4 };
@@ -90,14 +102,16 @@ pub fn start(
         chat_template,
         chat_traits,
         cpu_features,
-        batch_variance,
+        batching: batching.clone(),
+        rope_factors: rope_factors.map(String::from),
     };
-    state_exactness(ready.batch_variance.as_deref());
+    state_exactness(&batching);
     *shared.lock() = Some(model);
     let (context, model, window) = (Some(context), shared, footprint.window);
     let runtime = Runtime {
         launch,
         vocabulary,
+        batching,
         context_length,
         model,
         context,
@@ -110,8 +124,26 @@ pub fn start(
     Ok((runtime, ready))
 }
 
-fn state_exactness(batch_variance: Option<&str>) {
-    match batch_variance {
+fn measure_batching(
+    model: &Arc<Model>,
+    config: &EngineConfig,
+    memory: &SharedMemory,
+) -> anyhow::Result<Batching> {
+    tracing::info!("measuring whether results depend on the batch");
+    let config = EngineConfig { slots: batching::SLOTS, ..config.clone() };
+    let mut context = Context::new(model.clone(), &config, batching::TOKENS, memory, &BEAT)?;
+    let batching = batching::measure(&mut context, model.vocabulary_size() as u32)?;
+    memory.discard()?;
+    Ok(batching)
+}
+
+fn state_exactness(batching: &Batching) {
+    if batching.runs_alone {
+        tracing::warn!(
+            "the engine gives this model wrong results when requests share a pass, so they take turns"
+        );
+    }
+    match &batching.variance {
         None => tracing::info!(
             "batch-invariant: the same tokens give the same bits, whatever is stored or running"
         ),
@@ -155,6 +187,7 @@ fn lay_out(
             mirror: views,
             planes,
             slid: 0,
+            is_poisoned: false,
         });
     }
     Ok((slots, places))
@@ -181,12 +214,8 @@ fn measure(
 ) -> anyhow::Result<(Layout, Footprint)> {
     const TOKENS: [Token; 2] = [1, 2];
     let step = |context: &mut Context, position: usize| {
-        let chunk = Chunk {
-            slot: 0,
-            position: position as u32,
-            tokens: &TOKENS[position..=position],
-            output: true,
-        };
+        let chunk =
+            Chunk { slot: 0, position: position as u32, tokens: &TOKENS[position..=position] };
         context.evaluate(&[chunk], false)?;
         anyhow::Ok([context.save_to_vec(0, Part::Whole)?, context.save_to_vec(0, Part::Partial)?])
     };

@@ -13,6 +13,9 @@ const STEP: u32 = 256;
 const CHECKPOINT_BYTES: u64 = 1 << 30;
 /// The two processes themselves.
 const RESERVE: u64 = 128 << 20;
+/// Replies get a sixteenth of the memory, within these bounds. The least is part of the reserve.
+const LEAST_FOR_REPLIES: u64 = 32 << 20;
+const MOST_FOR_REPLIES: u64 = 512 << 20;
 
 pub struct Needs<'a> {
     pub config: &'a EngineConfig,
@@ -44,7 +47,16 @@ impl Needs<'_> {
                 && self.job(context_length, count) * 3 / 2 <= budget
         };
         let most_checkpoints = (least..=most).rfind(is_affordable).unwrap_or(least);
-        Ok((Sizes { context_length, most_checkpoints, budget }, reason))
+        let reply_budget = (memory / 16).clamp(LEAST_FOR_REPLIES, MOST_FOR_REPLIES);
+        let spare = budget - self.job(context_length, most_checkpoints);
+        let beyond_reserve = (reply_budget - LEAST_FOR_REPLIES).min(spare);
+        let sizes = Sizes {
+            context_length,
+            most_checkpoints,
+            budget: budget - beyond_reserve,
+            reply_budget: LEAST_FOR_REPLIES + beyond_reserve,
+        };
+        Ok((sizes, reason))
     }
 
     fn memory(&self) -> u64 {

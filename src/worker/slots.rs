@@ -6,6 +6,9 @@
 //!
 //! A token's row is its position, in a sliding window too, so a restored slot is laid out like one
 //! that kept its state, and rounds alike.
+//!
+//! What a job has computed is checked here before the server can read it. A slot in which NaN or
+//! infinity is found is *poisoned* until it has been scrubbed.
 
 use std::mem;
 use std::ops::Range;
@@ -27,6 +30,7 @@ pub struct Slot {
     pub planes: Planes,
     /// The window's rows before this one have been given back.
     pub slid: u32,
+    pub is_poisoned: bool,
 }
 
 pub struct Slots<'a> {
@@ -83,7 +87,7 @@ impl Slots<'_> {
     }
 
     /// Makes the slot hold `tokens`, with the checkpoint at this place in its lane.
-    fn load(
+    pub fn load(
         &mut self,
         slot: u32,
         extent: Extent,
@@ -130,7 +134,8 @@ impl Slots<'_> {
         index: usize,
     ) -> anyhow::Result<Taken> {
         let (start, at) = (index * self.stride, tokens.len() as u32);
-        let room = &mut self.all[slot as usize].lane[start..][..self.stride];
+        let own = &mut self.all[slot as usize];
+        let room = &mut own.lane[start..][..self.stride];
         if !self.layout.is_understood() {
             return Ok((at, start..start + self.context.save(slot, Part::Whole, room)?));
         }
@@ -142,11 +147,12 @@ impl Slots<'_> {
             planes = planes.moved_to(&places).context(MISPLACED)?;
         }
         let mut length = 0;
-        for place in planes.checkpoint(u32::MAX) {
+        for (place, element) in planes.checkpoint(u32::MAX).zip(planes.checkpoint_elements()) {
             let rows = match self.context.cache() {
                 Some(cache) => &*cache.bytes(place),
                 None => &bytes[place],
             };
+            own.is_poisoned |= !element.all_finite(rows);
             room[length..][..rows.len()].copy_from_slice(rows);
             length += rows.len();
         }
@@ -155,15 +161,16 @@ impl Slots<'_> {
 
     /// Brings the mirror, if there is one, up to date from row `from` on.
     pub fn mirror(&mut self, slot: u32, tokens: &[Token], from: u32) -> anyhow::Result<()> {
-        let mirror = &mut self.all[slot as usize].mirror;
-        if mirror.is_empty() {
+        let own = &mut self.all[slot as usize];
+        if own.mirror.is_empty() {
             return Ok(());
         }
         let bytes = self.context.save_to_vec(slot, Part::Whole)?;
         let blob =
             self.layout.blob_saved(Extent::Whole, slot, tokens, &bytes).context(MISPLACED)?;
-        for (plane, mirror) in blob.planes.attention.iter().zip(mirror) {
+        for (plane, mirror) in blob.planes.attention.iter().zip(&mut own.mirror) {
             let rows = &bytes[plane.rows(from..u32::MAX)];
+            own.is_poisoned |= !plane.element.all_finite(rows);
             mirror[plane.all().len() - rows.len()..][..rows.len()].copy_from_slice(rows);
         }
         Ok(())
@@ -184,7 +191,7 @@ impl Slots<'_> {
         self.truncate(slot, at).map(|()| at)
     }
 
-    fn truncate(&mut self, slot: u32, length: u32) -> anyhow::Result<()> {
+    pub fn truncate(&mut self, slot: u32, length: u32) -> anyhow::Result<()> {
         self.discard_window(slot, length..u32::MAX);
         self.context.truncate(slot, length)
     }
@@ -202,6 +209,56 @@ impl Slots<'_> {
             let planes = self.all[slot as usize].planes.window.iter();
             planes.for_each(|plane| cache.discard(plane.rows(rows.clone())));
         }
+    }
+
+    /// Looks at the rows that a pass has just written, where they can be reached.
+    pub fn check_rows(&mut self, slot: u32, rows: Range<u32>) {
+        let Some(cache) = self.context.cache() else { return };
+        let own = &mut self.all[slot as usize];
+        for plane in own.planes.attention.iter().chain(&own.planes.window) {
+            own.is_poisoned |= !plane.element.all_finite(cache.bytes(plane.rows(rows.clone())));
+        }
+    }
+
+    pub fn poison(&mut self, slot: u32) {
+        self.all[slot as usize].is_poisoned = true;
+    }
+
+    pub fn is_poisoned(&self, slot: u32) -> bool {
+        self.all[slot as usize].is_poisoned
+    }
+
+    /// Empties a slot, and sets its rows to zero. A mask hides them from the next job by adding
+    /// minus infinity, or by a weight of zero, and NaN outlasts both.
+    pub fn scrub(&mut self, slot: u32) -> anyhow::Result<()> {
+        let held = vec![0; self.context.length(slot) as usize];
+        let own = &mut self.all[slot as usize];
+        own.is_poisoned = false;
+        match (self.layout.blob_to_load(Extent::Whole, slot, &held), self.context.cache()) {
+            (Some(_), Some(cache)) => {
+                let planes = own.planes.attention.iter().chain(&own.planes.window);
+                planes.for_each(|plane| cache.zero(plane.all()));
+            }
+            (Some(blob), None) => {
+                let mut zeros = scratch(blob.len)?;
+                blob.write_headers(&mut zeros);
+                self.context.load(slot, Part::Whole, &zeros)?;
+            }
+            (None, _) => self.scrub_all_and_reload_others(slot)?,
+        }
+        self.truncate(slot, 0)
+    }
+
+    /// Where one slot's rows cannot be told from another's.
+    fn scrub_all_and_reload_others(&mut self, slot: u32) -> anyhow::Result<()> {
+        let mut kept = Vec::new();
+        for other in 0..self.all.len() as u32 {
+            if other != slot && self.context.length(other) > 0 {
+                kept.push((other, self.context.save_to_vec(other, Part::Whole)?));
+            }
+        }
+        self.context.clear();
+        kept.iter().try_for_each(|(other, state)| self.context.load(*other, Part::Whole, state))
     }
 
     /// Empties a slot, and gives back the memory that the server cannot: all but its attention rows,

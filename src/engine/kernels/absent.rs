@@ -5,9 +5,11 @@ use llama_cpp_sys_2 as ffi;
 pub struct Kernels;
 
 impl Kernels {
-    pub fn install(_: &mut ffi::llama_context_params) -> Self {
+    pub fn new() -> Self {
         Self
     }
+
+    pub unsafe fn substitute(&self, _: &mut ffi::ggml_tensor) {}
 
     pub fn multiply(_: ffi::ggml_type) -> bool {
         false

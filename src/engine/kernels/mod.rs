@@ -15,7 +15,6 @@ mod tests;
 
 use std::cell::UnsafeCell;
 use std::ffi::{CStr, c_int, c_void};
-use std::ptr;
 use std::sync::OnceLock;
 
 use llama_cpp_sys_2 as ffi;
@@ -36,8 +35,11 @@ type Node<'a> = &'a ffi::ggml_tensor;
 type Kernel<S> = unsafe fn(S, Node<'_>, &Shared, Thread);
 
 /// Must outlive the context that it is installed in.
-#[derive(Default)]
-pub struct Kernels(Box<Shared>);
+pub struct Kernels {
+    /// Absent where they cannot run.
+    set: Option<InstructionSet>,
+    shared: Box<Shared>,
+}
 
 /// What the threads share. They run one operation at a time.
 #[derive(Default)]
@@ -64,14 +66,25 @@ struct Parameters<S> {
 }
 
 impl Kernels {
-    pub fn install(params: &mut ffi::llama_context_params) -> Self {
-        let kernels = Self::default();
-        match instruction_set() {
-            Ok(set) => params.cb_eval = callback(set),
-            Err(obstacle) => drop(kernels.0.declined.set(obstacle.into())),
+    pub fn new() -> Self {
+        let shared = Box::<Shared>::default();
+        let set = instruction_set().map_err(|obstacle| shared.declined.set(obstacle.into())).ok();
+        Self { set, shared }
+    }
+
+    /// Rewrites the node if a kernel suits it.
+    ///
+    /// # Safety
+    /// No thread is running a graph with these kernels.
+    pub unsafe fn substitute(&self, node: &mut ffi::ggml_tensor) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.set {
+                Some(InstructionSet::Avx2(simd)) => substitute(simd, node, &self.shared),
+                Some(InstructionSet::Avx512(simd)) => substitute(simd, node, &self.shared),
+                None => {}
+            }
         }
-        params.cb_eval_user_data = kernels.shared();
-        kernels
     }
 
     /// Whether the products of such weights run here, straight from the model's file.
@@ -81,11 +94,7 @@ impl Kernels {
 
     /// What lets the batch change a token's bits, as far as the passes so far have shown.
     pub fn declined(&self) -> Option<&str> {
-        self.0.declined.get().map(String::as_str)
-    }
-
-    fn shared(&self) -> *mut c_void {
-        ptr::from_ref(&*self.0).cast_mut().cast()
+        self.shared.declined.get().map(String::as_str)
     }
 }
 
@@ -101,34 +110,18 @@ fn instruction_set() -> Result<InstructionSet, &'static str> {
     InstructionSet::available().next().ok_or("a CPU without AVX2, FMA and F16C")
 }
 
-fn callback(set: InstructionSet) -> ffi::ggml_backend_sched_eval_callback {
-    match set {
-        InstructionSet::Avx2(_) => Some(inspect::<Avx2>),
-        InstructionSet::Avx512(_) => Some(inspect::<simd::Avx512>),
-    }
-}
-
-/// Always answers that the node's result is not wanted, so the graph still runs in one piece.
-unsafe extern "C" fn inspect<S: Simd>(
-    node: *mut ffi::ggml_tensor,
-    _ask: bool,
-    shared: *mut c_void,
-) -> bool {
-    // SAFETY: the engine passes a live node, and no thread runs until it has shown them all.
-    // `callback` chose `S` for this CPU.
-    let (node, shared, inputs, simd) = unsafe {
-        let shared = &*shared.cast::<Shared>();
-        (&mut *node, shared, &mut *shared.inputs.get(), S::assume())
-    };
+unsafe fn substitute<S: Simd>(simd: S, node: &mut ffi::ggml_tensor, shared: &Shared) {
+    // SAFETY: no thread is running a kernel.
+    let inputs = unsafe { &mut *shared.inputs.get() };
     shared.placement.begin_pass();
     let kernel = match node.op {
         // The engine uses a graph again when the next batch has the same shape.
-        ffi::GGML_OP_CUSTOM => return false,
+        ffi::GGML_OP_CUSTOM => return,
         ffi::GGML_OP_MUL_MAT | ffi::GGML_OP_MUL_MAT_ID => matmul::choose::<S>(node, inputs),
         ffi::GGML_OP_FLASH_ATTN_EXT => attention::choose::<S>(node),
         ffi::GGML_OP_SSM_CONV if let Some(kernel) = recurrent::convolution(node) => Ok(kernel),
         ffi::GGML_OP_SSM_SCAN if let Some(kernel) = recurrent::scan(node) => Ok(kernel),
-        other if is_batch_invariant(other) => return false,
+        other if is_batch_invariant(other) => return,
         other => Err(format!("the operation {}", op_name(other))),
     };
     match kernel {
@@ -143,7 +136,6 @@ unsafe extern "C" fn inspect<S: Simd>(
         }
         Err(obstacle) => drop(shared.declined.set(obstacle)),
     }
-    false
 }
 
 fn is_batch_invariant(op: ffi::ggml_op) -> bool {
@@ -159,7 +151,7 @@ unsafe extern "C" fn run<S: Simd>(
     count: c_int,
     _: *mut c_void,
 ) {
-    // SAFETY: `inspect` chose the kernel for this node, and what is shared outlives the context.
+    // SAFETY: `substitute` chose the kernel for this node, and what is shared outlives the context.
     unsafe {
         let Parameters { kernel, simd, shared, .. } = parameters::<S>(&*node);
         let thread = Thread { index: index as usize, count: count as usize };
@@ -169,7 +161,7 @@ unsafe extern "C" fn run<S: Simd>(
 }
 
 /// # Safety
-/// `inspect` has rewritten the node.
+/// `substitute` has rewritten the node.
 unsafe fn parameters<S>(node: Node<'_>) -> Parameters<S> {
     // SAFETY: the caller's promise.
     unsafe { simd::read(&node.op_params) }

@@ -98,10 +98,6 @@ macro_rules! operations {
             type Shorts: Copy;
             type Bytes: Copy;
 
-            /// # Safety
-            /// This CPU has the instructions.
-            unsafe fn assume() -> Self;
-
             /// Runs `kernel` in a function of its own, which may use the instructions.
             fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;
 
@@ -119,10 +115,6 @@ macro_rules! operations {
             type Ints = $ints;
             type Shorts = $shorts;
             type Bytes = $bytes;
-
-            unsafe fn assume() -> Self {
-                Self(())
-            }
 
             #[inline(always)]
             fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {

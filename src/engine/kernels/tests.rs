@@ -3,6 +3,8 @@
 use proptest::prelude::ProptestConfig;
 use proptest::test_runner::RngSeed;
 
+use std::ptr;
+
 use super::*;
 
 pub type Tensor = *mut ffi::ggml_tensor;
@@ -77,15 +79,16 @@ impl Graph {
     }
 
     /// Shows the node to the kernels, which may rewrite it.
-    pub fn offer(&self, node: Tensor, set: InstructionSet, kernels: &Kernels) {
-        // SAFETY: the node is live, and the CPU has the set.
-        unsafe { callback(set).unwrap()(node, true, kernels.shared()) };
+    pub fn offer(&self, node: Tensor, set: InstructionSet) -> Kernels {
+        let kernels = Kernels { set: Some(set), shared: Box::default() };
+        // SAFETY: the node is live, and nothing else has these kernels.
+        unsafe { kernels.substitute(&mut *node) };
+        kernels
     }
 
     /// Runs the node twice, because a kernel must leave what it shares ready for the next.
     pub fn by_kernel(&self, node: Tensor, set: InstructionSet, threads: c_int) -> Vec<f32> {
-        let kernels = Kernels::default();
-        self.offer(node, set, &kernels);
+        let kernels = self.offer(node, set);
         // SAFETY: the node is live, and its result has that many bytes.
         unsafe {
             assert_eq!((*node).op, ffi::GGML_OP_CUSTOM, "{:?}", kernels.declined());
@@ -115,8 +118,7 @@ impl Graph {
 
     /// Why the kernels leave the node to the engine.
     pub fn declined(&self, node: Tensor) -> String {
-        let kernels = Kernels::default();
-        self.offer(node, instruction_sets()[0], &kernels);
+        let kernels = self.offer(node, instruction_sets()[0]);
         // SAFETY: the node is live.
         assert_ne!(unsafe { (*node).op }, ffi::GGML_OP_CUSTOM);
         kernels.declined().unwrap_or_default().into()

@@ -123,7 +123,9 @@ pub async fn restore(
         let chat_logprobs = body.chat_logprobs.wanted()?;
         let continuation = match body.own.create_new_request {
             Some(true) => {
-                Some(body.continuation.read(chat_logprobs.max(body.sglang_logprobs.wanted()?))?)
+                let logprobs = chat_logprobs.max(body.sglang_logprobs.wanted()?);
+                let (input, output) = body.continuation.read(logprobs)?;
+                Some((input, Output { memory: caller.reply_memory, ..output }))
             }
             _ => body.continuation.expect_none().map(|()| None)?,
         };

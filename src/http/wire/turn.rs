@@ -199,7 +199,7 @@ impl TurnFields {
             tenant: caller.tenant,
             rid,
             input,
-            output,
+            output: Output { memory: caller.reply_memory, ..output },
             turn,
             caching,
             key: caller.key,

@@ -8,15 +8,17 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::slots::Demand;
 use super::worker::Worker;
 use crate::config::{Config, StoreConfig};
 use crate::domain::{ConversationId, Error, ErrorKind, RequestId, Result, Tenant, Token, Usage};
-use crate::model::ModelFile;
+use crate::model::{ModelFile, Note};
 use crate::protocol::{Launch, Memory, Signal};
 use crate::service::lifecycle::{
     Admission, Backend, MemoryTag, PauseMode, SAMPLE_TOKENS, Tags, WorkerFacts,
 };
 use crate::service::model::chosen_template;
+use crate::service::reply_memory::ReplyBudget;
 use crate::service::{ModelInfo, blocking, joined, no_store};
 use crate::store::{PinnedState, Store, TenantStore};
 use crate::supervisor::{PassObserver, Spawned, spawn};
@@ -32,6 +34,7 @@ pub struct Builtin {
     pub model: Arc<ModelInfo>,
     pub launch: Launch,
     pub last_token: watch::Sender<Option<Instant>>,
+    pub replies: ReplyBudget,
     file: ModelFile,
     batch_variance: Option<String>,
     watchdog: Duration,
@@ -49,11 +52,18 @@ impl Builtin {
         on_pass: PassObserver,
     ) -> anyhow::Result<Self> {
         let (engine, chat_template) = (config.engine.clone(), chosen_template(config)?);
-        let launch = Launch { model: file.path.clone(), engine, chat_template };
+        let note = Note::about_running(&file, "batching", config);
+        let batching = note.recall();
+        let mut launch = Launch { model: file.path.clone(), engine, chat_template, batching };
         let Spawned { link, ready, memory } = spawn(&launch, config.watchdog, &on_pass).await?;
+        if launch.batching.is_none() {
+            note.keep(&ready.batching);
+            launch.batching = Some(ready.batching.clone());
+        }
         Ok(Self {
+            replies: ReplyBudget::new(ready.sizes.reply_budget),
             worker: RwLock::new((Worker::new(link, &memory, &ready)?, ready.cpu_features.clone())),
-            batch_variance: ready.batch_variance.clone(),
+            batch_variance: ready.batching.variance.clone(),
             model: Arc::new(ModelInfo::new(config, file.clone(), ready)?),
             launch,
             last_token: watch::Sender::new(None),
@@ -163,7 +173,8 @@ impl Backend for Builtin {
 
     async fn sample(&self, greedy: bool) -> Result<Vec<Token>> {
         let worker = self.worker();
-        let lease = worker.slots.reserve(&Tenant::default()).await.take(|_| false);
+        let lease =
+            worker.slots.reserve(&Tenant::default(), Demand::default()).await.take(|_| false);
         worker.sample(lease, if greedy { 1 } else { SAMPLE_TOKENS }).await
     }
 

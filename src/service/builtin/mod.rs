@@ -2,11 +2,12 @@
 
 mod backend;
 mod budget;
+mod line;
 mod memory;
 mod slots;
 mod worker;
 
 pub use backend::Builtin;
-pub use memory::SlotMemory;
+pub use memory::{ParkedMemory, SlotMemory};
 pub use slots::{Demand, Lease, Reservation, Resident};
 pub use worker::Worker;

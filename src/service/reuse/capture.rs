@@ -22,15 +22,15 @@ pub struct Cut {
     pub spans: Vec<Span>,
     pub checkpoints: Vec<Checkpoint>,
     pub fresh: Vec<Piece>,
-    /// What the health check found, if it ran.
-    pub health_error: Option<&'static str>,
+    /// The health check ran, and found a piece that is all zeros.
+    pub has_zero_piece: bool,
 }
 
 impl Cut {
     /// A job that evaluated nothing gives the checkpoint that it started from again.
-    fn add_checkpoint(&mut self, at: u32, (piece, health_error): (Piece, Option<&'static str>)) {
+    fn add_checkpoint(&mut self, at: u32, (piece, is_zero): (Piece, bool)) {
         if self.checkpoints.last().is_none_or(|last| last.at != at) {
-            self.health_error = self.health_error.or(health_error);
+            self.has_zero_piece |= is_zero;
             self.checkpoints.push(Checkpoint { at, piece: piece.reference() });
             self.fresh.push(piece);
         }
@@ -89,9 +89,7 @@ impl Capture<'_> {
             let ends = checkpoints.chain([(start + 1).next_multiple_of(SPAN_TOKENS)]);
             let end = ends.filter(|&end| end > start).fold(evaluated, u32::min);
             let bytes = self.memory.cut(start..end);
-            cut.health_error = cut
-                .health_error
-                .or_else(|| self.check_health.then(|| self.layout.diagnose_span(&bytes))?);
+            cut.has_zero_piece |= self.check_health && self.layout.is_zero_span(&bytes);
             let piece = Piece::new(bytes);
             cut.spans.push(Span { end, piece: piece.reference() });
             cut.fresh.push(piece);
@@ -100,9 +98,8 @@ impl Capture<'_> {
         cut
     }
 
-    fn checkpoint(&self, bytes: &[u8]) -> (Piece, Option<&'static str>) {
-        let health_error =
-            self.check_health.then(|| self.layout.diagnose_checkpoint(bytes)).flatten();
-        (Piece::new(gather([bytes].into_iter())), health_error)
+    fn checkpoint(&self, bytes: &[u8]) -> (Piece, bool) {
+        let is_zero = self.check_health && self.layout.is_zero_checkpoint(bytes);
+        (Piece::new(gather([bytes].into_iter())), is_zero)
     }
 }

@@ -2,7 +2,7 @@
 //! piece is checked before it is copied, and the worker is told only once all are there.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -228,9 +228,16 @@ impl Resumer<'_> {
         }
 
         lease.resident.take_if(|_| !rows.is_empty());
-        let places = lease.memory.places(&rows, at, checkpoint_bytes)?;
+        let places = lease.memory.places(layout, &rows, at, checkpoint_bytes)?;
         let places = Vec::from_iter(places.into_iter().map(Mutex::new));
-        let tier = store.read(pinned, &pieces, &|index, bytes| places[index].lock().fill(bytes))?;
+        let refusal = OnceLock::new();
+        let fill = |index: usize, bytes: &[u8]| {
+            if let Err(error) = places[index].lock().fill(bytes) {
+                refusal.get_or_init(|| error);
+            }
+        };
+        let tier = store.read(pinned, &pieces, &fill)?;
+        refusal.into_inner().map_or(Ok(()), Err)?;
         self.metrics.restored(tier, began.elapsed(), pieces.iter().map(|it| it.bytes).sum());
         let origin = if extent == Extent::Whole { Origin::Whole } else { Origin::Checkpoint };
         Ok((origin(checkpoint_bytes), tier))

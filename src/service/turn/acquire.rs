@@ -150,11 +150,10 @@ pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Resul
     let (mut followed, mut _captured) = (Vec::new(), None);
     let mut resumption = loop {
         let waiting = (work != Work::Load).then(|| ticket.service.queue.join(prompt.tokens.len()));
-        let slot = worker.slots.reserve(&ticket.tenant).await;
         // Where the job starts is not known yet, so this is the most that it can need.
         let length = prompt.tokens.len();
-        let slot =
-            slot.with_memory(demand(0, length, model.most_checkpoints.min(length / 128 + 4))).await;
+        let most = demand(0, length, model.most_checkpoints.min(length / 128 + 4));
+        let slot = worker.slots.reserve(&ticket.tenant, most).await;
         drop(waiting);
         let must_record =
             (commit.must_be_recorded() || ticket.keyed.is_some()) && work != Work::Load;

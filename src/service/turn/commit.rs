@@ -174,9 +174,9 @@ impl Outcome {
                 && (service.captures.fetch_add(1, Relaxed) + 1) % interval == 0,
         };
         let cut = capture.cut();
-        if let Some(health_error) = cut.health_error {
+        if cut.has_zero_piece {
             service.control.metrics.unhealthy_state();
-            let message = format!("the state failed its health check: it {health_error}");
+            let message = "the state failed its health check: it is all zeros";
             if service.config.health_failure == HealthFailurePolicy::SkipSnapshot {
                 return Err(ErrorKind::Corrupt.because(message));
             }

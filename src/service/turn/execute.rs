@@ -52,8 +52,9 @@ pub async fn execute(
 
     let is_keyed = run.ticket.keyed.is_some();
     let recorded = (is_keyed || matches!(run.commit, Commit::Response(..))).then(Vec::new);
-    let mut outlet = Outlet { events: sender, recorded, is_keyed, choice: 0 };
+    let mut outlet = Outlet { events: sender, recorded, is_keyed, choice: 0, refusal: None };
     let completion = complete(run, job, &mut in_flight, &mut outlet).await;
+    let completion = outlet.refusal.take().map_or(completion, Err);
     drop(in_flight);
     if let Err(error) = &completion {
         // A stream has had its 200 by now, so nothing else would show this.

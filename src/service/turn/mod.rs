@@ -9,6 +9,7 @@ mod explain;
 mod history;
 mod keyed;
 mod lock;
+mod parking;
 mod plan;
 mod prompt;
 mod queue;

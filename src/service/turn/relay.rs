@@ -8,12 +8,14 @@ use tokio::sync::mpsc;
 use super::acquire::{Acquired, GROWTH, Ticket};
 use super::commit::{Committed, Outcome};
 use super::explain::find_change;
+use super::parking::Parking;
 use super::registry::{CaptureRequest, InFlight};
-use crate::domain::{FinishReason, Message, Result, Role, Tier, Token, TokenLogprob};
+use crate::domain::{Error, FinishReason, Message, Result, Role, Tier, Token, TokenLogprob};
 use crate::prompt::{Fragment, ReplyParser};
 use crate::protocol::{Finish, Job, JobEvent, Sampled, Signal};
 use crate::service::builtin::Demand;
 use crate::service::recent::RecentRequest;
+use crate::service::reply_memory::{embedding_bytes, token_bytes};
 use crate::service::{Completion, Delta, Event, Timings, blocking};
 use crate::supervisor::Replies;
 
@@ -25,9 +27,20 @@ pub struct Outlet {
     /// The caller can come back for the reply, so its leaving stops nothing.
     pub is_keyed: bool,
     pub choice: u32,
+    /// Why the reply was stopped, which its caller gets in place of it.
+    pub refusal: Option<Error>,
 }
 
 impl Outlet {
+    /// Counts more of the reply's memory, and stops the request if there is none left for it.
+    fn charge(&mut self, run: &Acquired, bytes: u64) {
+        let Ticket { service, tenant, admitted, .. } = &run.ticket;
+        if let Err(error) = service.builtin.replies.charge(tenant, &run.output.memory, bytes) {
+            self.refusal.get_or_insert(error);
+            admitted.abort.cancel();
+        }
+    }
+
     fn send(
         &mut self,
         token: Option<Token>,
@@ -94,6 +107,7 @@ pub async fn relay(
     let (parser, one_call) = (run.parser.take(), run.output.one_call);
     let mut reply = PartialReply { parser, one_call, ..PartialReply::default() };
     let (mut aborted, mut captures) = (false, Vec::new());
+    let mut parking = Parking::new(link.clone(), id);
     let ask_for_earliest = |captures: &[CaptureRequest]| {
         captures
             .iter()
@@ -106,10 +120,18 @@ pub async fn relay(
         let Demand { now, most_tokens, .. } = run.resumption.lease.demand();
         let length = (run.prompt.tokens.len() + reply.output_ids.len()) as u32;
         let more = most_tokens.min(now.tokens + GROWTH);
+        // Ahead of need, so that the job waits only if memory is short.
+        let must_grow = more > now.tokens && length + GROWTH / 2 > now.tokens;
         let event = tokio::select! {
-            // Ahead of need, so that the job waits only if memory is short.
-            () = run.resumption.lease.grow(more), if more > now.tokens && length + GROWTH / 2 > now.tokens => {
+            () = run.resumption.lease.grow(more), if must_grow && parking.is_in_slot() => {
                 link.signal(Signal::Allow(id, more));
+                continue;
+            }
+            () = parking.tick() => {
+                // A save asks for the state as it is. A later position is for a request that
+                // shares the prompt, and would have to wait for a slot as well.
+                let is_wanted = aborted || reply.is_cut || captures.iter().any(|(at, _)| *at == 0);
+                parking.look(&mut run.resumption.lease, is_wanted);
                 continue;
             }
             event = job.next() => event?,
@@ -138,13 +160,19 @@ pub async fn relay(
                 service.builtin.last_token.send_replace(Some(Instant::now()));
                 reply.first_token.get_or_insert_with(Instant::now);
                 reply.output_ids.push(token);
+                outlet.charge(&run, token_bytes(logprob.as_ref()));
                 reply.logprobs.extend(logprob.clone());
                 outlet.send(Some(token), logprob, reply.push(text, parsed));
                 if reply.is_cut {
                     link.signal(Signal::Abort(id));
                 }
             }
+            JobEvent::Parked(left) => {
+                parking.has_left(&mut run.resumption.lease, &left);
+                service.control.metrics.parked();
+            }
             JobEvent::Captured(progress) => {
+                parking.stay();
                 let due: Vec<_> =
                     captures.extract_if(.., |(at, _)| *at <= progress.evaluated).collect();
                 run.resumption.lease.grow_for_pieces().await;
@@ -196,9 +224,10 @@ async fn finish(
 
     let cut_at = reply.output_ids.last().filter(|_| reply.is_cut);
     let reason = cut_at.map_or(reason, |&token| FinishReason::StopToken(token));
-    // A reply that nobody is there to receive is no part of the conversation.
-    let finish =
-        if outlet.events.is_closed() && !outlet.is_keyed { FinishReason::Aborted } else { reason };
+    outlet.charge(&run, embedding.as_deref().map_or(0, embedding_bytes));
+    // A reply that nobody will receive is no part of the conversation.
+    let is_lost = outlet.refusal.is_some() || outlet.events.is_closed() && !outlet.is_keyed;
+    let finish = if is_lost { FinishReason::Aborted } else { reason };
     run.resumption.lease.grow_for_pieces().await;
     let outcome = Outcome { run, progress, message: message.clone(), finish: Some(finish.clone()) };
     let (change, committed) =

@@ -4,11 +4,12 @@
 //! two thirds of a context apart, and follow from the chat's beginning alone. So every turn finds
 //! the same ones, whether or not it has a stored state to tell it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::prompt::{Preparer, Prompt};
 use crate::domain::{Chat, ErrorKind, Message, Result, Role, State};
+use crate::service::blocking;
 
 /// About the bytes that a template adds to a message.
 const FRAME_BYTES: usize = 16;
@@ -21,22 +22,25 @@ fn weight(message: &Message) -> usize {
 
 /// Each message before which the chat may be cut, with the weight of all before it.
 fn cuts(messages: &[Message]) -> Vec<(usize, usize)> {
-    let (mut unanswered, mut before, mut cuts) = (HashSet::new(), 0, Vec::new());
+    let results = messages.iter().enumerate();
+    let last_results: HashMap<_, _> =
+        results.filter_map(|(at, message)| Some((message.tool_call_id.as_ref()?, at))).collect();
+    // Calls whose result is still to come.
+    let mut awaited = HashSet::new();
+    let mut before = 0;
+    let mut cuts = Vec::new();
     for (at, message) in messages.iter().enumerate() {
         let follows_result = at > 0 && messages[at - 1].role == Role::Tool;
         let begins =
             message.role == Role::User || message.role == Role::Assistant && follows_result;
-        let answered_later = || {
-            messages[at..]
-                .iter()
-                .any(|it| it.tool_call_id.as_ref().is_some_and(|id| unanswered.contains(id)))
-        };
-        if begins && (unanswered.is_empty() || !answered_later()) {
-            unanswered.clear();
+        if begins && awaited.is_empty() {
             cuts.push((at, before));
         }
-        unanswered.extend(message.tool_calls.iter().map(|call| &call.id));
-        message.tool_call_id.iter().for_each(|id| _ = unanswered.remove(id));
+        let calls = message.tool_calls.iter().map(|call| &call.id);
+        awaited.extend(calls.filter(|id| last_results.get(id).is_some_and(|&result| result > at)));
+        if let Some(id) = &message.tool_call_id {
+            awaited.remove(id);
+        }
         before += weight(message);
     }
     cuts
@@ -72,27 +76,40 @@ pub async fn truncate(
     let context = preparer.model.context_length as usize;
     let room = context - max_tokens.map_or(context / 8, |it| it as usize).clamp(1, context / 4 + 1);
     let system = chat.messages.iter().take_while(|it| it.role == Role::System).count();
-    let all = cuts(&chat.messages[system..]);
+    let chat = Arc::new(chat);
+    let whole = chat.clone();
+    let all = blocking(move || Ok(cuts(&whole.messages[system..]))).await?;
     let mut step = step(preparer, &chat, system, &all).await?;
     let prepare = async |cut| {
-        let kept = from(&chat, system, cut);
+        let whole = chat.clone();
+        let kept = blocking(move || Ok(from(&whole, system, cut))).await?;
         let left_out = (chat.messages.len() - kept.messages.len()) as u32;
-        preparer
-            .chat(kept, known.clone())
-            .await
-            .map(|it| Prompt { truncated: Some(left_out), ..it })
+        let prompt = preparer.chat(kept, known.clone()).await?;
+        Ok(Prompt { truncated: Some(left_out), ..prompt })
     };
-    let (mut best, last) = (None, all.last().map_or(0, |cut| cut.0));
+    let last = all.last().map_or(0, |cut| cut.0);
+    let mut best = None;
     // Later text may take more tokens than the opening did, and then needs cuts that lie closer.
     'search: while best.is_none() && step > FRAME_BYTES {
         let far_apart =
             all.windows(2).filter(|pair| pair[0].1 / step < pair[1].1 / step).map(|pair| pair[1].0);
-        for cut in Vec::from_iter([0].into_iter().chain(far_apart).rev()) {
-            match prepare(cut).await {
-                Ok(prompt) if prompt.tokens.len() <= room => best = Some(prompt),
+        let latest_first = Vec::from_iter([0].into_iter().chain(far_apart).rev());
+        // The cuts before `fitting` fit, and those from `too_long` on do not. Doubling before
+        // bisecting keeps each try near the context's size.
+        let mut fitting = 0;
+        let mut too_long = latest_first.len();
+        while fitting < too_long {
+            let tried =
+                (2 * fitting).saturating_sub(1).max(fitting).min(fitting.midpoint(too_long));
+            let outcome: Result<Prompt> = prepare(latest_first[tried]).await;
+            match outcome {
+                Ok(prompt) if prompt.tokens.len() <= room => {
+                    best = Some(prompt);
+                    fitting = tried + 1;
+                }
                 Err(error) if error.kind != ErrorKind::ContextLengthExceeded => return Err(error),
-                _ if cut == last => break 'search,
-                _ => break,
+                _ if latest_first[tried] == last => break 'search,
+                _ => too_long = tried,
             }
         }
         step /= 2;
@@ -101,7 +118,7 @@ pub async fn truncate(
         Some(prompt) => prompt,
         None => prepare(last).await?,
     };
-    Ok(Prompt { chat: Some(chat), ..prompt })
+    Ok(Prompt { chat: Some(Arc::unwrap_or_clone(chat)), ..prompt })
 }
 
 /// The weight of two thirds of what the system prompt leaves of the context, going by how the

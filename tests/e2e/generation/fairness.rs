@@ -15,10 +15,8 @@ fn with_tenants(slots: &str, queue: &str) -> (Server, [Client; 2]) {
     let launch = Launch::new(Model::Llama)
         .set("--max-running-requests", slots)
         .set("--max-queued-requests", queue);
-    let file = launch.path("tenants.toml");
-    std::fs::write(&file, "[tenants.a]\nkey = 'key-of-a'\n[tenants.b]\nkey = 'key-of-b'").unwrap();
-    let server = launch.set("--tenant-keys", file).set("--admin-api-key", "admin-key").start();
-    let clients = ["key-of-a", "key-of-b"].map(|key| server.with_key(key));
+    let server = launch.with_tenants().start();
+    let clients = server.tenants();
     (server, clients)
 }
 

@@ -166,3 +166,24 @@ fn conversations_that_together_exceed_the_memory_are_all_served_within_it() {
     let state = state_bytes(&server, "c0");
     assert!(most < 3 * state, "{most} bytes were in use, and one state has {state}");
 }
+
+#[test]
+fn replies_that_outgrow_their_share_of_the_memory_are_stopped_and_leave_no_turn() {
+    let launch = Launch::new(Model::Llama).set("--max-memory-gb", "0.25");
+    let server = launch.set("--context-length", "2048").start();
+    let request = |extra| {
+        let verbose =
+            json!({"prompt": [40], "max_tokens": 1000, "ignore_eos": true, "logprobs": 100});
+        server.post("/v1/completions", with(verbose, extra))
+    };
+    for extra in [json!({"n": 16, "conversation_id": "c"}), json!({"prompt": [[40], [41], [42]]})] {
+        let refusal = request(extra).error(413, "too_large");
+        assert!(refusal.contains("32 MiB") && refusal.contains("`top_logprobs`"), "{refusal}");
+    }
+    assert_eq!(listed(&server, "c"), "");
+
+    // One of these fits at a time, so each gives its memory back.
+    for _ in 0..3 {
+        request(json!({})).ok();
+    }
+}

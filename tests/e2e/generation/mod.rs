@@ -3,7 +3,9 @@
 mod concurrency;
 mod exact;
 mod fairness;
+mod isolation;
 mod memory;
+mod parking;
 mod reuse;
 mod worker;
 

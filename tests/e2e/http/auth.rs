@@ -243,3 +243,43 @@ fn no_key_or_prompt_shows_in_replies_logs_metrics_or_the_worker() {
         assert!(!seen.contains(secret), "{secret} leaked");
     }
 }
+
+#[test]
+fn a_page_whose_name_leads_to_this_machine_gets_nothing_without_a_key() {
+    let launch = Launch::new(Model::Llama).set("--allowed-host", "Proxy.example");
+    let server = launch.set("--admin-api-key", "admin-key").start();
+    let under = |client: &Client, host: &str, path: &str| {
+        let request = client.request(reqwest::Method::GET, path).header("host", host);
+        Reply::of(request.header("origin", format!("http://{host}")))
+    };
+
+    let foreign =
+        ["rebound.example:30000", "localhost.rebound.example", "127.0.0.1.rebound.example"];
+    for host in foreign {
+        for path in ["/v1/models", "/server_info", "/metrics", "/", "/no-such-route"] {
+            let refusal = under(&server, host, path).error(403, "forbidden");
+            assert!(refusal.contains("--allowed-host"), "{refusal}");
+        }
+        for path in ["/live", "/health", "/health_generate"] {
+            under(&server, host, path).ok();
+        }
+        under(&server, host, "/list_conversations").error(401, "unauthorized");
+        under(&server.admin(), host, "/list_conversations").ok();
+    }
+    for host in [
+        "localhost:1",
+        "LOCALHOST.",
+        "app.localhost",
+        "10.0.0.7:80",
+        "[::1]",
+        "[::1]:1",
+        "proxy.example:443",
+    ] {
+        under(&server, host, "/v1/models").ok();
+    }
+
+    let open = Server::start(Model::Llama);
+    under(&open, foreign[0], "/list_conversations").error(403, "forbidden");
+    let with_port = Launch::new(Model::Llama).set("--allowed-host", "proxy.example:443").fails();
+    assert!(with_port.contains("without a scheme or a port"), "{with_port}");
+}

@@ -30,7 +30,7 @@ fn an_oversized_body_is_refused_whether_or_not_it_declares_its_length() {
 
     let declared = exchange(
         &server,
-        "POST /save_snapshot HTTP/1.1\r\nhost: x\r\ncontent-length: 33554433\r\n\r\n",
+        "POST /save_snapshot HTTP/1.1\r\nhost: localhost\r\ncontent-length: 33554433\r\n\r\n",
     );
     assert!(
         declared.starts_with("HTTP/1.1 413") && declared.contains(r#""success":false"#),
@@ -60,8 +60,11 @@ fn large_bodies_share_a_budget_that_small_ones_are_outside_of() {
     let body = vec![b' '; 31 << 20];
     let unfinished = |_| {
         let mut stream = connect(&server);
-        write!(stream, "POST /generate HTTP/1.1\r\nhost: x\r\ncontent-length: 33554432\r\n\r\n")
-            .unwrap();
+        write!(
+            stream,
+            "POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: 33554432\r\n\r\n"
+        )
+        .unwrap();
         // The one that is refused may be cut off.
         stream.write_all(&body).ok();
         stream.set_nonblocking(true).unwrap();

@@ -127,7 +127,8 @@ fn a_remembered_digest_does_not_outlive_an_edit_in_place() {
     // Only a file that has been still for a moment is remembered.
     std::thread::sleep(Duration::from_secs(3));
     let mut server = launch.start();
-    assert_eq!(files_in(&launch.path("model-cache/notes")).len(), 1);
+    // The other note is the measurement of batching.
+    assert_eq!(files_in(&launch.path("model-cache/notes")).len(), 2);
     save(&server);
     server.restart();
     restore(&server).ok();

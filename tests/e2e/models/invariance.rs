@@ -62,7 +62,12 @@ impl Story {
     }
 }
 
-fn every_way_agrees(launch: impl Fn() -> Launch, threads: usize, random: &mut TestRng, what: &str) {
+pub fn every_way_agrees(
+    launch: impl Fn() -> Launch,
+    threads: usize,
+    random: &mut TestRng,
+    what: &str,
+) {
     let launch = || launch().set("--max-running-requests", "3");
     let plain = launch().start();
     assert_eq!(plain.get("/server_info").ok()["batch_variance_cause"], Value::Null, "{what}");

@@ -1,13 +1,14 @@
 //! `--model-path`: conversion, downloads, identity, sampling defaults and bad files.
 
 mod agreement;
+mod architectures;
 mod bad_files;
 mod cache;
 mod download;
 mod invariance;
 mod mock_hub;
 mod perplexity;
-mod quantised;
+pub mod quantised;
 mod sampling;
 mod vectors;
 

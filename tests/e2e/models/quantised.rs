@@ -1,6 +1,6 @@
 //! Quantised files, which the engine's own quantiser makes.
 
-use std::ffi::{CString, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -40,6 +40,27 @@ pub fn quantise(from: &Path, to: &Path, ftype: ffi::llama_ftype) -> ffi::ggml_ty
         let kind = ffi::gguf_get_tensor_type(header, matrix);
         ffi::gguf_free(header);
         kind
+    }
+}
+
+/// Where in a file a matrix starts, and the bytes of each of its rows, which are the vocabulary's.
+#[allow(unsafe_code)]
+pub fn tensor_place(file: &Path, name: &CStr) -> (usize, usize) {
+    let file = CString::new(file.as_os_str().as_bytes()).unwrap();
+    let header_only = ffi::gguf_init_params { no_alloc: true, ctx: std::ptr::null_mut() };
+    // SAFETY: the strings outlive the calls, and the header is used only between its load and its free.
+    unsafe {
+        let header = ffi::gguf_init_from_file(file.as_ptr(), header_only);
+        assert!(!header.is_null());
+        let matrix = ffi::gguf_find_tensor(header, name.as_ptr());
+        let start = ffi::gguf_get_data_offset(header) + ffi::gguf_get_tensor_offset(header, matrix);
+        let rows = ffi::gguf_get_arr_n(
+            header,
+            ffi::gguf_find_key(header, c"tokenizer.ggml.tokens".as_ptr()),
+        );
+        let row_bytes = ffi::gguf_get_tensor_size(header, matrix) / rows;
+        ffi::gguf_free(header);
+        (start, row_bytes)
     }
 }
 

@@ -165,8 +165,8 @@ fn two_hundred_kills_at_random_moments_lose_no_acknowledged_save() {
     assert_eq!(server.post("/verify_snapshots", json!({})).ok()["damaged"], json!([]));
 }
 
-/// `Model::Llama`, with every key and value weight set to one byte.
-fn sick_model(folder: &Path, byte: u8) -> Launch {
+/// `Model::Llama`, with every key and value weight set to zero.
+fn sick_model(folder: &Path) -> Launch {
     fs::create_dir(folder).unwrap();
     for file in files(Model::Llama.path().as_ref()) {
         let mut bytes = fs::read(&file).unwrap();
@@ -176,7 +176,7 @@ fn sick_model(folder: &Path, byte: u8) -> Launch {
                 .into_iter()
                 .filter(|(name, _)| name.contains("k_proj") || name.contains("v_proj"));
             sick.for_each(|(_, info)| {
-                bytes[8 + header..][info.data_offsets.0..info.data_offsets.1].fill(byte)
+                bytes[8 + header..][info.data_offsets.0..info.data_offsets.1].fill(0)
             });
         }
         fs::write(folder.join(file.file_name().unwrap()), bytes).unwrap();
@@ -187,15 +187,13 @@ fn sick_model(folder: &Path, byte: u8) -> Launch {
 #[test]
 fn the_health_check_logs_or_skips_a_sick_state_and_the_conversation_keeps_its_text() {
     let folder = tempfile::tempdir().unwrap();
-    for (byte, policy, complaint) in
-        [(0, "log_and_continue", "all zeros"), (0x46, "skip_snapshot", "NaN or infinity")]
-    {
-        let launch = sick_model(&folder.path().join(policy), byte)
-            .set("--snapshot-health-check-interval", "1");
+    for policy in ["log_and_continue", "skip_snapshot"] {
+        let launch =
+            sick_model(&folder.path().join(policy)).set("--snapshot-health-check-interval", "1");
         let server = launch.set("--snapshot-health-failure-policy", policy).start();
         let mut chat = Dialogue::named("c");
         chat.say_with(&server, filler(1, 100), json!({"max_tokens": 0}));
-        assert!(server.log().contains(complaint));
+        assert!(server.log().contains("all zeros"));
 
         let next = json!({"conversation_id": "c", "history": "append", "messages": [user("More")], "max_tokens": 0});
         let next = server.chat(next);

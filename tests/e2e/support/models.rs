@@ -27,6 +27,8 @@ pub enum Model {
     SlidingWindow,
     /// Any other entry of `make_models.py`.
     Generated(&'static str),
+    /// An entry of `architectures.py`. It has no end of turn to speak of, and a longer context.
+    Architecture(&'static str),
     /// A real model, from the hub.
     SmolLm2,
 }
@@ -48,6 +50,7 @@ impl Model {
             Self::HybridAgent => "hybrid-agent",
             Self::SlidingWindow => "sliding-window.gguf",
             Self::Generated(name) => name,
+            Self::Architecture(name) => return architecture(name).to_str().unwrap().into(),
             Self::SmolLm2 => return "HuggingFaceTB/SmolLM2-135M-Instruct".into(),
         };
         GENERATED.join(name).to_str().unwrap().into()
@@ -55,8 +58,18 @@ impl Model {
 }
 
 static GENERATED: LazyLock<PathBuf> = LazyLock::new(|| {
-    let scripts = ["make_models.py", "tiny_tokenizers.py"];
-    let version = blake3::hash(&scripts.map(|name| fs::read(script_path(name)).unwrap()).concat());
+    made_once(&["make_models.py", "tiny_tokenizers.py"], "", |folder| vec![folder])
+});
+
+fn architecture(name: &str) -> PathBuf {
+    let arguments = |folder: PathBuf| vec![name.into(), folder.join("model.gguf")];
+    made_once(&["architectures.py"], name, arguments).join("model.gguf")
+}
+
+/// The folder that the first of these scripts fills, given the `arguments` for an empty one.
+fn made_once(scripts: &[&str], name: &str, arguments: impl Fn(PathBuf) -> Vec<PathBuf>) -> PathBuf {
+    let sources = scripts.iter().flat_map(|script| fs::read(script_path(script)).unwrap());
+    let version = blake3::hash(&Vec::from_iter(sources.chain(name.bytes())));
     let all = dev_cache().join("models");
     let folder = all.join(&version.to_hex()[..16]);
     fs::create_dir_all(&all).unwrap();
@@ -64,9 +77,9 @@ static GENERATED: LazyLock<PathBuf> = LazyLock::new(|| {
     lock.lock().unwrap();
     if !folder.exists() {
         let partial = tempfile::tempdir_in(&all).unwrap();
-        let output = python(scripts[0]).arg(partial.path()).output().unwrap();
+        let output = python(scripts[0]).args(arguments(partial.path().into())).output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         fs::rename(partial.keep(), &folder).unwrap();
     }
     folder
-});
+}

@@ -57,6 +57,13 @@ impl Launch {
         self
     }
 
+    /// Has the tenants `a` and `b`, and an admin key. `Server::tenants` gives their clients.
+    pub fn with_tenants(self) -> Self {
+        let file = self.path("tenants.toml");
+        fs::write(&file, "[tenants.a]\nkey = 'key-of-a'\n[tenants.b]\nkey = 'key-of-b'").unwrap();
+        self.set("--tenant-keys", file).set("--admin-api-key", "admin-key")
+    }
+
     pub fn open_files(self, limit: u32) -> Self {
         Self { open_files: Some(limit), ..self }
     }
@@ -156,6 +163,14 @@ impl Server {
     /// All that this process and its worker have written so far.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.log.path()).unwrap()).into_owned()
+    }
+
+    pub fn tenants(&self) -> [Client; 2] {
+        ["key-of-a", "key-of-b"].map(|key| self.with_key(key))
+    }
+
+    pub fn admin(&self) -> Client {
+        self.with_key("admin-key")
     }
 
     pub fn pid(&self) -> Pid {

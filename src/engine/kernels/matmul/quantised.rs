@@ -29,16 +29,18 @@ pub fn round<S: Simd, F: Format>(_: S, input: &[f32; GROUP]) -> Rounded {
     // SAFETY: every `Simd` has AVX2, and the sizes of what is read agree.
     let (quants, scale, [low, high]) = unsafe {
         let [a, b, c, d]: [__m256; 4] = read(input);
-        let sign = _mm256_set1_ps(-0.0);
-        let most = _mm256_max_ps(
-            _mm256_max_ps(_mm256_andnot_ps(sign, a), _mm256_andnot_ps(sign, b)),
-            _mm256_max_ps(_mm256_andnot_ps(sign, c), _mm256_andnot_ps(sign, d)),
-        );
-        let most = _mm256_max_ps(most, _mm256_permute2f128_ps::<1>(most, most));
-        let most = _mm256_max_ps(most, _mm256_permute_ps::<0b01_00_11_10>(most));
-        let most = _mm256_max_ps(most, _mm256_permute_ps::<0b10_11_00_01>(most));
+        // Compared as integers, NaN is the greatest magnitude. So it reaches the scale and every
+        // result, where a float's maximum would drop it.
+        let magnitudes: [__m256i; 4] = read(input);
+        let mut most = _mm256_setzero_si256();
+        for bits in magnitudes {
+            most = _mm256_max_epi32(most, _mm256_and_si256(bits, _mm256_set1_epi32(i32::MAX)));
+        }
+        let most = _mm256_max_epi32(most, _mm256_permute2x128_si256::<1>(most, most));
+        let most = _mm256_max_epi32(most, _mm256_shuffle_epi32::<0b01_00_11_10>(most));
+        let most = _mm256_max_epi32(most, _mm256_shuffle_epi32::<0b10_11_00_01>(most));
         // The floor keeps the reciprocal finite.
-        let most = _mm256_cvtss_f32(most).max(1e-20);
+        let most = f32::from_bits((_mm256_cvtsi256_si32(most) as u32).max(1e-20_f32.to_bits()));
         let (factor, mut whole) = (_mm256_set1_ps(127.0 / most), [_mm256_setzero_si256(); 4]);
         for (to, from) in whole.iter_mut().zip([a, b, c, d]) {
             *to = _mm256_cvtps_epi32(_mm256_mul_ps(from, factor));
