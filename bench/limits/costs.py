@@ -1,11 +1,10 @@
 """Up to a limit, cost must grow in proportion and stay bounded."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
-from ..lab import timed
 from ..process import Process, expect
+from .bystander import Bystander
 from .requests import (
     MIB,
     Request,
@@ -19,24 +18,24 @@ from .requests import (
     namespace,
     nested,
     one_token,
+    overlong,
     pattern,
     record,
     shaped,
     tools,
     turns,
+    verbose,
     words,
     zeros,
 )
 from .server import Server
-from .wire import Answer, is_answered, post, receive, send
+from .wire import Answer, post, receive, send
 
 # How much more ten times the input may cost.
 MOST_RATIO = 20
 # What a request at a limit may take, in CPU time and in growth of peak memory.
 MOST_SECONDS = 10.0
 MOST_MIB = 768
-# How much of a grammar's building another reply may wait.
-MOST_SHARE = 0.25
 
 # A prompt is stored by its first use, so later ones cost only what is around it.
 
@@ -47,6 +46,7 @@ COSTS: list[tuple[str, int, Callable[[int], list[Request]]]] = [
     ("One word to tokenise, bytes", 2000, lambda n: [post("/tokenize", {"prompt": "e" * n})]),
     ("Messages to tokenise", 1000, lambda n: [post("/tokenize_chat", {"messages": turns(n)})]),
     ("Messages of a stored chat", 50, lambda n: [chat(messages=turns(n))]),
+    ("Messages to truncate", 2000, lambda n: [overlong(n)]),
     ("Anthropic's messages", 50, lambda n: [message(messages=turns(n))]),
     ("Items to count", 1000, lambda n: [counted(input=turns(n))]),
     ("Items of a new conversation", 1000, lambda n: [conversation(items=turns(n))]),
@@ -77,7 +77,7 @@ def cpu_ms(server: Server, name: str, requests: list[Request]) -> float:
     return (server.cpu_seconds() - before) * 1e3
 
 
-def costs(process: Process, faults: list[str]) -> Iterator[list[str]]:
+def costs(process: Process, bystander: Bystander, faults: list[str]) -> Iterator[list[str]]:
     yield ["Input", "Usual size", "CPU ms", "At ten times", "Ratio"]
     server = Server(process)
     for name, usual, build in COSTS:
@@ -85,6 +85,9 @@ def costs(process: Process, faults: list[str]) -> Iterator[list[str]]:
         # The least of several, in turn: whatever else the machine does can only add.
         rounds = [[cpu_ms(server, name, requests) for requests in sizes] for _ in range(7)]
         small, large = map(min, zip(*rounds, strict=True))
+        # In a round of its own, because its calls take CPU time too.
+        with bystander.watching(server.port, name):
+            cpu_ms(server, name, sizes[1])
         if large > MOST_RATIO * small:
             faults.append(f"{name}: ten times the size costs {large / small:.0f} times as much")
         yield [name, f"{usual:,}", f"{small:.1f}", f"{large:.1f}", f"{large / small:.1f}"]
@@ -102,31 +105,19 @@ EXTREMES: list[tuple[str, Callable[[], Request]]] = [
     ("10,000 `enum` values", lambda: choice(10_000)),
     ("A `pattern` of 2,048 bytes", lambda: pattern(2048)),
     ("500,000 repetitions", lambda: bounded(500_000)),
+    ("128 MiB of replies", lambda: verbose(128)),
     ("1 MiB of template variables", lambda: chat(chat_template_kwargs={"x": [{"a": 0}] * 131_000})),
 ]
 
 
-def extremes(process: Process, faults: list[str]) -> Iterator[list[str]]:
+def extremes(process: Process, bystander: Bystander, faults: list[str]) -> Iterator[list[str]]:
     yield ["At the limit", "CPU ms", "MiB"]
     for name, build in EXTREMES:
         server = Server(process)
-        before = server.peak_mib(reset=True)
-        cost, grown = cpu_ms(server, name, [build()]), server.peak_mib() - before
+        with bystander.watching(server.port, name):
+            before = server.peak_mib(reset=True)
+            cost = cpu_ms(server, name, [build()])
+            grown = server.peak_mib() - before
         if cost > MOST_SECONDS * 1e3 or grown > MOST_MIB:
             faults.append(f"{name}: it took {cost / 1e3:.1f} s of CPU and {grown:.0f} MiB")
         yield [name, f"{cost:.0f}", f"{grown:.0f}"]
-
-
-def beside_a_schema(process: Process, faults: list[str]) -> Iterator[list[str]]:
-    yield ["While a grammar is built", "Its ms", "Other replies", "The slowest, ms"]
-    server, waits = Server(process), []
-    began = time.perf_counter()
-    with send(server.port, shaped(record(1000, False))) as costly:
-        while not is_answered(costly):
-            waits.append(timed(cpu_ms, server, "a probe", [one_token()]))
-        expect("the costly schema's answer", receive(costly), Answer(200, ""))
-    took, slowest = time.perf_counter() - began, max(waits)
-    if slowest > MOST_SHARE * took:
-        faults.append(f"a reply waited {slowest:.2f} s of the {took:.2f} s that a grammar took")
-    figures = f"{took * 1e3:.0f}", f"{len(waits):,}", f"{slowest * 1e3:.0f}"
-    yield ["1,000 optional properties", *figures]

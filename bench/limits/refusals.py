@@ -1,13 +1,12 @@
 """Past a limit, the refusal must be clear, quick and small."""
 
-import os
-import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ..process import Process, expect, wait_until
+from .bystander import Bystander
 from .requests import (
     CHAT,
     MIB,
@@ -18,6 +17,7 @@ from .requests import (
     choice,
     conversation,
     counted,
+    endless,
     ignored,
     message,
     namespace,
@@ -28,6 +28,7 @@ from .requests import (
     shaped,
     tools,
     turns,
+    verbose,
     words,
     zeros,
 )
@@ -59,6 +60,7 @@ class Limit:
     says: str | None = None
     far: int | None = None
     most_mib: int = MOST_MIB
+    flags: tuple[str, ...] = ()
 
 
 def slowest(server: Server, requests: list[Request]) -> Outcome:
@@ -80,26 +82,21 @@ def listing(path: str, **fields: object) -> Attempt:
     return single(lambda size: post(path, fields | {"limit": size}))
 
 
-@contextmanager
-def stopped(pid: int) -> Iterator[None]:
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
 def crowd_queue(server: Server, count: int) -> Outcome:
-    with stopped(server.worker), ExitStack() as held:
+    """Endless replies fill the slots, and as many again as may wait."""
+    with ExitStack() as held:
         for _ in range(ADMITTED):
-            held.enter_context(send(server.port, one_token()))
-        wait_until("a full queue", lambda: server.in_flight() == ADMITTED)
+            held.enter_context(send(server.port, endless()))
+        wait_until("a full queue", lambda: server.in_flight() >= ADMITTED)
+        # The count may have included the bystander's call.
+        time.sleep(0.1)
         return slowest(server, [one_token()] * (count - ADMITTED))
 
 
 def crowd_connections(server: Server, count: int) -> Outcome:
     with ExitStack() as held:
-        for _ in range(4096):
+        # The bystander has one.
+        for _ in range(4095):
             held.enter_context(link := send(server.port, ignored(b"0")))
             expect("the status below the limit on connections", receive(link).status, 200)
         return slowest(server, [one_token()] * (count - 4096))
@@ -198,23 +195,26 @@ LIMITS = [
     Limit(
         "Headers, bytes", 128 << 10, 431, single(lambda n: [head(CHAT, 0, f"x: {n:0{n}}\r\n")]), ""
     ),
+    Limit("Replies, MiB", 32, 413, single(verbose), "32 MiB", flags=("--max-memory-gb", "0.5")),
     Limit("Running and queued", ADMITTED, 429, crowd_queue, "--max-queued-requests"),
     Limit("Connections", 4096, 429, crowd_connections, far=5000),
     Limit("All bodies, MiB", 512, 429, crowd_bodies, far=2048, most_mib=768),
 ]
 
 
-def refusals(process: Process, faults: list[str]) -> Iterator[list[str]]:
+def refusals(process: Process, bystander: Bystander, faults: list[str]) -> Iterator[list[str]]:
     yield ["Limit", "Status", "Just past: ms", "MiB", "Far past", "ms", "MiB"]
     for limit in LIMITS:
         far, cells = limit.far or 10 * limit.limit, []
         says = str(limit.limit) if limit.says is None else limit.says
         for size in limit.limit + 1, far:
             # A new process, whose heap has no freed memory to hide growth in.
-            server = Server(process)
-            before = server.peak_mib(reset=True)
-            outcome = limit.attempt(server, size)
-            grown, what = server.peak_mib() - before, f"{limit.name} at {size}"
+            server = Server(process, *limit.flags)
+            what = f"{limit.name} at {size}"
+            with bystander.watching(server.port, what):
+                before = server.peak_mib(reset=True)
+                outcome = limit.attempt(server, size)
+                grown = server.peak_mib() - before
             unclear = {
                 a for a in outcome.answers if a.status != limit.status or says not in a.message
             }

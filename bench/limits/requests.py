@@ -92,5 +92,27 @@ def blank(size: int) -> Request:
     return [head("/list_conversations", size), *[b" " * MIB] * (size // MIB), b" " * (size % MIB)]
 
 
+def overlong(messages: int) -> Request:
+    """A chat to truncate, whose calls never get their results. Only its last message fits."""
+    call = {"type": "function", "function": {"name": "f", "arguments": "{}"}}
+    history: list[Json] = []
+    for at in range(messages // 2 - 1):
+        history.append({"role": "user", "content": "go on"})
+        history.append({"role": "assistant", "tool_calls": [call | {"id": f"c{at}"}]})
+    history.append({"role": "user", "content": words(MIB)})
+    return chat(messages=history + turns(1), truncation="auto")
+
+
+def verbose(mebibytes: int) -> Request:
+    """Replies that count for this much: 52 tokens with 100 alternatives are a mebibyte."""
+    return chat(n=min(mebibytes, 128), max_tokens=52 * -(-mebibytes // 128), top_logprobs=100)
+
+
+def endless(prompt_tokens: int = 1) -> Request:
+    sampling = {"max_new_tokens": 30_000, "ignore_eos": True}
+    prompt = [400] * prompt_tokens
+    return post("/generate", {"input_ids": prompt, "sampling_params": sampling, "store": False})
+
+
 def one_token() -> Request:
     return post("/generate", {"input_ids": [400], "sampling_params": {"max_new_tokens": 1}})

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..process import wait_until
+from .bystander import Bystander
 from .requests import (
     CHAT,
     MIB,
@@ -40,7 +41,7 @@ def server_end(server: Server, link: socket.socket) -> str | None:
     return None
 
 
-def silences(server: Server, faults: list[str]) -> list[list[str]]:
+def silences(server: Server, bystander: Bystander, faults: list[str]) -> list[list[str]]:
     def wait_out(name: str, request: Request, limit: int, status: int | None) -> list[str]:
         began = time.monotonic()
         with send(server.port, request) as link:
@@ -53,6 +54,9 @@ def silences(server: Server, faults: list[str]) -> list[list[str]]:
             faults.append(f"{name}: ended after {waited:.0f} s with the status {answer}")
         return [name, str(limit), f"{waited:.0f}", str(answer or "none")]
 
-    with ThreadPoolExecutor(len(SILENCES)) as pool:
+    with (
+        bystander.watching(server.port, "Quiet clients"),
+        ThreadPoolExecutor(len(SILENCES)) as pool,
+    ):
         rows = pool.map(lambda silence: wait_out(*silence), SILENCES)
         return [["Quiet client", "Limit, s", "Closed after, s", "Status"], *rows]

@@ -11,6 +11,10 @@ from ..process import PATIENCE_SECONDS, Json
 
 PIECE = 1 << 20
 
+# What is measured comes with the API key, and the bystander is a tenant.
+KEY = "key-of-the-crowd"
+BYSTANDERS_KEY = "key-of-the-bystander"
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -19,9 +23,9 @@ class Answer:
     message: str
 
 
-def head(path: str, length: int, headers: str = "") -> bytes:
-    lines = f"POST {path} HTTP/1.1\r\nhost: bench\r\ncontent-length: {length}\r\n{headers}\r\n"
-    return lines.encode()
+def head(path: str, length: int, headers: str = "", key: str = KEY) -> bytes:
+    usual = f"host: localhost\r\nx-api-key: {key}\r\ncontent-length: {length}\r\n"
+    return f"POST {path} HTTP/1.1\r\n{usual}{headers}\r\n".encode()
 
 
 def post(path: str, body: Json | bytes, headers: str = "") -> list[bytes]:
