@@ -51,13 +51,14 @@ class Model:
         self.tokenizer()
 
     def key(self, name: str, value: Value) -> None:
-        add = {
+        add: dict[type, Callable[..., None]] = {
             bool: self.out.add_bool,
             int: self.out.add_uint32,
             float: self.out.add_float32,
             str: self.out.add_string,
+            list: self.out.add_array,
         }
-        add.get(type(value), self.out.add_array)(name, value)
+        add[type(value)](name, value)
 
     def tokenizer(self) -> None:
         tokens = [*byte_tokens(), "<|im_start|>", "<|im_end|>", "ab"]
@@ -499,6 +500,18 @@ def narrow_heads(path: Path) -> Model:
     return model
 
 
+def narrow_opaque(path: Path) -> Model:
+    """Narrow heads too. It names a window and keeps none, so its state is stored whole."""
+    model = Model(path, "exaone4", 2, {**heads(32, 2, 8), "attention.sliding_window": 64})
+    model.ends()
+    for _, at in model.blocks():
+        model.norms(at, "post_attention_norm", "post_ffw_norm")
+        model.norms(at, "attn_q_norm", "attn_k_norm", width=8)
+        model.attention(at, 32, 2, 8)
+        model.feed_forward(at)
+    return model
+
+
 def wide_output(path: Path) -> Model:
     """States an embedding of four streams and leaves one, as `deepseek4` and `qwen4exp` do."""
     model = lfm2(path)
@@ -524,6 +537,7 @@ ARCHITECTURES: dict[str, Callable[[Path], Model]] = {
     "plamo2": plamo2,
     "minimax-01": minimax01,
     "narrow-heads": narrow_heads,
+    "narrow-opaque": narrow_opaque,
     "wide-output": wide_output,
 }
 

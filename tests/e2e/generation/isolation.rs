@@ -169,6 +169,17 @@ fn the_engines_own_attention_meets_no_other_tenants_nan() {
 }
 
 #[test]
+fn a_state_that_is_stored_whole_leaves_no_nan_in_its_slot_either() {
+    let file = Model::Architecture("narrow-opaque").path();
+    let server = poisonous(file.as_ref()).set("--max-running-requests", "1").start();
+    assert!(server.log().contains("every turn stores all of it"));
+    let [a, b] = server.tenants();
+    let expected = cold_turn(&a, 100);
+    Traffic { length: 250, poison: Some(0), goal: Goal::Ingest, is_stored: false }.send(&b, 1);
+    assert_eq!(cold_turn(&a, 100), expected);
+}
+
+#[test]
 fn a_poisoned_turn_leaves_nothing_behind_and_a_reply_beside_it_goes_on() {
     for model in [Model::Hybrid, OPAQUE] {
         let (_folder, file) = as_gguf(model);
