@@ -93,13 +93,13 @@ def blank(size: int) -> Request:
 
 
 def overlong(messages: int) -> Request:
-    """A chat to truncate, whose calls never get their results. Only its last message fits."""
-    call = {"type": "function", "function": {"name": "f", "arguments": "{}"}}
-    history: list[Json] = []
-    for at in range(messages // 2 - 1):
-        history.append({"role": "user", "content": "go on"})
-        history.append({"role": "assistant", "tool_calls": [call | {"id": f"c{at}"}]})
-    history.append({"role": "user", "content": words(MIB)})
+    """A chat to truncate, whose first call gets its result last. That is the costliest kind."""
+    call = {"id": "late", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    history = [*turns(1), {"role": "assistant", "tool_calls": [call]}]
+    for at in range(messages // 2 - 2):
+        history += [*turns(1), {"role": "tool", "tool_call_id": f"{at:0200}", "content": "ok"}]
+    # Only what follows this result fits, so that the model has little to compute.
+    history.append({"role": "tool", "tool_call_id": "late", "content": words(MIB)})
     return chat(messages=history + turns(1), truncation="auto")
 
 
