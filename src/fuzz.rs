@@ -4,7 +4,7 @@
 //! mutations reach what lies behind those. It panics where a property fails, and tells whether the
 //! parser accepted the input.
 
-use crate::{engine, http, layout, model, prompt, protocol, store};
+use crate::{http, layout, model, prompt, protocol, store};
 
 /// Between parts. No text holds it, and one mutation can copy it.
 const SEPARATOR: &[u8] = b"\xc1|\xc1";
@@ -38,7 +38,7 @@ targets! {
     FRAMES: protocol::fuzz, 4 * MIB;
     TOOL_CALLS: prompt::fuzz::tool_calls, MIB;
     ESCAPES: prompt::fuzz::escapes, MIB;
-    PATTERNS: engine::fuzz, MIB;
+    PATTERNS: prompt::fuzz::patterns, 8 * MIB;
     SAFETENSORS: model::fuzz::safetensors, 4 * MIB;
     GGUF: model::fuzz::gguf, MIB;
     BODIES: http::fuzz::bodies, MIB;

@@ -12,9 +12,8 @@ from .requests import (
     MIB,
     Request,
     blank,
-    bounded,
+    chain,
     chat,
-    choice,
     conversation,
     counted,
     endless,
@@ -23,7 +22,6 @@ from .requests import (
     namespace,
     one_token,
     pattern,
-    record,
     results,
     shaped,
     tools,
@@ -116,6 +114,22 @@ def crowd_bodies(server: Server, mebibytes: int) -> Outcome:
         return Outcome([receive(link) for link in links if is_answered(link)], seconds)
 
 
+def crowd_objects(server: Server, mebibytes: int) -> Outcome:
+    """Bodies of tiny objects, each some 120 MiB once parsed, that all end at the same moment."""
+    start, body = ignored(b"[%b0]" % (b'{"a":0},' * 250_000))
+    with ExitStack() as held:
+        count = mebibytes // 120 + 8
+        links = [held.enter_context(send(server.port, [start, body[:-1]])) for _ in range(count)]
+        began = time.perf_counter()
+        for link in links:
+            link.sendall(body[-1:])
+        wait_until("an answer", lambda: any(map(is_answered, links)))
+        seconds = time.perf_counter() - began
+        refused = [answer for answer in map(receive, links) if answer.status != 200]
+    expect("whether any of the bodies was refused", bool(refused), True)
+    return Outcome(refused, seconds)
+
+
 LIMITS = [
     Limit("Body, bytes", 32 * MIB, 413, single(blank), "32 MiB"),
     Limit("JSON values", 2_000_000, 413, single(lambda n: zeros(n - 1)), far=16_000_000),
@@ -137,16 +151,8 @@ LIMITS = [
         single(lambda n: chat(chat_template_kwargs={"x": words(n - 8)})),
     ),
     Limit("Schema, bytes", 256 << 10, 400, single(lambda n: shaped({"title": words(n - 12)}))),
-    Limit(
-        "Schema, optional properties",
-        1000,
-        400,
-        single(lambda n: shaped(record(n, False))),
-        far=8000,
-    ),
-    Limit("Schema, `enum` values", 10_000, 400, single(choice), far=25_000),
-    Limit("Schema, bytes of a `pattern`", 2048, 400, single(pattern)),
-    Limit("Schema, repetitions", 500_000, 400, single(bounded)),
+    Limit("Schema, bytes of a `pattern`", 8192, 400, single(pattern)),
+    Limit("Schema, levels behind references", 5000, 400, single(chain), far=12_000),
     Limit("Stop strings", 64, 400, single(lambda n: chat(stop=["never"] * n)), far=MIB),
     Limit(
         "`stop_sequences`", 64, 400, single(lambda n: message(stop_sequences=["a"] * n)), far=MIB
@@ -199,6 +205,7 @@ LIMITS = [
     Limit("Running and queued", ADMITTED, 429, crowd_queue, "--max-queued-requests"),
     Limit("Connections", 4096, 429, crowd_connections, far=5000),
     Limit("All bodies, MiB", 512, 429, crowd_bodies, far=2048, most_mib=768),
+    Limit("All bodies of tiny objects, MiB", 512, 429, crowd_objects, most_mib=768),
 ]
 
 

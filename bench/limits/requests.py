@@ -88,6 +88,40 @@ def bounded(repetitions: int) -> Request:
     return shaped({"prefixItems": [{"type": "string", "maxLength": most} for most in lengths]})
 
 
+def followed(schema: Json) -> Request:
+    """A reply that stays under the schema for a while."""
+    shape = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return chat(response_format=shape, max_tokens=200, seed=1)
+
+
+def unions(levels: int) -> Json:
+    """At each level four choices, which differ only after the level below."""
+
+    def level(number: int) -> Json:
+        left = {"$ref": f"#/$defs/{number - 1}"} if number else {"type": "integer"}
+        choices = [{"left": left, "op": {"const": sign}} for sign in "+-*/"]
+        objects = [{"type": "object", "properties": it, "required": list(it)} for it in choices]
+        return {"anyOf": objects}
+
+    definitions = {str(number): level(number) for number in range(levels)}
+    return {"$ref": f"#/$defs/{levels - 1}", "$defs": definitions}
+
+
+def chain(levels: int) -> Request:
+    """The root is one level, and each array that a reference leads to is two."""
+    links: Json = {
+        str(at): {"items": {"$ref": f"#/$defs/{at + 1}"}} for at in range(levels // 2 - 1)
+    }
+    links[str(len(links))] = {"items": {}} if levels % 2 else {}
+    return shaped({"$ref": "#/$defs/0", "$defs": links})
+
+
+def overlapping(patterns: int) -> Json:
+    """A string that may match any of them, so that their automata multiply."""
+    conditions = [{"pattern": f"{chr(ord('a') + at)}.{{20}}$"} for at in range(patterns)]
+    return {"type": "string", "anyOf": conditions, "minLength": 150}
+
+
 def blank(size: int) -> Request:
     return [head("/list_conversations", size), *[b" " * MIB] * (size // MIB), b" " * (size % MIB)]
 

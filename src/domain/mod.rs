@@ -18,10 +18,13 @@ pub use digest::{Digest, KeyId, PieceId, PrefixKey, StateId};
 pub use error::{Error, ErrorKind, Result};
 pub use json::{RESERVED_KEY, parse_json};
 pub use name::{BranchName, ConversationId, RequestId, SessionId, Tenant};
-pub use reply::{ChatTraits, Constraint, Form, Part, Reading, ReasoningTags, ReplyFormat};
-pub use sampling::{FinishReason, Sampling, TokenLogprob};
+pub use reply::{
+    Arguments, CallSyntax, ChatTraits, Constraint, Form, Onset, Part, ReplyFormat, Strings, Tag,
+    Tags,
+};
+pub use sampling::{FinishReason, Pooling, Sampling, TokenLogprob};
 pub use snapshot::{Choice, MAX_METADATA_BYTES, Selector, Snapshot, Tier};
 pub use state::{Checkpoint, Fingerprint, Piece, PieceRef, Span, State, StateBody, Transcript};
 pub use time::{Clock, Timestamp};
 pub use usage::Usage;
-pub use vocabulary::{Token, TokenKind, Vocabulary};
+pub use vocabulary::{Infill, Token, TokenKind, Vocabulary};

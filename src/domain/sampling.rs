@@ -69,3 +69,11 @@ impl FinishReason {
         }
     }
 }
+
+/// Which tokens' hidden states make a text's embedding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Pooling {
+    Last,
+    Mean,
+    First,
+}

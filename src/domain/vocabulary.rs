@@ -6,6 +6,20 @@ use super::{ErrorKind, Result};
 
 pub type Token = u32;
 
+/// The spellings of the tokens that ask a model to fill in the middle of a text.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Infill {
+    pub prefix: String,
+    pub suffix: String,
+    pub middle: String,
+}
+
+impl Infill {
+    pub fn prompt(&self, before: &str, after: &str) -> String {
+        [&self.prefix, before, &self.suffix, after, &self.middle].concat()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TokenKind {
     Text,

@@ -21,6 +21,9 @@ pub const STATE_VERSION: u32 = 4;
 /// The most tokens of one slot in a pass.
 pub const MAX_CHUNK: u32 = 512;
 
+/// The most tokens in a pass that embeds. The engine computes logits for each of them too.
+pub const MAX_EMBEDDED: u32 = 32;
+
 /// The engine sizes a slot in steps of 256 tokens.
 pub fn slot_cells(context_length: u32) -> u32 {
     context_length.next_multiple_of(256)
@@ -70,7 +73,7 @@ impl Context {
         params.n_seq_max = config.slots;
         params.n_batch = MAX_CHUNK + config.slots;
         params.n_ubatch = MAX_CHUNK;
-        params.n_outputs_max = config.slots;
+        params.n_outputs_max = config.slots.max(MAX_EMBEDDED);
         params.n_threads = config.threads as i32;
         params.n_threads_batch = config.threads as i32;
         params.pooling_type = ffi::LLAMA_POOLING_TYPE_NONE;
@@ -120,8 +123,8 @@ impl Context {
         unsafe { ffi::llama_get_memory(self.raw.as_ptr()) }
     }
 
-    /// Runs one pass, and returns the output of each chunk's last token: its logits, or with
-    /// `embed` its hidden state.
+    /// Runs one pass, and returns the logits of each chunk's last token. With `embed` there is one
+    /// chunk, whose output is the hidden state of each of its tokens.
     pub fn evaluate(&mut self, chunks: &[Chunk<'_>], embed: bool) -> anyhow::Result<Vec<&[f32]>> {
         let (mut tokens, mut positions, mut slots, mut wanted) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
@@ -131,7 +134,7 @@ impl Context {
                 tokens.push(token as i32);
                 positions.push(position as i32);
                 slots.push(chunk.slot as i32);
-                wanted.push(0);
+                wanted.push(embed.into());
             }
             let last = tokens.len() - 1;
             wanted[last] = 1;
@@ -161,7 +164,7 @@ impl Context {
             unsafe {
                 let (row, width) = if embed {
                     let width = ffi::llama_model_n_embd_out(self.model.raw.as_ptr());
-                    (ffi::llama_get_embeddings_ith(raw, index), width as usize)
+                    (ffi::llama_get_embeddings(raw), width as usize * tokens.len())
                 } else {
                     (ffi::llama_get_logits_ith(raw, index), self.model.vocabulary_size())
                 };

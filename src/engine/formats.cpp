@@ -13,14 +13,14 @@ static void send(Reply reply, void * to, const json & value) {
 }
 
 // The format depends on the template and the tools, so a chat of one word stands for every chat.
-static common_chat_params apply(const common_chat_templates * templates, const char * tools, bool one_call) {
+static common_chat_params apply(const common_chat_templates * templates, const char * tools) {
     common_chat_templates_inputs inputs;
     inputs.messages.emplace_back();
     inputs.messages[0].role    = "user";
     inputs.messages[0].content = "Hello";
     inputs.tools               = common_chat_tools_parse_oaicompat(json::parse(tools));
-    inputs.parallel_tool_calls = !one_call;
-    inputs.tool_choice         = one_call ? COMMON_CHAT_TOOL_CHOICE_REQUIRED : COMMON_CHAT_TOOL_CHOICE_AUTO;
+    inputs.parallel_tool_calls = true;
+    inputs.tool_choice         = COMMON_CHAT_TOOL_CHOICE_AUTO;
     inputs.reasoning_format    = COMMON_REASONING_FORMAT_DEEPSEEK;
     return common_chat_templates_apply(templates, inputs);
 }
@@ -41,14 +41,14 @@ void snapserve_formats_free(common_chat_templates * templates) {
     common_chat_templates_free(templates);
 }
 
-void snapserve_formats_describe(const common_chat_templates * templates, const char * tools, bool one_call,
-                                Reply reply, void * to) {
+void snapserve_formats_describe(const common_chat_templates * templates, const char * tools, Reply reply, void * to) {
     try {
-        const common_chat_params format = apply(templates, tools, one_call);
-        std::vector<std::string> triggers;
+        const common_chat_params format = apply(templates, tools);
+        std::vector<std::string> openers;
         for (const auto & trigger : format.grammar_triggers) {
-            const bool is_word = trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_WORD;
-            triggers.push_back(is_word ? regex_escape(trigger.value) : trigger.value);
+            if (trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_WORD) {
+                openers.push_back(trigger.value);
+            }
         }
         send(reply, to, json{
             { "generation_prompt", format.generation_prompt },
@@ -57,8 +57,7 @@ void snapserve_formats_describe(const common_chat_templates * templates, const c
             { "markers",           format.preserved_tokens },
             { "kind",              (int) format.format },
             { "parser",            format.parser },
-            { "grammar",           format.grammar },
-            { "triggers",          triggers },
+            { "openers",           openers },
         });
     } catch (...) {
     }

@@ -9,16 +9,14 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::log;
-use super::pattern::code;
-use super::stand_ins::StandIns;
-use crate::domain::{Error, ErrorKind, Message, ReplyFormat, Result};
+use super::rules::Rules;
+use super::stand_ins::{ANY_KEYS, StandIns};
+use super::syntax::{call_syntax, probe_tool};
+use crate::domain::{CallSyntax, Error, ErrorKind, Message, ReplyFormat, Result};
 
 /// The parser recurses through nested values, and any opening bracket may be one more level.
 const STACK: usize = 1 << 20;
 const STACK_PER_BRACKET: usize = 16 << 10;
-
-const PROBE_NAME: &str = "snapserve_probe_tool";
 
 type Reply = unsafe extern "C" fn(to: *mut c_void, text: *const u8, length: usize);
 
@@ -32,7 +30,6 @@ unsafe extern "C" {
     fn snapserve_formats_describe(
         formats: *const c_void,
         tools: *const c_char,
-        one_call: bool,
         reply: Reply,
         to: *mut c_void,
     );
@@ -63,8 +60,7 @@ struct Description {
     markers: Vec<String>,
     kind: c_int,
     parser: String,
-    grammar: String,
-    triggers: Vec<String>,
+    openers: Vec<String>,
 }
 
 impl Formats {
@@ -80,59 +76,44 @@ impl Formats {
     }
 
     pub fn reply_format(&self) -> Option<ReplyFormat> {
-        let function = json!({"name": PROBE_NAME, "description": "A probe."});
-        let tools = [json!({"type": "function", "function": function})];
-        let found = self.describe(&tools, false).ok()?;
+        let found = self.describe(&[probe_tool()]).ok()?;
+        let rules = Rules::read(&found.parser)?;
         let open = found.reasoning_open.trim();
         let close = found.reasoning_close.first().map_or("", |tag| tag.trim());
         let before_reasoning =
             found.generation_prompt.split_once(open).filter(|_| !open.is_empty());
+        let exits = rules.reasoning_ends().filter(|end| !end.is_empty() && !end.contains(close));
+        let mut reasoning_exits = Vec::from_iter(exits.map(str::to_owned));
+        reasoning_exits.dedup();
         Some(ReplyFormat {
             opening: before_reasoning.map_or(&*found.generation_prompt, |it| it.0).to_owned(),
             reasoning_open: open.to_owned(),
             reasoning_close: close.to_owned(),
             markers: found.markers,
-            has_calls: found.parser.contains(PROBE_NAME),
+            reasoning_exits,
+            has_calls: found.parser.contains(CallSyntax::NAME),
+            syntax: call_syntax(&rules, found.openers),
         })
     }
 
-    /// The grammar of calls to `tools`, a JSON list, and the regular expressions that tell where
-    /// they begin. The grammar is empty for a format that has none.
-    pub(super) fn calls(&self, tools: &str, one_call: bool) -> Result<(String, Vec<String>)> {
-        let stand_ins = StandIns::new(tools);
-        let restore = |rules: &str| stand_ins.restore(rules, |it| it.chars().map(code).collect());
-        let Description { grammar, triggers, .. } = self.describe(&stand_ins.tools, false)?;
-        let is_root = |rule: &&str| rule.starts_with("root ::=");
-        let Some(root) = grammar.lines().find(is_root).filter(|_| one_call) else {
-            return Ok((restore(&grammar), triggers));
-        };
-        // The engine's grammar for one call has the same rules, under a root that is the whole turn.
-        let whole = self.describe(&stand_ins.tools, true)?.grammar;
-        let rules = whole.lines().filter(|rule| !is_root(rule)).chain([root]);
-        Ok((restore(&Vec::from_iter(rules).join("\n")), triggers))
-    }
-
-    fn describe(&self, tools: &[Value], one_call: bool) -> Result<Description> {
+    fn describe(&self, tools: &[Value]) -> Result<Description> {
         let tools = CString::new(json!(tools).to_string()).map_err(|_| unfit_tools())?;
-        let (found, warned) = log::hushed(|| {
-            // SAFETY: the formats are live, and the string is terminated and outlives the call.
-            receive(|reply, to| unsafe {
-                snapserve_formats_describe(self.0.as_ptr(), tools.as_ptr(), one_call, reply, to)
-            })
-        })?;
-        // A warning means that the grammar leaves part of a schema out.
-        found.filter(|_| !warned).ok_or_else(unfit_tools)
+        // SAFETY: the formats are live, and the string is terminated and outlives the call.
+        let found = receive(|reply, to| unsafe {
+            snapserve_formats_describe(self.0.as_ptr(), tools.as_ptr(), reply, to)
+        });
+        found.ok_or_else(unfit_tools)
     }
 
+    /// `tools` is a JSON list.
     pub fn parser(&self, tools: &str) -> Result<Parser> {
-        let mut stand_ins = StandIns::new(tools);
-        stand_ins.read_either_way();
-        let Description { kind, parser, .. } = self.describe(&stand_ins.tools, false)?;
-        let in_json = |name: &str| {
-            let quoted = json!(name).to_string();
-            quoted[1..quoted.len() - 1].to_owned()
-        };
-        let rules = CString::new(stand_ins.restore(&parser, in_json)).map_err(|_| unfit_tools())?;
+        let stand_ins = StandIns::new(tools);
+        let Description { kind, parser, .. } = self.describe(&stand_ins.tools)?;
+        let mut rules = Rules::read(&parser).ok_or_else(unfit_tools)?;
+        rules.let_calls_stream();
+        rules.let_space_end_calls();
+        rules.accept_any_key(&ANY_KEYS);
+        let rules = CString::new(stand_ins.restore(&rules.save())).map_err(|_| unfit_tools())?;
         // SAFETY: the string is terminated and outlives the call.
         let raw = unsafe { snapserve_parser_new(kind, rules.as_ptr()) };
         NonNull::new(raw).map(Parser).ok_or_else(unfit_tools)
@@ -147,10 +128,7 @@ impl Drop for Formats {
 }
 
 fn unfit_tools() -> Error {
-    ErrorKind::InvalidRequest.because(
-        "`tools` cannot be put in this model's format; check each schema's types, that each \
-         $ref is local, and that no pattern looks ahead or behind",
-    )
+    ErrorKind::InvalidRequest.because("the model's chat template cannot put `tools` in its format")
 }
 
 /// Reads replies that may call certain tools.
@@ -162,8 +140,9 @@ unsafe impl Send for Parser {}
 unsafe impl Sync for Parser {}
 
 impl Parser {
-    /// What is certain of a reply that starts with `text`, if any reply of the format does.
-    pub fn parse(&self, text: &str) -> Option<Message> {
+    /// What is certain of a reply that starts with `text`, if any reply of the format does. A text
+    /// that may need more than the caller's `stack` is parsed on a thread of its own.
+    pub fn parse(&self, text: &str, stack: usize) -> Option<Message> {
         let brackets = text.bytes().filter(|byte| b"[{<".contains(byte)).count();
         let parse = || {
             // SAFETY: the parser is live, and the text has that length.
@@ -171,7 +150,11 @@ impl Parser {
                 snapserve_parser_parse(self.0.as_ptr(), text.as_ptr(), text.len(), reply, to)
             })
         };
-        let builder = thread::Builder::new().stack_size(STACK + brackets * STACK_PER_BRACKET);
+        let needed = STACK + brackets * STACK_PER_BRACKET;
+        if needed <= stack {
+            return parse();
+        }
+        let builder = thread::Builder::new().stack_size(needed);
         thread::scope(|scope| builder.spawn_scoped(scope, parse).ok()?.join().ok()?)
     }
 }
@@ -203,7 +186,7 @@ fn values_nested_deeper_than_any_usual_stack_are_parsed() {
     let arguments = format!(r#"{{"a": {}"#, "[".repeat(20_000));
 
     let message =
-        parser.parse(&format!(r#"<run>{{"name": "f", "arguments": {arguments}"#)).unwrap();
+        parser.parse(&format!(r#"<run>{{"name": "f", "arguments": {arguments}"#), STACK).unwrap();
 
     assert!(message.tool_calls[0].arguments == arguments);
 }

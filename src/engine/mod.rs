@@ -6,23 +6,21 @@ mod cache;
 mod context;
 mod cpu;
 mod formats;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 mod grammar;
 mod graph;
 #[cfg_attr(not(target_arch = "x86_64"), path = "kernels/absent.rs")]
 mod kernels;
 mod log;
 mod model;
-mod pattern;
 mod pieces;
+mod rules;
 mod sampler;
-mod stage;
 mod stand_ins;
+mod syntax;
 
-pub use context::{Chunk, Context, MAX_CHUNK, Part, STATE_VERSION, slot_cells};
+pub use context::{Chunk, Context, MAX_CHUNK, MAX_EMBEDDED, Part, STATE_VERSION, slot_cells};
 pub use cpu::{cpu_features, unused_cpu_features};
 pub use formats::{Formats, Parser};
-pub use grammar::Grammar;
+pub use grammar::{Grammar, Grammars, Mask};
 pub use model::Model;
-pub use sampler::{Mask, Sampler, logprob};
+pub use sampler::{Sampler, logprob};

@@ -13,7 +13,7 @@ use super::kernels::Kernels;
 use super::pieces::{Special, tokenize_in_pieces};
 use super::{cpu, log};
 use crate::config::EngineConfig;
-use crate::domain::{Token, TokenKind, Vocabulary};
+use crate::domain::{Infill, Token, TokenKind, Vocabulary};
 
 pub struct Model {
     pub(super) raw: NonNull<ffi::llama_model>,
@@ -124,6 +124,20 @@ impl Model {
         })
     }
 
+    /// Absent unless it has all three tokens.
+    pub fn infill(&self) -> Option<Infill> {
+        let text = |find: unsafe extern "C" fn(*const ffi::llama_vocab) -> i32| {
+            // SAFETY: the vocabulary is live.
+            let token = unsafe { find(self.vocab) };
+            Some(self.special(Some(token).filter(|&token| token >= 0)?)?.text)
+        };
+        Some(Infill {
+            prefix: text(ffi::llama_vocab_fim_pre)?,
+            suffix: text(ffi::llama_vocab_fim_suf)?,
+            middle: text(ffi::llama_vocab_fim_mid)?,
+        })
+    }
+
     pub fn adds_bos(&self) -> bool {
         // SAFETY: the vocabulary is live.
         unsafe { ffi::llama_vocab_get_add_bos(self.vocab) }
@@ -209,7 +223,7 @@ impl Model {
 
 impl Drop for Model {
     fn drop(&mut self) {
-        // SAFETY: every context and sampler holds an `Arc` of its model, so none is left.
+        // SAFETY: every context holds an `Arc` of its model, so none is left.
         unsafe { ffi::llama_model_free(self.raw.as_ptr()) }
     }
 }

@@ -1,26 +1,22 @@
 //! Chooses tokens from logits, for one request.
 
+use std::ptr::NonNull;
+
 use llama_cpp_sys_2 as ffi;
 
-use super::stage::Stage;
-use super::{Grammar, Model};
 use crate::domain::{Sampling, Token, TokenLogprob};
 
 pub struct Sampler {
-    chain: Stage,
+    chain: NonNull<ffi::llama_sampler>,
     candidates: Vec<ffi::llama_token_data>,
 }
 
-/// The tokens that may be chosen.
-pub enum Mask<'a> {
-    None,
-    Grammar(&'a Grammar),
-    Only(&'a dyn Fn(Token) -> bool),
-}
+// SAFETY: the chain is memory that only its owner reaches, and is bound to no thread.
+unsafe impl Send for Sampler {}
 
 impl Sampler {
-    pub fn new(model: &Model, sampling: Sampling, seed: u64, max_tokens: u32) -> Self {
-        let size = model.vocabulary_size() as i32;
+    pub fn new(vocabulary_size: usize, sampling: Sampling, seed: u64, max_tokens: u32) -> Self {
+        let size = vocabulary_size as i32;
         // The engine reads the largest seed as "choose one".
         let seed = ((seed ^ seed >> 32) as u32).min(u32::MAX - 1);
         // SAFETY: the chain takes over each new stage.
@@ -44,17 +40,17 @@ impl Sampler {
                 add(ffi::llama_sampler_init_min_p(sampling.min_p, 1));
                 add(ffi::llama_sampler_init_dist(seed));
             }
-            Stage::own(chain).expect("the engine aborts when it cannot allocate")
+            NonNull::new(chain).expect("the engine aborts when it cannot allocate")
         };
         Self { chain, candidates: Vec::new() }
     }
 
-    /// Nothing, if the mask leaves no token. The choice counts only once it is accepted.
+    /// Nothing, if no token is allowed. The choice counts only once it is accepted.
     pub fn choose(
         &mut self,
         logits: &[f32],
         bias: &[(Token, f32)],
-        mask: Mask<'_>,
+        allows: Option<&dyn Fn(Token) -> bool>,
     ) -> Option<Token> {
         self.candidates.clear();
         let all = (0..).zip(logits).map(|(id, &logit)| ffi::llama_token_data { id, logit, p: 0.0 });
@@ -62,19 +58,30 @@ impl Sampler {
         for &(token, bias) in bias {
             self.candidates.get_mut(token as usize).into_iter().for_each(|it| it.logit += bias);
         }
-        match mask {
-            Mask::None => {}
-            Mask::Grammar(grammar) => {
-                grammar.stage().apply(&mut self.candidates);
-                self.candidates.retain(|candidate| candidate.logit > f32::NEG_INFINITY);
-            }
-            Mask::Only(allows) => self.candidates.retain(|it| allows(it.id as Token)),
+        if let Some(allows) = allows {
+            self.candidates.retain(|candidate| allows(candidate.id as Token));
         }
-        self.chain.apply(&mut self.candidates).map(|token| token as Token)
+        if self.candidates.is_empty() {
+            return None;
+        }
+        let data = self.candidates.as_mut_ptr();
+        let size = self.candidates.len();
+        let mut array = ffi::llama_token_data_array { data, size, selected: -1, sorted: false };
+        // SAFETY: the chain is live, and its stages reorder and shorten the array in place.
+        unsafe { ffi::llama_sampler_apply(self.chain.as_ptr(), &mut array) };
+        self.candidates.get(usize::try_from(array.selected).ok()?).map(|chosen| chosen.id as Token)
     }
 
-    pub fn accept(&mut self, token: Token) -> bool {
-        self.chain.accept(token as i32)
+    pub fn accept(&mut self, token: Token) {
+        // SAFETY: the chain is live, and none of its stages throws.
+        unsafe { ffi::llama_sampler_accept(self.chain.as_ptr(), token as i32) }
+    }
+}
+
+impl Drop for Sampler {
+    fn drop(&mut self) {
+        // SAFETY: this is the chain's only owner.
+        unsafe { ffi::llama_sampler_free(self.chain.as_ptr()) }
     }
 }
 

@@ -1,12 +1,11 @@
-//! Gives the engine's chat formats other names for tools and parameters, and puts the real ones
-//! back in what they make. Pure.
+//! The tools as the engine's chat formats are given them, and the real names back in what they
+//! make. Pure.
 //!
-//! The engine names a rule after each, in ASCII letters and digits alone, and a later rule replaces
-//! an earlier one of the same name. So two Chinese names are one rule, and a tool named `call` makes
-//! the rule for calls recurse for ever.
+//! The engine names a rule after each tool and parameter, in ASCII letters and digits alone, and a
+//! later rule replaces an earlier one of the same name. So two Chinese names are one rule, and a tool
+//! named `call` makes the rule for calls recurse for ever.
 
-use std::collections::HashSet;
-use std::mem;
+use std::cmp::Reverse;
 
 use serde_json::{Map, Value, json};
 
@@ -14,6 +13,9 @@ use crate::domain::parse_json;
 
 /// A rule's name has a dash for each underscore, so this is found only where a reply spells it.
 const MARK: &str = "Snapserve_";
+
+/// Two more parameters of each tool, as text and as another value. They stand for any key.
+pub const ANY_KEYS: [&str; 2] = ["snapserve_any_text", "snapserve_any_data"];
 
 pub struct StandIns {
     pub tools: Vec<Value>,
@@ -23,68 +25,49 @@ pub struct StandIns {
 impl StandIns {
     /// `tools` is a JSON list.
     pub fn new(tools: &str) -> Self {
-        let (mut tools, mut names) = (parse_json::<Vec<Value>>(tools).unwrap_or_default(), vec![]);
-        for function in tools.iter_mut().map(|tool| &mut tool["function"]) {
+        let given = parse_json::<Vec<Value>>(tools).unwrap_or_default();
+        let mut functions = Vec::from_iter(given.iter().map(|tool| &tool["function"]));
+        // The first name that fits counts, so none may come before a longer one that starts with it.
+        functions.sort_by_key(|function| Reverse(function["name"].as_str().map(str::len)));
+        let mut this = Self { tools: Vec::new(), names: Vec::new() };
+        for function in functions {
             let name = function["name"].as_str().unwrap_or_default();
-            function["name"] = stand_in(&mut names, name).into();
-            let Some(properties) = properties(function) else { continue };
-            // Some grammars spell a parameter's name letter by letter, so few are replaced.
-            let (mut rules, mut replaced) = (HashSet::new(), Map::new());
-            for (mut name, schema) in mem::take(properties) {
-                if !rules.insert(name.replace(|c: char| !c.is_ascii_alphanumeric(), "")) {
-                    let other = stand_in(&mut names, &name);
-                    replaced.insert(mem::replace(&mut name, other.clone()), other.into());
-                }
-                properties.insert(name, schema);
-            }
-            let required = function["parameters"].get_mut("required").and_then(Value::as_array_mut);
-            for name in required.into_iter().flatten() {
-                *name = name.as_str().and_then(|it| replaced.get(it)).unwrap_or(name).clone();
-            }
+            let listed = function["parameters"]["properties"].as_object().into_iter().flatten();
+            let mut properties =
+                Map::from_iter(listed.map(|(key, schema)| (this.stand_in(key), schema.clone())));
+            let [any_text, any_data] = ANY_KEYS.map(str::to_owned);
+            properties.extend([
+                (any_text, json!({"type": "string"})),
+                (any_data, json!({"type": "integer"})),
+            ]);
+            this.offer(name, properties);
+            // Some parsers demand an argument of a tool that has parameters.
+            this.offer(name, Map::new());
         }
-        Self { tools, names }
+        this
     }
 
-    /// A parser reads a parameter either as text or as JSON. One that may be both is listed twice,
-    /// and the first reading that fits counts.
-    pub fn read_either_way(&mut self) {
-        for properties in self.tools.iter_mut().flat_map(|it| properties(&mut it["function"])) {
-            for (name, schema) in mem::take(properties) {
-                let (text, any) = (json!({"type": "string"}), json!({"type": "integer"}));
-                let (first, second) = match &schema["type"] {
-                    Value::Null => (schema, Some(text)),
-                    Value::Array(types) if types.contains(&text["type"]) => (text, Some(any)),
-                    Value::Array(types) => (json!({"type": types.first()}), None),
-                    _ => (schema, None),
-                };
-                let real = restore(&self.names, &name, str::to_owned);
-                properties.insert(name, first);
-                properties.extend(second.map(|it| (stand_in(&mut self.names, &real), it)));
-            }
-        }
+    fn offer(&mut self, name: &str, properties: Map<String, Value>) {
+        let parameters = json!({"type": "object", "properties": properties});
+        let function =
+            json!({"name": self.stand_in(name), "description": "", "parameters": parameters});
+        self.tools.push(json!({"type": "function", "function": function}));
     }
 
-    /// `text` with the real names, each as `spell` writes it.
-    pub fn restore(&self, text: &str, spell: impl Fn(&str) -> String) -> String {
-        restore(&self.names, text, spell)
+    fn stand_in(&mut self, name: &str) -> String {
+        self.names.push(name.to_owned());
+        format!("{MARK}{}_", self.names.len() - 1)
     }
-}
 
-fn properties(function: &mut Value) -> Option<&mut Map<String, Value>> {
-    function.pointer_mut("/parameters/properties")?.as_object_mut()
-}
-
-fn stand_in(names: &mut Vec<String>, name: &str) -> String {
-    names.push(name.to_owned());
-    format!("{MARK}{}_", names.len() - 1)
-}
-
-fn restore(names: &[String], text: &str, spell: impl Fn(&str) -> String) -> String {
-    let restored = |piece: &str| {
-        let (index, rest) = piece.split_once('_')?;
-        Some(spell(names.get(index.parse::<usize>().ok()?)?) + rest)
-    };
-    let mut pieces = text.split(MARK);
-    let first = pieces.next().unwrap_or_default().to_owned();
-    pieces.fold(first, |all, it| all + &restored(it).unwrap_or_else(|| format!("{MARK}{it}")))
+    /// `json` with the real names in its strings.
+    pub fn restore(&self, json: &str) -> String {
+        let restored = |piece: &str| {
+            let (index, rest) = piece.split_once('_')?;
+            let quoted = json!(self.names.get(index.parse::<usize>().ok()?)?).to_string();
+            Some(format!("{}{rest}", &quoted[1..quoted.len() - 1]))
+        };
+        let mut pieces = json.split(MARK);
+        let first = pieces.next().unwrap_or_default().to_owned();
+        pieces.fold(first, |all, it| all + &restored(it).unwrap_or_else(|| format!("{MARK}{it}")))
+    }
 }

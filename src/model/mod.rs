@@ -15,6 +15,7 @@ mod generation;
 mod gguf;
 mod hub;
 mod note;
+mod pooling;
 mod progress;
 mod source;
 
@@ -29,7 +30,7 @@ use self::gguf::Gguf;
 pub use self::note::Note;
 use self::source::Source;
 use crate::config::{ModelConfig, SamplingDefaults};
-use crate::domain::{Digest, Token};
+use crate::domain::{self, Digest, Pooling, Token};
 
 /// What a tokenizer puts around a text that is no chat.
 #[derive(Clone, Debug)]
@@ -52,6 +53,8 @@ pub struct ModelFile {
     pub generation: GenerationConfig,
     /// Absent where the GGUF file says it.
     pub added_tokens: Option<AddedTokens>,
+    /// An error for a model whose embeddings cannot be made here.
+    pub pooling: domain::Result<Pooling>,
     /// Each part, as it was when it was hashed.
     parts: Vec<(PathBuf, Stat)>,
 }
@@ -87,6 +90,10 @@ fn prepare_blocking(config: &ModelConfig) -> Result<ModelFile> {
     };
     let added_tokens =
         converted.as_ref().map(|_| convert::added_tokens(&local)).transpose()?.flatten();
+    let pooling = match converted {
+        Some(_) => pooling::of_folder(&local),
+        None => pooling::of_gguf(&model),
+    };
     let (model_type, architectures) = match converted {
         Some(converted) => (converted.model_type, converted.architectures),
         None => (model.architecture.clone(), vec![model.architecture.clone()]),
@@ -105,6 +112,7 @@ fn prepare_blocking(config: &ModelConfig) -> Result<ModelFile> {
         architectures,
         generation,
         added_tokens,
+        pooling,
         parts,
     })
 }

@@ -1,12 +1,16 @@
-//! Turns `response_format`, `tool_choice` and strict tools into the form that an answer must take.
+//! Turns `response_format`, `tool_choice`, `parallel_tool_calls` and strict tools into a grammar.
 
 use serde_json::{Value, json};
 
+use super::dialect::Syntax;
+use super::grammar::{Callee, Calls, Lark, literal, one_of};
+use super::probe::Tools;
+use super::reply::{Opening, ReasoningTags};
 use super::replying::{Turn, forced_call_id};
-use super::schema_size;
+use super::schema::Schema;
 use super::template::Template;
-use super::tools::Tool;
-use crate::domain::{Constraint, ErrorKind, Form, Part, Result};
+use super::tools::{Tool, about};
+use crate::domain::{Arguments, CallSyntax, Constraint, ErrorKind, Onset, Result};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum OutputFormat {
@@ -25,116 +29,175 @@ pub enum ToolChoice {
     Named(String),
 }
 
+impl ToolChoice {
+    pub fn demands_call(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_))
+    }
+}
+
 impl Template {
     /// `None` leaves the reply free.
-    pub fn constraint(&self, turn: Turn<'_>, format: &OutputFormat) -> Result<Option<Constraint>> {
-        let tools = callable(Tool::read_all(&turn.chat.tools)?, turn.choice)?;
-        let id = || forced_call_id(turn.rendered);
-        let answer = match (turn.choice, answer_schema(format)?) {
-            (ToolChoice::Required | ToolChoice::Named(_), _) => None,
-            (_, None) if tools.iter().any(|it| it.is_strict) => {
-                // The model may never call the tool, so a schema that is too large refuses nothing.
-                return Ok(self.strict_calls(&tools, &id()).ok());
-            }
-            (_, None) => return Ok(None),
-            (_, schema) => schema,
-        };
+    pub(super) fn constraint(&self, turn: Turn<'_>, tools: &[Tool]) -> Result<Option<Constraint>> {
+        let tools = callable(tools, turn.choice)?;
+        if turn.choice.demands_call() || *turn.format != OutputFormat::Text {
+            return self.whole_reply(turn, &tools).map(Some);
+        }
+        let limits_calls = turn.one_call && !tools.is_empty();
+        if limits_calls || tools.iter().any(|tool| tool.strict == Some(true)) {
+            return self.calls_if_any(turn, &tools).map(Some);
+        }
+        Ok(None)
+    }
+
+    /// The reply must be the JSON answer or one call.
+    fn whole_reply(&self, turn: Turn<'_>, tools: &[&Tool]) -> Result<Constraint> {
         if turn.begun.is_some_and(|begun| !begun.content.is_empty()) {
             return Err(ErrorKind::InvalidRequest.because(
                 "a reply that has begun cannot be held to a JSON format or a forced call; \
                  leave out the last message, or the constraint",
             ));
         }
-        schema_size::check(answer.iter().chain(tools.iter().map(|tool| &tool.parameters)))?;
-        let lead = Part::Text(self.answer_lead.clone());
-        let mut forms = Vec::from_iter(answer.map(|it| vec![lead, Part::Json(it.to_string())]));
-        match self.tools.dialect() {
-            Some(dialect) => {
-                let id = id();
-                forms.extend(tools.iter().map(|tool| dialect.call(tool, &id)))
-            }
-            None if tools.is_empty() => {}
-            None => {
-                forms.push(vec![Part::Calls { tools: outlined(&tools, |_| true), one_call: true }])
-            }
+        let mut lark = Lark::default();
+        let mut choices = Vec::new();
+        if !turn.choice.demands_call()
+            && let Some(schema) = turn.format.schema()?
+        {
+            choices.push(format!(
+                "{} {}",
+                literal(&self.answer_lead),
+                lark.json(&schema, schema.root())?
+            ));
         }
-        let (form, after_reasoning) = (vec![Part::OneOf(forms)], self.after_reasoning());
-        Ok(Some(Constraint { form, after_reasoning, triggers: None }))
+        if !tools.is_empty() {
+            let syntax = match self.tools.dialect() {
+                Some(dialect) => dialect.exact_call(&forced_call_id(turn.rendered)),
+                None => self.free_calls(turn).ok_or_else(unconstrainable)?,
+            };
+            let callees = callees(tools, &syntax, turn.choice.demands_call())?;
+            choices.push(lark.calls(Calls {
+                syntax: &syntax,
+                callees: &callees,
+                allows_several: false,
+            })?);
+        }
+        let reasoning = self.reasoning_tags(turn).as_ref().map(reasoning).unwrap_or_default();
+        let grammar = lark.finish(&format!("{reasoning} {}", one_of(&choices)));
+        Ok(Constraint { grammar, onset: Onset::Start })
     }
 
-    /// Whitespace may be left out, since the token that ended the reasoning may have had it.
-    fn after_reasoning(&self) -> Form {
-        let padding = self.reasoning.as_ref().map_or("", |it| &it.padding.after_close);
-        let form = vec![Part::Text(padding.to_owned())];
-        if padding.trim().is_empty() { vec![Part::OneOf(vec![form, Vec::new()])] } else { form }
-    }
-
-    /// Leaves the answer free until it begins a call.
-    fn strict_calls(&self, tools: &[Tool], id: &str) -> Result<Constraint> {
-        let dialect = self.tools.dialect();
-        let loose = tools.iter().filter(|it| !it.is_strict && dialect.is_none());
-        let outlines = Vec::from_iter(loose.map(Tool::outline));
-        let strict = tools.iter().filter(|it| it.is_strict).map(|it| &it.parameters);
-        schema_size::check(strict.chain(&outlines))?;
-        let (form, triggers) = match dialect {
-            Some(dialect) => dialect.calls(tools, id),
-            None => (
-                vec![Part::Calls { tools: outlined(tools, |it| it.is_strict), one_call: false }],
-                Vec::new(),
-            ),
+    /// The reply is free until it begins a call.
+    fn calls_if_any(&self, turn: Turn<'_>, tools: &[&Tool]) -> Result<Constraint> {
+        let syntax = self.free_calls(turn).ok_or_else(unconstrainable)?;
+        let callees = callees(tools, &syntax, false)?;
+        let mut lark = Lark::default();
+        let calls = lark.calls(Calls {
+            syntax: &syntax,
+            callees: &callees,
+            allows_several: !turn.one_call,
+        })?;
+        let openers = openers(&syntax, tools.iter().copied());
+        let onset = match self.tools.dialect() {
+            Some(dialect) if dialect.syntax == Syntax::Llama => Onset::Opening(openers),
+            _ => Onset::Anywhere(openers),
         };
-        Ok(Constraint { form, after_reasoning: Vec::new(), triggers: Some(triggers) })
+        Ok(Constraint { grammar: lark.finish(&calls), onset })
+    }
+
+    pub(super) fn free_calls(&self, turn: Turn<'_>) -> Option<CallSyntax> {
+        match &self.tools {
+            Tools::Foreign(format) => format.syntax.clone(),
+            own => own.dialect().map(|dialect| dialect.free_calls(&forced_call_id(turn.rendered))),
+        }
     }
 }
 
-/// The tools as a JSON list for the engine, each with its whole schema or only an outline.
-pub(super) fn outlined(tools: &[Tool], is_whole: impl Fn(&Tool) -> bool) -> String {
-    let definition = |tool: &Tool| {
-        let parameters = if is_whole(tool) { tool.parameters.clone() } else { tool.outline() };
-        let function = json!({"name": tool.name, "description": "", "parameters": parameters});
-        json!({"type": "function", "function": function})
+/// The texts with which a call to one of these tools begins.
+pub(super) fn openers<'a>(
+    syntax: &CallSyntax,
+    tools: impl Iterator<Item = &'a Tool> + Clone,
+) -> Vec<String> {
+    let filled = |opener: &String| match opener.contains(CallSyntax::NAME) {
+        true => tools.clone().map(|tool| opener.replace(CallSyntax::NAME, &tool.name)).collect(),
+        false => vec![opener.clone()],
     };
-    Value::from_iter(tools.iter().map(definition)).to_string()
+    syntax.openers.iter().flat_map(filled).collect()
+}
+
+/// What a grammar sees of reasoning: its tags, and nothing between them.
+fn reasoning(tags: &ReasoningTags) -> String {
+    let padding = &tags.padding;
+    let optional = if padding.after_close.trim().is_empty() { "?" } else { "" };
+    let end = format!("{} {}{optional}", literal(&padding.close), literal(&padding.after_close));
+    match tags.opening {
+        Opening::Possible => {
+            format!("({}? {} {end})?", literal(&padding.before_open), literal(&padding.open))
+        }
+        Opening::InPrompt { .. } => end,
+        Opening::Unasked => String::new(),
+    }
+}
+
+/// A demanded call fits its schema unless the tool says otherwise, and any other only if it says so.
+fn callees(tools: &[&Tool], syntax: &CallSyntax, is_demanded: bool) -> Result<Vec<Callee>> {
+    let callee = |tool: &&Tool| {
+        let loose = || match syntax.arguments {
+            Arguments::Tagged(_) => Schema::new(&tool.names_only()),
+            Arguments::Json | Arguments::Gemma => Schema::new(&json!({"type": "object"})),
+        };
+        let schema = match (tool.strict, is_demanded) {
+            (Some(true), _) | (None, true) => {
+                tool.schema().map_err(|error| about(&tool.name, error))
+            }
+            (Some(false), true) => tool.schema().or_else(|_| loose()),
+            (_, false) => loose(),
+        };
+        Ok(Callee { name: tool.name.clone(), schema: schema? })
+    };
+    tools.iter().map(callee).collect()
+}
+
+fn unconstrainable() -> crate::domain::Error {
+    ErrorKind::InvalidRequest.because(
+        "calls in this model's format cannot be constrained; send `tool_choice: \"auto\"`, without \
+         `strict` tools, a JSON format or `parallel_tool_calls: false`",
+    )
 }
 
 impl OutputFormat {
     /// For a prompt that is no chat.
     pub fn constraint(&self) -> Result<Option<Constraint>> {
-        let schema = answer_schema(self)?;
-        schema_size::check(&schema)?;
-        let form = schema.map(|schema| vec![Part::Json(schema.to_string())]);
-        Ok(form.map(|form| Constraint { form, ..Constraint::default() }))
+        let Some(schema) = self.schema()? else { return Ok(None) };
+        let mut lark = Lark::default();
+        let value = lark.json(&schema, schema.root())?;
+        Ok(Some(Constraint { grammar: lark.finish(&value), onset: Onset::Start }))
+    }
+
+    fn schema(&self) -> Result<Option<Schema>> {
+        match self {
+            Self::Text => Ok(None),
+            Self::JsonObject => Schema::new(&json!({"type": "object"})).map(Some),
+            Self::JsonSchema(schema) if schema.is_object() => Schema::new(schema).map(Some),
+            Self::JsonSchema(_) => Err(ErrorKind::InvalidRequest
+                .because("the `schema` of `response_format` must be a JSON Schema object")),
+        }
     }
 }
 
-fn answer_schema(format: &OutputFormat) -> Result<Option<Value>> {
-    match format {
-        OutputFormat::Text => Ok(None),
-        OutputFormat::JsonObject => Ok(Some(json!({"type": "object"}))),
-        OutputFormat::JsonSchema(schema) if schema.is_object() => Ok(Some(schema.clone())),
-        OutputFormat::JsonSchema(_) => Err(ErrorKind::InvalidRequest
-            .because("the `schema` of `response_format` must be a JSON Schema object")),
-    }
-}
-
-fn callable(mut tools: Vec<Tool>, choice: &ToolChoice) -> Result<Vec<Tool>> {
+fn callable<'a>(tools: &'a [Tool], choice: &ToolChoice) -> Result<Vec<&'a Tool>> {
     match choice {
-        ToolChoice::Required | ToolChoice::Named(_) if tools.is_empty() => {
-            return Err(ErrorKind::InvalidRequest.because(
-                "`tool_choice` demands a call, but `tools` is empty; send the tools, or choose \"auto\"",
-            ));
-        }
-        ToolChoice::Auto | ToolChoice::Required => {}
-        ToolChoice::None => tools.clear(),
-        ToolChoice::Named(name) => {
-            let names: Vec<&str> = tools.iter().map(|tool| tool.name.as_str()).collect();
-            if !names.contains(&name.as_str()) {
-                return Err(ErrorKind::InvalidRequest.because(format!(
+        _ if choice.demands_call() && tools.is_empty() => Err(ErrorKind::InvalidRequest.because(
+            "`tool_choice` demands a call, but `tools` is empty; send the tools, or choose \"auto\"",
+        )),
+        ToolChoice::Auto | ToolChoice::Required => Ok(tools.iter().collect()),
+        ToolChoice::None => Ok(Vec::new()),
+        ToolChoice::Named(name) => match tools.iter().find(|tool| tool.name == *name) {
+            Some(tool) => Ok(vec![tool]),
+            None => {
+                let names = Vec::from_iter(tools.iter().map(|tool| &tool.name));
+                Err(ErrorKind::InvalidRequest.because(format!(
                     "`tool_choice` names {name:?}, which is not in `tools`; choose one of {names:?}"
-                )));
+                )))
             }
-            tools.retain(|tool| tool.name == *name);
-        }
+        },
     }
-    Ok(tools)
 }

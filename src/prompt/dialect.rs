@@ -1,6 +1,8 @@
 //! The spellings of tool calls and reasoning that the server reads itself. Other formats are left
 //! to the engine's parsers.
 
+use serde::{Deserialize, Serialize};
+
 pub const THINK: &str = "<think>";
 pub const END_THINK: &str = "</think>";
 pub const CALL_ID: &str = "[CALL_ID]";
@@ -12,10 +14,10 @@ pub const END_PYTHON_CALLS: &str = "<|tool_call_end|>";
 pub const REPLY_MARKERS: &[&str] = &[
     THINK,
     END_THINK,
-    Syntax::HERMES.open,
-    Syntax::HERMES.close,
-    Syntax::GRANITE.open,
-    Syntax::MISTRAL_LIST.open,
+    Syntax::Hermes.open(),
+    Syntax::Hermes.close(),
+    Syntax::Granite.open(),
+    Syntax::MistralList.open(),
     CALL_ID,
     ARGS,
 ];
@@ -33,26 +35,47 @@ pub enum Body {
     Xml,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Syntax {
-    /// Empty where a call has no marker, and so must be the whole reply.
-    pub open: &'static str,
-    pub body: Body,
-    pub close: &'static str,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Syntax {
+    Hermes,
+    QwenXml,
+    Granite,
+    MistralList,
+    MistralNamed,
+    Llama,
 }
 
 impl Syntax {
-    pub const HERMES: Self =
-        Self { open: "<tool_call>", body: Body::Object, close: "</tool_call>" };
-    pub const QWEN_XML: Self = Self { body: Body::Xml, ..Self::HERMES };
-    pub const GRANITE: Self = Self { open: "<|tool_call|>", body: Body::List, close: "]" };
-    pub const MISTRAL_LIST: Self = Self { open: "[TOOL_CALLS]", body: Body::List, close: "]" };
-    pub const MISTRAL_NAMED: Self = Self { body: Body::Named, close: "", ..Self::MISTRAL_LIST };
-    pub const LLAMA: Self = Self { open: "", body: Body::Object, close: "" };
+    /// Empty where a call has no marker, and so must be the whole reply.
+    pub const fn open(self) -> &'static str {
+        match self {
+            Self::Hermes | Self::QwenXml => "<tool_call>",
+            Self::Granite => "<|tool_call|>",
+            Self::MistralList | Self::MistralNamed => "[TOOL_CALLS]",
+            Self::Llama => "",
+        }
+    }
+
+    pub fn body(self) -> Body {
+        match self {
+            Self::Hermes | Self::Llama => Body::Object,
+            Self::Granite | Self::MistralList => Body::List,
+            Self::MistralNamed => Body::Named,
+            Self::QwenXml => Body::Xml,
+        }
+    }
+
+    pub const fn close(self) -> &'static str {
+        match self {
+            Self::Hermes | Self::QwenXml => "</tool_call>",
+            Self::Granite | Self::MistralList => "]",
+            Self::MistralNamed | Self::Llama => "",
+        }
+    }
 
     /// Mistral's templates print call ids, and refuse any that is not nine letters and digits.
     pub fn has_short_ids(self) -> bool {
-        self.open == Self::MISTRAL_LIST.open
+        matches!(self, Self::MistralList | Self::MistralNamed)
     }
 }
 
@@ -68,14 +91,15 @@ pub struct Dialect {
 }
 
 impl Dialect {
-    pub const NAME: &str = "snapserve_probe_tool";
+    pub const NAME: &str = crate::domain::CallSyntax::NAME;
     pub const ID: &str = "Pr0beCa11";
 
     /// The spelling for a template that prints no calls itself.
     pub fn folded(syntax: Syntax) -> Self {
-        let Syntax { open, close, .. } = syntax;
+        let open = syntax.open();
+        let close = syntax.close();
         let head = format!(r#"{{"name": "{}", "arguments": "#, Self::NAME);
-        let (gap, prefix, suffix) = match syntax.body {
+        let (gap, prefix, suffix) = match syntax.body() {
             Body::List => ("", format!("{open}[{head}"), format!("}}{close}")),
             _ => ("\n", format!("{open}\n{head}"), format!("}}\n{close}")),
         };
@@ -90,7 +114,7 @@ impl Dialect {
 }
 
 /// The tags around reasoning, and what a template puts around them, which the parser takes off.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Padding {
     pub before_open: String,
     pub open: String,

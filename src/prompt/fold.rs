@@ -37,7 +37,7 @@ pub fn fold(mut chat: Chat, tools: &Tools, reasoning: Option<&Reasoning>) -> Res
 
 /// The last resort for a chat that a template refuses: users and replies in turn, with only text.
 pub fn flatten(chat: &mut Chat) {
-    fold_calls(chat, &Dialect::folded(Syntax::HERMES));
+    fold_calls(chat, &Dialect::folded(Syntax::Hermes));
     fold_results(chat);
     for message in &mut chat.messages {
         *message = Message::new(message.role, mem::take(&mut message.content));
@@ -63,7 +63,7 @@ fn shorten_ids(chat: &mut Chat) {
 fn fold_calls(chat: &mut Chat, dialect: &Dialect) {
     for message in chat.messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
         let calls = mem::take(&mut message.tool_calls).into_iter();
-        let text = if dialect.syntax.body == Body::List {
+        let text = if dialect.syntax.body() == Body::List {
             let objects = calls.map(|call| {
                 format!(
                     r#"{{"name": {}, "arguments": {}}}"#,
@@ -71,7 +71,7 @@ fn fold_calls(chat: &mut Chat, dialect: &Dialect) {
                     call.arguments
                 )
             });
-            format!("{}[{}]", dialect.syntax.open, objects.collect::<Vec<_>>().join(", "))
+            format!("{}[{}]", dialect.syntax.open(), objects.collect::<Vec<_>>().join(", "))
         } else {
             let blocks = calls.map(|call| {
                 let (prefix, suffix) = dialect.frame(&call.name, &call.id);

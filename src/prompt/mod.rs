@@ -10,6 +10,7 @@ mod fold;
 mod forms;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod grammar;
 mod jinja;
 mod landmarks;
 mod list;
@@ -17,7 +18,7 @@ mod probe;
 mod repair;
 mod reply;
 mod replying;
-mod schema_size;
+mod schema;
 mod template;
 #[cfg(test)]
 mod tests;
@@ -33,7 +34,7 @@ mod trials;
 pub use constraint::{OutputFormat, ToolChoice};
 pub use escape::Escaper;
 pub use landmarks::Landmarks;
-pub use reply::{Fragment, ReplyParser};
+pub use reply::{Fragment, Reading, ReplyParser, Spelling, Stop};
 pub use replying::Turn;
 pub use template::{Markers, Template};
 pub use tojson::dumps;

@@ -32,7 +32,7 @@ impl Tools {
             let system = vec![Message::new(Role::System, ANSWER), user()];
             let has_system = after(jinja, false, system, ANSWER).is_some();
             Self::Ignored(
-                Dialect::folded(Syntax::HERMES),
+                Dialect::folded(Syntax::Hermes),
                 if has_system { Role::System } else { Role::User },
             )
         };
@@ -45,9 +45,9 @@ impl Tools {
         let drops_calls = turn.as_ref().is_some_and(|turn| !turn.contains(VALUE));
         let own = match turn {
             Some(turn) if turn.contains(VALUE) => native_dialect(jinja, &turn).map(Self::Native),
-            Some(_) => [Syntax::HERMES, Syntax::GRANITE]
+            Some(_) => [Syntax::Hermes, Syntax::Granite]
                 .into_iter()
-                .find(|syntax| listing.contains(syntax.open))
+                .find(|syntax| listing.contains(syntax.open()))
                 .map(|syntax| Self::Described(Dialect::folded(syntax))),
             None => None,
         };
@@ -184,15 +184,15 @@ impl CallSample {
 fn native_dialect(jinja: &Jinja, turn: &str) -> Option<Dialect> {
     let name = turn.find(Dialect::NAME)?;
     let (syntax, start) = recognise(&turn[..name], &turn[name + Dialect::NAME.len()..])?;
-    let (prefix, suffix) = if syntax.body == Body::Xml {
+    let (prefix, suffix) = if syntax.body() == Body::Xml {
         let end = turn.find("</function>")?;
-        (&turn[start..turn.find("<parameter=")?], through(&turn[end..], syntax.close)?.to_owned())
+        (&turn[start..turn.find("<parameter=")?], through(&turn[end..], syntax.close())?.to_owned())
     } else {
         let (before, rest) = turn[start..].split_once(&arguments())?;
-        let last = if syntax == Syntax::LLAMA { "}" } else { syntax.close };
+        let last = if syntax == Syntax::Llama { "}" } else { syntax.close() };
         (before, through(rest, last)?.to_owned())
     };
-    let gap = calling(jinja, ANSWER).and_then(|turn| space_between(&turn, ANSWER, syntax.open));
+    let gap = calling(jinja, ANSWER).and_then(|turn| space_between(&turn, ANSWER, syntax.open()));
     Some(Dialect { syntax, gap: gap.unwrap_or_default(), prefix: prefix.to_owned(), suffix })
 }
 
@@ -200,27 +200,27 @@ fn native_dialect(jinja: &Jinja, turn: &str) -> Option<Dialect> {
 fn recognise(before: &str, after: &str) -> Option<(Syntax, usize)> {
     let squeezed: String = before.split_whitespace().collect();
     let ends_with = |syntax: &Syntax| {
-        let head = match syntax.body {
+        let head = match syntax.body() {
             Body::Object => r#"{"name":""#,
             Body::List => r#"[{"name":""#,
             Body::Named if after.starts_with(ARGS) || after.starts_with(CALL_ID) => "",
             Body::Named => return false,
             Body::Xml => "<function=",
         };
-        squeezed.ends_with(&format!("{}{head}", syntax.open))
+        squeezed.ends_with(&format!("{}{head}", syntax.open()))
     };
     let marked = [
-        Syntax::HERMES,
-        Syntax::QWEN_XML,
-        Syntax::GRANITE,
-        Syntax::MISTRAL_LIST,
-        Syntax::MISTRAL_NAMED,
+        Syntax::Hermes,
+        Syntax::QwenXml,
+        Syntax::Granite,
+        Syntax::MistralList,
+        Syntax::MistralNamed,
     ];
     if let Some(syntax) = marked.into_iter().find(ends_with) {
-        return Some((syntax, before.rfind(syntax.open)?));
+        return Some((syntax, before.rfind(syntax.open())?));
     }
-    let bare = ends_with(&Syntax::LLAMA) && after.starts_with(r#"", "parameters""#);
-    Some((Syntax::LLAMA, before.rfind('{')?)).filter(|_| bare)
+    let bare = ends_with(&Syntax::Llama) && after.starts_with(r#"", "parameters""#);
+    Some((Syntax::Llama, before.rfind('{')?)).filter(|_| bare)
 }
 
 /// An assistant's turn that makes one call, and the result that follows it.

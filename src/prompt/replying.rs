@@ -1,15 +1,20 @@
-//! Decides how one reply is read: where its reasoning is, and by which parser.
+//! Decides how one reply is read and what it is held to.
 
-use super::constraint::{ToolChoice, outlined};
+use serde_json::{Value, json};
+
+use super::constraint::{OutputFormat, ToolChoice, openers};
 use super::dialect::{THINK, short_id};
-use super::probe::{ANSWER, THOUGHT, Tools};
-use super::reply::{CallIds, CallReader, ReasoningReader, ReplyParser, Unpadder};
+use super::probe::{ANSWER, Tools};
+use super::reply::{CallIds, Exit, ForeignFormat, Opening, Reading, ReasoningTags, Spelling};
 use super::template::Template;
 use super::tools::Tool;
-use crate::domain::{Chat, ErrorKind, Message, Reading, ReasoningTags, ReplyFormat, Result};
+use crate::domain::{Arguments, Chat, Constraint, ErrorKind, Message, ReplyFormat, Result};
 
 /// The engine's parser has a rule for each parameter of each tool.
 const MAX_PARAMETERS: usize = 10_000;
+
+/// More text than this after the opening of a reply belongs to an earlier turn.
+const LONGEST_LEAD: usize = 48;
 
 /// A reply that is about to be generated.
 #[derive(Clone, Copy)]
@@ -20,6 +25,8 @@ pub struct Turn<'a> {
     /// The part of the reply that is in the prompt.
     pub begun: Option<&'a Message>,
     pub choice: &'a ToolChoice,
+    pub one_call: bool,
+    pub format: &'a OutputFormat,
 }
 
 /// Where in a reply the prompt ends.
@@ -45,25 +52,84 @@ impl<'a> Turn<'a> {
             _ => Start::Beginning,
         }
     }
-
-    /// Malformed tools never get here: rendering refused them.
-    fn callable(&self) -> Vec<Tool> {
-        let tools = Tool::read_all(&self.chat.tools).ok();
-        tools.filter(|_| *self.choice != ToolChoice::None).unwrap_or_default()
-    }
 }
 
 impl Template {
+    pub fn expect(
+        &self,
+        turn: Turn<'_>,
+        call_id_seed: [u8; 16],
+    ) -> Result<(Reading, Option<Constraint>)> {
+        let tools = Tool::read_all(&turn.chat.tools)?;
+        let constraint = self.constraint(turn, &tools)?;
+        let syntax = self.free_calls(turn).filter(|_| !tools.is_empty());
+        let openers = syntax.map(|syntax| openers(&syntax, tools.iter())).unwrap_or_default();
+        let forbids_calls = *turn.choice == ToolChoice::None;
+        let mut reasoning = self.reasoning_tags(turn);
+        if let Some(reasoning) = &mut reasoning {
+            let markers = if forbids_calls { &[][..] } else { &openers };
+            reasoning.exits = self.exits(markers, constraint.is_some());
+        }
+        let spelling = match (self.engine_format(!tools.is_empty()), self.tools.dialect()) {
+            (Some(format), _) => Spelling::Foreign(self.foreign(turn, format, &tools)?),
+            (None, Some(dialect)) if !tools.is_empty() && !forbids_calls => {
+                Spelling::Own { syntax: dialect.syntax, gap: dialect.gap.clone() }
+            }
+            (None, _) => Spelling::Plain,
+        };
+        let ids = match self.tools.dialect() {
+            Some(dialect) if dialect.syntax.has_short_ids() => {
+                let spelt = constraint.is_some().then(|| forced_call_id(turn.rendered));
+                CallIds::short(call_id_seed, turn.chat, spelt)
+            }
+            _ => CallIds::long(call_id_seed, self.call.has_id.then_some(turn.chat)),
+        };
+        let reading = Reading {
+            reasoning,
+            spelling,
+            tools: tools.iter().map(Tool::signature).collect(),
+            forbidden: if forbids_calls { openers } else { Vec::new() },
+            ids,
+        };
+        Ok((reading, constraint))
+    }
+
     /// Absent if the reply cannot start with reasoning.
-    pub fn reasoning_tags(&self, turn: Turn<'_>) -> Option<ReasoningTags> {
+    pub(super) fn reasoning_tags(&self, turn: Turn<'_>) -> Option<ReasoningTags> {
         let padding = &self.reasoning.as_ref()?.padding;
-        let open = match turn.start(&padding.open, &padding.close) {
-            Start::Beginning => Some(format!("{}{}", padding.before_open, padding.open)),
-            Start::Opened(_) | Start::InReasoning => None,
+        let opening = match turn.start(&padding.open, &padding.close) {
+            Start::Beginning => Opening::Possible,
+            Start::Opened(space) => {
+                let rest = padding.after_open.strip_prefix(space).unwrap_or_default();
+                Opening::InPrompt { padding_left: rest.to_owned() }
+            }
+            Start::InReasoning => Opening::InPrompt { padding_left: String::new() },
+            Start::Closed if self.engine_format(!turn.chat.tools.is_empty()).is_none() => {
+                Opening::Unasked
+            }
             Start::Closed | Start::InContent => return None,
         };
-        let before_answer = format!("{}{}", padding.after_close, self.answer_lead);
-        Some(ReasoningTags { open, close: padding.close.clone(), before_answer })
+        Some(ReasoningTags {
+            padding: padding.clone(),
+            opening,
+            answer_lead: self.answer_lead.clone(),
+            exits: Vec::new(),
+        })
+    }
+
+    /// What ends reasoning that the model does not close. A call may be only a draft, unless a
+    /// grammar keeps the model from going back to its reasoning.
+    fn exits(&self, openers: &[String], is_constrained: bool) -> Vec<Exit> {
+        let (known, markers) = match &self.tools {
+            Tools::Foreign(format) => (&format.reasoning_exits[..], openers),
+            _ => (&[][..], &openers[..openers.len().min(1)]),
+        };
+        let is_markup = |text: &&String| text.starts_with(['<', '[']) && !known.contains(text);
+        let calls = markers
+            .iter()
+            .filter(is_markup)
+            .map(|text| Exit { text: text.clone(), is_final: is_constrained });
+        known.iter().map(|text| Exit { text: text.clone(), is_final: true }).chain(calls).collect()
     }
 
     /// The engine parses a reply that may have more than `<think>` tags in a format of its own.
@@ -73,10 +139,12 @@ impl Template {
         (has_tools || !is_plain).then_some(format)
     }
 
-    /// Present if the worker is to parse the reply.
-    pub fn reading(&self, turn: Turn<'_>) -> Result<Option<Reading>> {
-        let tools = turn.callable();
-        let Some(format) = self.engine_format(!tools.is_empty()) else { return Ok(None) };
+    fn foreign(
+        &self,
+        turn: Turn<'_>,
+        format: &ReplyFormat,
+        tools: &[Tool],
+    ) -> Result<ForeignFormat> {
         let count: usize = tools.iter().map(|tool| tool.properties().count()).sum();
         if count > MAX_PARAMETERS {
             return Err(ErrorKind::InvalidRequest.because(format!(
@@ -85,46 +153,35 @@ impl Template {
         }
         let ReplyFormat { opening, reasoning_open: open, reasoning_close: close, .. } = format;
         let start = match turn.start(open, close) {
-            Start::Beginning => String::new(),
+            // With reasoning switched off, a prompt may go on to open the answer.
+            Start::Beginning => {
+                let after = turn.rendered.rsplit_once(opening).map(|(_, after)| after);
+                after.filter(|after| after.len() <= LONGEST_LEAD).unwrap_or_default().to_owned()
+            }
             Start::Opened(space) => format!("{open}{space}"),
-            Start::InReasoning => format!("{open}{THOUGHT}"),
+            Start::InReasoning => open.clone(),
             Start::Closed => format!("{open}{close}"),
             Start::InContent if self.answer_lead.is_empty() => format!("{open}{close}{ANSWER}"),
             Start::InContent => format!("{}{ANSWER}", self.answer_lead),
         };
         // The parser refuses a call that does not fit its schema, so it gets little of each.
-        let tools = outlined(&tools, |_| false);
-        Ok(Some(Reading { start: format!("{opening}{start}"), tools }))
-    }
-
-    pub fn reply_parser(&self, turn: Turn<'_>, call_id_seed: [u8; 16]) -> ReplyParser {
-        let tools = turn.callable();
-        let padding = self.reasoning.as_ref().map(|it| &it.padding);
-        let start = padding.map(|padding| (padding, turn.start(&padding.open, &padding.close)));
-        if self.engine_format(!tools.is_empty()).is_some() {
-            let mut unpadder = Unpadder::new(padding, &self.call.gap);
-            if matches!(start, Some((_, Start::InReasoning))) {
-                unpadder.resume();
-            }
-            let chat = self.call.has_id.then_some(turn.chat);
-            return ReplyParser::of_parsed(unpadder, CallIds::long(call_id_seed, chat));
-        }
-        let reasoning = start.and_then(|(padding, start)| match start {
-            // A template that closes the block itself leaves the model free to open another.
-            Start::Beginning | Start::Closed => Some(ReasoningReader::new(padding, None)),
-            Start::Opened(space) => Some(ReasoningReader::new(padding, Some(space))),
-            Start::InReasoning => Some(ReasoningReader::new(padding, Some(&padding.after_open))),
-            Start::InContent => None,
-        });
-        let dialect = self.tools.dialect().filter(|_| !tools.is_empty());
-        let ids = if dialect.is_some_and(|dialect| dialect.syntax.has_short_ids()) {
-            let is_forced = matches!(turn.choice, ToolChoice::Required | ToolChoice::Named(_));
-            let is_spelt = is_forced || tools.iter().any(|tool| tool.is_strict);
-            CallIds::short(call_id_seed, turn.chat, is_spelt.then(|| forced_call_id(turn.rendered)))
-        } else {
-            CallIds::long(call_id_seed, None)
+        let definition = |tool: &Tool| {
+            let function =
+                json!({"name": tool.name, "description": "", "parameters": tool.outline()});
+            json!({"type": "function", "function": function})
         };
-        ReplyParser::new(reasoning, dialect.map(|dialect| CallReader::new(dialect, tools)), ids)
+        let strings = format.syntax.as_ref().and_then(|syntax| match &syntax.arguments {
+            Arguments::Tagged(tags) => Some(tags.strings),
+            Arguments::Json | Arguments::Gemma => None,
+        });
+        Ok(ForeignFormat {
+            start: format!("{opening}{start}"),
+            tools: Value::from_iter(tools.iter().map(definition)).to_string(),
+            reasoning_close: close.clone(),
+            markers: format.markers.clone(),
+            gap: self.call.gap.clone(),
+            strings,
+        })
     }
 }
 

@@ -4,7 +4,9 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use crate::domain::{ErrorKind, Result};
+use super::reply::{Parameter, Signature};
+use super::schema::{Schema, Types, Typing, properties};
+use crate::domain::{Error, ErrorKind, Result};
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -12,8 +14,8 @@ pub struct Tool {
     pub name: String,
     /// The JSON Schema of the arguments, which are always an object.
     pub parameters: Value,
-    /// Its calls must fit the schema even where the model is free to answer.
-    pub is_strict: bool,
+    /// Whether its calls must fit the schema even where the model is free to answer.
+    pub strict: Option<bool>,
 }
 
 impl Tool {
@@ -55,46 +57,68 @@ impl Tool {
                 "needs `function.parameters` of type \"object\"; wrap the value in a property",
             );
         }
-        Ok(Self { name: name.to_owned(), parameters, is_strict: function["strict"] == true })
+        Ok(Self { name: name.to_owned(), parameters, strict: function["strict"].as_bool() })
     }
 
     pub fn properties(&self) -> impl Iterator<Item = (&String, &Value)> {
-        self.parameters["properties"].as_object().into_iter().flatten()
+        properties(self.object())
     }
 
-    /// The JSON types that a part of the schema allows. Empty if it does not plainly say.
-    pub fn types_of(&self, schema: &Value) -> Vec<&'static str> {
-        const TYPES: [&str; 7] =
-            ["string", "integer", "number", "boolean", "array", "object", "null"];
-        let target =
-            |schema: &Value| self.parameters.pointer(schema["$ref"].as_str()?.strip_prefix('#')?);
-        let listed = schema["anyOf"].as_array().or(schema["oneOf"].as_array());
-        let mut types = Vec::new();
-        for choice in listed.map_or(std::slice::from_ref(schema), Vec::as_slice) {
-            let kind = &target(choice).unwrap_or(choice)["type"];
-            let kinds = kind.as_array().map_or(std::slice::from_ref(kind), Vec::as_slice);
-            let known = Vec::from_iter(
-                TYPES
-                    .into_iter()
-                    .filter(|it| kinds.iter().take(TYPES.len()).any(|kind| kind == it)),
-            );
-            if known.is_empty() {
-                return known;
-            }
-            types.extend(known);
+    /// Pydantic and Zod write a recursive model as a reference to its definition.
+    fn object(&self) -> &Value {
+        let reference = self.parameters["$ref"].as_str().and_then(|it| it.strip_prefix('#'));
+        let target = reference.and_then(|pointer| self.parameters.pointer(pointer));
+        target.filter(|_| self.parameters.get("properties").is_none()).unwrap_or(&self.parameters)
+    }
+
+    pub fn schema(&self) -> Result<Schema> {
+        let mut parameters = self.parameters.clone();
+        // Beside a reference, a `type` that repeats its target's would hide the target's members.
+        if let Some(keywords) = parameters.as_object_mut()
+            && !std::ptr::eq(self.object(), &self.parameters)
+            && self.object()["type"] == "object"
+        {
+            keywords.shift_remove("type");
         }
-        TYPES.into_iter().filter(|it| types.contains(it)).collect()
+        Schema::new(&parameters)
     }
 
-    /// The schema with only the names and types of the parameters.
+    pub fn signature(&self) -> Signature {
+        let mut typing = Typing::new(&self.parameters);
+        let parameter = |(name, schema): (&String, _)| {
+            (name.clone(), Parameter::new(typing.of(schema), schema))
+        };
+        Signature {
+            name: self.name.clone(),
+            parameters: self.properties().map(parameter).collect(),
+        }
+    }
+
+    /// A schema in which a parameter is text if it can be, and else has one of its types.
     pub fn outline(&self) -> Value {
-        let property = |(name, schema): (&String, _)| match &self.types_of(schema)[..] {
-            [] => (name.clone(), json!({})),
-            [only] => (name.clone(), json!({"type": only})),
-            types => (name.clone(), json!({"type": types})),
+        let mut typing = Typing::new(&self.parameters);
+        let property = |(name, schema): (&String, _)| {
+            let types =
+                Some(typing.of(schema)).filter(|&types| types != Types::NONE).unwrap_or(Types::ALL);
+            // Some templates fail on an array that has no `items`.
+            (name.clone(), json!({"type": types.names()[0], "items": {}}))
         };
         json!({"type": "object", "properties": Value::from_iter(self.properties().map(property))})
     }
+
+    /// A schema that lists the parameters, and allows anything.
+    pub fn names_only(&self) -> Value {
+        let properties =
+            Value::from_iter(self.properties().map(|(name, _)| (name.clone(), json!({}))));
+        json!({"type": "object", "properties": properties, "additionalProperties": true})
+    }
+}
+
+/// Says of a schema's refusal whose it is.
+pub fn about(tool: &str, error: Error) -> Error {
+    error
+        .kind
+        .because(format!("tool {tool:?}: {error}; change the schema, or send `strict: false`"))
 }
 
 pub fn is_name_character(c: char) -> bool {

@@ -11,7 +11,7 @@ use tokio_util::io::StreamReader;
 
 use crate::config::{CacheType, EngineConfig};
 use crate::domain::{
-    ChatTraits, Constraint, ErrorKind, FinishReason, Part, TokenKind, TokenLogprob, Vocabulary,
+    ChatTraits, Constraint, ErrorKind, FinishReason, Onset, TokenKind, TokenLogprob, Vocabulary,
 };
 use crate::layout::fuzz::layouts;
 use crate::layout::{Element, Rows};
@@ -59,6 +59,7 @@ fn ready() -> Ready {
         vocabulary,
         chat_template: Some("{{ messages }}".into()),
         chat_traits: ChatTraits { format: Some(Default::default()), ..ChatTraits::default() },
+        infill: None,
         cpu_features: vec!["AVX2".into()],
         batching: Batching::default(),
         rope_factors: None,
@@ -67,12 +68,12 @@ fn ready() -> Ready {
 
 fn commands() -> impl Iterator<Item = Command> {
     let start = Start { slot: 1, at: 2, from: Origin::Whole(300) };
-    let form = vec![Part::OneOf(vec![vec![Part::Text("<".into()), Part::Json("{}".into())]])];
+    let onset = Onset::Anywhere(vec!["<".into()]);
+    let constraint = Some(Constraint { grammar: "start: /a+/".into(), onset });
     let goal = Goal::Generate(Box::new(Decoding {
         logit_bias: vec![(1, -2.0)],
         stop: vec!["\n".into()],
-        constraint: Some(Constraint { form, ..Constraint::default() }),
-        reasoning: Some(Default::default()),
+        guide: Some(CallId(0)),
         ..Decoding::default()
     }));
     let calls = [
@@ -85,6 +86,7 @@ fn commands() -> impl Iterator<Item = Command> {
         .into(),
         Tokenize { text: "Hi".into(), add_special: true }.into(),
         Detokenize { tokens: vec![1, 70_000], skip_special: false }.into(),
+        Guide { constraint, parsed_tools: Some("[]".into()) }.into(),
         Job { start, tokens: vec![1; 4], checkpoints: vec![3], goal, allowed: 9, capture: true }
             .into(),
         Memory::Weights.into(),
@@ -101,10 +103,12 @@ fn events() -> impl Iterator<Item = Event> {
     let finish = Finish {
         reason: FinishReason::StopString("\n".into()),
         text: "a".into(),
-        parsed: vec![crate::prompt::Fragment::Content("a".into())],
+        fragments: vec![crate::prompt::Fragment::Content("a".into())],
         embedding: Some(vec![0.5]),
         reused: 1,
         computed: 1,
+        prefill: Duration::from_millis(20),
+        decode: Duration::ZERO,
         progress: progress(),
     };
     let replies = [
@@ -112,12 +116,7 @@ fn events() -> impl Iterator<Item = Event> {
         Ok(Launch::pack(ready())),
         Ok(Tokenize::pack(vec![1, 2])),
         Ok(Job::pack(JobEvent::Started)),
-        Ok(Job::pack(JobEvent::Sampled(Sampled {
-            token: 1,
-            logprob,
-            text: "a".into(),
-            parsed: Vec::new(),
-        }))),
+        Ok(Job::pack(JobEvent::Sampled(Sampled { token: 1, logprob, fragments: Vec::new() }))),
         Ok(Job::pack(JobEvent::Captured(progress()))),
         Ok(Job::pack(JobEvent::Parked(Parked { evaluated: 1, lane: vec![0..9, 9..20] }))),
         Ok(Job::pack(JobEvent::Finished(Box::new(finish)))),

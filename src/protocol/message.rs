@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::EngineConfig;
 use crate::domain::{
-    ChatTraits, Constraint, FinishReason, Reading, ReasoningTags, Result, Sampling, Token,
-    TokenLogprob, Vocabulary,
+    ChatTraits, Constraint, FinishReason, Infill, Pooling, Result, Sampling, Token, TokenLogprob,
+    Vocabulary,
 };
 use crate::layout::{Footprint, Layout, Rows};
-use crate::prompt::Fragment;
+use crate::prompt::{Fragment, Reading};
 
 /// The bounds of `Sizes::most_checkpoints`.
 pub const CHECKPOINTS: RangeInclusive<usize> = 5..=32;
@@ -51,6 +51,7 @@ pub struct Ready {
     pub vocabulary: Vocabulary,
     pub chat_template: Option<String>,
     pub chat_traits: ChatTraits,
+    pub infill: Option<Infill>,
     pub cpu_features: Vec<String>,
     pub batching: Batching,
     /// Which of LongRoPE's two sets of factors this context's length has chosen.
@@ -104,6 +105,8 @@ pub enum Signal {
     Freeze(bool),
     /// Empty an idle slot.
     Clear(u32),
+    /// Drop what a `Guide` call built, unless a job has taken it.
+    Forget(CallId),
 }
 
 pub trait Call: Into<AnyCall> + 'static {
@@ -138,6 +141,7 @@ calls! {
     Launch -> Ready,
     Tokenize -> Vec<Token>,
     Detokenize -> String,
+    Guide -> (),
     Job -> JobEvent,
     Memory -> (),
 }
@@ -152,6 +156,14 @@ pub struct Tokenize {
 pub struct Detokenize {
     pub tokens: Vec<Token>,
     pub skip_special: bool,
+}
+
+/// Builds what a reply is held to and parsed with, for the job that names this call.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Guide {
+    pub constraint: Option<Constraint>,
+    /// A JSON list, if the engine's parser reads the reply.
+    pub parsed_tools: Option<String>,
 }
 
 /// What the worker is to hold, sent while no job runs. Each level includes the one before.
@@ -194,22 +206,13 @@ pub struct Job {
     pub capture: bool,
 }
 
-impl Job {
-    /// Its settings, if its reply needs a grammar or a parser built first.
-    pub fn guided(&self) -> Option<&Decoding> {
-        match &self.goal {
-            Goal::Generate(it) => (it.constraint.is_some() || it.reading.is_some()).then_some(it),
-            Goal::Ingest | Goal::Embed => None,
-        }
-    }
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Goal {
     /// Sample at least one token.
     Generate(Box<Decoding>),
     Ingest,
-    Embed,
+    /// Unless it is of the last token, the job starts from the first.
+    Embed(Pooling),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -222,10 +225,9 @@ pub struct Decoding {
     pub stop_tokens: Vec<Token>,
     pub ignore_eos: bool,
     pub logprobs: Option<u32>,
-    pub constraint: Option<Constraint>,
-    /// Present if the reply may start with reasoning.
-    pub reasoning: Option<ReasoningTags>,
-    pub reading: Option<Reading>,
+    pub reading: Reading,
+    /// A `Guide` call that has been answered.
+    pub guide: Option<CallId>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -265,10 +267,8 @@ impl AnyReply {
 pub struct Sampled {
     pub token: Token,
     pub logprob: Option<TokenLogprob>,
-    /// The text that this token made final.
-    pub text: String,
-    /// What the engine's parser made of the text, if the job has a `reading`.
-    pub parsed: Vec<Fragment>,
+    /// What this token made certain.
+    pub fragments: Vec<Fragment>,
 }
 
 /// How far a job has come, and where its checkpoints lie in the lane.
@@ -284,14 +284,18 @@ pub struct Progress {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Finish {
     pub reason: FinishReason,
-    /// Text that was held back to the end.
+    /// The whole reply as the model wrote it.
     pub text: String,
-    pub parsed: Vec<Fragment>,
+    /// What was held back to the end.
+    pub fragments: Vec<Fragment>,
     pub embedding: Option<Vec<f32>>,
     /// Prompt tokens that the slot held at the start.
     pub reused: u32,
     /// Prompt tokens that went through the engine.
     pub computed: u32,
+    /// From the start to the first token, and from there on.
+    pub prefill: Duration,
+    pub decode: Duration,
     pub progress: Progress,
 }
 

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use anyhow::Context;
 
 use crate::config::Config;
-use crate::domain::{Error, ErrorKind, Fingerprint, Result, StateBody, Token, Vocabulary};
+use crate::domain::{
+    Error, ErrorKind, Fingerprint, Infill, Pooling, Result, StateBody, Token, Vocabulary,
+};
 use crate::layout::Layout;
 use crate::model::{AddedTokens, GenerationConfig, ModelFile};
 use crate::prompt::{Escaper, Template};
@@ -24,6 +26,9 @@ pub struct ModelInfo {
     pub generation: GenerationConfig,
     pub context_length: u32,
     pub vocabulary: Arc<Vocabulary>,
+    pub infill: Option<Infill>,
+    /// An error for a model whose embeddings cannot be made here.
+    pub(super) pooling: Result<Pooling>,
     pub(super) fingerprint: Fingerprint,
     pub(super) layout: Layout,
     pub(super) most_checkpoints: usize,
@@ -69,6 +74,8 @@ impl ModelInfo {
             model_type: file.model_type,
             architectures: file.architectures,
             generation: file.generation,
+            infill: ready.infill,
+            pooling: file.pooling,
             added_tokens: file.added_tokens,
             context_length: ready.sizes.context_length,
             longest_prompt_bytes: spellings.max().unwrap_or(0)

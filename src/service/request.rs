@@ -35,7 +35,7 @@ pub enum Input {
 
 #[derive(Clone, Debug, Default)]
 pub struct Output {
-    /// Give the last token's embedding instead of generating.
+    /// Give the prompt's embedding instead of generating.
     pub embedding: bool,
     /// Absent: until the model stops or the context is full.
     pub max_tokens: Option<u32>,
@@ -49,7 +49,7 @@ pub struct Output {
     pub logprobs: Option<u32>,
     pub format: OutputFormat,
     pub tool_choice: ToolChoice,
-    /// The reply ends where a second tool call would begin.
+    /// The reply has no second tool call.
     pub one_call: bool,
     /// Further replies to the same prompt, which are no part of any conversation.
     pub other_choices: u32,

@@ -3,45 +3,58 @@
 //! A fault of one job fails that job. A fault of the engine ends the process, and the server starts
 //! another, because no slot can be trusted after it.
 
+use std::iter::zip;
 use std::mem;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::Instant;
 
-use super::grammars::Guides;
+use super::pooling::Pool;
 use super::schedule::{Want, leave_one, schedule};
-use super::sequence::Sequence;
+use super::scribe::Scribe;
+use super::sequence::{Sequence, Task};
 use super::setup::Runtime;
 use super::slots::Slots;
+use super::writer::Writer;
 use super::{ENGINE, Outbox, released};
 use crate::domain::{Error, ErrorKind, Result};
-use crate::protocol::{CallId, Event, ForwardPass, Goal, Job, JobEvent, Memory, Signal};
+use crate::protocol::{CallId, Decoding, Event, ForwardPass, Goal, Job, JobEvent, Memory, Signal};
 
 pub enum Input {
-    /// A job, with what was built for its reply.
-    Run(CallId, Box<Job>, Box<Guides>),
+    Run(CallId, Box<Job>),
     SetMemory(CallId, Memory),
     Signal(Signal),
+    /// A reply that is written on another thread has its next token.
+    Wake,
 }
 
 struct Loop<'a> {
     runtime: Runtime,
     outbox: &'a Outbox,
+    wake: Sender<Input>,
     /// In slot order, because the engine batches only slots that follow each other.
     sequences: Vec<Sequence>,
     /// Those that have no slot for the time being. The server holds their state.
     parked: Vec<Sequence>,
     frozen: bool,
     passes: u64,
+    last_pass_embedded: bool,
 }
 
-pub fn run(runtime: Runtime, inputs: &Receiver<Input>, outbox: &Outbox) -> anyhow::Result<()> {
+pub fn run(
+    runtime: Runtime,
+    inputs: &Receiver<Input>,
+    wake: Sender<Input>,
+    outbox: &Outbox,
+) -> anyhow::Result<()> {
     let mut this = Loop {
         runtime,
         outbox,
+        wake,
         sequences: Vec::new(),
         parked: Vec::new(),
         frozen: false,
         passes: 0,
+        last_pass_embedded: false,
     };
     loop {
         ENGINE.beat();
@@ -52,6 +65,7 @@ pub fn run(runtime: Runtime, inputs: &Receiver<Input>, outbox: &Outbox) -> anyho
             this.obey(input)?;
         }
         this.pass()?;
+        this.collect()?;
         this.settle()?;
     }
 }
@@ -71,8 +85,8 @@ impl Loop<'_> {
     fn obey(&mut self, input: Input) -> anyhow::Result<()> {
         let outbox = self.outbox;
         match input {
-            Input::Run(id, job, guides) => {
-                outbox.reply::<Job>(id, self.admit(id, *job, *guides).map(|()| JobEvent::Started))
+            Input::Run(id, job) => {
+                outbox.reply::<Job>(id, self.admit(id, *job).map(|()| JobEvent::Started))
             }
             Input::SetMemory(id, memory) => {
                 assert!(self.sequences.is_empty(), "the server drains before it releases");
@@ -92,9 +106,11 @@ impl Loop<'_> {
             }
             Input::Signal(Signal::Park(id)) => self.park(id)?,
             Input::Signal(Signal::Unpark(id, slot)) => self.unpark(id, slot)?,
+            Input::Wake => {}
+            Input::Signal(Signal::Forget(id)) => drop(self.runtime.workshop.take(id)),
             Input::Signal(Signal::Freeze(frozen)) => self.frozen = frozen,
             Input::Signal(Signal::Clear(slot)) => {
-                self.runtime.slots().map_or(Ok(()), |(mut slots, _)| slots.clear(slot))?
+                self.runtime.slots().map_or(Ok(()), |mut slots| slots.clear(slot))?
             }
         }
         Ok(())
@@ -108,17 +124,35 @@ impl Loop<'_> {
         }
     }
 
-    fn admit(&mut self, id: CallId, job: Job, guides: Guides) -> Result<()> {
+    fn admit(&mut self, id: CallId, job: Job) -> Result<()> {
         let model = self.runtime.model().ok_or_else(released)?;
-        if matches!(job.goal, Goal::Embed) && !model.gives_embeddings() {
-            return Err(ErrorKind::Unsupported.because(
-                "the engine gives no embeddings for this model's architecture; embed with another model",
-            ));
-        }
-        let (mut slots, _) = self.runtime.slots().ok_or_else(released)?;
+        let task = match &job.goal {
+            Goal::Ingest => Task::Ingest,
+            Goal::Embed(pooling) if model.gives_embeddings() => Task::Embed(Pool::new(*pooling)),
+            Goal::Embed(_) => {
+                return Err(ErrorKind::Unsupported.because(
+                    "the engine gives no embeddings for this model's architecture; embed with another model",
+                ));
+            }
+            Goal::Generate(settings) => Task::Generate(self.scribe(Decoding::clone(settings))?),
+        };
+        let mut slots = self.runtime.slots().ok_or_else(released)?;
         slots.start(job.start, &job.tokens).map_err(fault)?;
-        self.seat(Sequence::new(id, job, guides, &model));
+        self.seat(Sequence::new(id, job, task));
         Ok(())
+    }
+
+    fn scribe(&self, settings: Decoding) -> Result<Scribe> {
+        let workshop = &self.runtime.workshop;
+        let vocabulary = workshop.vocabulary.clone();
+        let Some(guide) = settings.guide else {
+            return Ok(Scribe::here(Writer::new(settings, Default::default(), vocabulary)));
+        };
+        let guides = workshop.take(guide).ok_or_else(Error::internal)?;
+        let wake = self.wake.clone();
+        Scribe::away(Writer::new(settings, guides, vocabulary), move || {
+            drop(wake.send(Input::Wake))
+        })
     }
 
     fn seat(&mut self, sequence: Sequence) {
@@ -132,7 +166,7 @@ impl Loop<'_> {
         let Some(index) = found.filter(|&index| can_leave(&self.sequences[index])) else {
             return Ok(());
         };
-        let (mut slots, _) = self.runtime.slots().ok_or_else(released)?;
+        let mut slots = self.runtime.slots().ok_or_else(released)?;
         let mut sequence = self.sequences.remove(index);
         let parked = sequence.park(&mut slots)?;
         if slots.is_poisoned(sequence.slot) {
@@ -146,7 +180,7 @@ impl Loop<'_> {
     fn unpark(&mut self, id: CallId, slot: u32) -> anyhow::Result<()> {
         let index = self.parked.iter().position(|sequence| sequence.id == id);
         let mut sequence = self.parked.swap_remove(index.expect("the server was told of it"));
-        let (mut slots, _) = self.runtime.slots().ok_or_else(released)?;
+        let mut slots = self.runtime.slots().ok_or_else(released)?;
         sequence.unpark(slot, &mut slots)?;
         self.seat(sequence);
         Ok(())
@@ -154,18 +188,20 @@ impl Loop<'_> {
 
     fn pass(&mut self) -> anyhow::Result<()> {
         let wants = self.wants();
-        let mut counts = schedule(&wants);
+        let mut counts = schedule(&wants, self.last_pass_embedded);
         if self.runtime.batching.runs_alone {
             let served = Vec::from_iter(self.sequences.iter().map(|sequence| sequence.served));
             leave_one(&mut counts, &served);
         }
         let reports = self.runtime.launch.engine.forward_pass_metrics;
-        let Some((mut slots, vocabulary)) =
+        let Some(mut slots) =
             self.runtime.slots().filter(|_| counts.iter().any(|&count| count > 0))
         else {
             return Ok(());
         };
         self.passes += 1;
+        let embeds = zip(&wants, &counts).any(|(want, &count)| want.embeds() && count > 0);
+        self.last_pass_embedded = embeds;
         let jobs = self
             .sequences
             .iter()
@@ -181,31 +217,36 @@ impl Loop<'_> {
         let chunks: Vec<_> =
             running.iter().map(|(sequence, count)| sequence.chunk(*count)).collect();
         let began = Instant::now();
-        let outputs = slots.context.evaluate(&chunks, wants.contains(&Want::Embed))?;
+        let outputs = slots.context.evaluate(&chunks, embeds)?;
         if reports {
             self.outbox.send(&Event::ForwardPass(ForwardPass { wall_time: began.elapsed(), jobs }));
         }
 
-        let mut failed = Vec::new();
         let mut written = Vec::new();
         for ((sequence, count), output) in running.into_iter().zip(outputs) {
             sequence.served = self.passes;
             let output = Some(output).filter(|output| is_sound(output));
             written.push((sequence.slot, sequence.next(count), output.is_some()));
-            match sequence.apply(count, output, vocabulary) {
-                Ok(None) => {}
-                Ok(Some(sampled)) => {
-                    self.outbox.reply::<Job>(sequence.id, Ok(JobEvent::Sampled(sampled)))
-                }
-                Err(error) => failed.push((sequence.id, error)),
-            }
+            sequence.apply(count, output);
         }
         for (slot, rows, has_output) in written {
             if has_output { slots.check_rows(slot, rows) } else { slots.poison(slot) }
         }
-        for (id, error) in failed {
-            if let Some(index) = self.sequences.iter().position(|sequence| sequence.id == id) {
-                fail(&self.sequences.remove(index), error, &mut slots, self.outbox)?;
+        Ok(())
+    }
+
+    /// Takes the tokens that have been sampled. A reply whose token is late misses the next pass.
+    fn collect(&mut self) -> anyhow::Result<()> {
+        let Some(mut slots) = self.runtime.slots() else { return Ok(()) };
+        for mut sequence in mem::take(&mut self.sequences) {
+            match sequence.collect() {
+                Ok(sampled) => {
+                    if let Some(sampled) = sampled {
+                        self.outbox.reply::<Job>(sequence.id, Ok(JobEvent::Sampled(sampled)));
+                    }
+                    self.sequences.push(sequence);
+                }
+                Err(error) => fail(&sequence, error, &mut slots, self.outbox)?,
             }
         }
         Ok(())
@@ -213,7 +254,7 @@ impl Loop<'_> {
 
     /// A job's state can be read before the server hears of its capture or its finish.
     fn settle(&mut self) -> anyhow::Result<()> {
-        let Some((mut slots, _)) = self.runtime.slots() else { return Ok(()) };
+        let Some(mut slots) = self.runtime.slots() else { return Ok(()) };
         for mut sequence in mem::take(&mut self.sequences) {
             let mut progress = None;
             if !slots.is_poisoned(sequence.slot) {

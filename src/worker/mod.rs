@@ -1,17 +1,17 @@
 //! The child process that runs the engine. It does as it is told over its standard input, which is
 //! a socket, and exits when that closes, so it cannot outlive its server.
 //!
-//! One thread reads commands, two tokenize, one builds grammars, and one owns the slots and runs
-//! the forward passes.
+//! One thread reads commands, two tokenize, and one owns the slots and runs the forward passes. A
+//! reply with a grammar or the engine's parser has a thread of its own.
 
 mod batching;
 mod engine_loop;
-mod grammars;
+mod guides;
+mod leash;
+mod pooling;
 mod pulse;
-mod reader;
-mod reasoning;
-mod reply_text;
 mod schedule;
+mod scribe;
 mod sequence;
 mod setup;
 mod sizing;
@@ -22,7 +22,7 @@ mod writer;
 use std::io::{self, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 
 use anyhow::{Context, bail};
@@ -30,11 +30,14 @@ use parking_lot::Mutex;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use self::engine_loop::Input;
+use self::guides::Workshop;
 use self::pulse::Pulse;
 use self::tokenizer::task;
 use crate::domain::{Error, ErrorKind, Result};
 use crate::engine::Model;
-use crate::protocol::{self, AnyCall, Call, CallId, Command, Detokenize, Event, Launch, Tokenize};
+use crate::protocol::{
+    self, AnyCall, Call, CallId, Command, Detokenize, Event, Guide, Launch, Tokenize,
+};
 use crate::sys::SharedMemory;
 
 /// The pulse of the thread that owns the slots.
@@ -59,9 +62,11 @@ pub fn run() -> anyhow::Result<()> {
     // The server bounds every queue: by its slots, and by its open requests.
     let model = SharedModel::default();
     let (to_engine, inputs) = mpsc::channel();
-    let to_grammars = grammars::start(&model, &outbox, &to_engine)?;
+    let wake = to_engine.clone();
+    let workshop = Arc::new(OnceLock::<Arc<Workshop>>::new());
+    let launched = workshop.clone();
     let (to_tokenizer, answers) = (tokenizer::start(&model, &outbox)?, outbox.clone());
-    let pulses: Vec<_> = tokenizer::PULSES.iter().chain([&grammars::PULSE, &ENGINE]).collect();
+    let pulses: Vec<_> = tokenizer::PULSES.iter().chain([&ENGINE]).collect();
     let reader = thread::Builder::new().name("commands".into()).spawn(move || {
         while let Ok(command) = protocol::read_frame(&mut inbox) {
             match command {
@@ -79,10 +84,11 @@ pub fn run() -> anyhow::Result<()> {
                             move |model: &Model| model.detokenize(&it.tokens, it.skip_special);
                         drop(to_tokenizer.send(task::<Detokenize>(id, work)))
                     }
-                    AnyCall::Job(job) if job.guided().is_some() => {
-                        drop(to_grammars.send((id, job)))
-                    }
-                    AnyCall::Job(job) => drop(to_engine.send(Input::Run(id, job, Box::default()))),
+                    AnyCall::Guide(guide) => match workshop.get() {
+                        Some(workshop) => workshop.begin(id, *guide, &answers),
+                        None => answers.reply::<Guide>(id, Err(Error::internal())),
+                    },
+                    AnyCall::Job(job) => drop(to_engine.send(Input::Run(id, job))),
                     AnyCall::Memory(memory) => drop(to_engine.send(Input::SetMemory(id, *memory))),
                 },
             }
@@ -92,8 +98,9 @@ pub fn run() -> anyhow::Result<()> {
 
     match setup::start(*launch, memory, model) {
         Ok((runtime, ready)) => {
+            launched.get_or_init(|| runtime.workshop.clone());
             outbox.reply::<Launch>(id, Ok(ready));
-            engine_loop::run(runtime, &inputs, &outbox)
+            engine_loop::run(runtime, &inputs, wake, &outbox)
         }
         Err(error) => {
             outbox.reply::<Launch>(id, Err(ErrorKind::Unsupported.because(format!("{error:#}"))));

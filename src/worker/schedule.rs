@@ -1,6 +1,6 @@
 //! Decides what the next forward pass holds. It touches no engine and does no I/O.
 
-use crate::engine::MAX_CHUNK;
+use crate::engine::{MAX_CHUNK, MAX_EMBEDDED};
 
 /// While replies stream, a prompt advances by this much between their tokens.
 const CHUNK_BESIDE_STREAMS: u32 = 32;
@@ -14,17 +14,35 @@ pub enum Want {
         served: u64,
     },
     Decode,
-    /// Embeddings are a mode of the whole pass, so this token goes alone.
-    Embed,
+    /// Embeddings are a mode of the whole pass, so these tokens go alone.
+    Embed {
+        tokens: u32,
+        served: u64,
+    },
     Nothing,
+}
+
+impl Want {
+    pub fn embeds(self) -> bool {
+        matches!(self, Self::Embed { .. })
+    }
 }
 
 /// The number of tokens that each sequence evaluates: one for every stream, and a chunk of one prompt.
 ///
 /// A lone sequence is always cut the same way, which is what makes a resumed turn exact.
-pub fn schedule(wants: &[Want]) -> Vec<u32> {
-    if let Some(alone) = wants.iter().position(|want| *want == Want::Embed) {
-        return (0..wants.len()).map(|index| u32::from(index == alone)).collect();
+pub fn schedule(wants: &[Want], last_pass_embedded: bool) -> Vec<u32> {
+    let others_wait = wants.iter().any(|want| *want != Want::Nothing && !want.embeds());
+    let embeddings = wants.iter().enumerate().filter_map(|(index, want)| match *want {
+        Want::Embed { tokens, served } => Some((served, index, tokens)),
+        _ => None,
+    });
+    if let Some((_, alone, tokens)) = embeddings.min()
+        && !(last_pass_embedded && others_wait)
+    {
+        let mut counts = vec![0; wants.len()];
+        counts[alone] = tokens.min(MAX_EMBEDDED);
+        return counts;
     }
     let mut counts: Vec<u32> = wants.iter().map(|want| u32::from(*want == Want::Decode)).collect();
     let limit = if counts.contains(&1) { CHUNK_BESIDE_STREAMS } else { MAX_CHUNK };
@@ -55,16 +73,16 @@ mod tests {
 
     #[test]
     fn a_long_prompt_does_not_stall_streams() {
-        assert_eq!(schedule(&[LONG]), [MAX_CHUNK]);
+        assert_eq!(schedule(&[LONG], false), [MAX_CHUNK]);
         assert_eq!(
-            schedule(&[Want::Decode, LONG, Want::Nothing, Want::Decode]),
+            schedule(&[Want::Decode, LONG, Want::Nothing, Want::Decode], false),
             [1, CHUNK_BESIDE_STREAMS, 0, 1]
         );
     }
 
     #[test]
     fn prompts_take_turns() {
-        assert_eq!(schedule(&[LONG, Want::Prefill { tokens: 9, served: 0 }]), [0, 9]);
+        assert_eq!(schedule(&[LONG, Want::Prefill { tokens: 9, served: 0 }], false), [0, 9]);
     }
 
     #[test]
@@ -75,7 +93,11 @@ mod tests {
     }
 
     #[test]
-    fn an_embedding_has_its_pass_to_itself() {
-        assert_eq!(schedule(&[Want::Decode, Want::Embed, Want::Embed, LONG]), [0, 1, 0, 0]);
+    fn an_embedding_has_every_other_pass_to_itself() {
+        let embed = |served| Want::Embed { tokens: 5000, served };
+        let wants = [Want::Decode, embed(2), embed(1)];
+        assert_eq!(schedule(&wants, false), [0, 0, MAX_EMBEDDED]);
+        assert_eq!(schedule(&wants, true), [1, 0, 0]);
+        assert_eq!(schedule(&wants[1..], true), [0, MAX_EMBEDDED]);
     }
 }

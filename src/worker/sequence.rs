@@ -4,17 +4,20 @@
 //! `finish`, with its last token unevaluated: a state holds no logits, so whoever continues it
 //! needs that token to make them.
 
+use std::mem;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::grammars::Guides;
+use super::pooling::Pool;
 use super::schedule::Want;
+use super::scribe::{Scribe, Step};
 use super::slots::{Slots, Taken};
-use super::writer::Writer;
-use crate::domain::{Error, ErrorKind, FinishReason, Result, Token, TokenKind, Vocabulary};
-use crate::engine::{Chunk, Model};
+use super::writer::{Cut, Ending};
+use crate::domain::{Error, ErrorKind, FinishReason, Result, Token};
+use crate::engine::Chunk;
 use crate::layout::Extent;
-use crate::protocol::{CallId, Finish, Goal, Job, Parked, Progress, Sampled, Share};
+use crate::prompt::Fragment;
+use crate::protocol::{CallId, Finish, Job, Parked, Progress, Sampled, Share};
 
 const LOG_EVERY: Duration = Duration::from_secs(10);
 
@@ -39,6 +42,10 @@ pub struct Sequence {
     target: u32,
     task: Task,
     ended: Option<FinishReason>,
+    /// An abort came while a token was being sampled.
+    must_abort: bool,
+    /// Once the reply has ended, its text and the fragments that were held back.
+    written: (String, Vec<Fragment>),
     checkpoint_positions: Vec<u32>,
     checkpoints: Vec<Taken>,
     /// What a model that cannot rewind may have to go back to.
@@ -46,24 +53,19 @@ pub struct Sequence {
     /// While it is parked, where in the lane the part of its state is that cannot rewind.
     parked_checkpoint: Range<usize>,
     capture: bool,
+    began: Instant,
+    first_token: Option<Instant>,
     logged: Instant,
 }
 
-enum Task {
+pub enum Task {
     Ingest,
-    Embed(Option<Vec<f32>>),
-    Generate(Box<Writer>),
+    Embed(Pool),
+    Generate(Scribe),
 }
 
 impl Sequence {
-    pub fn new(id: CallId, job: Job, guides: Guides, model: &Model) -> Self {
-        let task = match job.goal {
-            Goal::Embed => Task::Embed(None),
-            Goal::Ingest => Task::Ingest,
-            Goal::Generate(settings) => {
-                Task::Generate(Writer::new(*settings, guides, model).into())
-            }
-        };
+    pub fn new(id: CallId, job: Job, task: Task) -> Self {
         let prompt_tokens = job.tokens.len() as u32;
         let ingests = matches!(task, Task::Ingest);
         Self {
@@ -72,6 +74,8 @@ impl Sequence {
             paused: false,
             capture_at: None,
             allowed: job.allowed,
+            began: Instant::now(),
+            first_token: None,
             logged: Instant::now(),
             served: 0,
             tokens: job.tokens,
@@ -82,6 +86,8 @@ impl Sequence {
             target: prompt_tokens - u32::from(ingests),
             task,
             ended: ingests.then_some(FinishReason::Length),
+            must_abort: false,
+            written: Default::default(),
             checkpoint_positions: job.checkpoints,
             checkpoints: Vec::new(),
             anchor: None,
@@ -91,18 +97,34 @@ impl Sequence {
     }
 
     pub fn want(&self) -> Want {
-        let live = self.ended.is_none();
-        let embeds = live && matches!(self.task, Task::Embed(_));
-        let next = self.checkpoint_positions.iter().copied().find(|&at| at > self.evaluated);
-        let until = (self.target - u32::from(embeds)).min(next.unwrap_or(u32::MAX));
-        let until = until.min(self.capture_at.unwrap_or(u32::MAX)).min(self.allowed);
+        let pooled_from = self.pooled_from();
+        let ahead = self.checkpoint_positions.iter().copied().chain(pooled_from);
+        let next = ahead.filter(|&at| at > self.evaluated).min();
+        let until =
+            next.into_iter().chain(self.capture_at).fold(self.target.min(self.allowed), u32::min);
+        let served = self.served;
         match until.saturating_sub(self.evaluated) {
             _ if self.paused => Want::Nothing,
-            0 if embeds && self.capture_at.is_none_or(|at| at > self.evaluated) => Want::Embed,
             0 => Want::Nothing,
-            _ if live && self.evaluated >= self.prompt_tokens => Want::Decode,
-            tokens => Want::Prefill { tokens, served: self.served },
+            tokens if pooled_from.is_some_and(|at| at <= self.evaluated) => {
+                Want::Embed { tokens, served }
+            }
+            _ if self.ended.is_none() && self.evaluated >= self.prompt_tokens => Want::Decode,
+            tokens => Want::Prefill { tokens, served },
         }
+    }
+
+    /// The first token whose hidden state is needed, while an embedding is being computed.
+    fn pooled_from(&self) -> Option<u32> {
+        match &self.task {
+            Task::Embed(pool) if self.ended.is_none() => Some(pool.start(self.prompt_tokens)),
+            _ => None,
+        }
+    }
+
+    /// Whether its scribe is at work, so that its last token or its last text is not known yet.
+    fn is_sampling(&self) -> bool {
+        matches!(&self.task, Task::Generate(scribe) if scribe.is_busy())
     }
 
     pub fn share(&self, count: u32) -> Share {
@@ -115,7 +137,7 @@ impl Sequence {
         let may_go_back = match &self.task {
             Task::Ingest => false,
             Task::Embed(_) => true,
-            Task::Generate(writer) => !writer.settings.stop.is_empty(),
+            Task::Generate(scribe) => scribe.may_be_cut,
         };
         let ends_prompt = self.ended.is_none() && self.evaluated + count == self.prompt_tokens;
         if ends_prompt && may_go_back && self.capture && !slots.layout.rewinds() {
@@ -151,14 +173,9 @@ impl Sequence {
         ))
     }
 
-    /// Takes in the result of a pass, which has no `output` if it poisoned the slot. Gives the token
-    /// that it sampled, if any.
-    pub fn apply(
-        &mut self,
-        count: u32,
-        output: Option<&[f32]>,
-        vocabulary: &Vocabulary,
-    ) -> Result<Option<Sampled>> {
+    /// Takes in the result of a pass, which has no `output` if it poisoned the slot.
+    pub fn apply(&mut self, count: u32, output: Option<&[f32]>) {
+        let is_pooled = self.pooled_from().is_some_and(|at| at <= self.evaluated);
         self.evaluated += count;
         self.computed = self.computed.max(self.evaluated.min(self.prompt_tokens) - self.reused);
         if self.evaluated < self.prompt_tokens && self.logged.elapsed() >= LOG_EVERY {
@@ -172,33 +189,51 @@ impl Sequence {
             );
             self.logged = Instant::now();
         }
-        let is_wanted = self.ended.is_none() && self.evaluated == self.target;
-        let Some(output) = output.filter(|_| is_wanted) else { return Ok(None) };
-        let Task::Generate(writer) = &mut self.task else {
-            self.task = Task::Embed(Some(normalised(output)));
-            self.end(FinishReason::Length);
-            return Ok(None);
-        };
-
-        let sampled = writer.sample(output, vocabulary)?;
-        self.tokens.push(sampled.token);
-        self.target += 1;
-        let settings = &writer.settings;
-        let ends_turn =
-            vocabulary.kind(sampled.token) == TokenKind::EndOfTurn && !settings.ignore_eos;
-        if let Some(stop) = writer.text.stopped_by() {
-            let reason = FinishReason::StopString(stop.to_owned());
-            let reply = self.tokens.split_off(self.prompt_tokens as usize);
-            let (whole, rest) = cut_reply(&reply, writer.text.bytes(), vocabulary);
-            self.tokens.extend(reply[..whole].iter().chain(&rest));
-            self.target = self.prompt_tokens + whole as u32;
-            self.end(reason);
-        } else if ends_turn || writer.hit_stop_token {
-            self.end(FinishReason::StopToken(sampled.token));
-        } else if self.target - self.prompt_tokens == settings.max_tokens {
-            self.end(FinishReason::Length);
+        let Some(output) = output else { return };
+        let has_arrived = self.ended.is_none() && self.evaluated == self.target;
+        match &mut self.task {
+            Task::Embed(pool) if is_pooled => {
+                pool.add(output, count);
+                if has_arrived {
+                    self.end(FinishReason::Length);
+                }
+            }
+            Task::Generate(scribe) if has_arrived => scribe.sample(output),
+            _ => {}
         }
-        Ok(Some(sampled))
+    }
+
+    /// Gives the token that has been sampled since the last call, if any.
+    pub fn collect(&mut self) -> Result<Option<Sampled>> {
+        let mut latest = None;
+        while let Task::Generate(scribe) = &mut self.task
+            && let Some(step) = scribe.collect()
+        {
+            let Step { sampled, ending } = *step?;
+            if let Some(sampled) = sampled {
+                self.first_token.get_or_insert_with(Instant::now);
+                self.tokens.push(sampled.token);
+                self.target += 1;
+                latest = Some(sampled);
+            }
+            if let Some(ending) = ending {
+                self.end_reply(ending);
+            }
+            if mem::take(&mut self.must_abort) {
+                self.abort();
+            }
+        }
+        Ok(latest)
+    }
+
+    fn end_reply(&mut self, Ending { reason, cut, text, fragments }: Ending) {
+        if let Some(Cut { whole, rest }) = cut {
+            self.target = self.prompt_tokens + whole as u32;
+            self.tokens.truncate(self.target as usize);
+            self.tokens.extend(rest);
+        }
+        self.written = (text, fragments);
+        self.end(reason);
     }
 
     fn end(&mut self, reason: FinishReason) {
@@ -208,6 +243,14 @@ impl Sequence {
 
     /// Ends the job where it stands, keeping what it has evaluated.
     pub fn abort(&mut self) {
+        match &mut self.task {
+            Task::Generate(scribe) if scribe.is_busy() => {
+                self.must_abort = true;
+                return;
+            }
+            Task::Generate(scribe) if self.ended.is_none() => scribe.abort(),
+            _ => {}
+        }
         self.target = self.target.min(self.evaluated);
         self.tokens.truncate(self.target as usize + 1);
         self.end(FinishReason::Aborted);
@@ -234,7 +277,8 @@ impl Sequence {
 
     /// Pauses the job if it has come as far as the server wants for a capture.
     pub fn pause_for_capture(&mut self) -> bool {
-        let is_due = self.capture_at.take_if(|at| *at <= self.evaluated && !self.paused).is_some();
+        let is_ready = !self.paused && !self.is_sampling();
+        let is_due = self.capture_at.take_if(|at| *at <= self.evaluated && is_ready).is_some();
         self.paused |= is_due;
         is_due
     }
@@ -263,7 +307,7 @@ impl Sequence {
     }
 
     pub fn is_done(&self) -> bool {
-        self.ended.is_some() && self.evaluated >= self.target && !self.paused
+        self.ended.is_some() && self.evaluated >= self.target && !self.paused && !self.is_sampling()
     }
 
     pub fn progress(&self, slots: &mut Slots<'_>) -> anyhow::Result<Progress> {
@@ -285,37 +329,23 @@ impl Sequence {
     }
 
     pub fn finish(self, progress: Progress) -> Finish {
-        let ((text, parsed), embedding) = match self.task {
-            Task::Ingest => Default::default(),
-            Task::Embed(embedding) => (Default::default(), embedding),
-            Task::Generate(writer) => (writer.finish(), None),
-        };
         let reason = self.ended.unwrap_or(FinishReason::Aborted);
+        let embedding = match &self.task {
+            Task::Embed(pool) if reason != FinishReason::Aborted => Some(pool.vector()),
+            _ => None,
+        };
+        let (text, fragments) = self.written;
+        let decode = self.first_token.map_or(Duration::ZERO, |at| at.elapsed());
         Finish {
             reason,
             text,
-            parsed,
+            fragments,
             embedding,
             reused: self.reused,
             computed: self.computed,
+            prefill: self.began.elapsed() - decode,
+            decode,
             progress,
         }
     }
-}
-
-/// Spells `kept`, the reply up to a stop string: how many sampled tokens lie wholly within it, and
-/// tokens for the start of the one that the stop string began in.
-fn cut_reply(reply: &[Token], kept: &[u8], vocabulary: &Vocabulary) -> (usize, Vec<Token>) {
-    let mut rest = kept;
-    let whole = reply
-        .iter()
-        .take_while(|&&token| rest.split_off(..vocabulary.visible(token).len()).is_some())
-        .count();
-    (whole, vocabulary.tokens_spelling(rest).unwrap_or_default())
-}
-
-fn normalised(vector: &[f32]) -> Vec<f32> {
-    let length =
-        vector.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt().max(f64::MIN_POSITIVE);
-    vector.iter().map(|&x| (f64::from(x) / length) as f32).collect()
 }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::grammars::FORMATS;
+use super::guides::Workshop;
 use super::sizing::Needs;
 use super::slots::{Slot, Slots, find_planes};
 use super::{ENGINE, SharedModel, batching};
 use crate::config::EngineConfig;
-use crate::domain::{ChatTraits, Token, Vocabulary};
+use crate::domain::{ChatTraits, Token};
 use crate::engine::{self, Chunk, Context, Formats, Model, Part};
 use crate::layout::{Extent, Footprint, Layout, Planes, Rows, Sample};
 use crate::prompt::Markers;
@@ -23,7 +23,7 @@ static BEAT: fn() = || ENGINE.beat();
 
 pub struct Runtime {
     pub launch: Launch,
-    pub vocabulary: Vocabulary,
+    pub workshop: Arc<Workshop>,
     pub batching: Batching,
     context_length: u32,
     model: SharedModel,
@@ -90,7 +90,7 @@ pub fn start(
     let (slots, places) = lay_out(&mut context, &layout, &memory, config.slots, sizes, stride)?;
     memory.discard()?;
     let chat_template = launch.chat_template.clone().or_else(|| model.chat_template());
-    let (chat_traits, vocabulary) = study_template(&model, chat_template.as_deref().unwrap_or(""));
+    let (chat_traits, workshop) = study_template(&model, chat_template.as_deref().unwrap_or(""));
     let ready = Ready {
         engine: launch.engine.clone(),
         sizes,
@@ -98,9 +98,10 @@ pub fn start(
         checkpoint_stride: stride,
         footprint,
         layout: layout.clone(),
-        vocabulary: vocabulary.clone(),
+        vocabulary: (*workshop.vocabulary).clone(),
         chat_template,
         chat_traits,
+        infill: model.infill(),
         cpu_features,
         batching: batching.clone(),
         rope_factors: rope_factors.map(String::from),
@@ -110,7 +111,7 @@ pub fn start(
     let (context, model, window) = (Some(context), shared, footprint.window);
     let runtime = Runtime {
         launch,
-        vocabulary,
+        workshop,
         batching,
         context_length,
         model,
@@ -194,16 +195,14 @@ fn lay_out(
 }
 
 /// The template decides which control tokens a reply shows, so the vocabulary depends on it.
-fn study_template(model: &Model, source: &str) -> (ChatTraits, Vocabulary) {
+fn study_template(model: &Model, source: &str) -> (ChatTraits, Arc<Workshop>) {
     let [bos, eos] = model.bos_and_eos();
     let formats = Formats::new(source, &bos, &eos);
     let format = formats.as_ref().and_then(Formats::reply_format);
-    if let (Some(formats), Some(format)) = (formats, &format) {
-        FORMATS.get_or_init(|| (formats, format.clone()));
-    }
     let traits = ChatTraits { bos, eos, adds_bos: model.adds_bos(), format };
     let markers = Markers::of(source, &traits);
-    (traits, model.vocabulary(|spelling, is_control| markers.has(spelling, is_control)))
+    let vocabulary = model.vocabulary(|spelling, is_control| markers.has(spelling, is_control));
+    (traits, Workshop::new(vocabulary.into(), formats))
 }
 
 /// Evaluates two tokens to see what a state looks like and how it grows.
@@ -247,10 +246,10 @@ impl Runtime {
     }
 
     /// Absent while memory is released.
-    pub fn slots(&mut self) -> Option<(Slots<'_>, &Vocabulary)> {
+    pub fn slots(&mut self) -> Option<Slots<'_>> {
         let context = self.context.as_mut()?;
         let (layout, window, stride) = (&self.layout, self.window, self.stride);
-        Some((Slots { context, layout, all: &mut self.slots, window, stride }, &self.vocabulary))
+        Some(Slots { context, layout, all: &mut self.slots, window, stride })
     }
 
     pub fn set_memory(&mut self, memory: Memory) -> anyhow::Result<()> {

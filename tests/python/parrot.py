@@ -1,7 +1,8 @@
 """Writes a model that says a given reply, so that reply formats go through the real engine.
 
 Reads JSON from standard input: `path`, `reply` (it ends with the token that ends the turn), `lead`
-(the text that prompts end with), `template`, and optionally `add_bos`.
+(the text that prompts end with), `template`, and optionally `add_bos`, `pooling` (by its name in
+GGUF) and `size` (the bytes in each token of the reply).
 
 The model has one layer. Its heads each copy the token at a fixed distance, so the last five tokens
 choose the next. Whatever looks like a marker in the reply or the template is a control token.
@@ -84,8 +85,16 @@ def weights(tokens: list[str], lead: list[str], script: list[str]) -> dict[str, 
     return whole | {f"blk.0.{name}": tensor for name, tensor in layer.items()}
 
 
-def write(path: str, reply: str, lead: str, template: str, add_bos: bool = False) -> None:
-    script = pieces(reply, 7)
+def write(
+    path: str,
+    reply: str,
+    lead: str,
+    template: str,
+    add_bos: bool = False,
+    size: int = 7,
+    pooling: str | None = None,
+) -> None:
+    script = pieces(reply, size)
     markers = [START, *MARKER.findall(template + lead + reply)]
     # The engine wants one merge at least. No merge makes a longer piece, so prompts are bytes.
     tokens = list(dict.fromkeys([*LETTERS.values(), "zq", *markers, *script]))
@@ -106,6 +115,8 @@ def write(path: str, reply: str, lead: str, template: str, add_bos: bool = False
     file.add_eos_token_id(tokens.index(script[-1]))
     file.add_add_bos_token(add_bos)
     file.add_chat_template(template)
+    if pooling:
+        file.add_pooling_type(gguf.PoolingType[pooling])
     for name, tensor in weights(tokens, pieces(lead, 1)[-HEADS:], script).items():
         file.add_tensor(f"{name}.weight", tensor.astype(np.float32))
     file.write_header_to_file()

@@ -8,10 +8,11 @@ use crate::http::error::ApiResult;
 use crate::http::limits;
 use crate::sys::{decode_text, pasted_character};
 
-/// What each value, and each list or object, is charged. The parsed form takes up to twice that,
-/// but most of it does not outlast the parsing.
-const VALUE_BYTES: usize = 32;
-const CONTAINER_BYTES: usize = 192;
+/// What the parsed form takes for each value, for each key, and for each list or object, with the
+/// room that they grow into.
+const VALUE_BYTES: usize = 96;
+const KEY_BYTES: usize = 96;
+const CONTAINER_BYTES: usize = 288;
 
 /// No body at all is an object with no fields.
 pub fn object(bytes: &[u8], share: &Share) -> ApiResult<Map<String, Value>> {
@@ -68,6 +69,7 @@ fn advice(text: &str, error: &serde_json::Error) -> Option<&'static str> {
 /// Measures nesting and the number of values before anything is allocated for them.
 fn parsed_size(text: &[u8]) -> ApiResult<usize> {
     let (mut depth, mut containers, mut commas, mut in_string) = (0usize, 0, 0, false);
+    let mut keys = 0;
     let mut bytes = text.iter();
     while let Some(byte) = bytes.next() {
         match (in_string, byte) {
@@ -76,6 +78,7 @@ fn parsed_size(text: &[u8]) -> ApiResult<usize> {
             (false, b'[' | b'{') => (depth, containers) = (depth + 1, containers + 1),
             (false, b']' | b'}') => depth = depth.saturating_sub(1),
             (false, b',') => commas += 1,
+            (false, b':') => keys += 1,
             _ => {}
         }
         if depth > limits::JSON_DEPTH {
@@ -89,7 +92,14 @@ fn parsed_size(text: &[u8]) -> ApiResult<usize> {
             format!("the body is over the limit of {} JSON values; send less", limits::JSON_VALUES);
         return Err(ErrorKind::TooLarge.because(message).into());
     }
-    Ok(containers * CONTAINER_BYTES + commas * VALUE_BYTES)
+    let size = containers * CONTAINER_BYTES + keys * KEY_BYTES + commas * VALUE_BYTES;
+    if text.len() + size > limits::BODIES_BYTES {
+        let limit = limits::BODIES_BYTES >> 20;
+        let message =
+            format!("the body's objects would take over the limit of {limit} MiB; send fewer");
+        return Err(ErrorKind::TooLarge.because(message).into());
+    }
+    Ok(size)
 }
 
 #[cfg(test)]

@@ -64,7 +64,7 @@ request!(ChatRequest {
     logprobs: LogprobFields,
     stream: StreamFields, choices: ChoicesField, truncation: TruncationField,
     turn: TurnFields,
-} refusing refused::GENERATION);
+} refusing refused::GENERATION, refused::NO_SUFFIX);
 
 /// Reply to a chat
 ///

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
 
 use super::{complete, plain_text};
-use crate::domain::{TokenLogprob, Vocabulary};
+use crate::domain::{Infill, TokenLogprob, Vocabulary};
 use crate::http::body::{Call, TextOrList, request};
-use crate::http::error::ApiResult;
+use crate::http::error::{ApiError, ApiResult};
 use crate::http::sse;
 use crate::http::wire::envelope::{Envelope, Heading};
 use crate::http::wire::logprobs::{self, token_text};
@@ -20,7 +20,7 @@ use crate::http::wire::refused;
 use crate::http::wire::report::finish_reason;
 use crate::http::wire::sampling::{ChoicesField, SamplingParams, StreamFields};
 use crate::http::wire::turn::TurnFields;
-use crate::service::{self, Completion, Event, Generation, Service};
+use crate::service::{self, Completion, Event, Generation, Input, Service};
 
 const OBJECT: &str = "text_completion";
 /// OpenAI's default.
@@ -30,6 +30,8 @@ const MAX_TOKENS: u32 = 16;
 struct CompletionFields {
     /// Text or token ids, or a list of either.
     prompt: TextOrList<PromptItem>,
+    /// The text after the reply, for a model with fill-in-the-middle tokens.
+    suffix: Option<String>,
     /// Report log-probabilities, with this many alternatives for each token.
     logprobs: Option<u32>,
 }
@@ -59,8 +61,11 @@ pub async fn create(
         logprobs::wanted(Some(body.own.logprobs.is_some()), "logprobs", body.own.logprobs)?;
     let mut output = body.sampling.output_limited(Some(MAX_TOKENS))?;
     (output.logprobs, output.other_choices) = (logprobs, body.choices.others()?);
-    let requests =
-        Batch::of_prompt("prompt", body.own.prompt)?.requests(caller, body.turn, output)?;
+    let mut prompts = Batch::of_prompt("prompt", body.own.prompt)?;
+    if let Some(suffix) = body.own.suffix.filter(|suffix| !suffix.is_empty()) {
+        prompts = with_suffix(prompts, &suffix, service.model().infill.as_ref())?;
+    }
+    let requests = prompts.requests(caller, body.turn, output)?;
     if body.stream.stream == Some(true) {
         let generation = service::generate(&service, requests.only()?).await?;
         return Ok(stream(&service, generation, body.stream.include_usage()));
@@ -79,6 +84,21 @@ pub async fn create(
             .whole(choices, &completions),
     )
     .into_response())
+}
+
+fn with_suffix(
+    prompts: Batch<Input>,
+    suffix: &str,
+    infill: Option<&Infill>,
+) -> ApiResult<Batch<Input>> {
+    let infill = infill.ok_or_else(|| {
+        ApiError::refused("suffix", "this model has no fill-in-the-middle tokens")
+    })?;
+    // One prompt, since each would need a copy of the suffix.
+    match prompts.as_slice() {
+        [Input::Text(prefix)] => Ok(Batch::One(Input::Text(infill.prompt(prefix, suffix)))),
+        _ => Err(ApiError::refused("suffix", "send it with one prompt, as text")),
+    }
 }
 
 fn stream(service: &Service, generation: Generation, include_usage: bool) -> Response {

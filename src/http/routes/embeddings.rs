@@ -34,11 +34,11 @@ enum Encoding {
     Base64,
 }
 
-request!(EmbeddingRequest { own: EmbeddingFields, turn: TurnFields } refusing refused::GENERATION, refused::NEW_REPLY, refused::ONE_CHOICE, refused::NO_TRUNCATION, refused::EMBEDDINGS);
+request!(EmbeddingRequest { own: EmbeddingFields, turn: TurnFields } refusing refused::GENERATION, refused::NO_SUFFIX, refused::NEW_REPLY, refused::ONE_CHOICE, refused::NO_TRUNCATION, refused::EMBEDDINGS);
 
 /// Embed texts
 ///
-/// An embedding is the last token's, L2-normalised.
+/// An embedding is pooled as the model's files say, or else is the last token's. It is L2-normalised.
 #[utoipa::path(
     post, path = "/v1/embeddings", tag = "Generation",
     request_body(content = EmbeddingRequest, example = json!({"input": "Once upon a time"})),

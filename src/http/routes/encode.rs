@@ -15,7 +15,7 @@ use crate::http::wire::report::Report;
 use crate::http::wire::turn::TurnFields;
 use crate::service::{Output, Service};
 
-request!(EncodeRequest { prompt: PromptFields, turn: TurnFields } refusing refused::GENERATION, refused::NEW_REPLY, refused::ONE_CHOICE, refused::NO_TRUNCATION, refused::EMBEDDINGS);
+request!(EncodeRequest { prompt: PromptFields, turn: TurnFields } refusing refused::GENERATION, refused::NO_SUFFIX, refused::NEW_REPLY, refused::ONE_CHOICE, refused::NO_TRUNCATION, refused::EMBEDDINGS);
 
 /// Embed texts, as SGLang does
 #[utoipa::path(

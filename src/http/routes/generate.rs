@@ -34,7 +34,7 @@ request!(GenerateRequest {
     own: GenerateFields,
     logprobs: SglangLogprobFields,
     turn: TurnFields,
-} refusing refused::GENERATION, refused::NEW_REPLY, refused::ONE_CHOICE, refused::NO_TRUNCATION);
+} refusing refused::GENERATION, refused::NO_SUFFIX, refused::NEW_REPLY, refused::ONE_CHOICE, refused::NO_TRUNCATION);
 
 /// Continue a text, as SGLang does
 ///

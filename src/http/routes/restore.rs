@@ -50,7 +50,7 @@ request!(RestoreRequest {
     continuation: Continuation,
     chat_logprobs: LogprobFields,
     sglang_logprobs: SglangLogprobFields,
-} refusing refused::GENERATION, refused::NEW_REPLY, refused::ONE_CHOICE, refused::NO_TRUNCATION, refused::RESTORE);
+} refusing refused::GENERATION, refused::NO_SUFFIX, refused::NEW_REPLY, refused::ONE_CHOICE, refused::NO_TRUNCATION, refused::RESTORE);
 
 impl Continuation {
     fn given_inputs(&self) -> Vec<&'static str> {

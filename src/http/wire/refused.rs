@@ -29,7 +29,6 @@ pub const GENERATION: &[Refusal] = &[
         "false",
         "only generated tokens are reported",
     ),
-    refuse(&["suffix"], "null", "write the model's fill-in-the-middle tokens into the prompt"),
     refuse(
         &["image_data", "video_data", "audio_data", "audio", "input_embeds", "prompt_embeds"],
         "null",
@@ -82,6 +81,9 @@ pub const NEW_REPLY: &[Refusal] = &[
     refuse(&["add_generation_prompt"], "true", "use /tokenize_chat and /generate"),
     refuse(&["continue_final_message"], "false", "send the chat to /v1/chat/completions"),
 ];
+
+pub const NO_SUFFIX: &[Refusal] =
+    &[refuse(&["suffix"], "null", "send the text to /v1/completions")];
 
 pub const ONE_CHOICE: &[Refusal] =
     &[refuse(&["n"], "1", "send one request for each choice; they share the prompt's state")];

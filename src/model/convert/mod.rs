@@ -21,6 +21,7 @@ use self::architecture::Family;
 use self::checkpoint::Checkpoint;
 use self::plan::Plan;
 use self::settings::Settings;
+pub use self::settings::read_optional;
 pub use self::tokenizer::added_tokens;
 use super::cache::{self, Cache, Stat};
 use super::fingerprint;

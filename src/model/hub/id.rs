@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::model::{convert, gguf};
+use crate::model::{convert, gguf, pooling};
 
 /// What llama.cpp takes when none is named, in its order.
 const DEFAULT_QUANTISATIONS: [&str; 2] = ["Q4_K_M", "Q8_0"];
@@ -44,7 +44,8 @@ impl ModelId {
         let repository = &self.repository;
         let has = |name: &str| files.iter().any(|file| file == name);
         if self.selector.is_none() && (has(convert::WEIGHTS) || has(convert::INDEX)) {
-            let present = convert::SIDE_FILES.into_iter().filter(|name| has(name));
+            let present =
+                convert::SIDE_FILES.into_iter().chain(pooling::FILES).filter(|name| has(name));
             return Ok(Choice::Safetensors(present.map(Into::into).collect()));
         }
         let models = gguf::models_among(files);

@@ -1,4 +1,5 @@
 //! Fuzz targets for prompts and replies.
 
 pub mod escapes;
+pub mod patterns;
 pub mod tool_calls;

@@ -11,11 +11,11 @@ use crate::domain::Message;
 use crate::prompt::dialect::{Body, END_THINK, THINK};
 use crate::prompt::tests::support::*;
 use crate::prompt::tests::templates::{INLINE_REASONING, WITH_TOOLS};
-use crate::prompt::{ReplyParser, Template, ToolChoice};
+use crate::prompt::{Reading, Template, ToolChoice};
 
-static TEMPLATES: LazyLock<Vec<(ReplyParser, Template)>> = LazyLock::new(|| {
+static TEMPLATES: LazyLock<Vec<(Reading, Template)>> = LazyLock::new(|| {
     let templates = WITH_TOOLS.into_iter().chain([INLINE_REASONING]).map(template);
-    templates.map(|it| (parser(&it, &ToolChoice::Auto), it)).collect()
+    templates.map(|it| (reading(&it, &ToolChoice::Auto), it)).collect()
 });
 
 /// What each template prints for a reply with calls.
@@ -23,7 +23,7 @@ pub fn seeds() -> Vec<Vec<Vec<u8>>> {
     let arguments = r#"{"city": "Oslo", "days": 2, "metric": true, "hours": [1], "zip": null}"#;
     let seed = |(index, (_, template)): (usize, &(_, Template))| {
         let mut reply = calling("abcdefghi", "weather", arguments);
-        if !template.tools.dialect().unwrap().syntax.open.is_empty() {
+        if !template.tools.dialect().unwrap().syntax.open().is_empty() {
             reply.tool_calls.extend(calling("bcdefghij", "clock", "{}").tool_calls);
             (reply.content, reply.reasoning) = ("Wait.".into(), Some("Hm".into()));
         }
@@ -40,13 +40,13 @@ pub fn seeds() -> Vec<Vec<Vec<u8>>> {
 
 pub fn run(parts: &[&[u8]]) -> bool {
     let [[choice], pieces @ ..] = parts else { return false };
-    let (parser, template) = &TEMPLATES[usize::from(*choice) % TEMPLATES.len()];
+    let (reading, template) = &TEMPLATES[usize::from(*choice) % TEMPLATES.len()];
     let pieces: Vec<_> = pieces.iter().map(|piece| String::from_utf8_lossy(piece)).collect();
     let reply = pieces.concat();
 
-    let message = read(parser.clone(), [&*reply]);
-    assert_eq!(read(parser.clone(), pieces.iter().map(|piece| &**piece)), message);
-    assert_eq!(read(parser.clone(), reply.split_inclusive(|_| true)), message);
+    let message = read(reading.clone(), [&*reply]);
+    assert_eq!(read(reading.clone(), pieces.iter().map(|piece| &**piece)), message);
+    assert_eq!(read(reading.clone(), reply.split_inclusive(|_| true)), message);
     check_faithful(template, &reply, &message);
     check_quoting(template, &reply);
     let history = chat_with_tools([user("Rain?"), message.clone(), user("So?")]);
@@ -71,7 +71,7 @@ fn check_faithful(template: &Template, reply: &str, message: &Message) {
     let ids: HashSet<_> = message.tool_calls.iter().map(|call| &call.id).collect();
     assert_eq!(ids.len(), message.tool_calls.len(), "two calls have one id");
     // The parser writes the JSON of parameters itself. Only the last call can be cut short.
-    let own_json = template.tools.dialect().unwrap().syntax.body == Body::Xml;
+    let own_json = template.tools.dialect().unwrap().syntax.body() == Body::Xml;
     for (index, call) in message.tool_calls.iter().rev().enumerate() {
         assert!(["weather", "clock"].contains(&&*call.name));
         if own_json && index > 0 && !reply.contains('{') {
@@ -84,7 +84,8 @@ fn check_faithful(template: &Template, reply: &str, message: &Message) {
 fn check_quoting(template: &Template, text: &str) {
     let arguments = json!({"city": text}).to_string();
     let (prefix, suffix) = template.tools.dialect().unwrap().frame("weather", "abcdefghi");
-    let parser = template.reply_parser(turn(&chat_with_tools([]), "", &ToolChoice::Auto), SEED);
-    let message = read(parser, [&*prefix, &arguments, &suffix]);
+    let (reading, _) =
+        template.expect(turn(&chat_with_tools([]), "", &ToolChoice::Auto), SEED).unwrap();
+    let message = read(reading, [&*prefix, &arguments, &suffix]);
     assert_eq!((&*message.content, calls(&message)), ("", vec![("weather", &*arguments)]));
 }

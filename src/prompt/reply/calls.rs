@@ -2,19 +2,18 @@
 //! and opens its arguments; if it turns out to be anything else, all of it is content.
 
 use std::mem;
-use std::sync::Arc;
 
+use super::Signature;
 use super::json::{NamedCall, ObjectCall};
 use super::marker::{Expect, Seeker, Step};
 use super::output::Output;
 use super::xml::{FUNCTION, XmlCall};
-use crate::prompt::dialect::{Body, Dialect, Syntax};
-use crate::prompt::tools::Tool;
+use crate::prompt::dialect::{Body, Syntax};
 
 #[derive(Clone)]
 pub struct CallReader {
     syntax: Syntax,
-    tools: Arc<[Tool]>,
+    tools: Vec<Signature>,
     marker: Seeker,
     phase: Phase,
     /// Text that is content unless a call claims it.
@@ -36,17 +35,16 @@ enum Phase {
 }
 
 impl CallReader {
-    pub fn new(dialect: &Dialect, tools: Vec<Tool>) -> Self {
-        let syntax = dialect.syntax;
+    pub fn new(syntax: Syntax, gap: &str, tools: Vec<Signature>) -> Self {
         Self {
             syntax,
-            tools: tools.into(),
-            marker: match syntax.body {
+            tools,
+            marker: match syntax.body() {
                 // Models of this dialect sometimes leave the outer tag out.
-                Body::Xml => Seeker::new(&dialect.gap, syntax.open).or(FUNCTION),
-                _ => Seeker::new(&dialect.gap, syntax.open),
+                Body::Xml => Seeker::new(gap, syntax.open()).or(FUNCTION),
+                _ => Seeker::new(gap, syntax.open()),
             },
-            phase: if syntax.open.is_empty() {
+            phase: if syntax.open().is_empty() {
                 Phase::Object(ObjectCall::bare())
             } else {
                 Phase::Content
@@ -60,12 +58,14 @@ impl CallReader {
         text.chars().for_each(|c| self.push(c, output));
     }
 
-    /// A call that was cut short keeps the arguments that it got to.
-    pub fn finish(self, output: &mut Output) {
+    /// A call that was cut short keeps the arguments that it got to, and is dropped if it got to none.
+    pub fn finish(self, is_cut: bool, output: &mut Output) {
         match self.phase {
             Phase::Xml(call) if self.announced => call.cut_short(output),
             Phase::AfterCall => {}
             _ if self.announced => {}
+            Phase::Object(call) if is_cut && call.is_certain() => {}
+            Phase::ListStart(_) | Phase::Named(_) | Phase::Xml(_) if is_cut => {}
             _ => output.content(&(self.held + self.marker.held())),
         }
     }
@@ -75,7 +75,7 @@ impl CallReader {
         let step = match &mut self.phase {
             Phase::AfterCall if c.is_whitespace() => Step::More,
             Phase::Content | Phase::AfterCall => return self.push_content(c, output),
-            Phase::Closing(_) if c == ',' && self.syntax.body == Body::List => {
+            Phase::Closing(_) if c == ',' && self.syntax.body() == Body::List => {
                 self.begin(Phase::Object(ObjectCall::marked()));
                 Step::More
             }
@@ -108,11 +108,11 @@ impl CallReader {
             output.content(&mem::take(&mut self.held));
             output.content(text);
         };
-        if self.syntax.open.is_empty() {
+        if self.syntax.open().is_empty() {
             release(c.encode_utf8(&mut [0; 4]));
         } else if let Some(marker) = self.marker.push(c, release) {
             self.held.push_str(&marker);
-            self.begin(match self.syntax.body {
+            self.begin(match self.syntax.body() {
                 Body::Object => Phase::Object(ObjectCall::marked()),
                 Body::List => Phase::ListStart(Expect::new("[")),
                 Body::Named => Phase::Named(NamedCall::default()),
@@ -130,8 +130,8 @@ impl CallReader {
         self.held.clear();
         self.phase = match self.phase {
             Phase::Closing(_) => Phase::AfterCall,
-            _ if self.syntax.close.is_empty() => Phase::AfterCall,
-            _ => Phase::Closing(Expect::new(self.syntax.close)),
+            _ if self.syntax.close().is_empty() => Phase::AfterCall,
+            _ => Phase::Closing(Expect::new(self.syntax.close())),
         };
     }
 

@@ -2,11 +2,12 @@
 
 use std::mem;
 
+use super::Signature;
 use super::marker::Step;
 use super::output::Output;
 use crate::domain::parse_json;
 use crate::prompt::dialect::{ARGS, CALL_ID};
-use crate::prompt::tools::{Tool, is_name_character};
+use crate::prompt::tools::is_name_character;
 
 /// Follows a JSON object or string to its end, without judging what is inside.
 #[derive(Clone, Default)]
@@ -87,7 +88,12 @@ impl ObjectCall {
         Self { needs_arguments: true, ..Self::default() }
     }
 
-    pub fn push(&mut self, c: char, tools: &[Tool], output: &mut Output) -> Step {
+    /// Whether the text so far can hardly be anything but a call.
+    pub fn is_certain(&self) -> bool {
+        !self.needs_arguments || self.name.is_some()
+    }
+
+    pub fn push(&mut self, c: char, tools: &[Signature], output: &mut Output) -> Step {
         self.at = match (self.at, c) {
             (At::Arguments, _) => match self.extent.stream(c, output) {
                 Step::Done => At::AfterValue,
@@ -119,7 +125,7 @@ impl ObjectCall {
         }
     }
 
-    fn push_token(&mut self, c: char, tools: &[Tool]) -> Step {
+    fn push_token(&mut self, c: char, tools: &[Signature]) -> Step {
         self.token.push(c);
         match self.extent.push(c) {
             Step::Done => {
@@ -131,7 +137,7 @@ impl ObjectCall {
     }
 
     /// Notes a finished key or value, if a call can have it.
-    fn accept(&mut self, token: String, tools: &[Tool]) -> Option<()> {
+    fn accept(&mut self, token: String, tools: &[Signature]) -> Option<()> {
         let text = serde_json::from_str::<String>(&token).ok();
         if matches!(self.at, At::Key) {
             self.field = match text?.as_str() {
@@ -181,7 +187,7 @@ pub struct NamedCall {
 }
 
 impl NamedCall {
-    pub fn push(&mut self, c: char, tools: &[Tool], output: &mut Output) -> Step {
+    pub fn push(&mut self, c: char, tools: &[Signature], output: &mut Output) -> Step {
         if let Some(arguments) = &mut self.arguments {
             return arguments.stream(c, output);
         }
@@ -202,6 +208,6 @@ impl NamedCall {
     }
 }
 
-fn is_declared(name: &str, tools: &[Tool]) -> bool {
+fn is_declared(name: &str, tools: &[Signature]) -> bool {
     tools.iter().any(|tool| tool.name == name)
 }

@@ -1,12 +1,14 @@
-//! The one place that writes a reply's fragments and its message, so that the two always agree.
+//! The fragments that a reply is sent in, and the message that they add up to.
 
 use std::collections::HashSet;
 use std::mem;
 
-use crate::domain::{Chat, Message, Role, ToolCall};
+use serde::{Deserialize, Serialize};
+
+use crate::domain::{Chat, Message, ToolCall};
 use crate::prompt::dialect::{is_short_id, short_id};
 
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fragment {
     Content(String),
     Reasoning(String),
@@ -14,23 +16,45 @@ pub enum Fragment {
     ToolArguments { index: usize, text: String },
 }
 
+impl Fragment {
+    pub fn add_to(&self, message: &mut Message) {
+        match self {
+            Self::Content(text) => message.content += text,
+            Self::Reasoning(text) => *message.reasoning.get_or_insert_default() += text,
+            Self::ToolCall { id, name, .. } => {
+                let call =
+                    ToolCall { id: id.clone(), name: name.clone(), arguments: String::new() };
+                message.tool_calls.push(call);
+            }
+            Self::ToolArguments { index, text } => {
+                if let Some(call) = message.tool_calls.get_mut(*index) {
+                    call.arguments += text;
+                }
+            }
+        }
+    }
+}
+
+/// Collects fragments, and joins those of one kind that follow each other.
 #[derive(Clone)]
 pub struct Output {
     fragments: Vec<Fragment>,
-    message: Message,
     ids: CallIds,
+    has_content: bool,
+    calls: usize,
+    argument_bytes: usize,
 }
 
 impl Output {
     pub fn new(ids: CallIds) -> Self {
-        Self { fragments: Vec::new(), message: Message::new(Role::Assistant, ""), ids }
+        Self { fragments: Vec::new(), ids, has_content: false, calls: 0, argument_bytes: 0 }
     }
 
     pub fn content(&mut self, text: &str) {
         if text.is_empty() {
             return;
         }
-        self.message.content.push_str(text);
+        self.has_content = true;
         match self.fragments.last_mut() {
             Some(Fragment::Content(last)) => last.push_str(text),
             _ => self.fragments.push(Fragment::Content(text.to_owned())),
@@ -41,7 +65,6 @@ impl Output {
         if text.is_empty() {
             return;
         }
-        self.message.reasoning.get_or_insert_default().push_str(text);
         match self.fragments.last_mut() {
             Some(Fragment::Reasoning(last)) => last.push_str(text),
             _ => self.fragments.push(Fragment::Reasoning(text.to_owned())),
@@ -49,19 +72,16 @@ impl Output {
     }
 
     pub fn begin_call(&mut self, name: &str, written_id: Option<&str>) {
-        let index = self.message.tool_calls.len();
-        let (id, name) = (self.ids.mint(index, written_id), name.to_owned());
-        self.fragments.push(Fragment::ToolCall { index, id: id.clone(), name: name.clone() });
-        self.message.tool_calls.push(ToolCall { id, name, arguments: String::new() });
+        let index = self.calls;
+        let id = self.ids.mint(index, written_id);
+        self.fragments.push(Fragment::ToolCall { index, id, name: name.to_owned() });
+        self.calls += 1;
     }
 
     /// Extends the latest call's arguments.
     pub fn arguments(&mut self, text: &str) {
-        let Some(call) = self.message.tool_calls.last_mut().filter(|_| !text.is_empty()) else {
-            return;
-        };
-        call.arguments.push_str(text);
-        let index = self.message.tool_calls.len() - 1;
+        let Some(index) = self.calls.checked_sub(1).filter(|_| !text.is_empty()) else { return };
+        self.argument_bytes += text.len();
         match self.fragments.last_mut() {
             Some(Fragment::ToolArguments { text: last, .. }) => last.push_str(text),
             _ => self.fragments.push(Fragment::ToolArguments { index, text: text.to_owned() }),
@@ -69,25 +89,24 @@ impl Output {
     }
 
     pub fn has_content(&self) -> bool {
-        !self.message.content.is_empty()
+        self.has_content
     }
 
-    /// The number of calls and the length of the last one's arguments.
-    pub fn progress(&self) -> (usize, usize) {
-        let calls = &self.message.tool_calls;
-        (calls.len(), calls.last().map_or(0, |call| call.arguments.len()))
+    pub fn has_calls(&self) -> bool {
+        self.calls > 0
+    }
+
+    /// Grows with every call and with their arguments.
+    pub fn progress(&self) -> usize {
+        self.calls + self.argument_bytes
     }
 
     pub fn take_fragments(&mut self) -> Vec<Fragment> {
         mem::take(&mut self.fragments)
     }
-
-    pub fn into_message(self) -> Message {
-        self.message
-    }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CallIds {
     seed: [u8; 16],
     /// The template takes only nine letters and digits. Other ids are in OpenAI's style.

@@ -1,18 +1,15 @@
 //! Calls written as `<function=f>` with one `<parameter=key>` block an argument, turned into JSON.
 //! Values carry no quotes, so the tool's schema decides which of them are text.
 
-use serde_json::Value;
-
+use super::bare::{Parameter, Signature, escaped};
 use super::json::Extent;
 use super::marker::{Expect, Seeker, Step};
 use super::output::Output;
-use crate::domain::parse_json;
-use crate::prompt::tojson::quote;
-use crate::prompt::tools::{Tool, is_name_character};
+use crate::prompt::tools::is_name_character;
 
 pub const FUNCTION: &str = "<function=";
-const PARAMETER: &str = "<parameter=";
-const END_PARAMETER: &str = "</parameter>";
+pub const PARAMETER: &str = "<parameter=";
+pub const END_PARAMETER: &str = "</parameter>";
 const END_FUNCTION: &str = "</function>";
 
 #[derive(Clone)]
@@ -30,7 +27,7 @@ enum At {
     /// The start of the next tag.
     Tag(String),
     Key(String),
-    Value(Parameter),
+    Value(BareValue),
     /// A constrained call may have a JSON object in place of its parameters.
     Json(Extent),
     End(Expect),
@@ -43,7 +40,7 @@ impl XmlCall {
         Self { at, tool: 0, has_parameters: false }
     }
 
-    pub fn push(&mut self, c: char, tools: &[Tool], output: &mut Output) -> Step {
+    pub fn push(&mut self, c: char, tools: &[Signature], output: &mut Output) -> Step {
         match &mut self.at {
             At::Start(open) => match open.push(c) {
                 Step::Done => self.at = At::Name(String::new()),
@@ -79,16 +76,16 @@ impl XmlCall {
                 }
             }
             At::Key(key) if c == '>' => {
-                let schema = &tools[self.tool].parameters["properties"][key.as_str()];
+                let parameter = tools[self.tool].parameter(key);
                 output.arguments("\": ");
-                self.at = At::Value(Parameter::new(schema, output));
+                self.at = At::Value(BareValue::new(parameter));
             }
             At::Key(key) => {
                 key.push(c);
-                write_escaped(c.encode_utf8(&mut [0; 4]), output);
+                output.arguments(&escaped(c.encode_utf8(&mut [0; 4])));
             }
-            At::Value(parameter) => {
-                if parameter.push(c, output) == Step::Done {
+            At::Value(value) => {
+                if value.push(c, output) == Step::Done {
                     self.at = At::Tag(String::new());
                 }
             }
@@ -102,80 +99,48 @@ impl XmlCall {
     }
 
     pub fn cut_short(self, output: &mut Output) {
-        if let At::Value(Parameter { close, typed, .. }) = self.at {
-            match typed {
-                Some(typed) => output.arguments(&(typed.text + close.held())),
-                None => write_escaped(close.held(), output),
+        if let At::Value(BareValue { close, undecided, .. }) = self.at {
+            match undecided {
+                Some(text) => output.arguments(&(text + close.held())),
+                None => output.arguments(&escaped(close.held())),
             }
         }
     }
 }
 
 #[derive(Clone)]
-struct Parameter {
+struct BareValue {
+    parameter: Parameter,
     close: Seeker,
     at_start: bool,
-    /// `None` for text, which streams.
-    typed: Option<Typed>,
+    /// The text so far, until it is known to be a string and streams.
+    undecided: Option<String>,
 }
 
-/// A value that may not be text, and so must be read whole.
-#[derive(Clone)]
-struct Typed {
-    text: String,
-    /// The schema allows text or null, so `42` is text.
-    text_or_null: bool,
-}
-
-impl Parameter {
-    fn new(schema: &Value, output: &mut Output) -> Self {
-        let typed = if schema["type"] == "string" {
-            output.arguments("\"");
-            None
-        } else {
-            let listed = schema["type"].as_array().into_iter().flatten();
-            let choices =
-                schema["anyOf"].as_array().into_iter().flatten().map(|choice| &choice["type"]);
-            let mut types = listed.chain(choices).filter(|kind| *kind != "null").peekable();
-            let text_or_null = types.peek().is_some() && types.all(|kind| kind == "string");
-            Some(Typed { text: String::new(), text_or_null })
-        };
-        Self { close: Seeker::new("\n", END_PARAMETER), at_start: true, typed }
+impl BareValue {
+    fn new(parameter: Parameter) -> Self {
+        let close = Seeker::new("\n", END_PARAMETER);
+        Self { parameter, close, at_start: true, undecided: Some(String::new()) }
     }
 
     fn push(&mut self, c: char, output: &mut Output) -> Step {
         if std::mem::take(&mut self.at_start) && c == '\n' {
             return Step::More;
         }
-        let closed = self.close.push(c, |text| match &mut self.typed {
-            Some(typed) => typed.text.push_str(text),
-            None => write_escaped(text, output),
+        let closed = self.close.push(c, |text| match &mut self.undecided {
+            Some(so_far) => so_far.push_str(text),
+            None => output.arguments(&escaped(text)),
         });
+        if let Some(start) = self.undecided.take_if(|so_far| self.parameter.is_string(so_far)) {
+            output.arguments(&format!("\"{}", escaped(&start)));
+        }
         if closed.is_none() {
             return Step::More;
         }
-        output.arguments(&self.typed.as_ref().map_or_else(|| "\"".to_owned(), Typed::json));
+        match &self.undecided {
+            Some(whole) => output.arguments(&self.parameter.json(whole)),
+            None => output.arguments("\""),
+        }
         Step::Done
     }
-}
-
-impl Typed {
-    /// Templates print scalars as Python does, and models follow them.
-    fn json(&self) -> String {
-        match self.text.trim() {
-            "None" | "null" => "null".to_owned(),
-            _ if self.text_or_null => quote(&self.text),
-            "True" => "true".to_owned(),
-            "False" => "false".to_owned(),
-            json if parse_json::<Value>(json).is_ok_and(|value| !value.is_string()) => {
-                json.to_owned()
-            }
-            _ => quote(&self.text),
-        }
-    }
-}
-
-fn write_escaped(text: &str, output: &mut Output) {
-    let quoted = quote(text);
-    output.arguments(&quoted[1..quoted.len() - 1]);
 }

@@ -82,7 +82,7 @@ fn reply_with_calls() -> impl Strategy<Value = (&'static str, String)> {
 pub fn echo(template: &Template, choice: &ToolChoice, reply: &str) -> Message {
     let mut chat = chat_with_tools([user("Rain?")]);
     let produced = template.render(&chat, true).unwrap() + reply;
-    let message = read(parser(template, choice), [reply]);
+    let message = read(reading(template, choice), [reply]);
     let next = message.tool_calls.first().map_or(user("Thanks"), |call| result(&call.id, "dry"));
     chat.messages.extend([message.clone(), next]);
     let rendered = template.render(&chat, true).unwrap();
@@ -135,9 +135,9 @@ proptest! {
         cuts.extend([0, reply.len()]);
         cuts.sort();
         let template = template(source);
-        let parser = parser(&template, &ToolChoice::Auto);
-        let whole = read(parser.clone(), [&*reply]);
-        prop_assert_eq!(&read(parser, cuts.windows(2).map(|cut| &reply[cut[0]..cut[1]])), &whole);
+        let reading = reading(&template, &ToolChoice::Auto);
+        let whole = read(reading.clone(), [&*reply]);
+        prop_assert_eq!(&read(reading, cuts.windows(2).map(|cut| &reply[cut[0]..cut[1]])), &whole);
         prop_assert!(template.render(&chat_with_tools([user("Rain?"), whole, user("So?")]), true).is_ok());
     }
 }

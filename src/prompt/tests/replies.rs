@@ -1,5 +1,6 @@
 use super::templates::*;
 use super::*;
+use crate::prompt::ReplyParser;
 
 const CALL: &str =
     "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\":\"Oslo\"}}\n</tool_call>";
@@ -55,16 +56,16 @@ fn xml_parameters_take_their_types_from_the_schema() {
 
 #[test]
 fn a_call_is_announced_before_its_arguments_stream() {
-    let mut parser = parser(&template(HERMES), &ToolChoice::Auto);
-    assert_eq!(parser.push("Wait.\n<tool"), [Fragment::Content("Wait.".into())]);
-    assert_eq!(parser.push("_call>\n{\"name\": \"weather\", \"arguments\": "), []);
+    let mut parser = ReplyParser::new(reading(&template(HERMES), &ToolChoice::Auto), &[], None);
+    assert_eq!(parser.push(b"Wait.\n<tool"), [Fragment::Content("Wait.".into())]);
+    assert_eq!(parser.push(b"_call>\n{\"name\": \"weather\", \"arguments\": "), []);
     let arguments = |text: &str| Fragment::ToolArguments { index: 0, text: text.into() };
-    let fragments = parser.push("{\"ci");
+    let fragments = parser.push(b"{\"ci");
     assert!(
         matches!(&fragments[0], Fragment::ToolCall { index: 0, name, .. } if name == "weather")
     );
     assert_eq!(fragments[1..], [arguments("{\"ci")]);
-    assert_eq!(parser.push("ty\": 1}}\n</tool_call>"), [arguments("ty\": 1}")]);
+    assert_eq!(parser.push(b"ty\": 1}}\n</tool_call>"), [arguments("ty\": 1}")]);
 }
 
 #[test]
@@ -108,22 +109,25 @@ fn text_around_a_call_is_kept_even_after_a_false_start() {
 }
 
 #[test]
-fn calls_are_content_when_no_tool_may_be_called() {
+fn a_call_that_is_ruled_out_ends_the_reply_and_one_without_tools_is_content() {
     let template = template(HERMES);
-    assert_eq!(read(parser(&template, &ToolChoice::None), [CALL]), assistant(CALL));
-    let no_tools = template.reply_parser(turn(&chat([user("Hi")]), "", &ToolChoice::Auto), SEED);
+    assert_eq!(read(reading(&template, &ToolChoice::None), ["Wait.", CALL]), assistant("Wait."));
+    let (no_tools, _) =
+        template.expect(turn(&chat([user("Hi")]), "", &ToolChoice::Auto), SEED).unwrap();
     assert_eq!(read(no_tools, [CALL]), assistant(CALL));
 }
 
 #[test]
-fn a_reply_cut_anywhere_loses_nothing() {
+fn a_reply_cut_anywhere_shows_its_text_and_no_markup_of_a_call() {
     let template = template(HERMES);
     let reply = format!("Wait.\n{CALL}");
     let (start, end) = (reply.find("{\"city").unwrap(), reply.rfind('}').unwrap());
     for cut in 0..=reply.len() {
-        let message = read(parser(&template, &ToolChoice::Auto), [&reply[..cut]]);
-        if cut <= start {
+        let message = read(reading(&template, &ToolChoice::Auto), [&reply[..cut]]);
+        if !reply[..cut].contains("<tool_call>") {
             assert_eq!(message, assistant(&reply[..cut]));
+        } else if cut <= start {
+            assert_eq!(message, assistant("Wait."));
         } else {
             assert_eq!(message.content, "Wait.");
             assert_eq!(calls(&message), [("weather", &reply[start..cut.min(end)])]);
@@ -139,8 +143,9 @@ fn a_reply_cut_anywhere_loses_nothing() {
 fn call_ids_follow_the_seed_and_suit_the_template() {
     let ids = |source, reply: &str, seed| -> Vec<String> {
         let chat = chat_with_tools([user("Hi"), calling("aaaaaaaaa", "clock", "{}")]);
-        let parser = template(source).reply_parser(turn(&chat, "", &ToolChoice::Auto), seed);
-        read(parser, [reply]).tool_calls.into_iter().map(|call| call.id).collect()
+        let (reading, _) =
+            template(source).expect(turn(&chat, "", &ToolChoice::Auto), seed).unwrap();
+        read(reading, [reply]).tool_calls.into_iter().map(|call| call.id).collect()
     };
     let twice = CALL.repeat(2);
     let long = ids(HERMES, &twice, SEED);

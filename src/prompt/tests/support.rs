@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::domain::{Chat, ChatTraits, Error, ErrorKind, Message, Result, Role, ToolCall};
-use crate::prompt::{Fragment, ReplyParser, Template, ToolChoice, Turn};
+use crate::prompt::{Fragment, OutputFormat, Reading, ReplyParser, Template, ToolChoice, Turn};
 
 pub const SEED: [u8; 16] = [7; 16];
 
@@ -13,7 +13,7 @@ pub fn template(source: &str) -> Template {
 }
 
 pub fn turn<'a>(chat: &'a Chat, rendered: &'a str, choice: &'a ToolChoice) -> Turn<'a> {
-    Turn { chat, rendered, begun: None, choice }
+    Turn { chat, rendered, begun: None, choice, one_call: false, format: &OutputFormat::Text }
 }
 
 pub fn system(content: &str) -> Message {
@@ -60,34 +60,34 @@ pub fn chat_with_tools(messages: impl Into<Vec<Message>>) -> Chat {
     Chat { tools: tools(), ..chat(messages) }
 }
 
-/// A parser for the reply to a question with tools on offer.
-pub fn parser(template: &Template, choice: &ToolChoice) -> ReplyParser {
+/// How the reply to a question with tools on offer is read.
+pub fn reading(template: &Template, choice: &ToolChoice) -> Reading {
     let chat = chat_with_tools([user("Rain?")]);
-    template.reply_parser(turn(&chat, &template.render(&chat, true).unwrap(), choice), SEED)
+    template.expect(turn(&chat, &template.render(&chat, true).unwrap(), choice), SEED).unwrap().0
 }
 
-/// The parsed reply, checked against what a client adds up from the fragments.
-pub fn read<'a>(mut parser: ReplyParser, pieces: impl IntoIterator<Item = &'a str>) -> Message {
-    let streamed: Vec<Fragment> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();
-    let (last, message) = parser.finish();
-    let mut sum = assistant("");
-    for fragment in streamed.into_iter().chain(last) {
-        match fragment {
-            Fragment::Content(text) => sum.content += &text,
-            Fragment::Reasoning(text) => *sum.reasoning.get_or_insert_default() += &text,
-            Fragment::ToolCall { index, id, name } => {
-                assert_eq!(index, sum.tool_calls.len());
-                sum.tool_calls.push(ToolCall { id, name, arguments: String::new() });
-            }
-            Fragment::ToolArguments { index, text } => sum.tool_calls[index].arguments += &text,
+/// What a client adds up from the fragments of a reply that `max_tokens` ends.
+pub fn read<'a>(reading: Reading, pieces: impl IntoIterator<Item = &'a str>) -> Message {
+    let mut parser = ReplyParser::new(reading, &[], None);
+    let mut fragments = Vec::new();
+    for piece in pieces {
+        if parser.stopped().is_none() {
+            fragments.extend(parser.push(piece.as_bytes()));
         }
     }
-    assert_eq!(sum, message);
-    message
+    fragments.extend(parser.finish(true).0);
+    let mut sum = assistant("");
+    for fragment in fragments {
+        if let Fragment::ToolCall { index, .. } = fragment {
+            assert_eq!(index, sum.tool_calls.len());
+        }
+        fragment.add_to(&mut sum);
+    }
+    sum
 }
 
 pub fn parse(source: &str, reply: &str) -> Message {
-    read(parser(&template(source), &ToolChoice::Auto), [reply])
+    read(reading(&template(source), &ToolChoice::Auto), [reply])
 }
 
 pub fn calls(message: &Message) -> Vec<(&str, &str)> {

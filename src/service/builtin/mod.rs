@@ -10,4 +10,4 @@ mod worker;
 pub use backend::Builtin;
 pub use memory::{ParkedMemory, SlotMemory};
 pub use slots::{Demand, Lease, Reservation, Resident};
-pub use worker::Worker;
+pub use worker::{Guided, Worker};

@@ -9,10 +9,12 @@ use super::memory::SlotMemory;
 use super::slots::{Demand, Lease, Slots};
 use crate::domain::{Result, Tenant, Token};
 use crate::protocol::{
-    Call, Decoding, Detokenize, Goal, Job, JobEvent, Origin, Ready, Sampled, Start, Tokenize,
+    Call, CallId, Decoding, Detokenize, Goal, Guide, Job, JobEvent, Origin, Ready, Sampled, Signal,
+    Start, Tokenize,
 };
 use crate::service::joined;
 use crate::service::lifecycle::{SAMPLE_PROMPT, SAMPLE_TOKENS};
+use crate::service::room::Place;
 use crate::store::TenantStore;
 use crate::supervisor::Link;
 use crate::sys::{SharedMemory, random_bytes};
@@ -24,13 +26,26 @@ pub struct Worker {
     pub link: Link,
     pub slots: Arc<Slots>,
     long_text: Arc<Mutex<()>>,
+    long_guide: Arc<Mutex<()>>,
+}
+
+/// What the worker has built for a reply. It keeps that until a job takes it, or this is dropped.
+pub struct Guided {
+    pub id: CallId,
+    link: Link,
+}
+
+impl Drop for Guided {
+    fn drop(&mut self) {
+        self.link.signal(Signal::Forget(self.id));
+    }
 }
 
 impl Worker {
     pub fn new(link: Link, memory: &SharedMemory, ready: &Ready) -> anyhow::Result<Arc<Self>> {
         let memory = SlotMemory::map(memory, ready).context("cannot map shared memory")?;
         let slots = Slots::new(link.clone(), memory, ready.footprint, ready.sizes.budget);
-        Ok(Arc::new(Self { link, slots, long_text: Arc::default() }))
+        Ok(Arc::new(Self { link, slots, long_text: Arc::default(), long_guide: Arc::default() }))
     }
 
     /// Empties the idle slots whose state the store no longer has. This blocks.
@@ -60,6 +75,24 @@ impl Worker {
         joined(tokio::spawn(async move {
             let _alone = alone;
             replies.next().await
+        }))
+        .await
+    }
+
+    /// Long grammars are built one at a time, for the memory that they take. A caller that leaves
+    /// holds its `place` until the worker is done, so the queue bounds the rest.
+    pub async fn guide(&self, guide: Guide, place: Place) -> Result<(Guided, Place)> {
+        let grammar = guide.constraint.as_ref().map(|constraint| &constraint.grammar);
+        let length: usize = grammar.into_iter().chain(&guide.parsed_tools).map(String::len).sum();
+        let alone = match length < LONG_TEXT {
+            true => None,
+            false => Some(self.long_guide.clone().lock_owned().await),
+        };
+        let mut replies = self.link.call(guide);
+        let guided = Guided { id: replies.id, link: self.link.clone() };
+        joined(tokio::spawn(async move {
+            let _alone = alone;
+            replies.next().await.map(|()| (guided, place))
         }))
         .await
     }

@@ -10,12 +10,13 @@ use super::prompt::{Preparer, Prompt, Rendered};
 use super::registry::{Prefill, WORTH_SHARING};
 use super::truncate::truncate;
 use crate::domain::{
-    ConversationId, Digest, Error, ErrorKind, RequestId, Result, Sampling, Tenant, Timestamp,
+    ConversationId, Digest, Error, ErrorKind, Pooling, RequestId, Result, Sampling, Tenant,
+    Timestamp,
 };
 use crate::layout::Size;
-use crate::prompt::{ReplyParser, Turn};
-use crate::protocol::{Decoding, Goal, Job, UNPLANNED_CHECKPOINTS};
-use crate::service::builtin::{Demand, Reservation, Worker};
+use crate::prompt::{Reading, Spelling, Turn};
+use crate::protocol::{Decoding, Goal, Guide, Job, UNPLANNED_CHECKPOINTS};
+use crate::service::builtin::{Demand, Guided, Reservation, Worker};
 use crate::service::lifecycle::Admitted;
 use crate::service::reuse::{Base, Resumer, Resumption, Search, fit, spacing};
 use crate::service::room::Place;
@@ -81,8 +82,7 @@ pub struct Acquired {
     pub prompt: Prompt,
     /// The places where later prompts are likely to part from this one.
     pub wanted_checkpoints: Vec<u32>,
-    /// Present when the reply is a chat message.
-    pub parser: Option<ReplyParser>,
+    pub _guided: Option<Guided>,
     pub work: Work,
     pub commit: Commit,
     pub settings: Settings,
@@ -128,14 +128,37 @@ pub async fn prepare(service: &Service, plan: TurnPlan<PinnedState>) -> Result<P
     Ok(Prepared { prompt, base, work, commit, output, settings })
 }
 
-pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Result<(Acquired, Job)> {
-    let Prepared { mut prompt, base, work, commit, output, settings } = prepared;
+pub async fn acquire(
+    ticket: Ticket,
+    mut place: Place,
+    prepared: Prepared,
+) -> Result<(Acquired, Job)> {
+    let Prepared { mut prompt, mut base, work, commit, output, settings } = prepared;
     let Settings { sampling, must_reuse, .. } = settings;
     let (Preparer { model, worker, .. }, room) =
         (Preparer::new(&ticket.service), u32::from(work == Work::Generate));
     model.check_prompt_length(prompt.tokens.len(), room)?;
-    let (mut decoding, parser) =
-        decoding(&model, output.clone(), sampling, prompt.rendered.as_ref())?;
+    let pooling = (work == Work::Embed).then(|| model.pooling.clone()).transpose()?;
+    // A state does not keep its tokens' hidden states.
+    if pooling.is_some_and(|pooling| pooling != Pooling::Last) {
+        base = Base::Cold(MissReason::Disabled);
+    }
+    let (mut decoding, guide);
+    let reply = (model.clone(), output.clone());
+    (prompt, (decoding, guide)) = blocking(move || {
+        let (model, output) = reply;
+        let settings = self::decoding(&model, output, sampling, prompt.rendered.as_ref())?;
+        Ok((prompt, settings))
+    })
+    .await?;
+    // Built before the slot is taken, since a schema may cost anything.
+    let mut guided = None;
+    if let Some(guide) = guide.filter(|_| work == Work::Generate) {
+        let built;
+        (built, place) = worker.guide(guide, place).await?;
+        decoding.guide = Some(built.id);
+        guided = Some(built);
+    }
 
     let reply_tokens = room * decoding.max_tokens;
     let demand = |from, length: usize, checkpoints| {
@@ -203,10 +226,10 @@ pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Resul
     }
     model.check_prompt_length(prompt.tokens.len(), room)?;
     decoding.max_tokens = decoding.max_tokens.min(model.context_length - length);
-    let goal = match work {
-        Work::Generate => Goal::Generate(decoding.into()),
-        Work::Ingest | Work::Load => Goal::Ingest,
-        Work::Embed => Goal::Embed,
+    let goal = match pooling {
+        Some(pooling) => Goal::Embed(pooling),
+        None if work == Work::Generate => Goal::Generate(decoding.into()),
+        None => Goal::Ingest,
     };
     let (mut wanted_checkpoints, capture) =
         (prompt.checkpoints.within(length), !matches!(commit, Commit::Nothing));
@@ -230,12 +253,12 @@ pub async fn acquire(ticket: Ticket, _place: Place, prepared: Prepared) -> Resul
         demand,
         prompt,
         wanted_checkpoints,
-        parser,
+        _guided: guided,
         work,
         commit,
         settings,
         output,
-        _place,
+        _place: place,
         lock,
         ticket,
     };
@@ -279,19 +302,26 @@ fn decoding(
     output: Output,
     sampling: Sampling,
     rendered: Option<&Rendered>,
-) -> Result<(Decoding, Option<ReplyParser>)> {
-    let (constraint, reasoning, reading, parser) = match rendered {
+) -> Result<(Decoding, Option<Guide>)> {
+    let (reading, constraint) = match rendered {
         Some(Rendered { chat, text, continues }) => {
-            let (template, begun) = (model.template()?, chat.open_reply().filter(|_| *continues));
-            let turn = Turn { chat, rendered: text, begun, choice: &output.tool_choice };
-            let (constraint, parser) = (
-                template.constraint(turn, &output.format)?,
-                template.reply_parser(turn, random_bytes()),
-            );
-            (constraint, template.reasoning_tags(turn), template.reading(turn)?, Some(parser))
+            let turn = Turn {
+                chat,
+                rendered: text,
+                begun: chat.open_reply().filter(|_| *continues),
+                choice: &output.tool_choice,
+                one_call: output.one_call,
+                format: &output.format,
+            };
+            model.template()?.expect(turn, random_bytes())?
         }
-        None => (output.format.constraint()?, None, None, None),
+        None => (Reading::default(), output.format.constraint()?),
     };
+    let parsed_tools = match &reading.spelling {
+        Spelling::Foreign(format) => Some(format.tools.clone()),
+        Spelling::Plain | Spelling::Own { .. } => None,
+    };
+    let needs_guide = constraint.is_some() || parsed_tools.is_some();
     let decoding = Decoding {
         max_tokens: output.max_tokens.unwrap_or(u32::MAX),
         sampling,
@@ -301,9 +331,8 @@ fn decoding(
         stop_tokens: output.stop_tokens,
         ignore_eos: output.ignore_eos,
         logprobs: output.logprobs,
-        constraint,
-        reasoning,
         reading,
+        guide: None,
     };
-    Ok((decoding, parser))
+    Ok((decoding, needs_guide.then_some(Guide { constraint, parsed_tools })))
 }

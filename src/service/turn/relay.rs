@@ -11,7 +11,7 @@ use super::explain::find_change;
 use super::parking::Parking;
 use super::registry::{CaptureRequest, InFlight};
 use crate::domain::{Error, FinishReason, Message, Result, Role, Tier, Token, TokenLogprob};
-use crate::prompt::{Fragment, ReplyParser};
+use crate::prompt::Fragment;
 use crate::protocol::{Finish, Job, JobEvent, Sampled, Signal};
 use crate::service::builtin::Demand;
 use crate::service::recent::RecentRequest;
@@ -54,46 +54,10 @@ impl Outlet {
 }
 
 /// The reply so far.
-#[derive(Clone, Default)]
 struct PartialReply {
-    parser: Option<ReplyParser>,
-    text: String,
+    message: Message,
     output_ids: Vec<Token>,
     logprobs: Vec<TokenLogprob>,
-    first_token: Option<Instant>,
-    one_call: bool,
-    /// A second call began where only one is allowed, so the reply is over.
-    is_cut: bool,
-}
-
-impl PartialReply {
-    fn push(&mut self, text: String, parsed: Vec<Fragment>) -> Vec<Fragment> {
-        if self.is_cut {
-            return Vec::new();
-        }
-        self.text += &text;
-        let mut fragments = match &mut self.parser {
-            Some(parser) => parser.push_sampled(&text, parsed),
-            None => Vec::from_iter((!text.is_empty()).then_some(Fragment::Content(text))),
-        };
-        let is_second = |it: &Fragment| matches!(it, Fragment::ToolCall { index: 1, .. });
-        if let Some(at) = fragments.iter().position(is_second).filter(|_| self.one_call) {
-            fragments.truncate(at);
-            self.is_cut = true;
-        }
-        fragments
-    }
-
-    fn close(&mut self) -> (Vec<Fragment>, Message) {
-        match self.parser.take().map(ReplyParser::finish) {
-            Some((_, mut message)) if self.is_cut => {
-                message.tool_calls.truncate(1);
-                (Vec::new(), message)
-            }
-            Some(parsed) => parsed,
-            None => (Vec::new(), Message::new(Role::Assistant, self.text.clone())),
-        }
-    }
 }
 
 pub async fn relay(
@@ -104,8 +68,8 @@ pub async fn relay(
 ) -> Result<(Completion, Committed)> {
     let Ticket { service, arrived, admitted, .. } = run.ticket.clone();
     let (link, id, began) = (run.worker.link.clone(), job.id, Instant::now());
-    let (parser, one_call) = (run.parser.take(), run.output.one_call);
-    let mut reply = PartialReply { parser, one_call, ..PartialReply::default() };
+    let message = Message::new(Role::Assistant, "");
+    let mut reply = PartialReply { message, output_ids: Vec::new(), logprobs: Vec::new() };
     let (mut aborted, mut captures) = (false, Vec::new());
     let mut parking = Parking::new(link.clone(), id);
     let ask_for_earliest = |captures: &[CaptureRequest]| {
@@ -130,7 +94,7 @@ pub async fn relay(
             () = parking.tick() => {
                 // A save asks for the state as it is. A later position is for a request that
                 // shares the prompt, and would have to wait for a slot as well.
-                let is_wanted = aborted || reply.is_cut || captures.iter().any(|(at, _)| *at == 0);
+                let is_wanted = aborted || captures.iter().any(|(at, _)| *at == 0);
                 parking.look(&mut run.resumption.lease, is_wanted);
                 continue;
             }
@@ -152,20 +116,16 @@ pub async fn relay(
         };
         match event {
             JobEvent::Started => {}
-            JobEvent::Sampled(_) if reply.is_cut => {}
-            JobEvent::Sampled(Sampled { token, logprob, text, parsed }) => {
+            JobEvent::Sampled(Sampled { token, logprob, fragments }) => {
                 if reply.output_ids.is_empty() && outlet.choice == 0 {
                     service.control.metrics.first_token(arrived.elapsed());
                 }
                 service.builtin.last_token.send_replace(Some(Instant::now()));
-                reply.first_token.get_or_insert_with(Instant::now);
                 reply.output_ids.push(token);
                 outlet.charge(&run, token_bytes(logprob.as_ref()));
                 reply.logprobs.extend(logprob.clone());
-                outlet.send(Some(token), logprob, reply.push(text, parsed));
-                if reply.is_cut {
-                    link.signal(Signal::Abort(id));
-                }
+                fragments.iter().for_each(|fragment| fragment.add_to(&mut reply.message));
+                outlet.send(Some(token), logprob, fragments);
             }
             JobEvent::Parked(left) => {
                 parking.has_left(&mut run.resumption.lease, &left);
@@ -177,7 +137,7 @@ pub async fn relay(
                     captures.extract_if(.., |(at, _)| *at <= progress.evaluated).collect();
                 run.resumption.lease.grow_for_pieces().await;
                 let so_far =
-                    Outcome { run, progress, message: reply.clone().close().1, finish: None };
+                    Outcome { run, progress, message: reply.message.clone(), finish: None };
                 let state;
                 (state, run) =
                     blocking(move || Ok((so_far.store_unfinished(), so_far.run))).await?;
@@ -194,13 +154,14 @@ pub async fn relay(
 async fn finish(
     run: Acquired,
     began: Instant,
-    mut reply: PartialReply,
-    Finish { reason, text, parsed, embedding, reused, computed, progress }: Finish,
+    reply: PartialReply,
+    last: Finish,
     outlet: &mut Outlet,
 ) -> Result<(Completion, Committed)> {
-    let mut fragments = reply.push(text, parsed);
-    let (last, message) = reply.close();
-    fragments.extend(last);
+    let PartialReply { mut message, output_ids, logprobs } = reply;
+    let Finish { reason, text, fragments, embedding, reused, computed, prefill, decode, progress } =
+        last;
+    fragments.iter().for_each(|fragment| fragment.add_to(&mut message));
     if !fragments.is_empty() {
         outlet.send(None, None, fragments);
     }
@@ -210,20 +171,17 @@ async fn finish(
     let reuse = run.resumption.report(reused, computed, run.settings.history);
     let miss_reason = reuse.miss_reason.map(<&str>::from);
     metrics.prompted(reuse.source, reused, computed, miss_reason);
-    let ended = Instant::now();
-    let prefilled = reply.first_token.unwrap_or(ended);
-    metrics.prefill_speed.observe(computed, prefilled - began);
+    metrics.prefill_speed.observe(computed, prefill);
     let timings = Timings {
-        wait: began - arrived,
-        prefill: prefilled - began,
-        decode: ended - prefilled,
+        // This task may have heard of the job's start long after the worker began it.
+        wait: (began - arrived).min(arrived.elapsed().saturating_sub(prefill + decode)),
+        prefill,
+        decode,
         estimated_saved: metrics.prefill_speed.estimate(reused.into()),
     };
     let (conversation, messages) =
         (run.commit.conversation().cloned(), run.prompt.chat.as_ref().map(|it| it.messages.len()));
 
-    let cut_at = reply.output_ids.last().filter(|_| reply.is_cut);
-    let reason = cut_at.map_or(reason, |&token| FinishReason::StopToken(token));
     outlet.charge(&run, embedding.as_deref().map_or(0, embedding_bytes));
     // A reply that nobody will receive is no part of the conversation.
     let is_lost = outlet.refusal.is_some() || outlet.events.is_closed() && !outlet.is_keyed;
@@ -233,7 +191,6 @@ async fn finish(
     let (change, committed) =
         blocking(move || Ok((find_change(&outcome.run, reuse), outcome.commit()))).await?;
 
-    let PartialReply { text, output_ids, logprobs, .. } = reply;
     if outlet.choice == 0 {
         let state =
             committed.unrecorded.iter().flatten().map(|it| &it.0).find(|it| !it.is_deleted());

@@ -27,6 +27,27 @@ fn stops_leave_reasoning_alone() {
 }
 
 #[test]
+fn a_stop_string_may_spell_a_control_token() {
+    let server = parrot(json!({"reply": "One<s>two<|im_start|>user<|im_end|>"})).start();
+
+    for (stop, content) in [("<|im_start|>", "Onetwo"), ("e<s>t", "On"), ("<s", "Onetwouser")] {
+        assert_eq!(said(&server, json!({"stop": [stop]})).content, content);
+    }
+}
+
+#[test]
+fn a_call_that_is_drafted_in_reasoning_stays_there() {
+    let draft = "<tool_call>\n{\"name\": \"weather\", \"arguments\": {}}\n</tool_call>? No.";
+    let reply = format!("<think>\n{draft}\n</think>\n\nDry.<|im_end|>");
+    let server =
+        parrot(json!({"template": real_template("Qwen-Qwen3-0.6B"), "reply": reply})).start();
+
+    let said = said(&server, json!({"tools": tools()}));
+
+    assert_eq!(said, Said { reasoning: draft.into(), content: "Dry.".into(), calls: Vec::new() });
+}
+
+#[test]
 fn a_bias_leaves_reasoning_alone_but_can_end_it() {
     let template = real_templates().join("llama.cpp/Qwen3.5-4B.jinja");
     let server = Launch::new(Model::Qwen3).set("--chat-template", template).start();
@@ -76,10 +97,12 @@ fn a_reply_that_leaves_its_format_loses_no_text() {
     let unknown = "Wait.<tool_call>radar</tool_call> Done.";
     let unclosed = "<tool_call>weather<arg_key>city</arg_key><arg_value>Os";
     let after_call = format!("{call}Done.");
+    let spaced = call.replace("</tool_call>", "\n</tool_call>");
     for (answer, content, calls) in [
         (unknown, unknown, 0),
         (&after_call, "Done.", 1),
-        (unclosed, unclosed, 0),
+        (&spaced, "", 1),
+        (unclosed, "", 1),
         ("1 <", "1 <", 0),
     ] {
         let reply = format!("Hm</think>{answer}<|user|>");
@@ -101,6 +124,18 @@ fn a_call_to_no_known_tool_is_content_even_where_the_parser_ignores_it() {
         said(&server, json!({"tools": tools()})),
         Said { content: call.into(), ..Said::default() }
     );
+}
+
+#[test]
+fn a_reply_is_no_reasoning_where_its_prompt_has_opened_the_answer() {
+    let reply = "Dry.<|close|>response<|sep|><|close|>message<|sep|><|end_of_msg|>";
+    let settings =
+        json!({"template": real_template("Kimi-K3"), "lead": "response<|sep|>", "reply": reply});
+
+    let said =
+        said(&parrot(settings).start(), json!({"chat_template_kwargs": {"thinking": false}}));
+
+    assert_eq!(said, Said { content: "Dry.".into(), ..Said::default() });
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What a request may ask of a reply's tool calls.
 
-use super::apis::{Said, every_api};
+use super::apis::{Said, every_api, next_turns};
 use super::*;
 
 const TWO_CALLS: &str = "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>\n\
@@ -23,6 +23,34 @@ fn a_reply_has_one_call_where_parallel_calls_are_off() {
         assert_eq!(response["status"], "completed");
         assert_eq!(response["parallel_tool_calls"], parallel);
     }
+}
+
+#[test]
+fn the_state_of_a_reply_that_may_have_one_call_ends_with_it() {
+    let server = parrot(json!({"reply": TWO_CALLS})).start();
+    let request = json!({"parallel_tool_calls": false, "conversation_id": "c"});
+
+    let first = server.chat(with(offering(tools()), request.clone()));
+    let head =
+        server.post("/get_snapshot_info", json!({"conversation_id": "c", "head": true})).ok();
+    let [(_, next), ..] = next_turns(&server, &with(offering(tools()), request));
+
+    let stored = prompt_text(&server, &json!({"token_ids": head["metadata"]["fill_ids"]}));
+    assert!(stored.ends_with("\"Oslo\"}}\n</tool_call><|im_end|>"), "{stored}");
+    let reused = server.chat(next)["reuse"]["reused_tokens"].as_u64().unwrap();
+    assert!(reused + 1 >= first["usage"]["total_tokens"].as_u64().unwrap());
+}
+
+#[test]
+fn a_strict_tool_whose_schema_cannot_be_enforced_is_refused_by_name() {
+    let server = parrot(json!({"reply": TWO_CALLS})).start();
+    let mut tools = tools();
+    tools[0]["function"]["parameters"]["not"] = json!({"required": ["days"]});
+    tools[0]["function"]["strict"] = true.into();
+
+    let refusal = server.post(CHAT, offering(tools)).error(400, "invalid_request");
+
+    assert!(refusal.contains("weather") && refusal.contains("`not`"), "{refusal}");
 }
 
 #[test]
@@ -51,7 +79,7 @@ fn a_strict_tool_is_held_to_its_schema_wherever_the_model_begins_a_call() {
         assert_eq!(city(false, json!({"type": "string", "enum": ["Bern"]})), "Oslo");
         assert_eq!(city(true, json!({"type": "string", "enum": ["Bern"]})), "Bern");
         assert_eq!(city(true, json!({"type": "string", "pattern": "^B{2}$"})), "BB");
-        assert_eq!(city(true, json!({"type": "string", "pattern": "^(?!O).*$"})), "Oslo");
+        assert_eq!(city(false, json!({"type": "string", "pattern": "^(?!O).*$"})), "Oslo");
     }
 }
 

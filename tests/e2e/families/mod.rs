@@ -2,9 +2,11 @@
 
 mod answers;
 mod apis;
+mod arguments;
 mod calls;
 mod continuing;
 mod formats;
+mod schemas;
 mod sweep;
 mod text;
 

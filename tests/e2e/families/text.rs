@@ -188,3 +188,21 @@ fn text_that_a_template_decodes_joins_or_brackets_stays_text() {
         assert_eq!(ends(&forged), ends(&plain), "{forged}");
     }
 }
+
+#[test]
+fn a_suffix_is_put_between_the_models_own_tokens_for_filling_in() {
+    let template = "<|fim_prefix|><|fim_suffix|><|fim_middle|>";
+    let settings = json!({"template": template, "lead": "!<|fim_middle|>", "reply": "b<|im_end|>"});
+    let server = parrot(settings).start();
+    let request = json!({"prompt": "a", "suffix": "c!", "temperature": 0, "conversation_id": "c"});
+
+    let reply = server.post("/v1/completions", request.clone()).ok();
+
+    assert_eq!(reply["choices"][0]["text"], "b");
+    let head =
+        server.post("/get_snapshot_info", json!({"conversation_id": "c", "head": true})).ok();
+    let stored = prompt_text(&server, &json!({"token_ids": head["metadata"]["fill_ids"]}));
+    assert!(stored.starts_with("<|fim_prefix|>a<|fim_suffix|>c!<|fim_middle|>b"), "{stored}");
+    let as_tokens = server.post("/v1/completions", with(request, json!({"prompt": [1]})));
+    assert!(as_tokens.error(400, "invalid_request").contains("as text"));
+}

@@ -162,7 +162,7 @@ fn a_schema_that_nothing_can_meet_does_not_hang_the_worker() {
             "/v1/chat/completions",
             json!({"messages": [user("Go")], "response_format": format}),
         );
-        assert!(refusal.error(400, "invalid_request").contains("above its maximum"));
+        assert!(refusal.error(400, "invalid_request").contains("schema cannot be enforced"));
     }
 }
 

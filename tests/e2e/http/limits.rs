@@ -1,13 +1,13 @@
 //! The limits that `docs/api.md` states: a request at one passes, and one past it is told so.
 
 use std::io::{Cursor, Read, Write};
-use std::iter::{repeat, repeat_n};
+use std::iter::repeat_n;
 use std::net::TcpStream;
 
 use reqwest::Method;
 use reqwest::blocking::Body;
 
-use super::{CHAT, hello, list, with};
+use super::{CHAT, hello, list};
 use crate::support::{DEADLINE, Launch, Model, Reply, Server, Value, json, user, wait_for};
 
 fn connect(server: &Server) -> TcpStream {
@@ -150,28 +150,44 @@ fn lists_pass_at_their_limit_and_are_refused_past_it() {
 }
 
 #[test]
-fn a_schema_that_would_hold_the_engine_up_is_refused_only_where_it_is_enforced() {
+fn a_body_is_charged_for_what_its_objects_take_once_parsed() {
+    let server = Server::start(Model::Llama);
+    let nested = format!("{}0{}", r#"{"a":"#.repeat(50), "}".repeat(50));
+    let body = format!(r#"{{"x":[{}]}}"#, vec![nested; 30_000].join(","));
+
+    let reply = server.request(Method::POST, "/generate").body(body).send().unwrap();
+
+    assert_eq!(reply.status(), 413);
+    assert!(reply.text().unwrap().contains("512 MiB"));
+}
+
+#[test]
+fn a_schema_that_is_too_costly_is_refused_only_where_it_is_enforced() {
     let server = Launch::new(Model::Qwen3).set("--context-length", "16384").start();
-    let names = |count: usize| (0..count).map(|at| at.to_string());
-    let record =
-        |count| json!({"properties": names(count).zip(repeat(json!({}))).collect::<Value>()});
     let generate = |schema: Value| {
-        let sampling = json!({"json_schema": schema, "max_new_tokens": 1});
+        let sampling = json!({"json_schema": schema, "max_new_tokens": 4});
         server.post("/generate", json!({"text": "Hi", "sampling_params": sampling}))
     };
+    let linked = |count: usize, link: fn(Value) -> Value| {
+        let links = (0..count)
+            .map(|at| (at.to_string(), link(json!({"$ref": format!("#/$defs/{}", at + 1)}))));
+        let definitions = Value::from_iter(links.chain([(count.to_string(), json!({}))]));
+        json!({"$ref": "#/$defs/0", "$defs": definitions})
+    };
+    let long_pattern = json!({"type": "string", "pattern": "a".repeat(8193)});
     for (schema, limit) in [
-        (json!({"allOf": [record(500), record(501)]}), "limit of 1000"),
-        (json!({"items": {"enum": names(10_001).collect::<Value>()}}), "limit of 10000"),
-        (json!({"type": "string", "pattern": format!("^{}$", "a".repeat(2047))}), "limit of 2048"),
-        (json!({"anyOf": vec![json!({"type": "string", "maxLength": 1999}); 251]}), "of 500000"),
+        (long_pattern.clone(), "limit of 8192 bytes"),
+        (linked(2500, |next| json!({"items": next})), "limit of 5000"),
+        (linked(20, |next| json!({"anyOf": [next, next]})), "too many paths"),
     ] {
         assert!(generate(schema).error(400, "invalid_request").ends_with(limit));
     }
-    generate(with(&record(1001), json!({"required": names(1001).collect::<Value>()}))).ok();
+    generate(linked(2499, |next| json!({"items": next}))).ok();
 
-    let tools = json!([{"function": {"name": "f", "parameters": record(1001)}}]);
+    let tools =
+        json!([{"function": {"name": "f", "parameters": {"properties": {"a": long_pattern}}}}]);
     let forced = server.post(CHAT, hello(json!({"tools": tools, "tool_choice": "required"})));
-    assert!(forced.error(400, "invalid_request").contains("not `required`"));
+    assert!(forced.error(400, "invalid_request").contains("limit of 8192 bytes"));
     server.chat(hello(json!({"tools": tools})));
 }
 

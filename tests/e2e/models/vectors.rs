@@ -3,7 +3,8 @@
 use std::fs;
 
 use super::{assert_says, edit_json, on_a_copy};
-use crate::support::{Model, Server, Value, files, filler, json, run_python};
+use crate::families::parrot;
+use crate::support::{Launch, Model, Server, Value, files, filler, json, run_python};
 
 /// The reference computes in F32, and the engine has F16 matrices and an F16 cache.
 const LEAST_COSINE: f64 = 0.9999;
@@ -41,6 +42,55 @@ fn a_text_gets_the_tokens_that_its_tokenizer_adds() {
         expected["token_ids"]
     );
     assert!(cosine(&embed(&server, "One two"), &expected["last"]) > LEAST_COSINE);
+}
+
+fn pooled_by(config: Value) -> Launch {
+    let (launch, folder) = on_a_copy(Model::Llama);
+    fs::create_dir(folder.join("1_Pooling")).unwrap();
+    fs::write(folder.join("1_Pooling/config.json"), config.to_string()).unwrap();
+    launch
+}
+
+#[test]
+fn an_embedding_is_pooled_as_the_models_files_say_whatever_is_stored() {
+    let text = filler(0, 100);
+    let (_kept, folder) = on_a_copy(Model::Llama);
+    let expected = run_python("reference_vectors.py", &json!({"model": folder, "text": text}));
+    for (config, pooling) in [
+        (json!({"pooling_mode_mean_tokens": true, "pooling_mode_lasttoken": false}), "mean"),
+        (json!({"pooling_mode_cls_token": true}), "first"),
+        (json!({"pooling_mode": "lasttoken"}), "last"),
+    ] {
+        let server = pooled_by(config).start();
+
+        let cold = embed(&server, &text);
+
+        assert!(cosine(&cold, &expected[pooling]) > LEAST_COSINE, "{pooling}");
+        assert_eq!(embed(&server, &text), cold);
+    }
+}
+
+#[test]
+fn a_model_that_pools_in_another_way_generates_but_gives_no_embeddings() {
+    let server = pooled_by(json!({"pooling_mode_max_tokens": true})).start();
+
+    server.post("/v1/completions", json!({"prompt": "Hi"})).ok();
+    let refusal = server.post("/v1/embeddings", json!({"input": "Hi"})).error(501, "unsupported");
+
+    assert_says(&refusal, &["1_Pooling/config.json", "mean"]);
+}
+
+#[test]
+fn a_gguf_file_says_how_it_is_pooled() {
+    let vector = |pooling: Value, text| {
+        let launch = parrot(json!({"reply": "Hi<|im_end|>", "pooling": pooling}));
+        embed(&launch.start(), text)
+    };
+    let first = vector(json!("CLS"), "ab");
+
+    assert_eq!(first, vector(Value::Null, "a"));
+    let mean = vector(json!("MEAN"), "a<|im_end|>");
+    assert!((0.1..0.99).contains(&cosine(&mean, &vector(Value::Null, "a<|im_end|>"))));
 }
 
 #[test]

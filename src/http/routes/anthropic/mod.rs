@@ -83,7 +83,7 @@ request!(MessageRequest {
     sampling: SamplingParams,
     truncation: TruncationField,
     turn: TurnFields,
-} refusing refused::GENERATION, refused::NEW_REPLY, refused::ONE_CHOICE, refused::MESSAGES);
+} refusing refused::GENERATION, refused::NO_SUFFIX, refused::NEW_REPLY, refused::ONE_CHOICE, refused::MESSAGES);
 
 impl MessageRequest {
     fn read(self, caller: Caller) -> ApiResult<(GenerateRequest, Omitted)> {

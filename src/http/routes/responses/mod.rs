@@ -95,7 +95,7 @@ request!(ResponseRequest {
     own: ResponseFields,
     tools: ToolChoiceFields,
     sampling: SamplingParams, truncation: TruncationField, turn: TurnFields,
-} refusing refused::GENERATION, refused::NEW_REPLY, refused::ONE_CHOICE, refused::RESPONSES);
+} refusing refused::GENERATION, refused::NO_SUFFIX, refused::NEW_REPLY, refused::ONE_CHOICE, refused::RESPONSES);
 
 impl ResponseRequest {
     async fn read(self, service: &Service, caller: Caller) -> ApiResult<(GenerateRequest, Echo)> {
