@@ -253,7 +253,7 @@ fn log_of_secrets(format: &str) -> (String, Value) {
         chat("max_tokens", SECRET.into()),
         chat("messages", json!([{"role": SECRET, "content": SECRET}])),
         chat("messages", json!([user(SECRET.repeat(9000))])),
-        schema(json!({"type": "string", "pattern": format!("^{SECRET}{{99999}}$")})),
+        schema(json!({"type": "string", "pattern": format!("^{SECRET}$"), "maxLength": 1})),
         schema(json!({"type": "string", "pattern": format!("^(?={SECRET})a$")})),
         schema(json!({"$ref": format!("#/{SECRET}")})),
     ];
