@@ -205,7 +205,7 @@ LIMITS = [
     Limit("Running and queued", ADMITTED, 429, crowd_queue, "--max-queued-requests"),
     Limit("Connections", 4096, 429, crowd_connections, far=5000),
     Limit("All bodies, MiB", 512, 429, crowd_bodies, far=2048, most_mib=768),
-    Limit("All bodies of tiny objects, MiB", 512, 429, crowd_objects, most_mib=768),
+    Limit("All bodies of tiny objects, MiB", 512, 429, crowd_objects, far=2048, most_mib=768),
 ]
 
 

@@ -119,7 +119,7 @@ def chain(levels: int) -> Request:
 def overlapping(patterns: int) -> Json:
     """A string that may match any of them, so that their automata multiply."""
     conditions = [{"pattern": f"{chr(ord('a') + at)}.{{20}}$"} for at in range(patterns)]
-    return {"type": "string", "anyOf": conditions, "minLength": 150}
+    return {"type": "string", "anyOf": conditions}
 
 
 def blank(size: int) -> Request:

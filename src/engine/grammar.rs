@@ -95,10 +95,12 @@ impl Grammar {
     }
 }
 
-/// The library's later lines quote the grammar, which the caller has not written.
+/// The library's advice and its later lines are about the grammar, which the caller has not written.
 fn refusal(error: anyhow::Error) -> Error {
     let message = error.to_string();
     let first = message.lines().next().unwrap_or_default();
     let cause = first.rsplit_once("JSON schema: ").map_or(first, |(_, cause)| cause);
+    let cause =
+        cause.split_once("; consider making your grammar").map_or(cause, |(cause, _)| cause);
     ErrorKind::InvalidRequest.because(format!("the JSON schema cannot be enforced: {cause:.300}"))
 }
