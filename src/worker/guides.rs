@@ -1,7 +1,7 @@
 //! Builds what a reply is held to and parsed with, before the reply has a slot.
 //!
 //! Each is built on a thread of its own, at the lowest priority, so that a costly schema holds up
-//! neither a cheap one nor the engine. The server's queue bounds their number.
+//! neither another tenant's nor the engine. The server sends one of each tenant's at a time.
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};

@@ -1,5 +1,6 @@
 //! One worker process. Its slots die with it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -26,7 +27,8 @@ pub struct Worker {
     pub link: Link,
     pub slots: Arc<Slots>,
     long_text: Arc<Mutex<()>>,
-    long_guide: Arc<Mutex<()>>,
+    /// Held by the request whose guides are being built.
+    guiding: parking_lot::Mutex<HashMap<Tenant, Arc<Mutex<()>>>>,
 }
 
 /// What the worker has built for a reply. It keeps that until a job takes it, or this is dropped.
@@ -45,7 +47,7 @@ impl Worker {
     pub fn new(link: Link, memory: &SharedMemory, ready: &Ready) -> anyhow::Result<Arc<Self>> {
         let memory = SlotMemory::map(memory, ready).context("cannot map shared memory")?;
         let slots = Slots::new(link.clone(), memory, ready.footprint, ready.sizes.budget);
-        Ok(Arc::new(Self { link, slots, long_text: Arc::default(), long_guide: Arc::default() }))
+        Ok(Arc::new(Self { link, slots, long_text: Arc::default(), guiding: Default::default() }))
     }
 
     /// Empties the idle slots whose state the store no longer has. This blocks.
@@ -79,15 +81,20 @@ impl Worker {
         .await
     }
 
-    /// Long grammars are built one at a time, for the memory that they take. A caller that leaves
-    /// holds its `place` until the worker is done, so the queue bounds the rest.
-    pub async fn guide(&self, guide: Guide, place: Place) -> Result<(Guided, Place)> {
-        let grammar = guide.constraint.as_ref().map(|constraint| &constraint.grammar);
-        let length: usize = grammar.into_iter().chain(&guide.parsed_tools).map(String::len).sum();
-        let alone = match length < LONG_TEXT {
-            true => None,
-            false => Some(self.long_guide.clone().lock_owned().await),
+    /// A tenant's guides are built one at a time, so it waits only for its own. A caller that leaves
+    /// holds its `place` and its turn until the worker is done.
+    pub async fn guide(
+        &self,
+        tenant: &Tenant,
+        guide: Guide,
+        place: Place,
+    ) -> Result<(Guided, Place)> {
+        let turn = {
+            let mut tenants = self.guiding.lock();
+            tenants.retain(|_, turn| Arc::strong_count(turn) > 1);
+            tenants.entry(tenant.clone()).or_default().clone()
         };
+        let alone = turn.lock_owned().await;
         let mut replies = self.link.call(guide);
         let guided = Guided { id: replies.id, link: self.link.clone() };
         joined(tokio::spawn(async move {

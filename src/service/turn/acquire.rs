@@ -155,7 +155,7 @@ pub async fn acquire(
     let mut guided = None;
     if let Some(guide) = guide.filter(|_| work == Work::Generate) {
         let built;
-        (built, place) = worker.guide(guide, place).await?;
+        (built, place) = worker.guide(&ticket.tenant, guide, place).await?;
         decoding.guide = Some(built.id);
         guided = Some(built);
     }
