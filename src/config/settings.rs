@@ -180,11 +180,11 @@ settings! {
         snapshot_every_n_turns: u32 = 5, bounds: (1, UNBOUNDED);
         /// The least time between a conversation's automatic snapshots
         snapshot_min_interval_seconds: Seconds = Seconds(0.0);
-        /// Automatic turns kept for each conversation
+        /// Automatic snapshots listed for each conversation
         snapshot_retention_count: usize = 10, bounds: (1, UNBOUNDED);
-        /// Idle time after which automatic and cached states go
+        /// Idle time after which computed state that is not saved goes
         conversation_cold_retention: Seconds = Seconds(604800.0);
-        /// Idle time after which a conversation that holds no save is deleted [default: for ever]
+        /// Idle time after which a stored response, or a conversation with no save, is deleted [default: for ever]
         conversation_retention: Option<Seconds> = None;
         /// How long a save lives unless it gives ttl_seconds [default: for ever]
         snapshot_ttl_seconds: Option<Seconds> = None;

@@ -1,4 +1,4 @@
-//! Content addresses: BLAKE3 hashes, one type for each thing that they name.
+//! Ids of fixed length, one type for each thing that they name. All but one are BLAKE3 hashes.
 
 use std::fmt;
 use std::str::FromStr;
@@ -56,7 +56,7 @@ digest!(
     PieceId, 32, "a piece id"
 );
 digest!(
-    /// The hash of a state's body.
+    /// Drawn at random for each new state. A turn keeps that of the state which it began with.
     StateId, 16, "a state id"
 );
 digest!(

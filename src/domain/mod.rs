@@ -5,6 +5,7 @@ mod digest;
 mod error;
 mod json;
 mod name;
+mod owner;
 mod reply;
 mod sampling;
 mod snapshot;
@@ -18,13 +19,14 @@ pub use digest::{Digest, KeyId, PieceId, PrefixKey, StateId};
 pub use error::{Error, ErrorKind, Result};
 pub use json::{RESERVED_KEY, parse_json};
 pub use name::{BranchName, ConversationId, RequestId, SessionId, Tenant};
+pub use owner::{Owner, OwnerKind};
 pub use reply::{
     Arguments, CallSyntax, ChatTraits, Constraint, Form, Onset, Part, ReplyFormat, Strings, Tag,
     Tags,
 };
 pub use sampling::{FinishReason, Pooling, Sampling, TokenLogprob};
-pub use snapshot::{Choice, MAX_METADATA_BYTES, Selector, Snapshot, Tier};
+pub use snapshot::{Choice, Line, MAX_METADATA_BYTES, Selector, Snapshot, Tier, TurnSummary};
 pub use state::{Checkpoint, Fingerprint, Piece, PieceRef, Span, State, StateBody, Transcript};
 pub use time::{Clock, Timestamp};
-pub use usage::Usage;
+pub use usage::{Holding, Usage};
 pub use vocabulary::{Infill, Token, TokenKind, Vocabulary};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, ErrorKind, KeyId, Result, StateId};
+use super::{Error, ErrorKind, Result, StateId};
 
 const MAX_BYTES: usize = 255;
 
@@ -61,7 +61,7 @@ name!(
     ConversationId, "conversation_id"
 );
 name!(
-    /// A named slot beside a conversation's numbered turns.
+    /// A line of a conversation, other than its head.
     BranchName, "branch_name"
 );
 name!(
@@ -79,42 +79,15 @@ name!(
     "session_id"
 );
 
-impl ConversationId {
-    /// No caller's name can hold a control character, so the two kinds never meet.
-    const HIDDEN_MARK: char = '\u{1}';
-    const SESSION_MARK: &str = "\u{1}\u{2}";
-
-    /// The hidden conversation whose head is a stored response.
-    pub fn of_response(id: &RequestId) -> Self {
-        Self(format!("{}{id}", Self::HIDDEN_MARK).into())
-    }
-
-    /// The hidden conversation that holds the receipt of an idempotency key.
-    pub fn of_key(key: KeyId) -> Self {
-        Self(format!("{0}{0}{key}", Self::HIDDEN_MARK).into())
-    }
-
-    /// The owner of a session's states. It has no ledger.
-    pub fn of_session(id: &SessionId) -> Self {
-        Self(format!("{}{id}", Self::SESSION_MARK).into())
-    }
-
-    pub fn session(&self) -> Option<SessionId> {
-        self.0.strip_prefix(Self::SESSION_MARK).map(|name| SessionId(name.into()))
-    }
-
-    pub fn is_of_key(&self) -> bool {
-        self.0.chars().nth(1) == Some(Self::HIDDEN_MARK)
-    }
-
-    pub fn is_hidden(&self) -> bool {
-        self.0.starts_with(Self::HIDDEN_MARK)
-    }
-}
-
 impl From<&RequestId> for ConversationId {
     fn from(rid: &RequestId) -> Self {
         Self(rid.0.clone())
+    }
+}
+
+impl From<&ConversationId> for RequestId {
+    fn from(conversation: &ConversationId) -> Self {
+        Self(conversation.0.clone())
     }
 }
 
@@ -129,9 +102,14 @@ impl SessionId {
 
 impl BranchName {
     /// The name of a save that this branch has moved on from.
-    pub fn left_at(&self, state: StateId) -> Self {
+    pub fn left_at(&self, turn: StateId) -> Self {
         let start = &self.0[..self.0.floor_char_boundary(MAX_BYTES - 9)];
-        Self(format!("{start}@{:.8}", state.to_string()).into())
+        Self(format!("{start}@{:.8}", turn.to_string()).into())
+    }
+
+    /// The name of a turn that arrived from elsewhere, and could not have its line.
+    pub fn aside(why: &str, turn: StateId) -> Self {
+        Self(format!("{why}-{:.8}", turn.to_string()).into())
     }
 }
 

@@ -2,14 +2,12 @@
 
 use std::ops::{Deref, Range};
 
-use serde::{Deserialize, Serialize};
-
 use super::{
-    Chat, ConversationId, Digest, ErrorKind, PieceId, PrefixKey, Result, Sampling, StateId, Token,
+    Chat, Digest, ErrorKind, Owner, PieceId, PrefixKey, Result, Sampling, StateId, Timestamp, Token,
 };
 
 /// Whatever gives a state's bytes their meaning. A path or a name is no part of it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fingerprint {
     /// The model file's contents, and so its RoPE settings too.
     pub weights: Digest,
@@ -62,30 +60,30 @@ impl Piece {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PieceRef {
     pub id: PieceId,
     pub bytes: u64,
 }
 
 /// The attention cache of the tokens from the previous span's `end` (or 0) up to this one's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub end: u32,
     pub piece: PieceRef,
 }
 
 /// The part of a model's state that cannot rewind, after exactly `at` tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Checkpoint {
     pub at: u32,
     pub piece: PieceRef,
 }
 
 /// What was said: enough to compute a state again.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Transcript {
-    /// Every token, the replies' included.
+    /// Every token, the replies' included. None once a message has been erased from `chat`.
     pub tokens: Vec<Token>,
     /// The stretches of `tokens` that were sampled, in order, each without its end-of-turn token.
     pub replies: Vec<Range<u32>>,
@@ -93,7 +91,7 @@ pub struct Transcript {
     pub chat: Option<Chat>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct StateBody {
     pub fingerprint: Fingerprint,
     pub model_name: String,
@@ -105,8 +103,9 @@ pub struct StateBody {
     pub spans: Vec<Span>,
     /// Ascending; the last is at `evaluated`. Empty for a model that can rewind.
     pub checkpoints: Vec<Checkpoint>,
-    /// The conversation whose turn made it.
-    pub owner: Option<ConversationId>,
+    pub owner: Owner,
+    /// When its request arrived.
+    pub created: Timestamp,
     pub salt: Option<Digest>,
     /// Imported, or computed from an import: only its own conversation may build on it.
     pub confined: bool,
@@ -120,9 +119,13 @@ impl StateBody {
         spans.chain(self.checkpoints.iter().map(|checkpoint| checkpoint.piece))
     }
 
-    /// It stands for a turn whose engine state could not be kept.
+    /// It is only what was said. A state of one token needs no pieces to be whole.
     pub fn lacks_pieces(&self) -> bool {
-        self.evaluated == 0 && self.transcript.tokens.len() > 1
+        self.evaluated == 0 && self.transcript.tokens.len() != 1
+    }
+
+    pub fn without_pieces(self) -> Self {
+        Self { evaluated: 0, spans: Vec::new(), checkpoints: Vec::new(), keys: Vec::new(), ..self }
     }
 
     /// The engine bytes that it uses, shared or not.
@@ -134,16 +137,9 @@ impl StateBody {
 #[derive(Clone, Debug, PartialEq)]
 pub struct State {
     pub id: StateId,
-    /// The state that it was computed from. Not part of the id, so equal work is one state.
+    /// The state that it was computed from.
     pub parent: Option<StateId>,
     pub body: StateBody,
-}
-
-impl State {
-    pub fn new(body: StateBody, parent: Option<StateId>) -> Self {
-        let encoded = rmp_serde::to_vec(&body).expect("a state body is plain data");
-        Self { id: blake3::hash(&encoded).into(), parent, body }
-    }
 }
 
 impl Deref for State {

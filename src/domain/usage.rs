@@ -1,5 +1,13 @@
 //! How much a store holds, and how much it may.
 
+/// The states of one kind of owner.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holding {
+    pub states: u64,
+    /// Their computed state, shared or not.
+    pub size_bytes: u64,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub ram_bytes: u64,

@@ -16,7 +16,7 @@ use super::routes::responses::{open, stored};
 use super::routes::{
     App, anthropic, chat, completions, console, conversations, docs, embeddings, encode, generate,
     health, info, lifecycle, messages, recent, responses, restore, sessions, snapshots, storage,
-    tokenize, transfer,
+    tokenize, transfer, turns,
 };
 use crate::service::sglang::Relay;
 use crate::service::{Control, Service};
@@ -144,6 +144,7 @@ pub fn routes() -> Vec<Route> {
         model(Generation, OpenAi, Runs, routes!(encode::encode)).keyed(),
         model(Snapshot, Engram, IfEngram, routes!(snapshots::save)).keyed(),
         model(Snapshot, Engram, IfEngram, routes!(snapshots::list)),
+        model(Snapshot, Engram, Lacks, routes!(turns::list)),
         model(Snapshot, Engram, IfEngram, routes!(snapshots::info)),
         model(Snapshot, Engram, Lacks, routes!(messages::get)),
         model(Snapshot, Engram, IfEngram, routes!(restore::restore)).keyed(),
@@ -155,6 +156,7 @@ pub fn routes() -> Vec<Route> {
         model(Snapshot, Engram, Lacks, routes!(sessions::states)),
         model(Snapshot, Engram, Lacks, routes!(messages::of_session)),
         model(Snapshot, Engram, Lacks, routes!(sessions::delete)).keyed(),
+        model(Snapshot, Engram, Lacks, routes!(storage::delete_cached)).keyed(),
         model(Snapshot, Engram, Lacks, routes!(transfer::export)),
         model(Snapshot, Engram, Lacks, routes!(transfer::import)).keyed(),
         model(Snapshot, Engram, Lacks, routes!(storage::verify)),

@@ -25,4 +25,7 @@ pub use snapshots::{OpenConversation, RestoreRequest, SaveRequest, Snapshots, St
 pub use task::{blocking, joined};
 pub use turn::{count_tokens, generate};
 
-pub use crate::store::{ConversationSummary, Damaged, SessionState, SessionSummary, key_reused};
+pub use crate::store::{
+    Contents, ConversationSummary, Damaged, DeletedTurn, Fork, ForkTo, Imported, SaveAs,
+    SessionState, SessionSummary, key_reused,
+};

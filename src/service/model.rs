@@ -167,15 +167,31 @@ impl ModelInfo {
         ))
     }
 
-    /// Whether an imported state is one that this model could have made. Its pieces are then pure
-    /// payload of the right sizes, which the engine can take whatever their bits.
-    pub(super) fn accept_import(&self, state: &StateBody) -> Result<()> {
+    /// Checks an imported state, and says whether to take its pieces. With `rebuild`, another
+    /// model's are left out, where they would be refused.
+    pub(super) fn accept_import(
+        &self,
+        state: &StateBody,
+        has_pieces: bool,
+        rebuild: bool,
+    ) -> Result<bool> {
+        if state.fingerprint.tokenizer == self.fingerprint.tokenizer {
+            self.vocabulary.check(&state.transcript.tokens)?;
+        }
+        match has_pieces.then(|| self.check_pieces(state)) {
+            Some(Err(error)) if rebuild && error.kind != ErrorKind::InvalidRequest => Ok(false),
+            checked => checked.transpose().map(|_| has_pieces),
+        }
+    }
+
+    /// Whether this model could have made a state. Its pieces are then pure payload of the right
+    /// sizes, which the engine can take whatever their bits.
+    fn check_pieces(&self, state: &StateBody) -> Result<()> {
         self.fingerprint.accept(&state.fingerprint)?;
         if !self.layout.is_understood() {
             return Err(ErrorKind::Unsupported
                 .because("this model's state cannot be validated, so none is imported"));
         }
-        self.vocabulary.check(&state.transcript.tokens)?;
         let row = self.layout.token_bytes() as u64;
         let covered = state.spans.iter().try_fold(0, |start, span| {
             (span.end > start && span.piece.bytes == u64::from(span.end - start) * row)

@@ -12,13 +12,15 @@
 
 mod cache;
 mod conversations;
+mod deleting;
 mod disk;
+mod eviction;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod ledger;
 mod locks;
 mod open;
-mod policy;
 mod replica;
 mod source;
 mod standalone;
@@ -30,14 +32,17 @@ mod tests;
 mod tests {
     pub mod support;
 }
+mod tree;
 mod upkeep;
 
 pub use cache::WritePolicy;
+pub use conversations::Arrival;
 pub use format::read_keys;
 pub use open::Store;
-pub use policy::naming::{SaveAs, TurnEnd};
 pub use state::PinnedState;
 pub use tenant::{
-    Attempt, Claim, ConversationSummary, Damaged, Deleted, Listing, Session, SessionState,
-    SessionSummary, TenantStore, Turn, Verified, key_reused,
+    Attempt, Claim, Contents, ConversationSummary, Damaged, Deleted, DeletedTurn, Fork, ForkTo,
+    Imported, Listing, NewTurn, PendingTurn, Redaction, Saved, SessionState, SessionSummary,
+    Shield, TenantStore, Tip, ToSave, Verified, key_reused,
 };
+pub use tree::{Advance, SaveAs, TurnEnd};

@@ -6,18 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cache::{Cache, Deliver, Lacking};
-use super::conversations::{Conversation, Conversations, Relative};
+use super::conversations::{Change, Conversation, Conversations, Relative};
 use super::disk::{Disk, DiskSettings, Folder, Purpose};
-use super::format::{Key, Ledger, Scope, Secret, Vault};
+use super::eviction::Guarantee;
+use super::format::{Key, Scope, Secret, StoredLedger, Vault};
 use super::locks::Signal;
-use super::policy::eviction::Guarantee;
-use super::policy::naming::Edit;
 use super::state::PinnedState;
+use super::tree::Content;
 use crate::config::StoreConfig;
-use crate::domain::{Clock, PieceRef, Result, StateId, Tenant, Tier, Timestamp};
-
-/// A change to a ledger. It may run more than once, each time on a newer ledger.
-pub type Change<'a> = &'a mut dyn FnMut(&mut Edit) -> Result<()>;
+use crate::domain::{Clock, PieceRef, Result, Tenant, Tier, Timestamp};
 
 /// A thread's name and its work, which goes on until the signal is raised.
 pub type Job = (&'static str, Box<dyn FnOnce(&Signal) + Send>);
@@ -25,7 +22,7 @@ pub type Job = (&'static str, Box<dyn FnOnce(&Signal) + Send>);
 /// A conversation's place in a listing, and its ledger unless that cannot be read.
 pub struct Listed {
     pub position: Vec<u8>,
-    pub ledger: Option<Ledger>,
+    pub ledger: Option<StoredLedger>,
 }
 
 /// What either source is opened with.
@@ -67,8 +64,8 @@ pub trait Source: Send + Sync {
     /// Fails if it is known that a turn could not be recorded now.
     fn check_room(&self, tenant: Key) -> Result<()>;
 
-    /// Durably applies a change that moves the head to `state`, whose pieces may follow later.
-    /// Unless it `needs_latest` head, it goes through while the source is away.
+    /// Durably applies a change that adds `state` as a turn. Its pieces may follow later.
+    /// Unless it `needs_latest` ledger, it goes through while the source is away.
     fn record_turn(
         &self,
         conversation: &Arc<Conversation>,
@@ -98,14 +95,14 @@ pub trait Source: Send + Sync {
     /// Up to `limit` of a tenant's conversations after a position, without its stored responses.
     fn list(&self, tenant: Key, after: &[u8], limit: usize) -> Result<Vec<Listed>>;
 
-    /// A state that a ledger names. `text_only` is what the ledger says of it.
-    fn named(&self, scope: Scope, id: StateId, text_only: bool) -> Result<PinnedState>;
+    /// Tells other replicas that a tenant's cached states were deleted.
+    fn announce_cache_deleted(&self, tenant: Key) -> Result<()>;
 
-    /// Where a named state's slowest piece is, or nothing if it has lost them.
-    fn tier(&self, state: Key) -> Result<Option<Tier>>;
+    /// A turn's state, which may be text only.
+    fn named(&self, scope: Scope, content: &Content) -> Result<PinnedState>;
 
-    /// Whether an automatic turn has made way for others.
-    fn is_evicted(&self, state: Key) -> Result<bool>;
+    /// Where the slowest piece of a turn's state is, or nothing if it has lost them.
+    fn tier(&self, scope: Scope, content: &Content) -> Result<Option<Tier>>;
 
     /// Delivers those of `pieces` that this replica lacks, which are at least one.
     fn fetch(

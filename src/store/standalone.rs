@@ -4,15 +4,16 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cache::{Ancestors, Deliver, Lacking};
-use super::conversations::{Conversation, Conversations, Relative};
+use super::cache::{Deliver, Lacking};
+use super::conversations::{Change, Conversation, Conversations, Relative};
 use super::disk::{Disk, Purpose};
+use super::eviction::{Guarantee, KEY_LIFE, RESPONSE_LIFE};
 use super::format::{Identity, Key, Scope};
 use super::locks::PATIENCE;
-use super::policy::eviction::{Guarantee, life_of};
-use super::source::{Change, Job, Listed, Setup, Source};
-use super::state::{Life, PinnedState};
-use crate::domain::{ErrorKind, PieceRef, Result, StateId, Tier, Timestamp};
+use super::source::{Job, Listed, Setup, Source};
+use super::state::PinnedState;
+use super::tree::Content;
+use crate::domain::{ErrorKind, Owner, PieceRef, Result, Tier, Timestamp};
 use crate::sys::random_bytes;
 
 pub struct Standalone {
@@ -38,58 +39,37 @@ impl Standalone {
         Ok(Self { conversations: Conversations::new(cache, Box::new(Disk::read_text)), retention })
     }
 
-    /// Drops a ledger's expired names, and its automatic turns whose state was evicted.
+    /// Ends a receipt, or a conversation's expired saves, and finishes a delete that was cut short.
     fn expire_ledger(&self, key: Key, now: Timestamp) -> Result<()> {
-        let (disk, cache) = (self.disk(), self.cache());
         let Some(conversation) = self.conversations.find(key)? else {
-            return disk.set_due(key, None);
+            return self.disk().set_due(key, None);
         };
-        let (scope, mut due) = (conversation.scope, None);
-        let look = self
-            .conversations
-            .view(&conversation, |edit| Ok((edit.head(), edit.ledger.updated)))?;
-        if let ((head, updated), Some(life)) = (look, life_of(&conversation.id)) {
-            disk.record_uses()?;
-            let row = head.map(|head| disk.index().state(scope.state(head))).transpose()?;
-            let used = row.map_or(updated, |row| row.map_or(now, |row| row.used));
-            let lapses = used.max(updated).after(life);
-            if lapses <= now {
-                let states = [self.erase(&conversation)?, cache.owned_by(key)?].concat();
-                return cache.delete(states, Ancestors::Stay);
-            }
-            due = Some(lapses);
-        }
-        let mut expired = Vec::new();
-        self.change(&conversation, None, Purpose::Delete, &mut |edit| {
-            let listed = edit.ledger.count();
-            expired = edit.expire(now)?;
-            for record in edit.ledger.automatic(edit.pages)? {
-                if self.is_evicted(scope.state(record.state))? {
-                    edit.ledger.remove(&record.selector, edit.pages)?;
-                }
-            }
-            // A changed ledger must stay due until its commit, which gives it its next date.
-            if edit.ledger.count() == listed {
-                disk.set_due(key, edit.ledger.next_expiry().or(due))?;
+        self.change(&conversation, None, Purpose::Delete, &mut |ledger, _| {
+            ledger.expire(now);
+            if matches!(ledger.owner, Owner::Receipt(_)) && ledger.updated.after(KEY_LIFE) <= now {
+                ledger.document = None;
             }
             Ok(())
         })?;
-        cache.delete(expired.into_iter().map(|id| scope.state(id)).collect(), Ancestors::Stay)
+        <dyn Source>::clear_leftovers(self, &conversation, Vec::new())
     }
 
     /// Deletes a conversation that has been idle since `since`, unless a call is using it.
     fn end_idle(&self, key: Key, since: Timestamp) -> Result<()> {
         let Some(conversation) = self.conversations.find(key)? else { return Ok(()) };
-        let mut ended = false;
-        self.change(&conversation, None, Purpose::Delete, &mut |edit| {
+        self.change(&conversation, None, Purpose::Delete, &mut |ledger, now| {
             if Arc::strong_count(&conversation) == 1 {
-                edit.end_if_idle(since);
-                ended = edit.ledger.is_empty();
+                ledger.end_if_idle(since, now);
             }
             Ok(())
         })?;
-        let states = if ended { self.cache().owned_by(key)? } else { Vec::new() };
-        self.cache().delete(states, Ancestors::Stay)
+        <dyn Source>::clear_leftovers(self, &conversation, Vec::new())
+    }
+
+    fn end_responses(&self, since: Timestamp, with_turns: bool) -> Result<()> {
+        let idle = self.disk().index().idle_responses(since, with_turns)?;
+        let responses = self.conversations.find_all(idle)?;
+        responses.iter().try_for_each(|response| <dyn Source>::erase_owner(self, response))
     }
 }
 
@@ -158,34 +138,34 @@ impl Source for Standalone {
     fn list(&self, tenant: Key, after: &[u8], limit: usize) -> Result<Vec<Listed>> {
         let disk = self.disk();
         let read = |(key, position, copy)| {
-            let stored = disk
-                .open_ledger(key, copy)
-                .map_or_else(|_| disk.read_ledger(key), |it| Ok(Some(it)));
-            Ok(Listed { position, ledger: stored?.map(|it| it.ledger) })
+            let found = match disk.open_ledger(key, copy) {
+                Ok(Ok(found)) => Some(found),
+                _ => disk.read_ledger(key)?,
+            };
+            Ok(Listed { position, ledger: found.map(|it| it.ledger) })
         };
         disk.index().listing(tenant, after, limit)?.into_iter().map(read).collect()
     }
 
-    fn named(&self, scope: Scope, id: StateId, _: bool) -> Result<PinnedState> {
+    fn announce_cache_deleted(&self, _: Key) -> Result<()> {
+        Ok(())
+    }
+
+    fn named(&self, scope: Scope, content: &Content) -> Result<PinnedState> {
         // The index may not know yet of a save that has answered.
         let caught_up = self.disk().reconcile_index();
-        match self.cache().pin(&scope, id)? {
+        match self.cache().pin(&scope, content.state)? {
             Some(state) => Ok(state),
             None => {
                 caught_up.map_err(|error| ErrorKind::Unavailable.because(error.message))?;
-                Ok(self.conversations.read_state(scope, id)?.text_only())
+                Ok(self.conversations.read_state(scope, content.state)?.text_only())
             }
         }
     }
 
-    fn tier(&self, state: Key) -> Result<Option<Tier>> {
-        let on_disk = self.cache().pieces_outside_ram(state)?;
+    fn tier(&self, scope: Scope, content: &Content) -> Result<Option<Tier>> {
+        let on_disk = self.cache().pieces_outside_ram(scope.state(content.state))?;
         Ok(on_disk.map(|pieces| if pieces.is_empty() { Tier::Ram } else { Tier::Disk }))
-    }
-
-    fn is_evicted(&self, state: Key) -> Result<bool> {
-        let row = self.disk().index().state(state)?;
-        Ok(row.is_some_and(|row| matches!(row.life, Life::Evicted | Life::Absent)))
     }
 
     fn fetch(
@@ -214,8 +194,9 @@ impl Source for Standalone {
             for key in disk.index().unsaved(since)? {
                 outcome = outcome.and(disk.with_ballast(|| self.end_idle(key, since)));
             }
+            outcome = outcome.and(self.end_responses(since, false));
         }
-        outcome
+        outcome.and(self.end_responses(now.before(RESPONSE_LIFE), true))
     }
 
     fn jobs(self: Arc<Self>) -> Vec<Job> {

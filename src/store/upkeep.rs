@@ -68,8 +68,9 @@ impl Drop for Upkeep {
 
 /// The work of every second.
 pub fn tick(source: &dyn Source, now: Timestamp) -> Result<()> {
+    let disk = source.disk();
     let held = source.conversations().write_held();
-    held.and(source.disk().record_uses()).and(source.expire(now)).and(source.disk().tidy())
+    held.and(disk.record_uses()).and(source.expire(now)).and(disk.with_ballast(|| disk.collect()))
 }
 
 /// The work of `--tier-cleanup-interval`.

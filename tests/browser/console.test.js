@@ -172,7 +172,7 @@ story("snapshots are forked, restored, exported, and deleted only after asking",
   // Another client advances the branch, and the stale page must not take it back.
   await server.say("Theirs", { conversation_id: "plan", branch_name: "idea", ...APPEND });
   await send("Mine");
-  await sees("but the branch is", ".composer");
+  await sees("but the branch", ".composer");
   await press("Save");
   await confirm("Save");
   await sees("has no", "dialog");

@@ -49,7 +49,7 @@ fn the_manuals_examples_work() {
     assert_continues(saved, restored);
 
     let story = run(&examples("docs/controllers.md").concat(), &server);
-    assert_eq!(story[4]["reuse"]["history"], "append");
+    assert_eq!(story[5]["reuse"]["history"], "append");
 
     let [ingested, saved] = &run(&examples("docs/moving.md")[0], &server)[..] else {
         panic!("not a chat and a save")

@@ -114,6 +114,8 @@ def story(it: Controller) -> None:
     it.crash()
     main_2 = it.chat(turn("Left again."))
     side_2 = it.chat(turn("Right again.", branch_name="side"))
+    keep = m.SaveRequest(conversation_id=STORY, state_id=side_2.state_id, branch_name="side")
+    it.call(post_save_snapshot, m.Saved, body=keep)
     for later, earlier in [(main, first), (side, first), (main_2, main), (side_2, side)]:
         assert_resumed(later.reuse, earlier)
     left = opening + exchange("Go left.", main) + exchange("Left again.", main_2)

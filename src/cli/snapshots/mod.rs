@@ -1,10 +1,9 @@
 //! `snapserve snapshots`: each subcommand is one of the server's snapshot routes.
 
+mod backup;
 pub mod show;
 mod transfer;
 mod tree;
-
-use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::{ArgGroup, Args, Subcommand};
@@ -12,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::client::Route::Admin;
 use super::client::{Client, Connection, Refusal};
-use super::terminal::{cell, say};
+use super::terminal::say;
 
 #[derive(Args)]
 pub struct Snapshots {
@@ -34,7 +33,7 @@ enum Action {
     List { conversation: Option<String> },
     /// Draw how a conversation's turns, branches and forks descend from each other
     Tree { conversation: String },
-    /// Show one snapshot and its text: the highest turn, unless one is named
+    /// Show one snapshot and its text: the latest on the main line, unless one is named
     Show(Target),
     /// Start a new conversation or a branch from a snapshot, without copying its state
     #[command(group = ArgGroup::new("destination").required(true).multiple(true))]
@@ -48,7 +47,7 @@ enum Action {
         #[arg(long, value_name = "NAME", group = "destination")]
         to_branch: Option<String>,
     },
-    /// Delete a snapshot, or a whole conversation
+    /// Delete a turn, a branch, or a whole conversation
     #[command(group = ArgGroup::new("what").args(["turn", "branch", "id", "state", "head", "all"]).required(true))]
     Delete {
         #[command(flatten)]
@@ -56,26 +55,14 @@ enum Action {
         /// The whole conversation, its messages included
         #[arg(long)]
         all: bool,
+        /// Also the turns that continue this one, and so hold its text
+        #[arg(long, conflicts_with = "all")]
+        recursive: bool,
     },
-    /// Write a snapshot, or else the whole conversation, to a self-contained file
-    Export {
-        #[command(flatten)]
-        target: Target,
-        /// The file to create [default: standard output]
-        #[arg(short, long, value_name = "FILE")]
-        output: Option<PathBuf>,
-        /// Replace the file if it exists
-        #[arg(long)]
-        force: bool,
-    },
-    /// Load an exported file
-    Import {
-        /// The file, or - for standard input
-        file: PathBuf,
-        /// The conversation to load it into [default: the one that it came from]
-        #[arg(long, value_name = "CONVERSATION")]
-        to: Option<String>,
-    },
+    /// Write a snapshot, a whole conversation, or all of them, to self-contained files
+    Export(transfer::Export),
+    /// Load an exported file, or a folder that `export --all` wrote
+    Import(transfer::Import),
     /// Check the stored bytes of one conversation, or of all; exits with 1 on damage
     Verify { conversation: Option<String> },
 }
@@ -83,7 +70,13 @@ enum Action {
 #[derive(Args)]
 struct Target {
     conversation: String,
-    /// The snapshot of this turn
+    #[command(flatten)]
+    choice: Choice,
+}
+
+#[derive(Args)]
+struct Choice {
+    /// The turn with this number
     #[arg(long, value_name = "N", conflicts_with = "branch")]
     turn: Option<u32>,
     /// The snapshot with this branch name
@@ -92,7 +85,7 @@ struct Target {
     /// The snapshot with this snapshot_id
     #[arg(long)]
     id: Option<String>,
-    /// The state with this state_id
+    /// The turn with this state_id
     #[arg(long, value_name = "ID")]
     state: Option<String>,
     /// The conversation's head
@@ -127,9 +120,10 @@ impl Session {
             }
             Action::Tree { conversation } => self.tree(&conversation),
             Action::Show(target) => {
-                let request = self.naming(&target);
+                let mut request = self.naming(&target);
                 let mut record =
                     self.client.call(Admin("/get_snapshot_info"), &request)?["metadata"].take();
+                request["state_id"] = record["state_id"].clone();
                 let (fields, mut said) = (show::fields(&record), self.said(&request)?);
                 let text = format!("{fields}\n\n{}", show::transcript(&said));
                 ["messages", "tools", "text"]
@@ -145,16 +139,19 @@ impl Session {
                 let fork = &reply["metadata"];
                 self.print(fork, format!("forked to {}", show::full_name(fork)))
             }
-            Action::Delete { target, all } => {
+            Action::Delete { target, all, recursive } => {
                 let route = Admin(if all { "/delete_conversation" } else { "/delete_snapshot" });
-                let request = self.naming(&target);
+                let mut request = self.naming(&target);
+                request["recursive"] = json!(recursive.then_some(true));
                 let reply = self.client.call(route, &request)?;
                 let name = &target.conversation;
                 ensure!(reply["deleted"] != false, "there is no conversation {name:?} to delete");
                 self.print(&reply, show::deleted(&request, &reply))
             }
-            Action::Export { target, output, force } => self.export(&target, output, force),
-            Action::Import { file, to } => self.import(&file, to.as_deref()),
+            Action::Export(export) if export.all => self.back_up(&export),
+            Action::Export(export) => self.export(&export),
+            Action::Import(import) if import.file.is_dir() => self.load_backup(&import),
+            Action::Import(import) => self.import(&import),
             Action::Verify { conversation } => {
                 let request = self.about(conversation.as_deref());
                 let reply = self.client.call(Admin("/verify_snapshots"), &request)?;
@@ -175,36 +172,20 @@ impl Session {
     }
 
     fn tree(&self, conversation: &str) -> anyhow::Result<()> {
-        let (mut all, about) = (self.snapshots(conversation)?, self.about(Some(conversation)));
+        let snapshots = self.snapshots(conversation)?;
         if self.json {
-            return self.print(&json!(all), String::new());
+            return self.print(&json!(snapshots), String::new());
         }
-        let ask = |extra: Value| {
-            Value::from_iter(
-                [&about, &extra]
-                    .into_iter()
-                    .filter_map(Value::as_object)
-                    .flatten()
-                    .map(|(name, it)| (name.clone(), it.clone())),
-            )
+        let mut about = self.about(Some(conversation));
+        let turns = match self.client.list(Admin("/list_turns"), "turns", about.clone()) {
+            // An SGLang worker has only snapshots.
+            Err(error) if error.is::<Refusal>() => return say(show::snapshots(&snapshots)),
+            turns => turns?,
         };
-        for snapshot in &mut all {
-            let own = json!({"turn_number": snapshot["turn_number"], "branch_name": snapshot["branch_name"], "last": 2});
-            snapshot["said"] = self.said(&ask(own))?;
-        }
-        if all.iter().all(|snapshot| snapshot["head"] != true)
-            && let mut head @ Value::Object(_) =
-                self.said(&ask(json!({"head": true, "last": 2})))?
-        {
-            (head["said"], head["title"]) = (head.clone(), "unlisted".into());
-            all.push(head);
-        }
-        let first =
-            self.client.call(Admin("/list_snapshots"), &ask(json!({"forks": true, "limit": 1})))?;
-        all.extend(show::items(&first["forks"]).iter().map(|fork| {
-            json!({"title": format!("fork {}", cell(&fork["conversation_id"])), "parent_snapshot": fork["parent_snapshot"]})
-        }));
-        say(tree::draw(&all))
+        about["forks"] = true.into();
+        about["limit"] = 1.into();
+        let listing = self.client.call(Admin("/list_snapshots"), &about)?;
+        say(tree::draw(&turns, show::items(&listing["forks"])))
     }
 
     fn snapshots(&self, conversation: &str) -> anyhow::Result<Vec<Value>> {
@@ -217,12 +198,16 @@ impl Session {
     }
 
     fn naming(&self, target: &Target) -> Value {
-        let mut request = self.about(Some(&target.conversation));
-        request["turn_number"] = json!(target.turn);
-        request["branch_name"] = json!(target.branch);
-        request["snapshot_id"] = json!(target.id);
-        request["state_id"] = json!(target.state);
-        request["head"] = json!(target.head.then_some(true));
+        self.choosing(&target.conversation, &target.choice)
+    }
+
+    fn choosing(&self, conversation: &str, choice: &Choice) -> Value {
+        let mut request = self.about(Some(conversation));
+        request["turn_number"] = json!(choice.turn);
+        request["branch_name"] = json!(choice.branch);
+        request["snapshot_id"] = json!(choice.id);
+        request["state_id"] = json!(choice.state);
+        request["head"] = json!(choice.head.then_some(true));
         request
     }
 

@@ -41,18 +41,6 @@ pub fn transcript(said: &Value) -> String {
     messages.chain(said["text"].as_str().map(|text| block("text".into(), text))).collect()
 }
 
-/// The same on one short line: the start of each message, or the end of a text.
-pub fn excerpt(said: &Value) -> String {
-    const CHARS: usize = 32;
-    let quoted = |text: &str| cell(&format!("{text:?}").into());
-    let start = |it: &Value| quoted(&format!("{:.CHARS$}", words(it)));
-    let end = |text: &str| {
-        quoted(&text[text.floor_char_boundary(text.len().saturating_sub(2 * CHARS))..])
-    };
-    Vec::from_iter(items(&said["messages"]).iter().map(start).chain(said["text"].as_str().map(end)))
-        .join(" -> ")
-}
-
 pub fn full_name(snapshot: &Value) -> String {
     format!("{} of {}", selector(snapshot), cell(&snapshot["conversation_id"]))
 }
@@ -102,10 +90,15 @@ pub fn fields(snapshot: &Value) -> String {
 }
 
 pub fn deleted(request: &Value, reply: &Value) -> String {
-    if !request["turn_number"].is_null() || !request["branch_name"].is_null() {
-        return format!("deleted {}", full_name(request));
-    } else if reply["deleted_snapshots"].is_null() {
-        return cell(&reply["message"]);
+    if reply["deleted_snapshots"].is_null() {
+        let is_named = !request["turn_number"].is_null() || !request["branch_name"].is_null();
+        return match reply["later_turns"].as_u64().unwrap_or(0) {
+            0 if is_named => format!("deleted {}", full_name(request)),
+            0 => cell(&reply["message"]),
+            later => format!(
+                "deleted it, but its text stays in later turns: {later}; --recursive takes those too"
+            ),
+        };
     }
     let mut text = format!("deleted {}", cell(&request["conversation_id"]));
     let forks: Vec<_> = items(&reply["forks"]).iter().map(cell).collect();

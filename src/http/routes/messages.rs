@@ -63,10 +63,9 @@ impl Said {
     }
 }
 
-/// Read a snapshot's messages
+/// Read a turn's messages
 ///
-/// With no selector, the highest listed turn, or the head if none is listed. It reads another
-/// model's chats too.
+/// With no selector, the head's. It reads another model's chats too.
 #[utoipa::path(
     method(get, post), path = "/get_messages", tag = "Snapshots",
     request_body(content = MessagesRequest, example = json!({"conversation_id": "demo", "head": true})),

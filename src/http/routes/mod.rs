@@ -22,6 +22,7 @@ pub mod snapshots;
 pub mod storage;
 pub mod tokenize;
 pub mod transfer;
+pub mod turns;
 
 use std::collections::HashMap;
 use std::str::FromStr;

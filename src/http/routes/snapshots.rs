@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::{SnapshotCall, once};
-use crate::domain::{ConversationId, MAX_METADATA_BYTES, SessionId};
+use crate::domain::{MAX_METADATA_BYTES, SessionId};
 use crate::http::body::{Call, request};
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
@@ -19,7 +19,7 @@ use crate::http::wire::record::{PageFields, Record, RecordFields};
 use crate::http::wire::turn::{
     ChoiceFields, ConversationFields, GuardFields, SelectorFields, StateFields,
 };
-use crate::service::{self, Service};
+use crate::service::{self, DeletedTurn, ForkTo, SaveAs, Service};
 
 #[derive(Deserialize, ToSchema)]
 struct SaveFields {
@@ -34,6 +34,8 @@ struct SaveFields {
     /// Any JSON object of up to 4 KiB, which comes back in the record.
     #[schema(value_type = Option<Object>)]
     metadata: Option<Map<String, Value>>,
+    /// Fail with 409 if the conversation exists already.
+    if_new: Option<bool>,
 }
 
 request!(SaveRequest {
@@ -51,13 +53,22 @@ pub struct Saved {
     record: Record,
     /// What this save added to the store.
     written_bytes: u64,
+    /// The turn that had this number. It stays in the tree, under another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    displaced: Option<DisplacedTurn>,
     message: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct DisplacedTurn {
+    state_id: String,
+    turn_number: u32,
 }
 
 /// Save a state
 ///
 /// Names the state that `rid` finished with (without one, the `state_id` or the head), and answers
-/// once that is durable. An existing turn or branch is replaced atomically.
+/// once that is durable. A turn that had the number or the branch stays in the tree.
 #[utoipa::path(
     post, path = "/save_snapshot", tag = "Snapshots",
     request_body(content = SaveRequest, example = json!({"conversation_id": "demo"})),
@@ -93,30 +104,29 @@ pub async fn save(
             "session_id",
             "it goes with no `rid` or `head`",
         )?;
-        let request = service::SaveRequest {
-            rid,
-            session,
-            choice,
-            metadata,
-            conversation,
+        let how = SaveAs {
             selector: body.selector.selector()?,
             label,
+            metadata,
             ttl: ttl.transpose()?,
             if_state: body.guard.state()?,
+            if_new: body.own.if_new == Some(true),
+            ..SaveAs::default()
         };
-        let saved = snapshots.save(request).await?;
-        let note = if saved.recomputed {
-            "; only its text was left, and its state was computed again"
-        } else {
-            ""
-        };
-        let message = format!("saved {}{note}", saved.snapshot.selector);
-        Ok(Saved {
-            success: true,
-            record: saved.snapshot.into(),
-            written_bytes: saved.written_bytes,
-            message,
-        })
+        let request = service::SaveRequest { rid, conversation, choice, session, how };
+        let (saved, is_recomputed) = snapshots.save(request).await?;
+        let mut message = format!("saved {}", saved.snapshot.selector);
+        if is_recomputed {
+            message += "; only its text was left, and its state was computed again";
+        }
+        if let Some(displaced) = saved.displaced {
+            message += &format!("; the turn that had this number is turn {} now", displaced.number);
+        }
+        let displaced = saved
+            .displaced
+            .map(|it| DisplacedTurn { state_id: it.turn.to_string(), turn_number: it.number });
+        let (record, written_bytes) = (saved.snapshot.into(), saved.written_bytes);
+        Ok(Saved { success: true, record, written_bytes, displaced, message })
     })
     .await
 }
@@ -136,8 +146,10 @@ request!(ListSnapshotsRequest {
 #[derive(Serialize, ToSchema)]
 struct Fork {
     conversation_id: String,
-    /// The `snapshot_id` that it began at, while it still has its first snapshot.
+    /// The `snapshot_id` that it began at, while it still has its first turn.
     parent_snapshot: Option<String>,
+    /// That turn.
+    state_id: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -168,9 +180,10 @@ pub async fn list(
         Some(true) => Some(snapshots.forks(conversation.clone()).await?),
         _ => None,
     };
-    let fork = |(id, parent_snapshot): (ConversationId, _)| Fork {
-        conversation_id: id.to_string(),
-        parent_snapshot,
+    let fork = |fork: service::Fork| Fork {
+        conversation_id: fork.conversation.to_string(),
+        parent_snapshot: fork.source,
+        state_id: fork.turn.map(|turn| turn.to_string()),
     };
     let forks = forks.map(|all| all.into_iter().map(fork).collect());
     let page = snapshots.list(conversation, limit, cursor).await?;
@@ -199,7 +212,7 @@ struct RecordWithTokens {
 
 /// Describe a snapshot
 ///
-/// With no selector, the highest listed turn.
+/// With no selector, the latest snapshot among the head and its ancestors.
 #[utoipa::path(
     method(get, post), path = "/get_snapshot_info", tag = "Snapshots",
     request_body(content = SnapshotInfoRequest, example = json!({"conversation_id": "demo", "turn_number": 1})),
@@ -224,6 +237,8 @@ struct ForkFields {
     to_conversation_id: Option<String>,
     /// List the fork under this name.
     to_branch_name: Option<String>,
+    /// Fail with 409 if `to_conversation_id` exists already.
+    if_new: Option<bool>,
 }
 
 request!(ForkRequest {
@@ -257,30 +272,42 @@ pub async fn fork(
         let branch = name("to_branch_name", body.own.to_branch_name)?;
         let named = to.is_some() || branch.is_some();
         ensure(named, "to_conversation_id", "this field, or `to_branch_name`, is required")?;
-        let to = to.unwrap_or_else(|| from.clone());
-        let fork =
-            snapshots.fork(from, body.choice.choice()?, body.guard.state()?, to, branch).await?;
+        let if_new = body.own.if_new == Some(true);
+        ensure(!if_new || to.is_some(), "if_new", "it goes with `to_conversation_id`")?;
+        let to = ForkTo { conversation: to.unwrap_or_else(|| from.clone()), branch, if_new };
+        let fork = snapshots.fork(from, body.choice.choice()?, body.guard.state()?, to).await?;
         Ok(Forked { success: true, metadata: fork.into() })
     })
     .await
 }
 
+#[derive(Deserialize, ToSchema)]
+struct RecursiveField {
+    /// Also erase the turns that continue this one.
+    recursive: Option<bool>,
+}
+
 request!(DeleteSnapshotRequest {
     conversation: ConversationFields,
     choice: ChoiceFields,
-    guard: GuardFields
+    guard: GuardFields,
+    own: RecursiveField
 });
 
 #[derive(Serialize, ToSchema)]
 pub struct SnapshotDeleted {
     success: bool,
     deleted: bool,
+    erased_turns: u32,
+    /// The turns that continue the deleted one, and so still hold its text.
+    later_turns: u32,
     message: String,
 }
 
-/// Delete a snapshot
+/// Delete a turn or a branch
 ///
-/// A selector is required.
+/// A selector is required. A branch takes with it the turns that only it reaches. A line whose turn
+/// is deleted moves to the nearest ancestor.
 #[utoipa::path(
     post, path = "/delete_snapshot", tag = "Snapshots",
     request_body(content = DeleteSnapshotRequest, example = json!({"conversation_id": "demo", "turn_number": 1})),
@@ -297,11 +324,15 @@ pub async fn delete(
             "this field, or another selector, is required; /delete_conversation deletes all",
         );
         ensure(!choice.is_empty(), "turn_number", problem)?;
-        let message = format!(
-            "deleted {}",
-            snapshots.delete_snapshot(conversation, choice, body.guard.state()?).await?
-        );
-        Ok(SnapshotDeleted { success: true, deleted: true, message })
+        let recursive = body.own.recursive == Some(true);
+        let DeletedTurn { selector, erased_turns, later_turns } =
+            snapshots.delete_turn(conversation, choice, body.guard.state()?, recursive).await?;
+        let mut message = format!("deleted {selector}");
+        if later_turns > 0 {
+            message +=
+                "; later turns still hold its text, which `recursive: true` would have erased";
+        }
+        Ok(SnapshotDeleted { success: true, deleted: true, erased_turns, later_turns, message })
     })
     .await
 }

@@ -2,14 +2,17 @@
 
 use axum::Json;
 use axum::extract::State;
-use serde::Serialize;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::SnapshotCall;
+use super::{SnapshotCall, once};
+use crate::domain::OwnerKind;
+use crate::http::body::Call;
 use crate::http::error::ApiResult;
 use crate::http::wire::record::Place;
 use crate::http::wire::turn::ConversationFields;
-use crate::service::{Control, Damaged};
+use crate::service::{Control, Damaged, Service};
 
 #[derive(Serialize, ToSchema)]
 pub struct Verification {
@@ -26,7 +29,7 @@ struct Damage {
     problem: String,
 }
 
-/// Check stored snapshots against their checksums
+/// Check stored turns against their checksums
 ///
 /// One conversation's, or all.
 #[utoipa::path(
@@ -58,6 +61,25 @@ pub struct Stats {
     pending_bytes: u64,
     /// Pieces that failed their checksum since the server started.
     damage_found: u64,
+    /// This replica's states, by their owner. Absent for one conversation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    owners: Option<Owners>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Owners {
+    conversations: Held,
+    sessions: Held,
+    /// Stored responses outside any conversation or session.
+    responses: Held,
+    anonymous_requests: Held,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Held {
+    states: u64,
+    /// Their computed state. What several of them share counts for each.
+    size_bytes: u64,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -85,6 +107,18 @@ pub async fn stats(
 ) -> ApiResult<Json<Stats>> {
     let stats = snapshots.stats(body.optional()?).await?;
     let usage = stats.usage;
+    let owners = stats.holdings.map(|holdings| {
+        let held = |kind| {
+            let holding = holdings.get(&kind).copied().unwrap_or_default();
+            Held { states: holding.states, size_bytes: holding.size_bytes }
+        };
+        Owners {
+            conversations: held(OwnerKind::Conversation),
+            sessions: held(OwnerKind::Session),
+            responses: held(OwnerKind::Response),
+            anonymous_requests: held(OwnerKind::Request),
+        }
+    });
     Ok(Json(Stats {
         success: true,
         snapshots: usage.snapshots,
@@ -94,7 +128,36 @@ pub async fn stats(
         disk: TierUse { used_bytes: usage.disk_bytes, budget_bytes: usage.disk_budget },
         pending_bytes: usage.pending_bytes,
         damage_found: usage.damage_found,
+        owners,
     }))
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct DeleteCachedRequest {}
+
+#[derive(Serialize, ToSchema)]
+pub struct CachedDeleted {
+    success: bool,
+    /// On this replica. The others follow within seconds.
+    deleted_states: usize,
+}
+
+/// Delete the states that belong to no conversation
+///
+/// Those of the tenant's anonymous requests and sessions, from every tier. Stored responses stay.
+#[utoipa::path(
+    post, path = "/delete_cached_states", tag = "Snapshots",
+    request_body(content = DeleteCachedRequest, example = json!({})),
+    responses((status = 200, description = "Gone.", body = CachedDeleted))
+)]
+pub async fn delete_cached(
+    State(service): State<Service>,
+    Call(caller, _): Call<DeleteCachedRequest>,
+) -> ApiResult<Response> {
+    once(&service, caller, async |snapshots| {
+        Ok(CachedDeleted { success: true, deleted_states: snapshots.delete_cached_states().await? })
+    })
+    .await
 }
 
 #[derive(Serialize, ToSchema)]

@@ -9,7 +9,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio::io::AsyncRead;
 use tokio_util::io::{InspectReader, StreamReader};
 use utoipa::ToSchema;
@@ -20,9 +20,26 @@ use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
 use crate::http::wire::record::Record;
 use crate::http::wire::turn::{ChoiceFields, ConversationFields};
-use crate::service::{Service, Snapshots, key_reused};
+use crate::service::{self, Contents, Service, Snapshots, key_reused};
 
-request!(ExportRequest { conversation: ConversationFields, choice: ChoiceFields });
+#[derive(Deserialize, ToSchema)]
+struct TextOnlyField {
+    /// Leave out the computed state. The file is small, and imports under any model.
+    text_only: Option<bool>,
+}
+
+request!(ExportRequest {
+    conversation: ConversationFields,
+    choice: ChoiceFields,
+    own: TextOnlyField
+});
+
+#[derive(Deserialize, ToSchema)]
+struct RebuildField {
+    rebuild: Option<bool>,
+}
+
+request!(ImportQuery { conversation: ConversationFields, own: RebuildField });
 
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]
@@ -31,7 +48,7 @@ struct Export(Vec<u8>);
 
 /// Export snapshots
 ///
-/// One snapshot, or with no selector the whole conversation. If a piece turns out damaged on the
+/// One snapshot, or with no selector every turn. If a piece turns out damaged on the
 /// way, the connection breaks rather than ending a file that cannot be imported.
 #[utoipa::path(
     method(get, post), path = "/export_snapshot", tag = "Snapshots",
@@ -41,28 +58,62 @@ struct Export(Vec<u8>);
 pub async fn export(
     SnapshotCall(snapshots, body): SnapshotCall<ExportRequest>,
 ) -> ApiResult<impl IntoResponse> {
-    let bytes = snapshots.export(body.conversation.required()?, body.choice.choice()?).await?;
+    let contents =
+        if body.own.text_only == Some(true) { Contents::TextOnly } else { Contents::Whole };
+    let bytes =
+        snapshots.export(body.conversation.required()?, body.choice.choice()?, contents).await?;
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], Body::from_stream(bytes)))
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct Imported {
     success: bool,
+    conversation_id: String,
+    /// The file's snapshots, which are saved ones here.
     snapshots: Vec<Record>,
+    /// The turns that the conversation lacked.
+    added_turns: usize,
+    /// The branch that the file's head became, because the head here has gone another way.
+    branch_name: Option<String>,
+    message: String,
+}
+
+impl From<service::Imported> for Imported {
+    fn from(imported: service::Imported) -> Self {
+        let mut message = format!("turns added: {}", imported.added_turns);
+        if let Some(branch) = &imported.branch {
+            message += &format!(
+                "; the head stays, and the imported one is the branch {:?}",
+                branch.as_str()
+            );
+        }
+        Self {
+            success: true,
+            conversation_id: imported.conversation.to_string(),
+            snapshots: imported.snapshots.into_iter().map(Record::from).collect(),
+            added_turns: imported.added_turns,
+            branch_name: imported.branch.map(|branch| branch.to_string()),
+            message,
+        }
+    }
 }
 
 /// Import snapshots
 ///
-/// Keeps selectors and times, does nothing where they are there already, and gives 409 on a clash.
+/// Adds the turns that the conversation lacks, with their ids, times and, where free, their numbers.
+/// The head advances if the file's head descends from it.
 #[utoipa::path(
     post, path = "/import_snapshot", tag = "Snapshots",
-    params(("conversation_id" = Option<String>, Query, description = "The conversation to fill. Absent: the file's own.")),
+    params(
+        ("conversation_id" = Option<String>, Query, description = "The conversation to fill. Absent: the file's own."),
+        ("rebuild" = Option<bool>, Query, description = "Take only the text of another model's states.")
+    ),
     request_body(content = Export, description = "The bytes of an export.", content_type = "application/octet-stream"),
     responses((status = 200, description = "Durable.", body = Imported))
 )]
 pub async fn import(State(service): State<Service>, request: Request) -> ApiResult<Response> {
     let (parts, body) = request.into_parts();
-    let Call(caller, query) = Call::<ConversationFields>::from_query(&parts)?;
+    let Call(caller, query) = Call::<ImportQuery>::from_query(&parts)?;
     let (snapshots, first) = Snapshots::claim(&service, caller.tenant, caller.key).await?;
     let hash = Arc::new(Mutex::new(blake3::Hasher::new()));
     let hasher = hash.clone();
@@ -75,9 +126,9 @@ pub async fn import(State(service): State<Service>, request: Request) -> ApiResu
         let reply = first.strip_prefix(hash.lock().finalize().as_bytes()).ok_or_else(key_reused)?;
         return Ok(json_bytes(reply.to_vec()));
     }
-    let imported = snapshots.import(query.optional()?, body).await?;
     let imported =
-        Imported { success: true, snapshots: imported.into_iter().map(Record::from).collect() };
+        snapshots.import(query.conversation.optional()?, query.own.rebuild, body).await?;
+    let imported = Imported::from(imported);
     let (reply, hash) =
         (serde_json::to_vec(&imported).expect("a reply is plain data"), hash.lock().finalize());
     snapshots.keep_answer([hash.as_bytes(), &reply[..]].concat()).await;

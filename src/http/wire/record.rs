@@ -40,9 +40,8 @@ pub struct RecordFields {
     expires_at: Option<String>,
     /// A caller's save, which policy never replaces or removes.
     saved: bool,
-    /// Its state is the conversation's head.
+    /// The head is at its turn. Of that turn's names, only the first says so.
     head: bool,
-
     token_count: u32,
     model_name: String,
     layer_config: LayerConfig,
@@ -84,7 +83,7 @@ impl From<Snapshot> for RecordFields {
         Self {
             place: Place::new(&snapshot.conversation, &snapshot.selector),
             snapshot_id: snapshot.snapshot_id,
-            state_id: snapshot.state.to_string(),
+            state_id: snapshot.turn.to_string(),
             timestamp: snapshot.created.as_secs_f64(),
             created_at: rfc3339(snapshot.created),
             expires_at: snapshot.expires.map(rfc3339),

@@ -42,7 +42,7 @@ impl ConversationFields {
 pub struct SelectorFields {
     /// Turns count from 1. Also `turnNumber`.
     turn_number: Option<u32>,
-    /// A named slot, which wins over `turn_number`. Also `branchName`.
+    /// A line other than the head. It wins over `turn_number`. Also `branchName`.
     branch_name: Option<String>,
 }
 
@@ -56,7 +56,7 @@ impl SelectorFields {
 
 #[derive(Deserialize, ToSchema)]
 pub struct StateFields {
-    /// Selects a state of the conversation by the id that a reply or a record gave.
+    /// Selects a turn of the conversation by the id that a reply or a record gave.
     state_id: Option<String>,
     /// True selects the conversation's head.
     head: Option<bool>,
@@ -107,7 +107,7 @@ impl GuardFields {
 
 #[derive(Deserialize, ToSchema)]
 struct ReuseFields {
-    /// `full`: the request carries the whole history. `append`: only what follows the head.
+    /// `full`: the request carries the whole history. `append`: only what follows the head, or the branch.
     history: Option<HistoryMode>,
     /// States are reused only among requests with the same salt.
     cache_salt: Option<String>,

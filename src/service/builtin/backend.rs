@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::slots::Demand;
 use super::worker::Worker;
 use crate::config::{Config, StoreConfig};
-use crate::domain::{ConversationId, Error, ErrorKind, RequestId, Result, Tenant, Token, Usage};
+use crate::domain::{Error, ErrorKind, Result, Tenant, Token, Usage};
 use crate::model::{ModelFile, Note};
 use crate::protocol::{Launch, Memory, Signal};
 use crate::service::lifecycle::{
@@ -20,7 +20,7 @@ use crate::service::lifecycle::{
 use crate::service::model::chosen_template;
 use crate::service::reply_memory::ReplyBudget;
 use crate::service::{ModelInfo, blocking, joined, no_store};
-use crate::store::{PinnedState, Store, TenantStore};
+use crate::store::{Store, TenantStore};
 use crate::supervisor::{PassObserver, Spawned, spawn};
 use crate::sys::trim_heap;
 use crate::telemetry::{Gauges, Metrics};
@@ -80,16 +80,6 @@ impl Builtin {
 
     pub fn store(&self, tenant: &Tenant) -> Result<TenantStore> {
         Ok(self.store.read().as_ref().ok_or_else(no_store)?.tenant(tenant))
-    }
-
-    pub async fn response(&self, tenant: &Tenant, id: &RequestId) -> Result<PinnedState> {
-        let (store, conversation) = (self.store(tenant)?, ConversationId::of_response(id));
-        blocking(move || store.head(&conversation)).await?.ok_or_else(|| {
-            let id = id.as_str();
-            ErrorKind::NotFound.because(format!(
-                "no response {id:?} is stored; it was deleted, expired or never stored"
-            ))
-        })
     }
 
     /// States are stamped with the digest taken at launch, so no other weights may be loaded.

@@ -7,7 +7,9 @@ use std::ops::RangeInclusive;
 use parking_lot::Mutex;
 
 use super::change::Change;
-use crate::domain::{ConversationId, RequestId, SessionId, StateId, Tenant, Tier, Timestamp};
+use crate::domain::{
+    ConversationId, Owner, RequestId, SessionId, StateId, Tenant, Tier, Timestamp,
+};
 use crate::service::{ReuseReport, Timings};
 use crate::store::TenantStore;
 
@@ -103,7 +105,7 @@ impl RecentRequests {
 
     /// After a delete: removes the requests of `owner`, if one was named, and the text that others
     /// took from what is gone. This blocks.
-    pub fn forget(&self, tenant: &Tenant, store: &TenantStore, owner: Option<&ConversationId>) {
+    pub fn forget(&self, tenant: &Tenant, store: &TenantStore, owner: Option<&Owner>) {
         if let Some((list, owner)) = self.0.lock().get_mut(tenant).zip(owner) {
             list.newest_first.retain(|request| !request.belongs_to(owner));
         }
@@ -122,13 +124,14 @@ impl RecentRequest {
         self.change.iter_mut().for_each(|change| change.excerpts = None);
     }
 
-    fn belongs_to(&self, owner: &ConversationId) -> bool {
-        let names = [
-            self.conversation.clone(),
-            self.session.as_ref().map(ConversationId::of_session),
-            Some(ConversationId::from(&self.rid)),
-            Some(ConversationId::of_response(&self.rid)),
-        ];
-        names.iter().flatten().any(|name| name == owner)
+    fn belongs_to(&self, owner: &Owner) -> bool {
+        match owner {
+            Owner::Conversation(id) => {
+                self.conversation.as_ref() == Some(id) || self.rid.as_str() == id.as_str()
+            }
+            Owner::Session(id) => self.session.as_ref() == Some(id),
+            Owner::Response(rid) | Owner::Request(rid) => self.rid == *rid,
+            Owner::Receipt(_) => false,
+        }
     }
 }

@@ -28,14 +28,20 @@ pub enum Base<S> {
         state: S,
         rebuild: bool,
     },
+    /// The best that can be found, in place of another model's state.
+    Rebuilt,
     /// This state, or an error.
     Exactly(S),
 }
 
 impl<S> Base<S> {
+    pub fn is_a_search(&self) -> bool {
+        matches!(self, Self::Search(_) | Self::Rebuilt)
+    }
+
     pub fn state(&self) -> Option<&S> {
         match self {
-            Self::Cold(_) | Self::Search(None) => None,
+            Self::Cold(_) | Self::Rebuilt | Self::Search(None) => None,
             Self::Search(Some(state)) | Self::Named { state, .. } | Self::Exactly(state) => {
                 Some(state)
             }
@@ -81,12 +87,16 @@ pub struct Resumer<'a> {
 impl Resumer<'_> {
     pub fn resume(&self, base: Base<PinnedState>, slot: Reservation) -> Result<Resumption> {
         let (required, rebuild) = match &base {
-            Base::Cold(_) | Base::Search(_) => (false, false),
+            Base::Cold(_) | Base::Rebuilt | Base::Search(_) => (false, false),
             Base::Named { state, rebuild } => (!state.is_text_only(), *rebuild),
             Base::Exactly(_) => (true, false),
         };
         let found = match base {
             Base::Cold(reason) => Found { passed_over: Some(reason), ..Found::default() },
+            Base::Rebuilt => Found {
+                passed_over: Some(MissReason::Rebuilt),
+                ..self.search.automatic(None, self.store.as_ref(), Vec::new())
+            },
             Base::Search(head) => {
                 let residents = slot
                     .slots

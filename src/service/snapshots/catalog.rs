@@ -1,21 +1,24 @@
 //! The snapshot operations that need no slot: they go to the store, off the async threads.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::domain::{
-    BranchName, Choice, ConversationId, Error, ErrorKind, RequestId, Result, Selector, SessionId,
-    Snapshot, StateId, Tenant, Tier, Token, Usage,
+    Choice, ConversationId, Error, ErrorKind, Holding, OwnerKind, Result, SessionId, Snapshot,
+    Tenant, Tier, Token, TurnSummary, Usage,
 };
 use crate::service::recent::{RecentRequest, Totals};
 use crate::service::turn::{KeyedCall, Ticket, mint};
 use crate::service::{IdempotencyKey, Service, blocking};
 use crate::store::{
-    Claim, ConversationSummary, Deleted, Listing, PinnedState, SessionState, SessionSummary,
+    Claim, ConversationSummary, Fork, Listing, PinnedState, SessionState, SessionSummary,
     TenantStore, Verified,
 };
 
 pub struct Stats {
     pub usage: Usage,
+    /// Absent for one conversation.
+    pub holdings: Option<HashMap<OwnerKind, Holding>>,
     pub resident_slots: u32,
     pub slots: u32,
 }
@@ -67,10 +70,10 @@ impl Snapshots {
     }
 
     /// Admits the part of this call that needs a slot.
-    pub(super) fn admit(&self) -> Result<Ticket> {
+    pub(super) fn admit(&self, conversation: &ConversationId) -> Result<Ticket> {
         Ok(Ticket {
             keyed: self.keyed.clone(),
-            ..Ticket::admit(&self.service, &self.tenant, mint(""))?
+            ..Ticket::admit(&self.service, &self.tenant, mint(""), conversation.into())?
         })
     }
 
@@ -135,69 +138,17 @@ impl Snapshots {
         self.in_store(move |store| store.conversations(&prefix, limit, cursor.as_deref())).await
     }
 
-    pub async fn forks(&self, of: ConversationId) -> Result<Vec<(ConversationId, Option<String>)>> {
-        self.in_store(move |store| store.forks(&of)).await
-    }
-
-    pub async fn fork(
-        &self,
-        from: ConversationId,
-        choice: Choice,
-        if_state: Option<StateId>,
-        to: ConversationId,
-        branch: Option<BranchName>,
-    ) -> Result<Snapshot> {
-        let whole = self.make_whole(&from, choice.clone()).await?;
-        let guarded = Choice { state: if_state, ..choice.clone() };
-        if let Some(expected) = if_state
-            && self.pin(from.clone(), guarded).await.ok().is_none_or(|it| it.1.id != whole.id)
-        {
-            return Err(ErrorKind::Conflict.because(format!(
-                "`if_state` is {expected}, but the snapshot's state is {}",
-                whole.id
-            )));
-        }
-        self.in_store(move |store| store.fork(&from, &choice, &to, branch.as_ref())).await
-    }
-
-    pub async fn delete_snapshot(
+    pub async fn turns(
         &self,
         conversation: ConversationId,
-        choice: Choice,
-        if_state: Option<StateId>,
-    ) -> Result<Selector> {
-        self.delete(None, move |store| store.delete_snapshot(&conversation, &choice, if_state))
-            .await
+        limit: usize,
+        cursor: Option<String>,
+    ) -> Result<Listing<TurnSummary>> {
+        self.in_store(move |store| store.turns(&conversation, limit, cursor.as_deref())).await
     }
 
-    pub async fn delete_conversation(&self, conversation: ConversationId) -> Result<Deleted> {
-        self.service.registry.unstage(&self.tenant, &conversation);
-
-        let anonymous = self.service.registry.take_anonymous(&self.tenant, &conversation);
-        self.delete(Some(conversation.clone()), move |store| {
-            let is_cached = anonymous.is_some_and(|state| store.pin(state).is_ok());
-            let deleted = store.delete_conversation(&conversation)?;
-            anonymous.into_iter().try_for_each(|state| store.delete_state(state))?;
-            Ok(Deleted { existed: deleted.existed || is_cached, ..deleted })
-        })
-        .await
-    }
-
-    /// Deletes from the store, and then from the slots and the recent requests whatever the store no
-    /// longer has. `owner` is the conversation or session that goes as a whole.
-    async fn delete<T: Send + 'static>(
-        &self,
-        owner: Option<ConversationId>,
-        delete: impl FnOnce(&TenantStore) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let (service, tenant) = (self.service.clone(), self.tenant.clone());
-        self.in_store(move |store| {
-            let deleted = delete(&store)?;
-            service.builtin.worker().forget_deleted(&tenant, &store);
-            service.recent.forget(&tenant, &store, owner.as_ref());
-            Ok(deleted)
-        })
-        .await
+    pub async fn forks(&self, of: ConversationId) -> Result<Vec<Fork>> {
+        self.in_store(move |store| store.forks(&of)).await
     }
 
     /// Newest first. A server without a store has them too.
@@ -215,26 +166,21 @@ impl Snapshots {
         self.in_store(move |store| store.session_states(&id, limit)).await
     }
 
-    /// Says whether it had any state.
-    pub async fn delete_session(&self, id: SessionId) -> Result<bool> {
-        self.delete(Some(ConversationId::of_session(&id)), move |store| store.delete_session(&id))
-            .await
-    }
-
-    pub async fn delete_response(&self, id: &RequestId) -> Result<()> {
-        self.service.builtin.response(&self.tenant, id).await?;
-        self.delete_conversation(ConversationId::of_response(id)).await.map(drop)
-    }
-
     pub async fn verify(&self, conversation: Option<ConversationId>) -> Result<Verified> {
         self.in_store(move |store| store.verify(conversation.as_ref())).await
     }
 
     pub async fn stats(&self, conversation: Option<ConversationId>) -> Result<Stats> {
         let mut residents = self.service.builtin.worker().slots.residents(&self.tenant);
-        residents.retain(|state| conversation.is_none() || state.owner == conversation);
-        let usage = self.in_store(move |store| store.usage(conversation.as_ref())).await?;
+        if let Some(conversation) = &conversation {
+            residents.retain(|state| state.owner.conversation() == Some(conversation));
+        }
+        let read = move |store: TenantStore| {
+            let holdings = conversation.is_none().then(|| store.holdings()).transpose()?;
+            Ok((store.usage(conversation.as_ref())?, holdings))
+        };
+        let (usage, holdings) = self.in_store(read).await?;
         let slots = self.service.builtin.launch.engine.slots;
-        Ok(Stats { usage, resident_slots: residents.len() as u32, slots })
+        Ok(Stats { usage, holdings, resident_slots: residents.len() as u32, slots })
     }
 }

@@ -1,6 +1,7 @@
 //! The calls that name, load, list, move and delete stored states.
 
 mod catalog;
+mod deletes;
 mod open;
 mod read;
 mod repair;

@@ -4,11 +4,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::catalog::Snapshots;
-use crate::domain::{ConversationId, ErrorKind, Message, Result, Timestamp};
+use crate::domain::{ConversationId, ErrorKind, Line, Message, Result, Timestamp};
 use crate::service::reply::Recording;
 use crate::service::turn::{
     ConversationLock, Request, Ticket, mint, replay, start, without_instructions,
 };
+use crate::store::Redaction;
 
 #[derive(Serialize, Deserialize)]
 struct Document {
@@ -42,9 +43,8 @@ impl Snapshots {
         let opened = OpenConversation { id: id.clone(), created, metadata, messages };
         self.describe(&opened, true).await?;
         if !opened.messages.is_empty()
-            && let Err(error) = self
-                .set_messages(self.begin_turn(&id).await?, id.clone(), opened.messages.clone())
-                .await
+            && let Err(error) =
+                self.extend(self.begin_turn(&id).await?, opened.messages.clone()).await
         {
             return self.delete_conversation(id).await.and(Err(error));
         }
@@ -61,44 +61,57 @@ impl Snapshots {
 
     pub async fn conversation(&self, id: ConversationId) -> Result<OpenConversation> {
         self.in_store(move |store| {
-            let head = store.head(&id)?;
+            let (head, document) = store.head(&id)?;
             let unknown = || {
                 ErrorKind::NotFound.because(format!(
                     "no conversation {:?} was made through /v1/conversations",
                     id.as_str()
                 ))
             };
-            let Document { created, metadata } =
-                Recording::decode(&store.document(&id)?.ok_or_else(unknown)?)?;
-            let chat = head.as_ref().and_then(|head| head.transcript.chat.as_ref());
+            let Document { created, metadata } = Recording::decode(&document.ok_or_else(unknown)?)?;
+            let chat = head.as_ref().and_then(|head| head.state.transcript.chat.as_ref());
             let messages = chat.map_or(&[][..], without_instructions).to_vec();
             Ok(OpenConversation { id, created, metadata, messages })
         })
         .await
     }
 
-    /// To be called before the messages are read that `set_messages` will replace.
+    /// To be called before the messages are read that a change depends on.
     pub async fn begin_turn(&self, id: &ConversationId) -> Result<OpenTurn> {
-        let ticket = self.admit()?;
-        let mut lock = ticket.admitted.unless_aborted(ticket.lock(id)).await?;
-        lock.turn.iter_mut().try_for_each(|turn| turn.hold_head(None))?;
+        let ticket = self.admit(id)?;
+        let lock = ticket.lock(Line::Head).await?;
         Ok(OpenTurn(ticket, lock))
     }
 
-    pub async fn set_messages(
+    /// Adds a turn that has these messages: the head's, and some more.
+    pub async fn extend(
         &self,
         OpenTurn(ticket, lock): OpenTurn,
-        id: ConversationId,
         messages: Vec<Message>,
     ) -> Result<()> {
-        if messages.is_empty() {
-            return self
-                .in_store(move |store| lock.turn.iter().try_for_each(|it| store.clear_head(it)))
-                .await;
-        }
-        let done =
-            start(ticket, Request::Rewrite(id, messages), Some(lock)).await?.completion().await?;
+        let done = start(ticket, Request::Extend(messages), Some(lock)).await?.completion().await?;
         let cut = ErrorKind::Unavailable.because("the items were not stored; try again");
         done.turn.map(drop).ok_or(cut)
+    }
+
+    /// Erases one of the head's messages from every turn, or all of it but `rest`.
+    pub async fn erase_message(
+        &self,
+        turn: OpenTurn,
+        open: &OpenConversation,
+        position: usize,
+        rest: Option<Message>,
+    ) -> Result<()> {
+        let message = open.messages[position].clone();
+        let occurrence = open.messages[..position].iter().filter(|it| **it == message).count();
+        let redaction = Redaction { message, occurrence, rest };
+        let id = open.id.clone();
+        self.delete(None, move |store| (store.redact(&id, &redaction), turn).0).await
+    }
+
+    /// Whether an earlier call with this key has changed the conversation.
+    pub async fn is_repeat(&self, conversation: &ConversationId) -> Result<bool> {
+        let id = conversation.clone();
+        Ok(self.keyed.is_some() && self.in_store(move |store| store.was_changed(&id)).await?)
     }
 }

@@ -19,18 +19,14 @@ pub struct StoredResponse {
 }
 
 impl Snapshots {
-    /// A state's chat, or else its text. Where no snapshot is listed or chosen, the head's.
+    /// A turn's chat, or else its text. With no choice, the head's.
     pub async fn read(
         &self,
         conversation: ConversationId,
         choice: Choice,
     ) -> Result<(Snapshot, Result<Chat, String>)> {
-        let (snapshot, state) = match self.pin(conversation.clone(), choice.clone()).await {
-            Err(error) if error.kind == ErrorKind::NotFound && choice.is_empty() => {
-                self.pin(conversation, Choice::HEAD).await?
-            }
-            found => found?,
-        };
+        let choice = if choice.is_empty() { Choice::HEAD } else { choice };
+        let (snapshot, state) = self.pin(conversation, choice).await?;
         Ok((snapshot, self.said(&state).await?))
     }
 
@@ -58,11 +54,9 @@ impl Snapshots {
     }
 
     pub async fn response(&self, id: &RequestId) -> Result<StoredResponse> {
-        let (state, hidden) = (
-            self.service.builtin.response(&self.tenant, id).await?,
-            ConversationId::of_response(id),
-        );
-        let (echo, recording) = match self.in_store(move |store| store.document(&hidden)).await? {
+        let own_id = id.clone();
+        let (state, document) = self.in_store(move |store| store.response(&own_id)).await?;
+        let (echo, recording) = match document {
             Some(document) => {
                 Recording::decode(&document).map(|(echo, recording)| (Some(echo), recording))?
             }

@@ -4,9 +4,14 @@
 use std::time::Duration;
 
 use super::catalog::{Snapshots, unnamed};
-use crate::domain::{Choice, ConversationId, ErrorKind, RequestId, Result, Snapshot, StateId};
-use crate::service::turn::{Request, load, mint, plan_and_acquire, start};
+use crate::domain::{
+    Choice, ConversationId, ErrorKind, Line, RequestId, Result, Snapshot, StateId,
+};
+use crate::service::turn::{
+    ConversationLock, Request, Ticket, load, mint, plan_and_acquire, start,
+};
 use crate::service::{Completion, Input, MissReason, Output, ReuseReport, joined};
+use crate::store::Tip;
 
 pub struct RestoreRequest {
     pub rid: Option<RequestId>,
@@ -49,64 +54,81 @@ impl Snapshots {
     pub async fn restore(&self, request: RestoreRequest) -> Result<Restored> {
         let RestoreRequest { rid, conversation, choice, if_state, rebuild, continuation } = request;
         let conversation = conversation.or(rid.as_ref().map(Into::into)).ok_or_else(unnamed)?;
-        let (ticket, id) = (self.admit()?, conversation.clone());
-        let is_repeat =
-            self.keyed.is_some() && self.in_store(move |store| store.was_changed(&id)).await?;
-        let (began, if_state) = (ticket.arrived, if_state.filter(|_| !is_repeat));
-        let take_lock = async || -> Result<_> {
-            let mut lock = ticket.admitted.unless_aborted(ticket.lock(&conversation)).await?;
-            if let Some(turn) = lock.turn.as_mut().filter(|_| if_state.is_some()) {
-                turn.hold_head(if_state)?;
-            }
-            Ok(Some(lock))
-        };
+        let ticket = self.admit(&conversation)?;
+        let began = ticket.arrived;
+        let if_state = if self.is_repeat(&conversation).await? { None } else { if_state };
         // The snapshot is chosen after the wait, so it is none that was deleted meanwhile.
-        let mut lock = take_lock().await?;
-        let (mut snapshot, mut state) = self.pin(conversation.clone(), choice).await?;
+        let lock = lock_head(&ticket, if_state).await?;
+        let (snapshot, state) = self.pin(conversation.clone(), choice).await?;
+        let tip = Tip { turn: snapshot.turn, state };
+
         if let Some((input, output)) = continuation {
-            let (id, output) = (conversation, Box::new(output));
-            let request = Request::Continue { id, state, input, output, rebuild };
-            let before = lock.as_ref().and_then(|it| Some(it.turn.as_ref()?.head()?.id));
-            let generation = start(ticket, request, lock).await?;
+            let before = lock.turn.as_ref().and_then(|turn| turn.tip.as_ref()).map(|tip| tip.turn);
+            let request = Request::Continue { tip, input, output: output.into(), rebuild };
+            let generation = start(ticket, request, Some(lock)).await?;
             let restore_time = began.elapsed();
             let done = generation.completion().await?;
             let head =
-                done.turn.as_ref().map_or(before.unwrap_or(snapshot.state), |turn| turn.state_id);
-            let (rid, reuse, completion) = (done.rid.clone(), done.reuse, Some(done));
-            return Ok(Restored { rid, head, snapshot, restore_time, reuse, completion });
+                done.turn.as_ref().map(|turn| turn.state_id).or(before).unwrap_or(snapshot.turn);
+            let (rid, reuse) = (done.rid.clone(), done.reuse);
+            return Ok(Restored {
+                rid,
+                head,
+                snapshot,
+                restore_time,
+                reuse,
+                completion: Some(done),
+            });
         }
 
-        let mut repaired = None;
-        if state.is_text_only() && state.fingerprint == self.service.model().fingerprint {
-            drop(lock);
-            let (whole, cost) = self.repair(&conversation, state).await?;
-            repaired = Some(ReuseReport { miss_reason: Some(MissReason::Evicted), ..cost });
-            lock = take_lock().await?;
-            (snapshot.state, state) = (whole.id, whole);
-        }
-        let request = Request::Load(conversation.clone(), state.clone());
-        let acquire = plan_and_acquire(&ticket, request, &mut lock);
-        let (head, reuse) = match ticket.admitted.unless_aborted(acquire).await {
-            Err(error)
-                if matches!(error.kind, ErrorKind::Incompatible | ErrorKind::Corrupt)
-                    && rebuild.unwrap_or(self.service.config.rebuild_stale_state) =>
-            {
-                let request = Request::Recompute(Some(conversation.clone()), state.state());
-                let rebuilt = start(ticket, request, lock).await?;
-                let rebuilt = rebuilt.completion().await?;
-                let cut = "the rebuild was cut short; send it again";
-                let head = rebuilt.turn.ok_or(ErrorKind::Unavailable.because(cut))?.state_id;
-                (head, ReuseReport { miss_reason: Some(MissReason::Rebuilt), ..rebuilt.reuse })
+        let may_rebuild = rebuild.unwrap_or(self.service.config.rebuild_stale_state);
+        let is_ours = tip.state.fingerprint == self.service.model().fingerprint;
+        let loaded = match tip.state.is_text_only() {
+            true => {
+                drop(lock);
+                Err(if is_ours { MissReason::Evicted } else { MissReason::Rebuilt })
             }
-            acquired => {
-                let (run, job) = acquired?;
-                (state.id, joined(tokio::spawn(load(run, job, state))).await?)
+            false => match load_turn(&ticket, lock, tip.clone()).await {
+                Err(error)
+                    if may_rebuild
+                        && matches!(error.kind, ErrorKind::Incompatible | ErrorKind::Corrupt) =>
+                {
+                    Err(MissReason::Rebuilt)
+                }
+                loaded => Ok(loaded?),
+            },
+        };
+        let reuse = match loaded {
+            Ok(reuse) => reuse,
+            Err(reason) => {
+                let (tip, cost) = self.repair(&conversation, tip, rebuild).await?;
+                load_turn(&ticket, lock_head(&ticket, if_state).await?, tip).await?;
+                ReuseReport { miss_reason: Some(reason), ..cost }
             }
         };
         // A repeat must give the first call's id, even if a crash took that reply.
-        let of_key = self.keyed.as_ref().map(|it| RequestId::from_random("", it.attempt.key.0));
-        let (rid, reuse) = (rid.or(of_key).unwrap_or_else(|| mint("")), repaired.unwrap_or(reuse));
+        let of_key =
+            self.keyed.as_ref().map(|keyed| RequestId::from_random("", keyed.attempt.key.0));
+        let rid = rid.or(of_key).unwrap_or_else(|| mint(""));
         self.service.registry.stage(&self.tenant, &conversation, &rid);
+        let head = snapshot.turn;
         Ok(Restored { rid, head, snapshot, restore_time: began.elapsed(), reuse, completion: None })
     }
+}
+
+async fn lock_head(ticket: &Ticket, if_state: Option<StateId>) -> Result<ConversationLock> {
+    let mut lock = ticket.lock(Line::Head).await?;
+    if let Some(turn) = lock.turn.as_mut().filter(|_| if_state.is_some()) {
+        turn.hold_line(if_state)?;
+    }
+    Ok(lock)
+}
+
+/// Puts a turn's state in a slot, and moves the head to it.
+async fn load_turn(ticket: &Ticket, lock: ConversationLock, tip: Tip) -> Result<ReuseReport> {
+    let state = tip.state.clone();
+    let mut lock = Some(lock);
+    let acquire = plan_and_acquire(ticket, Request::Load(tip), &mut lock);
+    let (run, job) = ticket.admitted.unless_aborted(acquire).await?;
+    joined(tokio::spawn(load(run, job, state))).await
 }

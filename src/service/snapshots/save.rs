@@ -1,163 +1,192 @@
-//! Finds the state that a save means, and names it durably.
+//! Finds the turn or the state that a save or a fork means, and names it durably.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::catalog::{Snapshots, unnamed};
 use crate::domain::{
-    Choice, ConversationId, ErrorKind, RequestId, Result, Selector, SessionId, Snapshot, StateId,
+    Choice, ConversationId, ErrorKind, Owner, RequestId, Result, SessionId, Snapshot, StateId,
 };
-
 use crate::service::turn::{Finished, Request, Ticket, mint, no_head, start};
-use crate::store::{PinnedState, SaveAs};
+use crate::store::{Advance, ForkTo, PinnedState, SaveAs, Saved, Tip, ToSave};
 
 pub struct SaveRequest {
     pub rid: Option<RequestId>,
     pub conversation: Option<ConversationId>,
-    pub selector: Option<Selector>,
-    /// The state to save, if not the latest.
+    /// The turn to save, if not the head.
     pub choice: Choice,
-    /// The session of that state, or whose longest recent state is meant.
+    /// The session whose state that is, or whose longest recent state is meant.
     pub session: Option<SessionId>,
-    pub label: Option<String>,
-    pub metadata: Option<String>,
-    pub ttl: Option<Duration>,
-    pub if_state: Option<StateId>,
+    pub how: SaveAs,
 }
 
-pub struct Saved {
-    pub snapshot: Snapshot,
-    pub written_bytes: u64,
-    /// Only its text was left, and its state was computed again.
-    pub recomputed: bool,
-}
-
-/// What a save means: a state, and how its request ended.
+/// What a save means.
 struct Subject {
-    pinned: PinnedState,
-    named: Finished,
-    recomputed: bool,
+    what: ToSave,
+    /// The conversation that its request ran under.
+    conversation: Option<ConversationId>,
+    advance: Advance,
+    /// The probe that it was computed from again.
+    probe: Option<StateId>,
+}
+
+impl Subject {
+    fn of_turn(what: ToSave, conversation: ConversationId) -> Self {
+        Self { what, conversation: Some(conversation), advance: Advance::Never, probe: None }
+    }
+
+    fn of_request(state: PinnedState, finished: Finished) -> Self {
+        let Finished { conversation, advance, request, .. } = finished;
+        let what = ToSave { tip: Tip { turn: state.id, state }, is_turn: false, request };
+        Self { what, conversation, advance, probe: None }
+    }
 }
 
 impl Snapshots {
-    pub async fn save(&self, request: SaveRequest) -> Result<Saved> {
+    /// Also says whether only its text was left, so that its state was computed again.
+    pub async fn save(&self, request: SaveRequest) -> Result<(Saved, bool)> {
         let began = self.service.builtin.store(&self.tenant).map(|_| Instant::now())?;
-        let SaveRequest {
-            rid,
-            conversation,
-            selector,
-            choice,
-            session,
-            label,
-            metadata,
-            ttl,
-            if_state,
-        } = request;
+        let SaveRequest { rid, conversation: asked, choice, session, mut how } = request;
         let namesake = session.as_ref().map(|id| id.as_str().parse()).transpose()?;
-        let fallback = conversation
-            .clone()
-            .or(rid.as_ref().map(Into::into))
-            .or(namesake)
-            .ok_or_else(unnamed)?;
+        let named =
+            asked.clone().or(rid.as_ref().map(Into::into)).or(namesake).ok_or_else(unnamed)?;
         // A crash may have taken both the first call's reply and its `rid`.
-        let id = fallback.clone();
-        if self.keyed.is_some()
-            && let Some(snapshot) = self.in_store(move |store| store.saved_before(&id)).await?
-        {
-            return Ok(Saved { snapshot, written_bytes: 0, recomputed: false });
+        if let Some(snapshot) = self.named_before(&named).await? {
+            return Ok((Saved { snapshot, written_bytes: 0, displaced: None }, false));
         }
-        let Subject { mut pinned, named, mut recomputed } = if let Some(id) = session {
-            let owner = fallback.clone();
-            let pinned =
-                self.in_store(move |store| store.copy_of_session(&id, choice.state, owner)).await?;
-            Subject {
-                named: Finished { conversation: None, state: pinned.id, unfinished: false },
-                pinned,
-                recomputed: false,
-            }
-        } else if choice.is_empty() {
-            self.subject(rid.as_ref(), &fallback).await?
-        } else {
-            let (_, pinned) = self.pin(fallback.clone(), choice).await?;
-            Subject {
-                named: Finished { conversation: None, state: pinned.id, unfinished: true },
-                pinned,
-                recomputed: false,
-            }
+        how.ttl = how.ttl.or(self.service.config.default_ttl);
+        how.names_its_state =
+            rid.is_some() || choice.state.is_some() || self.service.config.single_user;
+
+        let Subject { mut what, conversation, advance, probe } = match session {
+            Some(id) => self.session_subject(id, choice.state, named.clone()).await?,
+            None if choice.is_empty() => self.subject(rid.as_ref(), &named).await?,
+            None => self.turn_subject(named.clone(), choice).await?,
         };
-        let conversation = match (conversation, named.conversation) {
+        let conversation = match (asked, conversation) {
             (Some(asked), Some(ran)) if asked != ran => {
                 let (ran, asked) = (ran.as_str(), asked.as_str());
                 return Err(ErrorKind::Conflict.because(format!(
                     "the request ran under conversation {ran:?}, not {asked:?}; save it there, then fork it"
                 )));
             }
-            (_, ran) => ran.unwrap_or(fallback),
+            (_, ran) => ran.unwrap_or(named),
         };
-        if pinned.is_text_only() {
-            (pinned, recomputed) = (self.repair(&conversation, pinned).await?.0, true);
-        }
-        let (state, ttl) = (pinned.id, ttl.or(self.service.config.default_ttl));
-        let save =
-            SaveAs { selector, label, metadata, ttl, if_state, unfinished: named.unfinished };
-        let (snapshot, written_bytes) =
-            self.in_store(move |store| store.save(&conversation, &pinned, save)).await?;
-        for state in [named.state, state] {
+        let is_recomputed = probe.is_some() || what.tip.state.is_text_only();
+        what.tip = self.make_whole(&conversation, what.tip).await?;
+        let state = what.tip.state.id;
+        let how = SaveAs { advance, ..how };
+        let saved = self.in_store(move |store| store.save(&conversation, &what, &how)).await?;
+        for state in probe.into_iter().chain([state]) {
             self.service.registry.saved(&self.tenant, state);
         }
-        self.service.control.metrics.saved(began.elapsed(), written_bytes);
-        Ok(Saved { snapshot, written_bytes, recomputed })
+        self.service.control.metrics.saved(began.elapsed(), saved.written_bytes);
+        Ok((saved, is_recomputed))
     }
 
+    /// `if_state` must be the very turn that is forked.
+    pub async fn fork(
+        &self,
+        from: ConversationId,
+        choice: Choice,
+        if_state: Option<StateId>,
+        to: ForkTo,
+    ) -> Result<Snapshot> {
+        if let Some(fork) = self.named_before(&to.conversation).await? {
+            return Ok(fork);
+        }
+        let (source, state) = self.pin(from.clone(), choice).await?;
+        if let Some(expected) = if_state.filter(|&expected| expected != source.turn) {
+            return Err(ErrorKind::Conflict.because(format!(
+                "`if_state` is {expected}, but the snapshot's state is {}",
+                source.turn
+            )));
+        }
+        let tip = self.make_whole(&from, Tip { turn: source.turn, state }).await?;
+        self.in_store(move |store| store.fork(&source, tip.state, &to)).await
+    }
+
+    async fn named_before(&self, conversation: &ConversationId) -> Result<Option<Snapshot>> {
+        let id = conversation.clone();
+        match self.keyed {
+            Some(_) => self.in_store(move |store| store.named_before(&id)).await,
+            None => Ok(None),
+        }
+    }
+
+    async fn session_subject(
+        &self,
+        id: SessionId,
+        chosen: Option<StateId>,
+        conversation: ConversationId,
+    ) -> Result<Subject> {
+        let tip =
+            self.in_store(move |store| store.copy_of_session(&id, chosen, &conversation)).await?;
+        let what = ToSave { tip, is_turn: false, request: None };
+        Ok(Subject { what, conversation: None, advance: Advance::Always, probe: None })
+    }
+
+    async fn turn_subject(&self, conversation: ConversationId, choice: Choice) -> Result<Subject> {
+        let id = conversation.clone();
+        let tip = self.in_store(move |store| store.tip(&id, &choice)).await?;
+        Ok(Subject::of_turn(ToSave { tip, is_turn: true, request: None }, conversation))
+    }
+
+    /// What `rid` is computing or has finished with, or else the latest turn of a conversation.
     async fn subject(
         &self,
         rid: Option<&RequestId>,
         conversation: &ConversationId,
     ) -> Result<Subject> {
         let registry = &self.service.registry;
-        let subject = |pinned: PinnedState, conversation, unfinished| {
-            let named = Finished { conversation, state: pinned.id, unfinished };
-            Ok(Subject { pinned, named, recomputed: false })
-        };
         if let Some(running) = rid.and_then(|rid| registry.running(&self.tenant, rid))
-            && let Some(pinned) = running.capture(0).await
+            && let Some(state) = running.capture(0).await.transpose()?
         {
-            return subject(pinned?, running.conversation, true);
+            let request = Some(state.owner.clone()).filter(|it| matches!(it, Owner::Request(_)));
+            let conversation = running.conversation;
+            let advance = Advance::Never;
+            let so_far =
+                Finished { conversation, state: state.id, is_turn: false, advance, request };
+            return Ok(Subject::of_request(state, so_far));
         }
-        let known = rid.and_then(|rid| registry.finished(&self.tenant, rid));
-        if let Some(finished) = known
-            .or_else(|| registry.latest_anonymous().filter(|_| self.service.config.single_user))
-        {
-            return self.recall(rid, finished).await;
+        let latest = || registry.latest_anonymous().filter(|_| self.service.config.single_user);
+        match rid.and_then(|rid| registry.finished(&self.tenant, rid)).or_else(latest) {
+            Some(Finished { conversation: Some(id), state, is_turn: true, .. }) => {
+                return self.turn_subject(id, state.into()).await;
+            }
+            Some(finished) => return self.recall(rid, finished).await,
+            None => {}
         }
 
         let named = rid.map_or_else(|| conversation.clone(), Into::into);
         let id = named.clone();
-        let head = self.in_store(move |store| store.latest_turn(&id));
-        let pinned = head.await?.ok_or_else(|| match rid {
+        let latest = self.in_store(move |store| store.latest_turn(&id)).await?;
+        let what = latest.ok_or_else(|| match rid {
             None => no_head(conversation),
             Some(rid) => ErrorKind::NotFound.because(format!(
                 "no request {:?} finished on this replica in the last ten minutes, and no conversation has that name",
                 rid.as_str()
             )),
         })?;
-        subject(pinned, Some(named), false)
+        Ok(Subject::of_turn(what, named))
     }
 
-    async fn recall(&self, rid: Option<&RequestId>, named: Finished) -> Result<Subject> {
+    /// The cached state of a finished request. A probe's may have to be computed again.
+    async fn recall(&self, rid: Option<&RequestId>, finished: Finished) -> Result<Subject> {
         let pin = |state| self.in_store(move |store| store.pin(state));
-        match (pin(named.state).await, self.service.registry.probe(&self.tenant, named.state)) {
-            (Err(error), Some(probe)) if error.kind == ErrorKind::NotFound => {
-                // The rid stays the same, so that a repeated save means the same state.
-                let rid = rid.cloned().unwrap_or_else(|| mint(""));
-                let ticket = Ticket::admit(&self.service, &self.tenant, rid)?;
-                let generation = start(ticket, Request::Recompute(None, probe), None).await?;
-                let done = generation.completion().await?;
-                let again = self.service.registry.finished(&self.tenant, &done.rid).ok_or(error)?;
-                Ok(Subject { pinned: pin(again.state).await?, named, recomputed: true })
-            }
-            (Err(error), None) if error.kind == ErrorKind::NotFound => Err(ErrorKind::NotFound
-                .because("that request's state has been deleted or evicted since it finished")),
-            (pinned, _) => Ok(Subject { pinned: pinned?, named, recomputed: false }),
+        match pin(finished.state).await {
+            Err(error) if error.kind == ErrorKind::NotFound => {}
+            state => return Ok(Subject::of_request(state?, finished)),
         }
+        let gone = ErrorKind::NotFound
+            .because("that request's state has been deleted or evicted since it finished");
+        let probe =
+            self.service.registry.probe(&self.tenant, finished.state).ok_or(gone.clone())?;
+        // The rid stays the same, so that a repeated save means the same state.
+        let rid = rid.cloned().unwrap_or_else(|| mint(""));
+        let ticket = Ticket::admit(&self.service, &self.tenant, rid, probe.owner.clone())?;
+        let done = start(ticket, Request::Recompute(probe), None).await?.completion().await?;
+        let again = self.service.registry.finished(&self.tenant, &done.rid).ok_or(gone)?;
+        let probe = Some(finished.state);
+        Ok(Subject { probe, ..Subject::of_request(pin(again.state).await?, finished) })
     }
 }

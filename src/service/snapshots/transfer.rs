@@ -9,10 +9,10 @@ use tokio::io::AsyncRead;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use super::catalog::Snapshots;
-use crate::domain::{Choice, ConversationId, ErrorKind, Result, Selector, Snapshot};
+use crate::domain::{Choice, ConversationId, ErrorKind, Result};
 use crate::service::joined;
 use crate::service::room::Place;
-use crate::store::{PinnedState, TenantStore};
+use crate::store::{Contents, Imported, TenantStore};
 
 const EXPORT_BUFFER: usize = 1 << 20;
 
@@ -23,31 +23,22 @@ impl Snapshots {
         room.enter(&self.tenant, false).ok_or_else(|| ErrorKind::Overloaded.because(full))
     }
 
-    /// The snapshots that an export cannot do without: the one that it asks for, or every branch.
-    async fn repair_for_export(
-        &self,
-        conversation: &ConversationId,
-        choice: Choice,
-    ) -> Result<Option<PinnedState>> {
-        if !choice.is_empty() {
-            return self.make_whole(conversation, choice).await.map(Some);
-        }
-        for snapshot in self.list(conversation.clone(), usize::MAX, None).await?.items {
-            if snapshot.tier.is_none() && matches!(snapshot.selector, Selector::Branch(_)) {
-                self.make_whole(conversation, snapshot.selector.into()).await?;
-            }
-        }
-        Ok(None)
-    }
-
     pub async fn export(
         &self,
         conversation: ConversationId,
         choice: Choice,
+        contents: Contents,
     ) -> Result<BoxStream<'static, Result<Bytes>>> {
         let place = self.begin_transfer()?;
-        let _whole = self.repair_for_export(&conversation, choice.clone()).await?;
-        let export = self.in_store(move |store| store.export(&conversation, &choice)).await?;
+        // One turn is asked for because of its state, so that is computed again if it is lost.
+        let mut _pinned = None;
+        if contents == Contents::Whole && !choice.is_empty() {
+            let (id, choice) = (conversation.clone(), choice.clone());
+            let tip = self.in_store(move |store| store.tip(&id, &choice)).await?;
+            _pinned = Some(self.make_whole(&conversation, tip).await?);
+        }
+        let export =
+            self.in_store(move |store| store.export(&conversation, &choice, contents)).await?;
         let (reader, writer) = tokio::io::duplex(EXPORT_BUFFER);
         let broken = |error: io::Error| {
             ErrorKind::Unavailable.because(format!("the export was cut short: {error}"))
@@ -69,13 +60,17 @@ impl Snapshots {
     pub async fn import(
         &self,
         conversation: Option<ConversationId>,
+        rebuild: Option<bool>,
         body: impl AsyncRead + Send + Unpin + 'static,
-    ) -> Result<Vec<Snapshot>> {
+    ) -> Result<Imported> {
+        let rebuild = rebuild.unwrap_or(self.service.config.rebuild_stale_state);
         let place = self.begin_transfer()?;
         let (model, mut body) = (self.service.model().clone(), SyncIoBridge::new(body));
         let import = move |store: TenantStore| {
             let _place = place;
-            store.import(conversation.as_ref(), &mut body, &|state| model.accept_import(state))
+            store.import(conversation.as_ref(), &mut body, &|state, has_pieces| {
+                model.accept_import(state, has_pieces, rebuild)
+            })
         };
         self.in_store(import).await
     }

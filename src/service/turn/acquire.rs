@@ -1,32 +1,21 @@
-//! Gets a planned request what it needs: its prompt's tokens, a slot, and the state to start from.
+//! Gets a prepared request a slot and the state to start from, and makes the worker's job.
 
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::sync::Arc;
 
-use super::keyed::KeyedCall;
 use super::lock::ConversationLock;
-use super::plan::{Commit, PromptPlan, Settings, TurnPlan, Work};
-use super::prompt::{Preparer, Prompt, Rendered};
-use super::registry::{Prefill, WORTH_SHARING};
-use super::truncate::truncate;
-use crate::domain::{
-    ConversationId, Digest, Error, ErrorKind, Pooling, RequestId, Result, Sampling, Tenant,
-    Timestamp,
-};
+use super::plan::{Intent, Keep, Work};
+use super::prepare::{Prepared, decoding};
+use super::prompt::Prompt;
+use super::registry::{Prefill, Running, WORTH_SHARING};
+use super::ticket::Ticket;
+use crate::domain::{Digest, ErrorKind, Pooling, Result};
 use crate::layout::Size;
-use crate::prompt::{Reading, Spelling, Turn};
-use crate::protocol::{Decoding, Goal, Guide, Job, UNPLANNED_CHECKPOINTS};
+use crate::protocol::{Goal, Job, UNPLANNED_CHECKPOINTS};
 use crate::service::builtin::{Demand, Guided, Reservation, Worker};
-use crate::service::lifecycle::Admitted;
 use crate::service::reuse::{Base, Resumer, Resumption, Search, fit, spacing};
 use crate::service::room::Place;
-use crate::service::{Input, MissReason, ModelInfo, Output, PromptSize, Service, blocking};
-use crate::store::{PinnedState, Session};
-use crate::sys::random_bytes;
-use crate::telemetry::Metrics;
-
-/// More than a body can hold, and less than an export can carry of one state.
-const MAX_CHAT_BYTES: usize = 48 << 20;
+use crate::service::{MissReason, ModelInfo, blocking, no_store};
+use crate::store::{Arrival, PinnedState, TenantStore};
 
 /// How often a request waits for another that computes the start of its prompt.
 const MOST_FOLLOWED: usize = 3;
@@ -34,47 +23,8 @@ const MOST_FOLLOWED: usize = 3;
 /// A reply is given memory for this many tokens at a time.
 pub const GROWTH: u32 = 256;
 
-/// An admitted request. It counts as in flight until every copy is dropped.
-#[derive(Clone)]
-pub struct Ticket {
-    pub service: Service,
-    pub tenant: Tenant,
-    pub rid: RequestId,
-    pub arrived: Instant,
-    pub created: Timestamp,
-    pub keyed: Option<Arc<KeyedCall>>,
-    pub session: Option<Arc<Session>>,
-    pub prompt: PromptSize,
-    pub admitted: Arc<Admitted>,
-    /// The state that a repair made, so that it is not evicted before its caller has it.
-    pub repaired: Arc<OnceLock<PinnedState>>,
-}
-
-impl Ticket {
-    pub fn admit(service: &Service, tenant: &Tenant, rid: RequestId) -> Result<Self> {
-        let (admitted, arrived) = (Arc::new(service.control.admit(usize::MAX)?), Instant::now());
-        Ok(Self {
-            service: service.clone(),
-            tenant: tenant.clone(),
-            rid,
-            arrived,
-            created: Timestamp::now(),
-            keyed: None,
-            session: None,
-            prompt: PromptSize::default(),
-            admitted,
-            repaired: Arc::default(),
-        })
-    }
-
-    pub async fn lock(&self, conversation: &ConversationId) -> Result<ConversationLock> {
-        let store = self.service.builtin.store(&self.tenant).ok();
-        self.service.locks.lock(&self.tenant, conversation, store, self.service.room.capacity).await
-    }
-}
-
-/// A request that has a slot, with the rest of its plan. The state that it starts from is in the
-/// slot's memory, but the worker does not know yet.
+/// A request that has a slot. The state that it starts from is in the slot's memory, but the
+/// worker does not know yet. The fields are dropped in this order.
 pub struct Acquired {
     pub worker: Arc<Worker>,
     pub resumption: Resumption,
@@ -82,50 +32,44 @@ pub struct Acquired {
     pub prompt: Prompt,
     /// The places where later prompts are likely to part from this one.
     pub wanted_checkpoints: Vec<u32>,
-    pub _guided: Option<Guided>,
-    pub work: Work,
-    pub commit: Commit,
-    pub settings: Settings,
-    pub output: Output,
-    /// Given up with the slot.
-    pub _place: Place,
-    /// Released after the slot.
+    _guided: Option<Guided>,
+    pub intent: Intent,
+    _place: Place,
     pub lock: Option<ConversationLock>,
-    /// Dropped last, so that a drain waits until the slot is back.
+    /// Last, so that a drain waits until the slot is back.
     pub ticket: Ticket,
 }
 
-/// A plan whose prompt is made.
-pub struct Prepared {
-    pub prompt: Prompt,
-    pub base: Base<PinnedState>,
-    pub work: Work,
-    pub commit: Commit,
-    pub output: Output,
-    pub settings: Settings,
+impl Acquired {
+    /// The store, and the request's tie to its owner. A turn's dates from when it took the lock.
+    pub fn store(&self) -> Result<(TenantStore, Arrival)> {
+        let turn = self.lock.as_ref().and_then(|lock| lock.turn.as_ref());
+        let arrival = turn.map(|turn| &turn.arrival).or(self.ticket.arrival.as_ref());
+        Ok((self.ticket.store()?, arrival.ok_or_else(no_store)?.clone()))
+    }
 }
 
-pub async fn prepare(service: &Service, plan: TurnPlan<PinnedState>) -> Result<Prepared> {
-    let TurnPlan { mut prompt, base, work, commit, output, settings } = plan;
-    let known = base.state().filter(|it| it.salt == settings.salt).map(PinnedState::state);
-    let preparer = Preparer { continues_reply: output.continues_reply, ..Preparer::new(service) };
-    if let PromptPlan::Whole(Input::Chat(chat)) = &mut prompt {
-        let follows = base.state().and_then(|it| it.transcript.chat.as_ref());
-        preparer.model.template()?.set_date(chat, follows);
+/// What the search for a state to start from needs of the plan.
+#[derive(Clone, Copy)]
+struct Needs {
+    /// Tokens that must fit after the prompt.
+    room: u32,
+    /// The most that the reply may have.
+    reply_tokens: u32,
+    salt: Option<Digest>,
+    /// The request is refused at once if the store is known to be full.
+    checks_room: bool,
+}
+
+impl Needs {
+    /// The memory of a job that stores what it computes after `from`.
+    fn demand(self, model: &ModelInfo, from: u32, length: usize, checkpoints: usize) -> Demand {
+        let length = length as u32;
+        let most_tokens = length.saturating_add(self.reply_tokens).min(model.context_length);
+        let tokens = most_tokens.min(length + GROWTH);
+        let checkpoints = checkpoints + UNPLANNED_CHECKPOINTS;
+        Demand { from, now: Size { tokens, checkpoints }, most_tokens }
     }
-    let prompt = match prompt {
-        PromptPlan::Whole(Input::Chat(chat)) if chat.bytes() > MAX_CHAT_BYTES => {
-            return Err(ErrorKind::TooLarge.because(format!(
-                "the conversation's messages would be over {} MiB; go on in a new one",
-                MAX_CHAT_BYTES >> 20
-            )));
-        }
-        PromptPlan::Whole(Input::Chat(chat)) if output.truncate => {
-            truncate(&preparer, chat, output.max_tokens, known).await?
-        }
-        prompt => preparer.prepare(prompt, known).await?,
-    };
-    Ok(Prepared { prompt, base, work, commit, output, settings })
 }
 
 pub async fn acquire(
@@ -133,120 +77,65 @@ pub async fn acquire(
     mut place: Place,
     prepared: Prepared,
 ) -> Result<(Acquired, Job)> {
-    let Prepared { mut prompt, mut base, work, commit, output, settings } = prepared;
-    let Settings { sampling, must_reuse, .. } = settings;
-    let (Preparer { model, worker, .. }, room) =
-        (Preparer::new(&ticket.service), u32::from(work == Work::Generate));
+    let Prepared { prompt, mut base, intent } = prepared;
+    let model = ticket.service.model().clone();
+    let worker = ticket.service.builtin.worker();
+    let room = u32::from(intent.work == Work::Generate);
     model.check_prompt_length(prompt.tokens.len(), room)?;
-    let pooling = (work == Work::Embed).then(|| model.pooling.clone()).transpose()?;
+    let pooling = (intent.work == Work::Embed).then(|| model.pooling.clone()).transpose()?;
     // A state does not keep its tokens' hidden states.
     if pooling.is_some_and(|pooling| pooling != Pooling::Last) {
         base = Base::Cold(MissReason::Disabled);
     }
-    let (mut decoding, guide);
-    let reply = (model.clone(), output.clone());
-    (prompt, (decoding, guide)) = blocking(move || {
-        let (model, output) = reply;
-        let settings = self::decoding(&model, output, sampling, prompt.rendered.as_ref())?;
-        Ok((prompt, settings))
+    let own_model = model.clone();
+    let ((mut decoding, guide), prompt, intent) = blocking(move || {
+        Ok((decoding(&own_model, &intent, prompt.rendered.as_ref())?, prompt, intent))
     })
     .await?;
     // Built before the slot is taken, since a schema may cost anything.
     let mut guided = None;
-    if let Some(guide) = guide.filter(|_| work == Work::Generate) {
+    if let Some(guide) = guide.filter(|_| intent.work == Work::Generate) {
         let built;
         (built, place) = worker.guide(&ticket.tenant, guide, place).await?;
         decoding.guide = Some(built.id);
         guided = Some(built);
     }
+    let must_record = intent.commit.is_required || ticket.keyed.is_some();
+    let needs = Needs {
+        room,
+        reply_tokens: room * decoding.max_tokens,
+        salt: intent.settings.salt,
+        checks_room: must_record && intent.work != Work::Load,
+    };
 
-    let reply_tokens = room * decoding.max_tokens;
-    let demand = |from, length: usize, checkpoints| {
-        let most_tokens = (length as u32).saturating_add(reply_tokens).min(model.context_length);
-        let tokens = most_tokens.min(length as u32 + GROWTH);
-        Demand {
-            from,
-            now: Size { tokens, checkpoints: checkpoints + UNPLANNED_CHECKPOINTS },
-            most_tokens,
-        }
-    };
-    let (mut followed, mut _captured) = (Vec::new(), None);
-    let mut resumption = loop {
-        let waiting = (work != Work::Load).then(|| ticket.service.queue.join(prompt.tokens.len()));
-        // Where the job starts is not known yet, so this is the most that it can need.
-        let length = prompt.tokens.len();
-        let most = demand(0, length, model.most_checkpoints.min(length / 128 + 4));
-        let slot = worker.slots.reserve(&ticket.tenant, most).await;
-        drop(waiting);
-        let must_record =
-            (commit.must_be_recorded() || ticket.keyed.is_some()) && work != Work::Load;
-        let (own, guess) = (ticket.clone(), base.clone());
-        // The search comes after the queue, because the requests ahead may store what this one needs.
-        let resume = move || {
-            resume(&own, &mut prompt, guess, slot, (room, settings.salt), must_record)
-                .map(|it| (prompt, it))
-        };
-        let resumption;
-        (prompt, resumption) = blocking(resume).await?;
-        let (from, salt) = (resumption.start.at, settings.salt);
-        if from + WORTH_SHARING >= prompt.tokens.len() as u32
-            || !matches!(base, Base::Search(_))
-            || followed.len() == MOST_FOLLOWED
-        {
-            break resumption;
-        }
-        let own = Prefill { tokens: prompt.tokens.clone(), from, salt };
-        let shares =
-            !commit.keeps_nothing() && ticket.service.builtin.store(&ticket.tenant).is_ok();
-        let Some((leader, shared)) =
-            ticket.service.registry.leader(&ticket.tenant, &ticket.rid, own, shares, &followed)
-        else {
-            break resumption;
-        };
-        // The slot is free meanwhile, and the next search finds what the leader has stored.
-        drop(resumption);
-        _captured = leader.capture(shared).await;
-        followed.push(leader);
-    };
-    let (start, length) = (resumption.start, prompt.tokens.len() as u32);
-    if commit.keeps_nothing()
-        && start.at < length / 2
-        && matches!(
-            resumption.miss,
-            Some(MissReason::NoState | MissReason::Diverged | MissReason::NoCheckpoint)
-        )
-    {
-        resumption.miss = Some(MissReason::NotStored);
-    }
-    if must_reuse && resumption.from.is_none() {
-        let reason: &str = resumption.miss.unwrap_or(MissReason::NoState).into();
-        return Err(ErrorKind::ReuseUnavailable.because(format!(
-            "no stored state fits this prompt ({reason}); send `reuse: \"auto\"` to compute it"
-        )));
-    }
-    model.check_prompt_length(prompt.tokens.len(), room)?;
-    decoding.max_tokens = decoding.max_tokens.min(model.context_length - length);
+    let (prompt, mut resumption) =
+        find_start(&ticket, &worker, prompt, base, &intent, needs).await?;
+    // The prompt may have taken a stored reply's tokens, which can be more.
+    let length = prompt.tokens.len();
+    explain_miss(&mut resumption, &intent, length)?;
+    model.check_prompt_length(length, room)?;
+
+    decoding.max_tokens = decoding.max_tokens.min(model.context_length - length as u32);
     let goal = match pooling {
         Some(pooling) => Goal::Embed(pooling),
-        None if work == Work::Generate => Goal::Generate(decoding.into()),
+        None if intent.work == Work::Generate => Goal::Generate(decoding.into()),
         None => Goal::Ingest,
     };
-    let (mut wanted_checkpoints, capture) =
-        (prompt.checkpoints.within(length), !matches!(commit, Commit::Nothing));
-    let parting = resumption.diverged_at.filter(|&common| common >= start.at + spacing::FAR);
-    wanted_checkpoints
-        .extend(parting.map(|at| spacing::before_parting(&prompt.tokens, at, &model.vocabulary)));
-    let mut checkpoints = Vec::new();
-    if !model.layout.rewinds() {
-        checkpoints = spacing::plan(start.at, length, &wanted_checkpoints, model.most_checkpoints);
-    }
-    let demand = match capture && work != Work::Load {
-        true => demand(start.at, prompt.tokens.len(), checkpoints.len()),
-        false => demand(u32::MAX, prompt.tokens.len(), 0),
+    let start = resumption.start;
+    let wanted_checkpoints = wanted_checkpoints(&model, &prompt, &resumption);
+    let checkpoints = match model.layout.rewinds() {
+        true => Vec::new(),
+        false => {
+            spacing::plan(start.at, length as u32, &wanted_checkpoints, model.most_checkpoints)
+        }
     };
-    let (tokens, allowed) = (prompt.tokens.clone(), demand.now.tokens);
-    let job = Job { start, tokens, checkpoints, goal, allowed, capture };
-    let lock = None;
+    let capture = intent.commit.keep != Keep::Nothing;
+    let demand = match capture {
+        true => needs.demand(&model, start.at, length, checkpoints.len()),
+        false => needs.demand(&model, u32::MAX, length, 0),
+    };
+    let tokens = prompt.tokens.clone();
+    let job = Job { start, tokens, checkpoints, goal, allowed: demand.now.tokens, capture };
     let run = Acquired {
         worker,
         resumption,
@@ -254,85 +143,109 @@ pub async fn acquire(
         prompt,
         wanted_checkpoints,
         _guided: guided,
-        work,
-        commit,
-        settings,
-        output,
+        intent,
         _place: place,
-        lock,
+        lock: None,
         ticket,
     };
     Ok((run, job))
 }
 
+/// Takes a slot and reads the best state into it. If another request is computing a better one,
+/// it gives the slot up, waits for that, and looks again.
+async fn find_start(
+    ticket: &Ticket,
+    worker: &Worker,
+    mut prompt: Prompt,
+    base: Base<PinnedState>,
+    intent: &Intent,
+    needs: Needs,
+) -> Result<(Prompt, Resumption)> {
+    let Ticket { service, tenant, rid, .. } = ticket;
+    let shares = intent.commit.keep.outlives_request() && ticket.store().is_ok();
+    let mut followed: Vec<Running> = Vec::new();
+    // Pinned, so that it is still there for the next search.
+    let mut _leaders_state;
+    loop {
+        let length = prompt.tokens.len();
+        let waiting = (intent.work != Work::Load).then(|| service.queue.join(length));
+        // Where the job starts is not known yet, so this is the most that it can need.
+        let checkpoints = service.model().most_checkpoints.min(length / 128 + 4);
+        let most = needs.demand(service.model(), 0, length, checkpoints);
+        let slot = worker.slots.reserve(tenant, most).await;
+        drop(waiting);
+
+        // The search comes after the queue, because the requests ahead may store what this one needs.
+        let (own_ticket, own_base) = (ticket.clone(), base.clone());
+        let resumption;
+        (prompt, resumption) =
+            blocking(move || resume(&own_ticket, prompt, own_base, slot, needs)).await?;
+
+        let from = resumption.start.at;
+        let may_follow = base.is_a_search()
+            && from + WORTH_SHARING < prompt.tokens.len() as u32
+            && followed.len() < MOST_FOLLOWED;
+        let leader = may_follow.then(|| {
+            let own = Prefill { tokens: prompt.tokens.clone(), from, salt: needs.salt };
+            service.registry.leader(tenant, rid, own, shares, &followed)
+        });
+        let Some((leader, shared)) = leader.flatten() else { return Ok((prompt, resumption)) };
+        drop(resumption);
+        _leaders_state = leader.capture(shared).await;
+        followed.push(leader);
+    }
+}
+
 /// Reads the best state for a prompt, which takes that state's sampled tokens. This blocks.
 fn resume(
     ticket: &Ticket,
-    prompt: &mut Prompt,
+    mut prompt: Prompt,
     base: Base<PinnedState>,
     slot: Reservation,
-    (room, salt): (u32, Option<Digest>),
-    must_record: bool,
-) -> Result<Resumption> {
-    let (Ticket { service, tenant, .. }, model) = (ticket, ticket.service.model());
-    let (store, metrics) = (service.builtin.store(tenant).ok(), &service.control.metrics);
-    if let Some(store) = store.as_ref().filter(|_| must_record) {
-        store.check_room().inspect_err(|error| report_unrecorded(metrics, error))?;
+    Needs { room, salt, checks_room, .. }: Needs,
+) -> Result<(Prompt, Resumption)> {
+    let model = ticket.service.model();
+    let metrics = &ticket.service.control.metrics;
+    let store = ticket.store().ok();
+    if let Some(store) = store.as_ref().filter(|_| checks_room) {
+        store.check_room().inspect_err(|error| ticket.report_unrecorded(error))?;
     }
     // A state that lost its pieces still says in which tokens its replies were sampled.
-    if let Some(lost) =
-        base.state().filter(|it| it.is_text_only() && it.fingerprint == model.fingerprint)
+    if let Some(lost) = base.state().filter(|state| state.is_text_only())
+        && lost.fingerprint == model.fingerprint
     {
         prompt.adopt(&fit(lost, &prompt.tokens, prompt.respell, &model.vocabulary));
     }
     let search = Search { model, tokens: &prompt.tokens, respell: prompt.respell, room, salt };
-    let resumption = Resumer { search, tenant, store, metrics }.resume(base, slot)?;
-    resumption.from.iter().for_each(|(base, _)| prompt.adopt(&base.fit));
-    Ok(resumption)
+    let resumption =
+        Resumer { search, tenant: &ticket.tenant, store, metrics }.resume(base, slot)?;
+    if let Some((candidate, _)) = &resumption.from {
+        prompt.adopt(&candidate.fit);
+    }
+    Ok((prompt, resumption))
 }
 
-pub fn report_unrecorded(metrics: &Metrics, error: &Error) {
-    tracing::warn!(%error, "the store refuses a turn");
-    metrics.failed("turn", error.kind);
+/// Puts a miss down to `store: false` where that is likely, and refuses one that is not allowed.
+fn explain_miss(resumption: &mut Resumption, intent: &Intent, length: usize) -> Result<()> {
+    use MissReason::{Diverged, NoCheckpoint, NoState, NotStored};
+    let missed_most = (resumption.start.at as usize) < length / 2
+        && matches!(resumption.miss, Some(NoState | Diverged | NoCheckpoint));
+    if missed_most && !intent.commit.keep.outlives_request() && intent.work != Work::Load {
+        resumption.miss = Some(NotStored);
+    }
+    if intent.settings.must_reuse && resumption.from.is_none() {
+        let reason: &str = resumption.miss.unwrap_or(NoState).into();
+        return Err(ErrorKind::ReuseUnavailable.because(format!(
+            "no stored state fits this prompt ({reason}); send `reuse: \"auto\"` to compute it"
+        )));
+    }
+    Ok(())
 }
 
-/// How the reply is sampled, and how it is read. A bad format is refused even if nothing is sampled.
-fn decoding(
-    model: &ModelInfo,
-    output: Output,
-    sampling: Sampling,
-    rendered: Option<&Rendered>,
-) -> Result<(Decoding, Option<Guide>)> {
-    let (reading, constraint) = match rendered {
-        Some(Rendered { chat, text, continues }) => {
-            let turn = Turn {
-                chat,
-                rendered: text,
-                begun: chat.open_reply().filter(|_| *continues),
-                choice: &output.tool_choice,
-                one_call: output.one_call,
-                format: &output.format,
-            };
-            model.template()?.expect(turn, random_bytes())?
-        }
-        None => (Reading::default(), output.format.constraint()?),
-    };
-    let parsed_tools = match &reading.spelling {
-        Spelling::Foreign(format) => Some(format.tools.clone()),
-        Spelling::Plain | Spelling::Own { .. } => None,
-    };
-    let needs_guide = constraint.is_some() || parsed_tools.is_some();
-    let decoding = Decoding {
-        max_tokens: output.max_tokens.unwrap_or(u32::MAX),
-        sampling,
-        seed: output.seed.unwrap_or_else(|| u64::from_le_bytes(random_bytes())),
-        logit_bias: model.generation.logit_bias(output.logit_bias),
-        stop: output.stop,
-        stop_tokens: output.stop_tokens,
-        ignore_eos: output.ignore_eos,
-        logprobs: output.logprobs,
-        reading,
-        guide: None,
-    };
-    Ok((decoding, needs_guide.then_some(Guide { constraint, parsed_tools })))
+/// The ends of its messages, and where it has just parted from a stored state.
+fn wanted_checkpoints(model: &ModelInfo, prompt: &Prompt, resumption: &Resumption) -> Vec<u32> {
+    let mut wanted = prompt.checkpoints.within(prompt.tokens.len() as u32);
+    let parting = resumption.diverged_at.filter(|&at| at >= resumption.start.at + spacing::FAR);
+    wanted.extend(parting.map(|at| spacing::before_parting(&prompt.tokens, at, &model.vocabulary)));
+    wanted
 }

@@ -5,19 +5,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::acquire::Acquired;
-use super::plan::{Commit, Work};
+use super::plan::{Intent, Keep, Record, Work};
 use super::record::Recorder;
 use super::registry::Finished;
 use crate::config::HealthFailurePolicy;
 use crate::domain::{
-    ConversationId, ErrorKind, FinishReason, Message, Result, State, StateBody, TokenKind,
+    ErrorKind, FinishReason, Message, Owner, Result, State, StateBody, StateId, TokenKind,
     Transcript,
 };
 use crate::layout::Size;
 use crate::protocol::{CHECKPOINTS, Progress};
 use crate::service::builtin::Resident;
 use crate::service::reuse::{Candidate, Capture, Cut, keys};
-use crate::store::{PinnedState, Session, TenantStore, WritePolicy};
+use crate::store::{Advance, PinnedState, Shield, WritePolicy};
+use crate::sys::random_bytes;
 
 /// A *probe* is an anonymous request of at most this many tokens, at most one of them sampled, as a
 /// load balancer sends. Its state is not worth a disk write.
@@ -37,125 +38,116 @@ pub struct Outcome {
 pub struct Committed {
     /// What a save of the rid will mean, and the state itself if the request was a probe.
     pub saveable: Option<(Finished, Option<Arc<State>>)>,
-    /// The state, and the rest of the request. Absent when there is nothing to record.
-    pub unrecorded: Result<Option<(PinnedState, Recorder)>>,
+    /// Absent when there is no state to record.
+    pub recorder: Result<Option<Recorder>>,
 }
 
-pub fn commit_load(mut run: Acquired, state: &PinnedState) -> Result<()> {
+pub fn commit_load(mut run: Acquired, state: PinnedState) -> Result<()> {
     let tenant = run.ticket.tenant.clone();
-    let store = run.ticket.service.builtin.store(&tenant)?;
     run.resumption.lease.resident =
         Some(Resident { tenant, state: state.state(), probe: false, is_only_copy: false });
-    Recorder::new(run, store).load(state)
+    Recorder::new(run, state, None)?.restore()
 }
 
 impl Outcome {
     /// Stores a running job as far as it has come, for a save.
     pub fn store_unfinished(&self) -> Result<PinnedState> {
-        if self.run.commit.keeps_nothing() {
+        if !self.keep().outlives_request() {
             return Err(ErrorKind::NotFound
                 .because("the request was sent with `store: false`, so it has no state"));
         }
-        self.put(&self.store()?, self.cut()?)
+        Ok(self.put(self.cut()?)?.0)
     }
 
     /// The slot is released as it returns. The recorder keeps the conversation's lock.
     pub fn commit(mut self) -> Committed {
-        let nothing = Committed { saveable: None, unrecorded: Ok(None) };
-        if matches!(self.run.commit, Commit::Nothing) {
+        let nothing = Committed { saveable: None, recorder: Ok(None) };
+        if self.keep() == Keep::Nothing {
             return nothing;
         }
-        let Ok(store) = self.store() else {
-            if let (Ok(cut), false) = (self.cut(), self.run.commit.keeps_nothing()) {
+        if self.run.store().is_err() {
+            if let (Ok(cut), true) = (self.cut(), self.keep().outlives_request()) {
                 self.leave_resident(Arc::new(self.state(&cut)));
             }
             return nothing;
-        };
+        }
         let mut saveable = None;
-        let state = match self.cut().and_then(|cut| self.put(&store, cut)) {
-            Ok(state) if state.is_deleted() && self.run.commit.conversation().is_none() => {
-                Ok(state)
-            }
-            Ok(state) => {
-                self.leave_resident(state.state());
-                let conversation = self.run.commit.conversation().cloned();
-                let finished =
-                    Finished { conversation, state: state.id, unfinished: self.aborted() };
-                saveable = Some((finished, self.is_probe().then(|| state.state())));
-                Ok(state)
-            }
-            Err(error) => {
-                tracing::warn!(%error, "this request's state is not kept");
-                self.run.ticket.service.control.metrics.failed("keep", error.kind);
-                // The conversation must still move on, or its next append would lose this turn.
-                self.progress.evaluated = 0;
-                match self.run.commit {
-                    Commit::Choices | Commit::Volatile | Commit::Cache | Commit::Aside(_) => {
-                        return nothing;
+        let kept =
+            match self.cut().and_then(|cut| self.put(cut)) {
+                Ok((state, shield)) => {
+                    if !state.is_deleted() {
+                        self.leave_resident(state.state());
+                        saveable =
+                            Some((self.finished(state.id), self.is_probe().then(|| state.state())));
                     }
-                    Commit::Replace(..) => {
-                        let message = format!("the turn is text only, and {error}");
-                        Err(ErrorKind::NotFound.because(message))
-                    }
-                    _ => self.put(&store, Cut::default()),
+                    Ok((state, shield))
                 }
-            }
-        };
+                Err(error) => {
+                    tracing::warn!(%error, "this request's state is not kept");
+                    self.run.ticket.service.control.metrics.failed("keep", error.kind);
+                    // The conversation must still move on, or its next append would lose this turn.
+                    self.progress.evaluated = 0;
+                    let commit = &mut self.run.intent.commit;
+                    if let Some(Record::Turn(end)) = &mut commit.record {
+                        end.may_be_picked = false;
+                    }
+                    match commit.record {
+                        _ if !commit.names_state() => return nothing,
+                        Some(Record::Replace(_)) => Err(ErrorKind::NotFound
+                            .because(format!("the turn is text only, and {error}"))),
+                        _ => self.put(Cut::default()),
+                    }
+                }
+            };
         // Few prompts take more checkpoints than a turn does.
-        self.run
-            .resumption
-            .lease
-            .memory
-            .shrink(Size { tokens: u32::MAX, checkpoints: *CHECKPOINTS.start() });
-        Committed {
-            saveable,
-            unrecorded: state.map(|state| Some((state, Recorder::new(self.run, store)))),
-        }
+        let usual = Size { tokens: u32::MAX, checkpoints: *CHECKPOINTS.start() };
+        self.run.resumption.lease.memory.shrink(usual);
+        let recorder = kept.and_then(|(state, shield)| Recorder::new(self.run, state, shield));
+        Committed { saveable, recorder: recorder.map(Some) }
     }
 
-    fn store(&self) -> Result<TenantStore> {
-        self.run.ticket.service.builtin.store(&self.run.ticket.tenant)
+    fn keep(&self) -> Keep {
+        self.run.intent.commit.keep
     }
 
-    fn response(&self) -> Option<ConversationId> {
-        let Acquired { commit, ticket, .. } = &self.run;
-        matches!(commit, Commit::Response(..)).then(|| ConversationId::of_response(&ticket.rid))
+    fn is_complete(&self) -> bool {
+        self.finish.as_ref().is_some_and(|finish| *finish != FinishReason::Aborted)
     }
 
-    fn owner(&self) -> Option<ConversationId> {
-        match &self.run.commit {
-            Commit::Aside(owner) => Some(owner.clone()),
-            commit => {
-                let session = self.run.ticket.session.as_deref().map(Session::owner);
-                let owner = commit.conversation().or(session).cloned().or_else(|| self.response());
-                // No later state continues a capture, so a delete by the rid must find it otherwise.
-                owner.or_else(|| self.finish.is_none().then(|| (&self.run.ticket.rid).into()))
-            }
-        }
-    }
-
-    fn aborted(&self) -> bool {
-        self.finish == Some(FinishReason::Aborted)
+    fn finished(&self, state: StateId) -> Finished {
+        let Acquired { ticket, intent: Intent { work, output, .. }, .. } = &self.run;
+        let conversation = ticket.owner.conversation().cloned();
+        let advance = match work {
+            _ if !self.is_complete() => Advance::Never,
+            Work::Embed => Advance::UnlessChat,
+            _ if conversation.is_some() => Advance::Never,
+            _ => Advance::Always,
+        };
+        let has_more = output.other_choices > 0 || ticket.keyed.is_some() || !self.is_complete();
+        let request =
+            Some(&ticket.owner).filter(|owner| has_more && matches!(owner, Owner::Request(_)));
+        Finished { conversation, state, is_turn: false, advance, request: request.cloned() }
     }
 
     fn is_probe(&self) -> bool {
-        let brief =
-            self.progress.tokens.len() <= PROBE_TOKENS.min(self.run.prompt.tokens.len() + 1);
-        let is_small =
-            || self.run.prompt.chat.as_ref().is_none_or(|chat| chat.bytes() <= PROBE_BYTES);
-        brief
+        let Acquired { prompt, ticket, .. } = &self.run;
+        let is_brief = self.progress.tokens.len() <= PROBE_TOKENS.min(prompt.tokens.len() + 1);
+        let is_small = || prompt.chat.as_ref().is_none_or(|chat| chat.bytes() <= PROBE_BYTES);
+        let is_anonymous = matches!(ticket.owner, Owner::Request(_));
+        is_brief
             && is_small()
+            && is_anonymous
             && self.finish.is_some()
-            && self.run.ticket.session.is_none()
-            && matches!(self.run.commit, Commit::Cache)
+            && self.keep() == Keep::Cached
     }
 
     fn leave_resident(&mut self, state: Arc<State>) {
-        let (tenant, probe) = (self.run.ticket.tenant.clone(), self.is_probe());
-        let is_lost = || self.store().is_ok_and(|store| store.pin(state.id).is_err());
-        let is_only_copy =
-            matches!(self.run.commit, Commit::Volatile) && !state.confined && is_lost();
-        self.run.resumption.lease.resident = Some(Resident { tenant, state, probe, is_only_copy });
+        let ticket = &self.run.ticket;
+        let is_lost = || ticket.store().is_ok_and(|store| store.pin(state.id).is_err());
+        let is_only_copy = self.keep() == Keep::InRam && !state.confined && is_lost();
+        let resident =
+            Resident { tenant: ticket.tenant.clone(), state, probe: self.is_probe(), is_only_copy };
+        self.run.resumption.lease.resident = Some(resident);
     }
 
     fn cut(&self) -> Result<Cut> {
@@ -163,7 +155,7 @@ impl Outcome {
         let interval = service.config.health_check_interval;
         // Without a store a piece is only a name, by which a slot is known to hold it.
         let base = resumption.from.as_ref();
-        let base = base.filter(|(base, _)| base.pinned.is_some() || self.store().is_err());
+        let base = base.filter(|(base, _)| base.pinned.is_some() || self.run.store().is_err());
         let capture = Capture {
             layout: &service.model().layout,
             memory: &resumption.lease.memory,
@@ -185,21 +177,25 @@ impl Outcome {
         Ok(cut)
     }
 
-    fn put(&self, store: &TenantStore, cut: Cut) -> Result<PinnedState> {
-        let policy = match self.run.commit {
-            Commit::Choices => WritePolicy::Never,
-            Commit::Volatile => WritePolicy::RamOnly,
-            _ if self.is_probe() => WritePolicy::IfNamed,
+    fn put(&self, cut: Cut) -> Result<(PinnedState, Option<Shield>)> {
+        let (store, arrival) = self.run.store()?;
+        let state = self.state(&cut);
+        if self.run.intent.commit.names_state() && self.is_complete() {
+            let (state, shield) = store.put_to_name(state, cut.fresh, &arrival)?;
+            return Ok((state, Some(shield)));
+        }
+        let work = self.run.intent.work;
+        let policy = match self.keep() {
+            Keep::Nothing | Keep::ForChoices => WritePolicy::Never,
+            Keep::InRam => WritePolicy::RamOnly,
+            Keep::Cached if self.is_probe() => WritePolicy::IfNamed,
             // Few texts are embedded twice, and their states are thousands of times their size.
-            Commit::Cache if self.run.work == Work::Embed && self.run.ticket.session.is_none() => {
+            Keep::Cached if work == Work::Embed && self.run.ticket.session.is_none() => {
                 WritePolicy::IfNamed
             }
-            _ => WritePolicy::Behind,
+            Keep::Cached => WritePolicy::Behind,
         };
-        let turn = self.run.lock.as_ref().and_then(|lock| lock.turn.as_ref());
-        let state = store.put(self.state(&cut), cut.fresh, policy, turn)?;
-        self.run.ticket.session.iter().try_for_each(|it| store.drop_if_ended(it, &state))?;
-        Ok(state)
+        Ok((store.put(state, cut.fresh, policy, &arrival)?, None))
     }
 
     fn state(&self, cut: &Cut) -> State {
@@ -210,18 +206,19 @@ impl Outcome {
             model_name: model.served_name.clone(),
             transcript: self.transcript(),
             evaluated: self.progress.evaluated,
-            sampling: run.settings.sampling,
+            sampling: run.intent.settings.sampling,
             spans: cut.spans.clone(),
             checkpoints: cut.checkpoints.clone(),
-            owner: self.owner(),
-            salt: run.settings.salt,
+            owner: run.ticket.owner.clone(),
+            created: run.ticket.arrival.as_ref().map_or(run.ticket.created, |arrival| arrival.at),
+            salt: run.intent.settings.salt,
             confined: base.is_some_and(|base| base.state.confined),
             keys: Vec::new(),
         };
         if !body.confined && body.evaluated > 0 {
             body.keys = keys(&body, &model.vocabulary);
         }
-        State::new(body, base.and_then(Candidate::ancestor))
+        State { id: StateId(random_bytes()), parent: base.and_then(Candidate::ancestor), body }
     }
 
     fn transcript(&self) -> Transcript {
@@ -237,7 +234,7 @@ impl Outcome {
         replies.retain(|reply| !reply.is_empty() && reply.end <= length);
 
         let mut chat = prompt.chat.clone().filter(|_| length >= prompt_tokens);
-        if let Some(chat) = chat.as_mut().filter(|_| self.run.work == Work::Generate) {
+        if let Some(chat) = chat.as_mut().filter(|_| self.run.intent.work == Work::Generate) {
             let continues = prompt.rendered.as_ref().is_some_and(|it| it.continues);
             match chat.messages.last_mut().filter(|_| continues) {
                 Some(begun) => begun.extend(self.message.clone()),

@@ -2,27 +2,31 @@
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::acquire::{Acquired, Prepared, acquire};
+use super::acquire::{Acquired, acquire};
 use super::commit::commit_load;
-use super::plan::{Commit, Settings};
-use super::registry::InFlight;
+use super::plan::{Commit, Intent, Keep};
+use super::prepare::Prepared;
+use super::prompt::Prompt;
+use super::record::Recorder;
+use super::registry::{Finished, InFlight};
 use super::relay::{Outlet, relay};
-use crate::domain::{ConversationId, FinishReason, Result};
+use super::ticket::Ticket;
+use crate::domain::{FinishReason, Result};
 use crate::protocol::Job;
 use crate::service::reply::{Events, Recording};
 use crate::service::reuse::Base;
-use crate::service::{Completion, Event, Generation, Output, ReuseReport, blocking};
-use crate::store::{PinnedState, Session};
+use crate::service::{Completion, Event, Generation, ReuseReport, blocking};
+use crate::store::PinnedState;
 use crate::supervisor::Replies;
 
 /// Puts `state` in its slot and makes it the head. It holds a lease, so it must not be cancelled.
 pub async fn load(mut run: Acquired, job: Job, state: PinnedState) -> Result<ReuseReport> {
     let start = run.resumption.start;
     let tokens = job.tokens[..=start.at as usize].to_vec();
-    let job = Job { tokens, checkpoints: Vec::new(), capture: false, ..job };
+    let job = Job { tokens, checkpoints: Vec::new(), ..job };
     submit(&mut run, job).await?.next().await?;
-    let report = run.resumption.report(start.at, 0, run.settings.history);
-    blocking(move || commit_load(run, &state)).await?;
+    let report = run.resumption.report(start.at, 0, run.intent.settings.history);
+    blocking(move || commit_load(run, state)).await?;
     Ok(ReuseReport { diverged_at: None, miss_reason: None, ..report })
 }
 
@@ -51,7 +55,7 @@ pub async fn execute(
         .ok();
 
     let is_keyed = run.ticket.keyed.is_some();
-    let recorded = (is_keyed || matches!(run.commit, Commit::Response(..))).then(Vec::new);
+    let recorded = (is_keyed || run.intent.commit.response.is_some()).then(Vec::new);
     let mut outlet = Outlet { events: sender, recorded, is_keyed, choice: 0, refusal: None };
     let completion = complete(run, job, &mut in_flight, &mut outlet).await;
     let completion = outlet.refusal.take().map_or(completion, Err);
@@ -76,65 +80,65 @@ async fn complete(
     in_flight: &mut InFlight,
     outlet: &mut Outlet,
 ) -> Result<Completion> {
-    let (ticket, work, settings) =
-        (run.ticket.clone(), run.work, Settings { must_reuse: false, ..run.settings });
-    let again = (run.output.other_choices > 0).then(|| (run.prompt.clone(), run.output.clone()));
-    let is_stored = !matches!(run.commit, Commit::Nothing | Commit::Choices | Commit::Volatile);
-    // Outside any conversation or session, a delete by its rid finds the other choices.
-    let owner = run.commit.conversation().or(ticket.session.as_deref().map(Session::owner));
-    let owner = owner.cloned().unwrap_or_else(|| ConversationId::from(&ticket.rid));
+    let ticket = run.ticket.clone();
+    let other_choices = run.intent.output.other_choices;
+    let again = (other_choices > 0).then(|| (run.prompt.clone(), run.intent.clone()));
     let (mut first, committed) = relay(run, job, in_flight, outlet).await?;
     in_flight.stop_leading();
-    let mut unrecorded = committed.unrecorded?;
+    let recorder = committed.recorder?;
 
-    while let Some((prompt, output)) =
-        again.as_ref().filter(|(_, it)| outlet.choice < it.other_choices)
+    while let Some((prompt, intent)) = again.clone().filter(|_| outlet.choice < other_choices)
         && first.finish != FinishReason::Aborted
     {
         outlet.choice += 1;
-        let seed = output.seed.map(|seed| seed.wrapping_add(outlet.choice.into()));
-        let (prompt, output) = (prompt.clone(), Output { seed, ..output.clone() });
-        let base = Base::Search(unrecorded.as_ref().map(|(state, _)| state.clone()));
-        let commit = if is_stored { Commit::Aside(owner.clone()) } else { Commit::Nothing };
-        let place =
-            ticket.service.room.enter(&ticket.tenant, true).expect("one that has waited gets in");
-        let acquired = acquire(
-            ticket.clone(),
-            place,
-            Prepared { prompt, base, work, commit, output, settings },
-        );
-        let (mut run, job) = ticket.admitted.unless_aborted(acquired).await?;
-        let job = submit(&mut run, job).await?;
-        let (other, aside) = relay(run, job, in_flight, outlet).await?;
-        in_flight.stop_leading();
-        // Only the first choice's recorder knows whether the conversation has been deleted.
-        unrecorded = blocking(move || {
-            if let (Some((_, first)), Ok(Some((state, _)))) = (&unrecorded, aside.unrecorded) {
-                first.abandon(&state);
-            }
-            Ok(unrecorded)
-        })
-        .await?;
+        let prepared = other_choice(prompt, intent, outlet.choice, recorder.as_ref());
+        let other = complete_other(&ticket, prepared, in_flight, outlet).await?;
         if other.finish == FinishReason::Aborted {
             first.finish = FinishReason::Aborted;
         }
         first.others.push(other);
     }
 
-    let mut recording =
-        Recording { deltas: outlet.recorded.take().unwrap_or_default(), completion: first };
+    let deltas = outlet.recorded.take().unwrap_or_default();
+    let mut recording = Recording { deltas, completion: first };
     let completion = blocking(move || {
-        recording.completion.turn = match unrecorded {
-            Some((state, recorder)) if recording.completion.finish == FinishReason::Aborted => {
-                recorder.abandon(&state);
-                None
-            }
-            Some((state, recorder)) => recorder.record(&state, &mut recording)?,
-            None => None,
-        };
-        Ok(recording.completion)
+        let recorder = recorder.filter(|_| recording.completion.finish != FinishReason::Aborted);
+        let turn = recorder.map(|recorder| recorder.record(&mut recording)).transpose()?;
+        Ok(Completion { turn: turn.flatten(), ..recording.completion })
     });
     let completion = completion.await?;
-    committed.saveable.into_iter().for_each(|(finished, probe)| in_flight.finish(finished, probe));
+    if let Some((finished, probe)) = committed.saveable {
+        in_flight.finish(Finished { is_turn: completion.turn.is_some(), ..finished }, probe);
+    }
     Ok(completion)
+}
+
+/// A choice after the first starts from that one's state, and is no part of its conversation.
+fn other_choice(
+    prompt: Prompt,
+    mut intent: Intent,
+    choice: u32,
+    first: Option<&Recorder>,
+) -> Prepared {
+    let keep = if intent.commit.keep == Keep::Cached { Keep::Cached } else { Keep::Nothing };
+    intent.commit = Commit { keep, ..Commit::default() };
+    intent.settings.must_reuse = false;
+    intent.output.seed = intent.output.seed.map(|seed| seed.wrapping_add(choice.into()));
+    Prepared { prompt, base: Base::Search(first.map(|first| first.state.clone())), intent }
+}
+
+async fn complete_other(
+    ticket: &Ticket,
+    prepared: Prepared,
+    in_flight: &mut InFlight,
+    outlet: &mut Outlet,
+) -> Result<Completion> {
+    let place =
+        ticket.service.room.enter(&ticket.tenant, true).expect("one that has waited gets in");
+    let acquired = acquire(ticket.clone(), place, prepared);
+    let (mut run, job) = ticket.admitted.unless_aborted(acquired).await?;
+    let job = submit(&mut run, job).await?;
+    let (completion, committed) = relay(run, job, in_flight, outlet).await?;
+    in_flight.stop_leading();
+    blocking(move || Ok((completion, committed).0)).await
 }

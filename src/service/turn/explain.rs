@@ -27,13 +27,13 @@ pub fn find_change(run: &Acquired, reuse: ReuseReport) -> Option<Change> {
     }
     // The search goes by a prompt's start, so it misses a state that differs in its first words.
     let earlier = || {
-        let store = ticket.service.builtin.store(&ticket.tenant).ok()?;
+        let store = ticket.store().ok()?;
         let length = prompt.tokens.len() as u32;
         // The cost of reading them stays in proportion to what this request has computed.
         let lengths = reuse.computed_tokens / 2..=length.min(4 * reuse.computed_tokens) * 2;
         let ids = ticket.service.recent.latest_states(&ticket.tenant, lengths, EARLIER_STATES);
         (ids.into_iter().filter_map(|id| store.peek(id)))
-            .filter(|it| it.fingerprint == model.fingerprint && it.salt == run.settings.salt)
+            .filter(|it| it.fingerprint == model.fingerprint && it.salt == run.intent.settings.salt)
             .filter_map(|state| compare(&state))
             .find(explains_most)
     };

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::lock::ConversationLock;
-use crate::domain::{ConversationId, Result, Tenant};
+use crate::domain::{Owner, Result, Tenant};
 use crate::service::{IdempotencyKey, Service, blocking};
 use crate::store::{Attempt, Claim, TenantStore};
 
@@ -20,7 +20,7 @@ pub struct KeyedCall {
     /// Anything but `Busy`.
     pub claim: Claim,
     _lease: Option<DropGuard>,
-    _line: ConversationLock,
+    _alone: ConversationLock,
 }
 
 impl KeyedCall {
@@ -31,10 +31,8 @@ impl KeyedCall {
     ) -> Result<Arc<Self>> {
         let (store, attempt) =
             (service.builtin.store(tenant)?, Arc::new(Attempt::new(key.key, key.request)));
-        let _line = service
-            .locks
-            .lock(tenant, &ConversationId::of_key(key.key), None, service.room.capacity)
-            .await?;
+        let _alone =
+            service.locks.lock(tenant, &Owner::Receipt(key.key), service.room.capacity).await?;
         // Another replica's lease has lapsed once it has not changed for long, by our own clock.
         let (mut lease, mut since) = (None, Instant::now());
         let claim = loop {
@@ -49,7 +47,7 @@ impl KeyedCall {
         };
         let time = store.lease_time().filter(|_| matches!(claim, Claim::Ours));
         let _lease = time.map(|time| hold_lease(store, attempt.clone(), time / 3));
-        Ok(Arc::new(Self { attempt, claim, _lease, _line }))
+        Ok(Arc::new(Self { attempt, claim, _lease, _alone }))
     }
 }
 

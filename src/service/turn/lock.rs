@@ -3,22 +3,21 @@
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tokio::sync::{Mutex as Line, OwnedMutexGuard};
+use tokio::sync::{Mutex as Queue, OwnedMutexGuard};
 use weak_table::WeakValueHashMap;
 
-use crate::domain::{ConversationId, ErrorKind, Result, Tenant};
-use crate::service::blocking;
-use crate::store::{TenantStore, Turn};
+use crate::domain::{ErrorKind, Owner, Result, Tenant};
+use crate::store::PendingTurn;
 
-type Name = (Tenant, ConversationId);
+type Name = (Tenant, Owner);
 
 #[derive(Default)]
-pub struct ConversationLocks(Mutex<WeakValueHashMap<Name, Weak<Line<()>>>>);
+pub struct ConversationLocks(Mutex<WeakValueHashMap<Name, Weak<Queue<()>>>>);
 
 /// No other turn of the conversation starts until this is dropped.
 pub struct ConversationLock {
     /// Absent when there is no store to record the turn.
-    pub turn: Option<Turn>,
+    pub turn: Option<PendingTurn>,
     pub has_waited: bool,
     _alone: OwnedMutexGuard<()>,
 }
@@ -28,24 +27,18 @@ impl ConversationLocks {
     pub async fn lock(
         &self,
         tenant: &Tenant,
-        conversation: &ConversationId,
-        store: Option<TenantStore>,
+        owner: &Owner,
         limit: usize,
     ) -> Result<ConversationLock> {
-        let arrived = store.map(|store| (store.arrive(conversation), store));
-        let name = (tenant.clone(), conversation.clone());
-        let line = self.0.lock().entry(name).or_insert_with(Arc::default);
-        let ahead = Arc::strong_count(&line) - 1;
+        let name = (tenant.clone(), owner.clone());
+        let queue = self.0.lock().entry(name).or_insert_with(Arc::default);
+        let ahead = Arc::strong_count(&queue) - 1;
         if ahead >= limit {
             return Err(ErrorKind::Overloaded.because(format!(
                 "{limit} turns of this conversation are running or waiting; retry, or raise --max-queued-requests"
             )));
         }
-        let _alone = line.lock_owned().await;
-        let turn = match arrived {
-            Some((arrival, store)) => Some(blocking(move || store.begin_turn(arrival)).await?),
-            None => None,
-        };
-        Ok(ConversationLock { turn, has_waited: ahead > 0, _alone })
+        let _alone = queue.lock_owned().await;
+        Ok(ConversationLock { turn: None, has_waited: ahead > 0, _alone })
     }
 }

@@ -1,5 +1,5 @@
 //! The one way to a slot and back, for a generation, a restore and a recomputation alike:
-//! `start` takes a request through `plan`, `acquire`, `execute` and `commit`.
+//! `start` takes a request through `plan`, `prepare`, `acquire`, `execute`, `commit` and `record`.
 
 mod acquire;
 mod checkpoints;
@@ -11,6 +11,7 @@ mod keyed;
 mod lock;
 mod parking;
 mod plan;
+mod prepare;
 mod prompt;
 mod queue;
 mod record;
@@ -18,9 +19,9 @@ mod registry;
 mod relay;
 mod seams;
 mod start;
+mod ticket;
 mod truncate;
 
-pub use acquire::Ticket;
 pub use execute::load;
 pub use history::without_instructions;
 pub use keyed::KeyedCall;
@@ -29,3 +30,4 @@ pub use plan::{Request, no_head};
 pub use queue::Queue;
 pub use registry::{Finished, Registry, mint};
 pub use start::{count_tokens, generate, plan_and_acquire, replay, start};
+pub use ticket::Ticket;

@@ -84,7 +84,16 @@ impl Preparer {
         match plan {
             PromptPlan::Whole(input) => self.whole(input, known).await,
             PromptPlan::After(state, input) => self.after(&state, input).await,
-            PromptPlan::Again(state) => self.again(&state).await,
+            PromptPlan::Again(state) => {
+                let mut prompt = self.again(&state).await?;
+                // Other conversations that are computed again may share its system prompt.
+                if let Some(chat) = prompt.chat.clone().filter(|_| !self.model.layout.rewinds())
+                    && let Ok(fresh) = self.chat(chat, None).await
+                {
+                    prompt.checkpoints.from_start = fresh.checkpoints.from_start;
+                }
+                Ok(prompt)
+            }
         }
     }
 
@@ -117,11 +126,11 @@ impl Preparer {
         Ok(Prompt { rendered, chat: None, ..prompt })
     }
 
-    /// The prompt that computes `state` again. Token ids mean nothing under another tokenizer, so
-    /// then its messages are used.
+    /// The prompt that computes `state` again. Its messages are used if it has no tokens, or
+    /// those of another tokenizer.
     async fn again(&self, state: &State) -> Result<Prompt> {
         let Transcript { mut tokens, mut replies, chat } = state.transcript.clone();
-        if state.fingerprint.tokenizer != self.model.fingerprint.tokenizer {
+        if tokens.is_empty() || state.fingerprint.tokenizer != self.model.fingerprint.tokenizer {
             let messages = chat.as_ref().ok_or_else(|| {
                 ErrorKind::Incompatible.because(
                     "the state holds token ids of another `tokenizer` and no messages, so it \

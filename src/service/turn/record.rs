@@ -1,54 +1,77 @@
 //! Names a finished request's state durably, as its plan's `Commit` says. The slot is free by now,
 //! so nobody waits for a sync or an upload but the caller. Every call blocks.
 
-use super::acquire::{Acquired, Ticket, report_unrecorded};
+use super::acquire::Acquired;
 use super::lock::ConversationLock;
-use super::plan::{Commit, NextTurn};
-use crate::domain::{ConversationId, Error, ErrorKind, Result};
+use super::plan::{Commit, Record, Work};
+use super::ticket::Ticket;
+use crate::domain::{Error, ErrorKind, Line, Owner, Result};
 use crate::service::TurnReport;
 use crate::service::reply::Recording;
-use crate::store::{PinnedState, TenantStore, Turn, TurnEnd};
+use crate::store::{Arrival, NewTurn, PendingTurn, PinnedState, Shield, TenantStore, Tip, TurnEnd};
 
 /// A request that has given up its slot.
 pub struct Recorder {
+    pub state: PinnedState,
+    shield: Option<Shield>,
     store: TenantStore,
     /// For the one change that the request's key stands for.
     keyed: TenantStore,
+    arrival: Arrival,
     commit: Commit,
+    has_reply: bool,
     lock: Option<ConversationLock>,
     ticket: Ticket,
 }
 
+/// A delete empties idle slots only, and this request's was busy.
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.shield = None;
+        if self.arrival.has_met_a_delete() {
+            self.ticket.service.builtin.worker().forget_deleted(&self.ticket.tenant, &self.store);
+        }
+    }
+}
+
 impl Recorder {
-    pub fn new(Acquired { commit, lock, ticket, .. }: Acquired, store: TenantStore) -> Self {
+    pub fn new(run: Acquired, state: PinnedState, shield: Option<Shield>) -> Result<Self> {
+        let (store, arrival) = run.store()?;
+        let Acquired { intent, lock, ticket, .. } = run;
         let keyed = ticket.keyed.as_ref().map_or(store.clone(), |it| store.keyed(&it.attempt));
-        Self { store, keyed, commit, lock, ticket }
+        let has_reply = intent.work == Work::Generate;
+        let commit = intent.commit;
+        Ok(Self { state, shield, store, keyed, arrival, commit, has_reply, lock, ticket })
     }
 
-    /// For a state that is no part of its conversation: a reply that was cut short, or another choice.
-    pub fn abandon(&self, state: &PinnedState) {
-        self.turn().into_iter().for_each(|turn| self.store.abandon_turn(turn, state));
-        self.forget_deleted();
-    }
-
-    /// Gives nothing if there is no conversation, or if its turn may be answered unrecorded.
-    pub fn record(
-        self,
-        state: &PinnedState,
-        recording: &mut Recording,
-    ) -> Result<Option<TurnReport>> {
-        let is_response = matches!(self.commit, Commit::Response(..));
-        let response = is_response.then(|| ConversationId::of_response(&self.ticket.rid));
-        self.keep_reply(state, response.as_ref(), recording)
-            .inspect_err(|error| self.report(error))?;
-        let tool_call = !recording.completion.message.tool_calls.is_empty();
-        let outcome = self.finish_turn(state, tool_call).or_else(|error| self.excuse(error, state));
-        if let (Err(error), Some(response)) = (&outcome, &response)
+    /// Gives nothing if the request is no turn, or if it may be answered unrecorded.
+    pub fn record(self, recording: &mut Recording) -> Result<Option<TurnReport>> {
+        self.keep_reply(recording).inspect_err(|error| self.ticket.report_unrecorded(error))?;
+        let has_tool_call = !recording.completion.message.tool_calls.is_empty();
+        let outcome = self.change_conversation(has_tool_call).or_else(|error| self.excuse(error));
+        if let (Err(error), Some(response)) = (&outcome, self.response())
             && !self.may_be_replayed(error)
         {
-            self.store.delete_conversation(response)?;
+            self.store.delete_owner(response)?;
         }
         outcome
+    }
+
+    /// The end of a plain restore.
+    pub fn restore(self) -> Result<()> {
+        self.change_conversation(false).map(drop).inspect_err(|error| {
+            let slots = &self.ticket.service.builtin.worker().slots;
+            slots.forget(|resident| resident.state.id == self.state.id);
+            self.ticket.report_unrecorded(error);
+        })
+    }
+
+    fn response(&self) -> Option<Owner> {
+        self.commit.response.as_ref().map(|_| Owner::Response(self.ticket.rid.clone()))
+    }
+
+    fn turn(&self) -> Option<&PendingTurn> {
+        self.lock.as_ref()?.turn.as_ref()
     }
 
     /// A write whose answer was lost may have landed, and a repeat then gets this reply.
@@ -58,111 +81,84 @@ impl Recorder {
 
     /// Stores the reply under the request's key and as a response, so that both are there once the
     /// turn is.
-    fn keep_reply(
-        &self,
-        state: &PinnedState,
-        response: Option<&ConversationId>,
-        recording: &mut Recording,
-    ) -> Result<()> {
-        let conversation = self.commit.conversation();
-        let document = match &self.commit {
-            Commit::Response(_, echo) => Some(recording.encode_with(echo)),
-            _ => None,
-        };
+    fn keep_reply(&self, recording: &mut Recording) -> Result<()> {
+        let document = self.commit.response.as_ref().map(|echo| recording.encode_with(echo));
         if let Some(keyed) = &self.ticket.keyed {
-            let target = conversation.or(response);
-            keyed.attempt.note_target(target.unwrap_or(&(&self.ticket.rid).into()));
-            let turn = |it: &ConversationId| TurnReport {
-                conversation: it.clone(),
-                state_id: state.id,
-                turn_number: 0,
-            };
-            recording.completion.turn = conversation.map(turn);
-            self.store.keep_generated(&keyed.attempt, target, &recording.encode())?;
+            let conversation = self.commit.record.as_ref().map(|_| self.ticket.owner.clone());
+            recording.completion.turn = conversation.as_ref().and_then(|_| self.report_of(0));
+            let target = conversation.or(self.response());
+            self.store.keep_generated(
+                &keyed.attempt,
+                &self.arrival,
+                target,
+                &recording.encode(),
+            )?;
         }
-        let store = if conversation.is_some() { &self.store } else { &self.keyed };
-        response.map_or(Ok(()), |id| store.set_head(id, state, document.as_deref()))
-    }
-
-    fn turn(&self) -> Option<&Turn> {
-        self.lock.as_ref()?.turn.as_ref()
-    }
-
-    /// A loaded state becomes the head as a turn does, so that this fails after a delete.
-    pub fn load(self, state: &PinnedState) -> Result<()> {
-        let end = TurnEnd { restores: true, ..TurnEnd::default() };
-        let (turn, conversation) =
-            self.turn().zip(self.commit.conversation()).expect("the snapshot came from a store");
-        if self.keyed.was_changed(conversation)? {
-            return Ok(());
-        }
-        self.keyed.finish_turn(turn, state, end).map(drop).inspect_err(|error| {
-            self.ticket.service.builtin.worker().slots.forget(|it| it.state.id == state.id);
-            self.report(error);
+        document.map_or(Ok(()), |document| {
+            self.keyed.store_response(&self.ticket.rid, &self.arrival, &self.state, &document)
         })
     }
 
-    fn finish_turn(&self, state: &PinnedState, tool_call: bool) -> Result<Option<TurnReport>> {
-        let Some((turn, conversation)) = self.turn().zip(self.commit.conversation().cloned())
-        else {
+    fn report_of(&self, turn_number: u32) -> Option<TurnReport> {
+        let conversation = self.ticket.owner.conversation()?.clone();
+        Some(TurnReport { conversation, state_id: self.state.id, turn_number })
+    }
+
+    fn change_conversation(&self, has_tool_call: bool) -> Result<Option<TurnReport>> {
+        let Some((turn, record)) = self.turn().zip(self.commit.record.clone()) else {
             return Ok(None);
         };
-        let end = match &self.commit {
-            Commit::Replace(_, old) => {
-                self.store.replace_state(turn, *old, state)?;
-                self.ticket.repaired.get_or_init(|| state.clone());
-                return Ok(None);
+        match record {
+            Record::Replace(old) => {
+                self.store.replace_state(turn, &old, &self.state)?;
+                self.ticket.repaired.get_or_init(|| self.state.clone());
+                Ok(None)
             }
-            Commit::Turn(next) | Commit::Response(Some(next), _) => {
-                let NextTurn { ref selector, builds_on_head, advances_from, .. } = *next;
-                TurnEnd {
-                    selector: selector.clone(),
-                    tool_call,
-                    listed: !state.lacks_pieces(),
-                    restores: false,
-                    builds_on_head,
-                    advances_from,
+            Record::Restore(id) => self
+                .keyed
+                .restore(turn, &Tip { turn: id, state: self.state.clone() })
+                .map(|()| None),
+            Record::Turn(end) => {
+                let moves_head = Line::of(end.selector.as_ref()) == Line::Head;
+                let new = NewTurn {
+                    end: TurnEnd { has_tool_call, ..end },
+                    has_reply: self.has_reply,
+                    response: self.commit.response.as_ref().map(|_| self.ticket.rid.clone()),
+                };
+                let report = self.report_of(self.keyed.finish_turn(turn, &self.state, &new)?);
+                if let Some(report) = report.as_ref().filter(|_| moves_head) {
+                    self.ticket
+                        .service
+                        .registry
+                        .head_moved(&self.ticket.tenant, &report.conversation);
                 }
+                Ok(report)
             }
-            _ => TurnEnd::default(),
-        };
-        let turn_number = self.keyed.finish_turn(turn, state, end)?;
-        self.ticket.service.registry.head_moved(&self.ticket.tenant, &conversation);
-        Ok(Some(TurnReport { conversation, state_id: state.id, turn_number }))
+        }
     }
 
     /// The reply stands without a `state_id` if the caller can make it again from what it has, or
     /// has deleted the conversation.
-    fn excuse(&self, error: Error, state: &PinnedState) -> Result<Option<TurnReport>> {
-        self.report(&error);
-        if let Some(keyed) =
-            self.ticket.keyed.as_ref().filter(|_| error.kind == ErrorKind::NotFound)
-        {
-            self.store.delete_conversation(&ConversationId::of_key(keyed.attempt.key))?;
-        }
-        let is_excused = match (&self.commit, error.kind) {
-            (Commit::Turn(_) | Commit::Head(_), ErrorKind::NotFound) => true,
-            (_, ErrorKind::NotFound | ErrorKind::Conflict) => false,
-            _ if self.ticket.keyed.is_some() => false,
-            (Commit::Head(_), _) => true,
-            (Commit::Turn(next) | Commit::Response(Some(next), _), _) => !next.builds_on_head,
-            _ => false,
+    fn excuse(&self, error: Error) -> Result<Option<TurnReport>> {
+        self.ticket.report_unrecorded(&error);
+        let Commit { record, response, holds_line, .. } = &self.commit;
+        let (Some(turn), Some(Record::Turn(end))) = (self.turn(), record) else {
+            return Err(error);
         };
-        let turn = self.turn().filter(|_| is_excused).ok_or(error)?;
-        match self.store.note_unrecorded(turn, state.id) {
+        if error.kind == ErrorKind::NotFound {
+            if let Some(keyed) = &self.ticket.keyed {
+                self.store.delete_owner(Owner::Receipt(keyed.attempt.key))?;
+            }
+            return if response.is_none() { Ok(None) } else { Err(error) };
+        }
+        let can_be_noted = !holds_line && Line::of(end.selector.as_ref()) == Line::Head;
+        if error.kind == ErrorKind::Conflict || self.ticket.keyed.is_some() || !can_be_noted {
+            return Err(error);
+        }
+        match self.store.note_unrecorded(turn, self.state.id) {
             // A ledger that cannot be read takes no append either.
             Err(error) if error.kind == ErrorKind::Unavailable => Err(error),
             _ => Ok(None),
         }
-    }
-
-    fn report(&self, error: &Error) {
-        report_unrecorded(&self.ticket.service.control.metrics, error);
-        self.forget_deleted();
-    }
-
-    /// A delete empties idle slots only, and this request's was busy.
-    fn forget_deleted(&self) {
-        self.ticket.service.builtin.worker().forget_deleted(&self.ticket.tenant, &self.store);
     }
 }

@@ -11,10 +11,10 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use crate::domain::{
-    ConversationId, Digest, ErrorKind, RequestId, Result, State, StateId, Tenant, Token,
+    ConversationId, Digest, ErrorKind, Owner, RequestId, Result, State, StateId, Tenant, Token,
 };
 use crate::service::reuse::shared_length;
-use crate::store::PinnedState;
+use crate::store::{Advance, PinnedState};
 use crate::sys::random_bytes;
 
 /// Ten minutes are promised from the end of a stream, which a slow client sees later than we do.
@@ -72,8 +72,12 @@ impl Running {
 pub struct Finished {
     pub conversation: Option<ConversationId>,
     pub state: StateId,
-    /// The request was aborted, or still runs.
-    pub unfinished: bool,
+    /// It became a turn of that conversation, whose `state_id` is `state`.
+    pub is_turn: bool,
+    /// Whether a save that adds it to a conversation moves the head.
+    pub advance: Advance,
+    /// See `ToSave::request`.
+    pub request: Option<Owner>,
 }
 
 pub fn mint(prefix: &str) -> RequestId {
@@ -161,6 +165,11 @@ impl Registry {
         Some(state)
     }
 
+    /// Forgets a tenant's probes, which hold their text.
+    pub fn forget_probes(&self, tenant: &Tenant) {
+        self.0.lock().probes.0.retain(|(owner, _), _| owner != tenant);
+    }
+
     /// A conversation's head moved, so its name no longer means an earlier request or a staged restore.
     pub fn head_moved(&self, tenant: &Tenant, conversation: &ConversationId) {
         let (mut requests, name) = (self.0.lock(), (tenant.clone(), conversation.clone()));
@@ -169,7 +178,8 @@ impl Registry {
         requests.latest = None;
     }
 
-    /// The next request with this rid or conversation may follow the conversation's restored head.
+    /// For a minute, the next request with this rid or conversation may follow its restored head
+    /// without the admin key.
     pub fn stage(&self, tenant: &Tenant, conversation: &ConversationId, rid: &RequestId) {
         self.head_moved(tenant, conversation);
         let staged = &mut self.0.lock().staged;

@@ -5,11 +5,12 @@ use std::time::Instant;
 
 use tokio::sync::mpsc;
 
-use super::acquire::{Acquired, GROWTH, Ticket};
+use super::acquire::{Acquired, GROWTH};
 use super::commit::{Committed, Outcome};
 use super::explain::find_change;
 use super::parking::Parking;
 use super::registry::{CaptureRequest, InFlight};
+use super::ticket::Ticket;
 use crate::domain::{Error, FinishReason, Message, Result, Role, Tier, Token, TokenLogprob};
 use crate::prompt::Fragment;
 use crate::protocol::{Finish, Job, JobEvent, Sampled, Signal};
@@ -35,7 +36,8 @@ impl Outlet {
     /// Counts more of the reply's memory, and stops the request if there is none left for it.
     fn charge(&mut self, run: &Acquired, bytes: u64) {
         let Ticket { service, tenant, admitted, .. } = &run.ticket;
-        if let Err(error) = service.builtin.replies.charge(tenant, &run.output.memory, bytes) {
+        if let Err(error) = service.builtin.replies.charge(tenant, &run.intent.output.memory, bytes)
+        {
             self.refusal.get_or_insert(error);
             admitted.abort.cancel();
         }
@@ -168,7 +170,7 @@ async fn finish(
     let truncated = run.prompt.truncated;
     let Ticket { service, tenant, rid, arrived, created, session, .. } = run.ticket.clone();
     let (metrics, prompt_tokens) = (&service.control.metrics, run.prompt.tokens.len() as u32);
-    let reuse = run.resumption.report(reused, computed, run.settings.history);
+    let reuse = run.resumption.report(reused, computed, run.intent.settings.history);
     let miss_reason = reuse.miss_reason.map(<&str>::from);
     metrics.prompted(reuse.source, reused, computed, miss_reason);
     metrics.prefill_speed.observe(computed, prefill);
@@ -179,8 +181,9 @@ async fn finish(
         decode,
         estimated_saved: metrics.prefill_speed.estimate(reused.into()),
     };
-    let (conversation, messages) =
-        (run.commit.conversation().cloned(), run.prompt.chat.as_ref().map(|it| it.messages.len()));
+    let is_kept = run.intent.commit.keep.outlives_request();
+    let conversation = run.ticket.owner.conversation().filter(|_| is_kept).cloned();
+    let messages = run.prompt.chat.as_ref().map(|chat| chat.messages.len());
 
     outlet.charge(&run, embedding.as_deref().map_or(0, embedding_bytes));
     // A reply that nobody will receive is no part of the conversation.
@@ -192,13 +195,17 @@ async fn finish(
         blocking(move || Ok((find_change(&outcome.run, reuse), outcome.commit()))).await?;
 
     if outlet.choice == 0 {
-        let state =
-            committed.unrecorded.iter().flatten().map(|it| &it.0).find(|it| !it.is_deleted());
+        let state = committed
+            .recorder
+            .iter()
+            .flatten()
+            .map(|recorder| &recorder.state)
+            .find(|state| !state.is_deleted());
         let request = RecentRequest {
             rid: rid.clone(),
             created,
             conversation,
-            session: session.and_then(|it| it.owner().session()),
+            session,
             state: state.map(|it| it.id),
             parent: state.and_then(|it| it.parent),
             messages,

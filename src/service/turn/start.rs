@@ -1,26 +1,27 @@
 //! Starts a request. Everything that can refuse it does so before the first byte of the reply,
 //! unless it has to wait for long.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::acquire::{Acquired, Ticket, acquire, prepare};
+use super::acquire::{Acquired, acquire};
 use super::execute::execute;
 use super::keyed::KeyedCall;
 use super::lock::ConversationLock;
 use super::plan::{Facts, Request, TurnPlan, plan};
+use super::prepare::prepare;
 use super::prompt::Preparer;
 use super::registry::mint;
-use crate::domain::{Choice, Error, ErrorKind, Result, Selector, Tenant};
+use super::ticket::Ticket;
+use crate::domain::{ConversationId, Error, Line, Owner, RequestId, Result, Tenant};
 use crate::protocol::Job;
 use crate::service::lifecycle::queue_is_full;
 use crate::service::reply::{Events, Recording};
 use crate::service::{GenerateRequest, Generation, History, Service, blocking};
-use crate::store::{Claim, PinnedState, Turn};
+use crate::store::{Claim, PendingTurn, PinnedState};
 
 /// How long a stream holds back its status, in case its request is refused.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -34,21 +35,41 @@ pub async fn generate(service: &Service, mut request: GenerateRequest) -> Result
         Some(key) => Some(KeyedCall::begin(service, tenant, key).await?),
         None => None,
     };
+    if let (None, None, Some(rid)) = (&turn.conversation, &turn.response, &rid) {
+        turn.conversation = restored_under(service, tenant, rid).await?;
+    }
     let rid = match turn.response {
         Some(_) => mint("resp_"),
         None => rid.take().unwrap_or_else(|| mint("")),
     };
-    let staged = || service.registry.staged(tenant, &(&rid).into());
-    turn.conversation = turn.conversation.take().or_else(staged);
-
-    let session = caching.session.as_ref().zip(service.builtin.store(tenant).ok());
-    let session = session.map(|(id, store)| Arc::new(store.join(id)));
-    let ticket = Ticket { keyed, session, ..Ticket::admit(service, tenant, rid)? };
+    let session = caching.session.clone();
+    let owner = match (&turn.conversation, &session, &turn.response) {
+        (Some(conversation), ..) => conversation.into(),
+        (None, Some(session), _) => Owner::Session(session.clone()),
+        (None, None, Some(_)) => Owner::Response(rid.clone()),
+        (None, None, None) => Owner::Request(rid.clone()),
+    };
+    let ticket = Ticket { keyed, session, ..Ticket::admit(service, tenant, rid, owner)? };
     let (rid, created, prompt) = (ticket.rid.clone(), ticket.created, ticket.prompt.clone());
     let mut started = launch(ticket, Request::Generate(Box::new(request)), None)?;
     match timeout(PATIENCE, &mut started).await {
         Ok(generation) => generation.map_err(|_| Error::internal())?,
         Err(_) => Ok(Generation { rid, created, prompt, events: Events::Waiting(started) }),
+    }
+}
+
+/// The conversation whose plain restore was given this rid, or has it as its name.
+async fn restored_under(
+    service: &Service,
+    tenant: &Tenant,
+    rid: &RequestId,
+) -> Result<Option<ConversationId>> {
+    let namesake = ConversationId::from(rid);
+    match (service.registry.staged(tenant, &namesake), service.builtin.store(tenant)) {
+        (None, Ok(store)) => {
+            blocking(move || Ok(Some(namesake).filter(|id| store.is_restored(id)))).await
+        }
+        (staged, _) => Ok(staged),
     }
 }
 
@@ -64,8 +85,12 @@ pub fn replay(keyed: Option<&KeyedCall>) -> Option<Result<Generation>> {
 /// The tokens that a request's prompt would have. It waits for nothing, and changes nothing.
 pub async fn count_tokens(service: &Service, request: GenerateRequest) -> Result<usize> {
     let tenant = request.tenant.clone();
-    let turn = match (service.builtin.store(&tenant), request.turn.conversation.clone()) {
-        (Ok(store), Some(id)) => Some(blocking(move || store.begin_turn(store.arrive(&id))).await?),
+    let line = Line::of(request.turn.selector.as_ref());
+    let turn = match (service.builtin.store(&tenant), &request.turn.conversation) {
+        (Ok(store), Some(id)) => {
+            let arrival = store.arrive(id.into());
+            Some(blocking(move || store.begin_turn(&arrival, line)).await?)
+        }
         _ => None,
     };
     let plan =
@@ -94,18 +119,15 @@ fn launch(
         answer.send(first).ok();
         return Ok(answered);
     }
-    let (conversation, output) = match &request {
-        Request::Generate(request) => (request.turn.conversation.clone(), Some(&request.output)),
-        Request::Continue { id, output, .. } => (Some(id.clone()), Some(&**output)),
-        Request::Load(id, _) | Request::Repair(id, _) | Request::Rewrite(id, _) => {
-            (Some(id.clone()), None)
-        }
-        Request::Recompute(id, _) => (id.clone(), None),
+    let output = match &request {
+        Request::Generate(request) => Some(&request.output),
+        Request::Continue { output, .. } => Some(&**output),
+        _ => None,
     };
     let in_flight = ticket.service.registry.begin(
         &ticket.tenant,
         &ticket.rid,
-        conversation,
+        ticket.owner.conversation().cloned(),
         ticket.admitted.abort.clone(),
     )?;
     if let Some(output) = output {
@@ -141,74 +163,60 @@ pub async fn plan_and_acquire(
 ) -> Result<(Acquired, Job)> {
     let (service, tenant) = (&ticket.service, &ticket.tenant);
     if let Request::Generate(request) = &request
-        && let Some(id) = &request.turn.conversation
+        && request.turn.conversation.is_some()
     {
-        *lock = Some(ticket.lock(id).await?);
+        *lock = Some(ticket.lock(Line::of(request.turn.selector.as_ref())).await?);
     }
     let place = service.room.enter(tenant, lock.as_ref().is_some_and(|lock| lock.has_waited));
     let place = place.ok_or_else(|| queue_is_full(service.room.capacity))?;
-    let turn = lock.as_ref().and_then(|lock| lock.turn.as_ref());
-    let prepared = prepare(service, gather_and_plan(service, tenant, request, turn).await?).await?;
-    let (run, job) = acquire(ticket.clone(), place, prepared).await?;
-    Ok((Acquired { lock: lock.take(), ..run }, job))
+    let turn = lock.as_mut().and_then(|lock| lock.turn.as_mut());
+    let plan = gather_and_plan(service, tenant, request, turn.as_deref()).await?;
+    if let Some(turn) = turn.filter(|_| plan.intent.commit.holds_line) {
+        turn.hold_line(None)?;
+    }
+    let (mut run, job) = acquire(ticket.clone(), place, prepare(service, plan).await?).await?;
+    run.lock = lock.take();
+    Ok((run, job))
 }
 
 async fn gather_and_plan(
     service: &Service,
     tenant: &Tenant,
-    mut request: Request<PinnedState>,
-    begun: Option<&Turn>,
+    request: Request<PinnedState>,
+    begun: Option<&PendingTurn>,
 ) -> Result<TurnPlan<PinnedState>> {
+    let store = service.builtin.store(tenant);
     let mut facts = Facts {
         fingerprint: &service.model().fingerprint,
         default_sampling: service.model().generation.sampling,
         single_user: service.config.single_user,
         unstored_state: service.config.unstored_state,
         rebuild_by_default: service.config.rebuild_stale_state,
-        has_store: service.builtin.store(tenant).is_ok(),
-        head: begun.and_then(Turn::head).cloned(),
-        head_confirmed: begun.map_or(Ok(()), Turn::confirm_head),
-        head_is_latest: begun.map_or(Ok(()), Turn::confirm_latest),
-        is_open: false,
-        branch: Ok(None),
+        has_store: store.is_ok(),
+        tip: begun.and_then(|turn| turn.tip.clone()),
+        tip_confirmed: begun.map_or(Ok(()), PendingTurn::confirm_tip),
+        tip_is_latest: begun.map_or(Ok(()), PendingTurn::confirm_latest),
+        is_open: begun.is_some_and(|turn| turn.has_document),
         chosen: Ok(None),
-        staged: false,
+        is_restored: begun.is_some_and(PendingTurn::follows_a_restore),
+        is_staged: false,
         previous: Ok(None),
         guess: Ok(History::Full),
     };
-    if let Request::Generate(request) = &mut request {
-        let GenerateRequest { input, turn, .. } = &mut **request;
-        turn.if_state = turn.if_state.map(|id| begun.map_or(id, |it| it.resolve(id)));
-        let appends = turn.history == Some(History::Append);
-        if let (Ok(store), Some(id)) = (service.builtin.store(tenant), turn.conversation.clone())
-            && (appends || !turn.follows.is_empty())
-        {
-            let branch = turn
-                .selector
-                .clone()
-                .filter(|it| appends && matches!(it, Selector::Branch(_)))
-                .map(Choice::from);
-            let (follows, opens) =
-                (Some(turn.follows.clone()).filter(|it| !it.is_empty()), turn.response.is_some());
-            let look = move || {
-                let find = |choice: Option<Choice>| {
-                    choice.map(|it| Ok(store.snapshot(&id, &it)?.1)).transpose()
-                };
-                let branch = find(branch).or_else(|error: Error| {
-                    if error.kind == ErrorKind::NotFound { Ok(None) } else { Err(error) }
-                });
-                Ok((opens && store.document(&id)?.is_some(), branch, find(follows)))
-            };
-            (facts.is_open, facts.branch, facts.chosen) = blocking(look).await?;
-        }
-        facts.staged =
-            turn.conversation.iter().any(|id| service.registry.staged(tenant, id).is_some());
-        if let Some(id) = turn.response.as_ref().and_then(|response| response.previous.as_ref()) {
-            facts.previous = service.builtin.response(tenant, id).await.map(Some);
-        }
-        if let Some(head) = facts.head.as_ref().filter(|_| facts.needs_guess(turn)) {
-            facts.guess = Preparer::new(service).guess(head, input).await;
+    let Request::Generate(generation) = &request else { return plan(request, &facts) };
+    let GenerateRequest { input, turn, .. } = &**generation;
+    if let Some(id) = turn.conversation.clone() {
+        facts.is_staged = service.registry.staged(tenant, &id).is_some();
+        if let (Ok(store), false) = (store.clone(), turn.follows.is_empty()) {
+            let choice = turn.follows.clone();
+            facts.chosen = blocking(move || store.tip(&id, &choice)).await.map(Some);
         }
     }
-    plan(request, facts)
+    if let Some(id) = turn.response.as_ref().and_then(|response| response.previous.clone()) {
+        facts.previous = blocking(move || Ok(Some(store?.response(&id)?.0))).await;
+    }
+    if let Some(tip) = facts.tip.as_ref().filter(|_| facts.needs_guess(generation)) {
+        facts.guess = Preparer::new(service).guess(&tip.state, input).await;
+    }
+    plan(request, &facts)
 }

@@ -13,17 +13,17 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-pub use self::deleting::Ancestors;
+pub use self::deleting::{Ancestors, Whose};
 use self::queue::WriteQueue;
 use self::ram::{Ram, User};
 pub use self::reading::{Deliver, Lacking};
-use super::disk::{Disk, DiskSettings, Folder};
-use super::format::{Key, Manifest, Scope, Vault};
+use super::disk::{Disk, DiskSettings, Folder, Presence};
+use super::eviction::volatile_allowance;
+use super::format::{Key, Scope, Vault};
 use super::locks::Signal;
-use super::policy::eviction::volatile_allowance;
-use super::state::{Life, PinnedState};
+use super::state::{Life, PinnedState, Text};
 use crate::config::StoreConfig;
-use crate::domain::{Piece, Result, State, StateId, Usage};
+use crate::domain::{Holding, OwnerKind, Piece, Result, StateId, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WritePolicy {
@@ -76,15 +76,12 @@ impl Cache {
     }
 
     /// Takes a state in. Its pieces that are not in `fresh` belong to a state that the caller pins.
-    pub fn put(&self, scope: Scope, state: State, fresh: Vec<Piece>, life: Life) -> PinnedState {
-        let in_use = self.disk.in_use();
-        let pinned = match life {
-            // A cell of its own, since an equal state may live on elsewhere.
-            Life::Deleted => {
-                PinnedState::new(scope, state.into(), Arc::new(life.into()), Some(in_use.files()))
-            }
-            _ => in_use.pin(scope, state.into()),
-        };
+    pub fn put(&self, pinned: PinnedState, fresh: Vec<Piece>, life: Life) -> PinnedState {
+        let scope = pinned.scope();
+        self.disk.in_use().note_made(&pinned);
+        if life == Life::Deleted {
+            pinned.set_life(life);
+        }
         let mut fresh: HashMap<_, _> =
             fresh.into_iter().map(|it| (scope.piece(it.reference().id), it)).collect();
         let dirty = pinned.piece_keys().iter().filter_map(|&key| match fresh.remove(&key) {
@@ -128,11 +125,11 @@ impl Cache {
         // In this order: a delete or an eviction that the second look at the index misses
         // finds the state's life and its pins in place.
         let life = disk.in_use().life(key);
-        if disk.index().state(key)?.is_none_or(|row| row.life == Life::Absent) {
+        if disk.index().state(key)?.is_none_or(|row| row.presence == Presence::Absent) {
             return Ok(None);
         }
-        let from_disk = || Manifest::read(key, &|key| disk.read_text(key)).map(|it| it.0.into());
-        let text = disk.in_use().text(key).map_or_else(from_disk, Ok);
+        let from_disk = || Text::read(key, &|key| disk.read_text(key));
+        let text = disk.in_use().text(key).map_or_else(from_disk, |made| Ok(Text::made(made)));
         let read =
             text.map(|text| PinnedState::new(*scope, text, life, Some(disk.in_use().files())));
         let Some(row) = disk.index().state(key)? else { return Ok(None) };
@@ -172,6 +169,19 @@ impl Cache {
         let whole = || (self.ram.bytes(), self.pending_bytes());
         let (ram_bytes, pending_bytes) = tenant.map_or_else(whole, |it| self.ram.share_of(it));
         Usage { ram_bytes, pending_bytes, ram_budget: self.ram.budget(), ..self.disk.usage(tenant) }
+    }
+
+    /// A tenant's states, by the kind of their owner.
+    pub fn holdings(&self, tenant: Key) -> Result<HashMap<OwnerKind, Holding>> {
+        let mut holdings = self.disk.index().holdings(tenant)?;
+        for (state, _) in self.queue.all() {
+            if state.scope().tenant == tenant && self.disk.index().state(state.key())?.is_none() {
+                let holding = holdings.entry(state.owner.kind()).or_default();
+                holding.states += 1;
+                holding.size_bytes += state.size_bytes();
+            }
+        }
+        Ok(holdings)
     }
 
     /// What these states take, with all that they share.

@@ -16,8 +16,8 @@ pub struct WriteQueue(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    /// For `Probe`, `Queued`, `Stranded` and `Volatile`, their states in order of arrival.
-    queues: [LinkedHashMap<Key, Entry>; 4],
+    /// The states of each life, in order of arrival.
+    queues: HashMap<Life, LinkedHashMap<Key, Entry>>,
     prefixes: HashMap<Key, Vec<StateId>>,
     probe_bytes: u64,
     text_bytes: u64,
@@ -35,12 +35,16 @@ fn prefixes(state: &PinnedState) -> impl Iterator<Item = Key> {
 }
 
 impl Table {
+    fn queue(&mut self, life: Life) -> &mut LinkedHashMap<Key, Entry> {
+        self.queues.entry(life).or_default()
+    }
+
     fn get(&self, key: Key) -> Option<&PinnedState> {
-        self.queues.iter().find_map(|queue| Some(&queue.get(&key)?.state))
+        self.queues.values().find_map(|queue| Some(&queue.get(&key)?.state))
     }
 
     fn remove(&mut self, key: Key) -> Option<PinnedState> {
-        let entry = self.queues.iter_mut().find_map(|queue| queue.remove(&key))?;
+        let entry = self.queues.values_mut().find_map(|queue| queue.remove(&key))?;
         self.probe_bytes -= entry.probe_bytes;
         self.text_bytes -= entry.text_bytes;
         for prefix in prefixes(&entry.state) {
@@ -54,7 +58,8 @@ impl Table {
     }
 
     fn insert(&mut self, state: PinnedState, life: Life) {
-        if !state.set_life(life) {
+        let life = state.set_life(life);
+        if life == Life::Deleted {
             return;
         }
         let dirty = state.dirty().values().map(|piece| piece.bytes.len() as u64).sum();
@@ -64,18 +69,16 @@ impl Table {
         self.text_bytes += text_bytes;
         prefixes(&state).for_each(|prefix| self.prefixes.entry(prefix).or_default().push(state.id));
         let entry = Entry { state, since: Instant::now(), probe_bytes, text_bytes };
-        self.queues[life as usize].insert(entry.state.key(), entry);
+        self.queue(life).insert(entry.state.key(), entry);
     }
 }
 
 impl WriteQueue {
-    /// A state that was to be written stays so, even if it comes again as a probe.
     pub fn add(&self, state: &PinnedState, life: Life) {
         let mut table = self.0.lock();
         if !state.is_deleted() {
-            let old = table.remove(state.key()).map(|old| old.life());
-            let is_due = matches!(old, Some(Life::Queued | Life::Stranded));
-            table.insert(state.clone(), if is_due { Life::Queued } else { life });
+            table.remove(state.key());
+            table.insert(state.clone(), life);
         }
     }
 
@@ -109,7 +112,7 @@ impl WriteQueue {
 
     pub fn drop_oldest(&self, life: Life) -> bool {
         let mut table = self.0.lock();
-        let oldest = table.queues[life as usize].keys().next().copied();
+        let oldest = table.queue(life).keys().next().copied();
         oldest.and_then(|key| table.remove(key)).is_some()
     }
 
@@ -117,7 +120,7 @@ impl WriteQueue {
     /// side requests make way for each other.
     pub fn drop_volatile(&self) -> bool {
         let mut table = self.0.lock();
-        let queue = &table.queues[Life::Volatile as usize];
+        let queue = &*table.queue(Life::Volatile);
         let mut by_length: Vec<_> = queue.values().map(|it| &it.state).collect();
         by_length.sort_by_key(|it| it.transcript.tokens.len());
         let longest: HashMap<_, _> = by_length.iter().map(|it| (&it.owner, it.id)).collect();
@@ -127,8 +130,10 @@ impl WriteQueue {
 
     /// What the volatile states take. Others may use the same pieces.
     pub fn volatile_bytes(&self) -> u64 {
-        let (table, mut seen, mut bytes) = (self.0.lock(), HashSet::new(), 0);
-        for entry in table.queues[Life::Volatile as usize].values() {
+        let mut table = self.0.lock();
+        let mut seen = HashSet::new();
+        let mut bytes = 0;
+        for entry in table.queue(Life::Volatile).values() {
             let dirty = entry.state.dirty();
             let own = dirty.iter().filter(|(key, _)| seen.insert(**key));
             bytes += entry.text_bytes + own.map(|(_, piece)| piece.bytes.len() as u64).sum::<u64>();
@@ -139,7 +144,7 @@ impl WriteQueue {
     /// Drops the volatile states that were computed from a stored one, and so pin its files.
     pub fn drop_volatile_on_disk(&self) {
         let mut table = self.0.lock();
-        let entries = table.queues[Life::Volatile as usize].iter();
+        let entries = table.queue(Life::Volatile).iter();
         let pinning =
             entries.filter(|(_, it)| it.state.dirty().len() < it.state.piece_keys().len());
         Vec::from_iter(pinning.map(|(key, _)| *key))
@@ -149,16 +154,16 @@ impl WriteQueue {
 
     pub fn all(&self) -> Vec<(PinnedState, Duration)> {
         let table = self.0.lock();
-        let entries = table.queues.iter().flat_map(|queue| queue.values());
+        let entries = table.queues.values().flat_map(|queue| queue.values());
         entries.map(|it| (it.state.clone(), it.since.elapsed())).collect()
     }
 
     pub fn count(&self, life: Life) -> usize {
-        self.0.lock().queues[life as usize].len()
+        self.0.lock().queue(life).len()
     }
 
     pub fn keys(&self, life: Life) -> Vec<Key> {
-        self.0.lock().queues[life as usize].keys().copied().collect()
+        self.0.lock().queue(life).keys().copied().collect()
     }
 
     pub fn probe_bytes(&self) -> u64 {
@@ -172,8 +177,8 @@ impl WriteQueue {
 
     /// The next state to write, if it has waited for `age`.
     pub fn next(&self, age: Duration) -> Option<Key> {
-        let table = self.0.lock();
-        let (key, entry) = table.queues[Life::Queued as usize].front()?;
+        let mut table = self.0.lock();
+        let (key, entry) = table.queue(Life::Queued).front()?;
         (entry.since.elapsed() >= age).then_some(*key)
     }
 

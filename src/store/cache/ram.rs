@@ -11,6 +11,7 @@ use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 use weak_table::WeakValueHashMap;
 
+use crate::domain::OwnerKind;
 use crate::store::format::Key;
 use crate::store::state::{Bytes, DirtyPiece, PinnedState};
 
@@ -22,8 +23,13 @@ pub struct User {
 }
 
 impl User {
+    pub fn new(tenant: Key, owner: Option<(Key, OwnerKind)>) -> Self {
+        let counted = owner.filter(|(_, kind)| *kind != OwnerKind::Request);
+        Self { tenant, conversation: counted.map(|(key, _)| key) }
+    }
+
     pub fn of(state: &PinnedState) -> Self {
-        Self { tenant: state.scope().tenant, conversation: state.owner_key() }
+        Self::new(state.scope().tenant, Some((state.owner_key(), state.owner.kind())))
     }
 }
 

@@ -82,7 +82,7 @@ impl Cache {
             if bytes > self.ram.budget() {
                 break;
             }
-            self.promote(pieces, User { tenant: head.tenant, conversation: head.owner });
+            self.promote(pieces, User::new(head.tenant, head.owner));
         }
         Ok(())
     }

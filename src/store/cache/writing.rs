@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use super::Cache;
 use super::ram::User;
-use crate::domain::{ErrorKind, Result};
-use crate::store::disk::{Commit, Committed, Purpose};
+use crate::domain::{ErrorKind, Owner, Result};
+use crate::store::disk::{Commit, Committed, Failure, Purpose};
+use crate::store::eviction::{probe_allowance, volatile_allowance};
 use crate::store::format::Key;
-use crate::store::policy::eviction::{probe_allowance, volatile_allowance};
 use crate::store::state::{Life, PinnedState};
 
 /// How many states each queue may hold.
@@ -15,7 +15,7 @@ const MAX_WAITING: usize = 256;
 
 impl Cache {
     /// Commits states with the pieces that are in RAM, which are only copies from then on.
-    pub fn commit(&self, commit: &mut Commit) -> Result<Committed> {
+    pub fn commit(&self, mut commit: Commit) -> Result<Committed, Failure> {
         for state in &commit.states {
             let in_ram = |&key: &Key| Some((key, self.in_ram(state, key)?));
             let keys = match commit.purpose {
@@ -24,8 +24,8 @@ impl Cache {
             };
             commit.pieces.extend(keys.iter().filter_map(in_ram));
         }
-        let committed = self.disk.commit(commit)?;
-        for state in commit.states.iter().filter(|it| committed.indexed && !it.is_text_only()) {
+        let committed = self.disk.commit(&commit)?;
+        for state in commit.states.iter().filter(|it| committed.is_indexed && !it.is_text_only()) {
             // Pieces that were fetched meanwhile stay dirty.
             let written: Vec<_> =
                 state.dirty().extract_if(|key, _| commit.pieces.contains_key(key)).collect();
@@ -69,8 +69,8 @@ impl Cache {
 
     fn write(&self, key: Key, purpose: Purpose) -> Result<()> {
         let Some(state) = self.queue.get(key) else { return Ok(()) };
-        match self.commit(&mut Commit::new(state.scope(), purpose, vec![state])) {
-            Err(error) if error.kind != ErrorKind::NotFound => {
+        match self.commit(Commit::new(state.scope(), purpose, vec![state])) {
+            Err(Failure { error, .. }) if error.kind != ErrorKind::NotFound => {
                 self.queue.requeue(key, Life::Stranded);
                 Err(error)
             }
@@ -93,10 +93,9 @@ impl Cache {
     pub fn flush(&self) -> Result<()> {
         let mut outcome = Ok(());
         for key in [Life::Stranded, Life::Queued].map(|life| self.queue.keys(life)).concat() {
-            let is_owned = self
-                .queue
-                .get(key)
-                .is_some_and(|state| state.owner.as_ref().is_some_and(|it| it.session().is_none()));
+            let is_owned = self.queue.get(key).is_some_and(|state| {
+                matches!(state.owner, Owner::Conversation(_) | Owner::Response(_))
+            });
             let written = self.write(key, Purpose::Foreground);
             outcome = if is_owned { outcome.and(written) } else { outcome };
         }

@@ -1,20 +1,21 @@
-//! One conversation in use: its lock, its ledger, and its epoch.
+//! One owner in use: its lock, its ledger if it has one, and the deletes that it has seen.
 
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::domain::{ConversationId, ErrorKind, Result};
-use crate::store::format::{Key, Ledger, Scope};
+use crate::domain::{Owner, Result, Timestamp};
+use crate::store::format::{Key, Scope};
+use crate::store::ledger::Ledger;
 use crate::store::locks::lock;
 
 pub struct Conversation {
-    pub id: ConversationId,
+    pub owner: Owner,
     pub scope: Scope,
     pub key: Key,
     /// Locked for the whole of a write.
     current: Mutex<Current>,
-    epoch: Mutex<Epoch>,
+    deletes: Mutex<Deletes>,
 }
 
 #[derive(Default)]
@@ -25,55 +26,71 @@ pub struct Current {
     pub(super) is_unwritten: bool,
 }
 
-/// Counts a conversation's deletes, so that a turn can tell whether there was one under it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Epoch {
-    /// Those that took the head. They end the turn that runs, which may be built on it.
-    heads: u64,
-    /// Those of the whole conversation, through this replica. They end the turns that wait too.
-    wholes: u64,
+/// Counts, so that a request can tell whether there was a delete under it.
+#[derive(Clone, Copy, Default)]
+struct Deletes {
+    /// Of the whole owner, through this replica.
+    here: u64,
+    /// Of the whole owner, through another. The news may be older than a request that waits.
+    elsewhere: u64,
+    /// Of some of its turns.
+    partial: u64,
+    /// When another replica last deleted an owner that has no ledger to tell of it.
+    announced: Option<Timestamp>,
 }
 
-/// A turn that has arrived, and may have to wait for others of its conversation.
+pub enum Delete {
+    Here,
+    Elsewhere,
+    Partial,
+    Announced(Timestamp),
+}
+
+/// A request's tie to its owner, from some moment on.
+#[derive(Clone)]
 pub struct Arrival {
-    conversation: Arc<Conversation>,
-    epoch: Epoch,
+    pub(in crate::store) conversation: Arc<Conversation>,
+    pub at: Timestamp,
+    seen: Deletes,
 }
 
 impl Arrival {
-    pub(in crate::store) fn new(conversation: Arc<Conversation>) -> Self {
-        Self { epoch: conversation.epoch(), conversation }
+    pub(in crate::store) fn new(conversation: Arc<Conversation>, at: Timestamp) -> Self {
+        let seen = *conversation.deletes.lock();
+        Self { conversation, at, seen }
     }
 
-    /// A turn that was sent before a delete may repeat all that was deleted, so it is refused.
-    pub(in crate::store) fn redeem(&self) -> Result<&Arc<Conversation>> {
-        if self.conversation.epoch().wholes == self.epoch.wholes {
-            return Ok(&self.conversation);
-        }
-        Err(ErrorKind::NotFound.because(format!(
-            "conversation {:?} was deleted while this request waited for its turn; \
-             send the whole history to start it anew",
-            self.conversation.id.as_str()
-        )))
+    pub(in crate::store) fn was_deleted_here(&self) -> bool {
+        self.conversation.deletes.lock().here != self.seen.here
+    }
+
+    /// Whether its owner has been deleted since.
+    pub(in crate::store) fn is_void(&self) -> bool {
+        let now = *self.conversation.deletes.lock();
+        (now.here, now.elsewhere) != (self.seen.here, self.seen.elsewhere)
+            || now.announced >= Some(self.at)
+    }
+
+    /// Whether anything of its owner's has been deleted since, which its states may repeat.
+    pub fn has_met_a_delete(&self) -> bool {
+        self.is_void() || self.conversation.deletes.lock().partial != self.seen.partial
     }
 }
 
 impl Conversation {
-    pub(super) fn new(scope: Scope, id: ConversationId) -> Self {
-        let (current, epoch) = Default::default();
-        Self { key: scope.conversation(&id), id, scope, current, epoch }
+    pub(super) fn new(scope: Scope, owner: Owner) -> Self {
+        let (current, deletes) = Default::default();
+        Self { key: scope.owner(&owner), owner, scope, current, deletes }
     }
 
-    pub fn epoch(&self) -> Epoch {
-        *self.epoch.lock()
-    }
-
-    pub fn note_head_deleted(&self) {
-        self.epoch.lock().heads += 1;
-    }
-
-    pub(super) fn note_erased(&self) {
-        self.epoch.lock().wholes += 1;
+    pub fn note(&self, delete: Delete) {
+        let mut deletes = self.deletes.lock();
+        match delete {
+            Delete::Here => deletes.here += 1,
+            Delete::Elsewhere => deletes.elsewhere += 1,
+            Delete::Partial => deletes.partial += 1,
+            Delete::Announced(at) => deletes.announced = deletes.announced.max(Some(at)),
+        }
     }
 
     pub fn lock(&self) -> Result<MutexGuard<'_, Current>> {

@@ -1,8 +1,6 @@
 //! Eviction and deletion change only the index; the collector then removes the files that nothing
 //! refers to and nobody pins, and only once the index has durably forgotten them.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::Area;
 use super::Disk;
 use crate::domain::Result;
@@ -29,7 +27,7 @@ impl Disk {
             let Some(last) = garbage.last() else { break };
             after = last.0.to_vec();
             let claim = self.in_use.files().claim_idle(garbage);
-            if claim.keys.is_empty() || self.marks.index_is_behind() {
+            if claim.keys.is_empty() || self.index_is_behind() {
                 continue;
             }
             // The bytes stay counted until the files are gone.
@@ -46,7 +44,7 @@ impl Disk {
             removed |= !forgotten.is_empty();
             let remove = |key: &Key| self.folder.remove(&self.folder.path(Area::Objects, *key));
             let outcome = self.index.sync().and_then(|()| forgotten.iter().try_for_each(remove));
-            outcome.inspect_err(|_| self.needs_sweep.store(true, Relaxed))?;
+            outcome.inspect_err(|_| self.strays.note())?;
         }
         if removed {
             self.folder.sync(&[self.folder.area(Area::Objects)])?;

@@ -5,9 +5,9 @@ use parking_lot::MutexGuard;
 use super::Disk;
 use super::budgets::Shortage;
 use crate::domain::{ErrorKind, Result, Timestamp};
+use crate::store::eviction::{Rank, slack};
 use crate::store::format::Key;
 use crate::store::locks::lock;
-use crate::store::policy::eviction::{Rank, slack};
 
 /// The right to evict. Two at once would each find the other's victims taken, and give up.
 pub struct Evictor<'a> {
@@ -56,7 +56,7 @@ impl Evictor<'_> {
         Ok(self.disk.collect_garbage()? || tally.evicted > 0)
     }
 
-    /// Evicts states in order until `goal` bytes are garbage. Without one, they are cold.
+    /// Evicts states in order until `goal` bytes are garbage. Without one, all go.
     fn evict(
         &self,
         victims: Vec<Key>,
@@ -67,7 +67,7 @@ impl Evictor<'_> {
         let (disk, in_use) = (self.disk, &self.disk.in_use);
         let claim = in_use.files().claim_idle(victims.clone());
         // The index may lack a save's name, and no file would be removed anyway.
-        if disk.marks.index_is_behind() {
+        if disk.index_is_behind() {
             return Err(ErrorKind::Unavailable.because("the index is behind the disk; try again"));
         }
         // Pins are checked first, since an import declares its intent before it drops its pin.
@@ -80,8 +80,12 @@ impl Evictor<'_> {
                     break;
                 }
                 match change.state(key)? {
-                    Some(row) if row.is_evictable() && row.rank() <= highest && may_go(key) => {
-                        tally.garbage += change.evict(&row, disk.guarantee, goal.is_none())?;
+                    Some(row)
+                        if row.is_evictable(disk.guarantee)
+                            && row.rank() <= highest
+                            && may_go(key) =>
+                    {
+                        tally.garbage += change.evict(&row)?;
                         tally.evicted += 1;
                     }
                     _ => tally.spared += 1,

@@ -23,9 +23,9 @@ pub const MAX_BALLAST_BYTES: u64 = 1 << 20;
 pub enum Area {
     /// Immutable files: pieces, chunks, states' manifests and pages.
     Objects,
-    /// One ledger for each conversation.
+    /// One for each conversation, stored response and receipt.
     Ledgers,
-    /// Ledgers being written, and a mark for each whose change the index could still forget.
+    /// Files being written, before they are renamed into place.
     Pending,
 }
 

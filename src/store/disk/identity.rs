@@ -3,7 +3,7 @@
 
 use super::folder::{Area, Folder};
 use crate::domain::{ErrorKind, Result};
-use crate::store::format::{Flaw, Header, Identity};
+use crate::store::format::{Flaw, Header, Identity, preamble};
 
 /// Two copies, because the secret of an encrypted store is nowhere else.
 const NAMES: [&str; 2] = ["format", "format.copy"];
@@ -26,9 +26,12 @@ impl Folder {
         })
     }
 
+    /// It is written in this build's version before anything else is, so older builds refuse the folder.
     pub fn set_identity(&self, identity: &Identity) -> Result<()> {
         for name in NAMES {
-            if self.read_identity(name)?.is_none_or(|copy| !copy.is_like(identity)) {
+            let file = self.read_to_vec(&self.root().join(name))?.unwrap_or_default();
+            let is_like = Identity::from_bytes(&file).is_ok_and(|copy| copy.is_like(identity));
+            if !is_like || !file.starts_with(&preamble()) {
                 self.replace(name, &[&identity.to_bytes()])?;
             }
         }

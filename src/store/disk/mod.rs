@@ -12,32 +12,35 @@ mod filter;
 mod folder;
 mod identity;
 mod index;
-mod marks;
 mod read;
 mod recover;
 mod room;
 mod search;
+mod strays;
+mod sweep;
+mod write;
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-pub use commit::{Commit, Committed, Purpose};
+pub use commit::{Commit, Committed, Failure, LedgerChange};
 pub use files::{Files, RealFiles};
 pub use folder::{Area, Folder, failed};
-
-pub use read::StoredLedger;
+pub use index::Presence;
+pub use read::FoundLedger;
+pub use write::Purpose;
 
 use self::ballast::Ballast;
 use self::budgets::Budgets;
 use self::buffers::Buffers;
 use self::filter::Filter;
 use self::index::Index;
-use self::marks::Marks;
+use self::strays::Strays;
+use super::eviction::{Guarantee, headroom};
 use super::format::{Key, Vault};
 use super::locks::{PATIENCE, closed, stalled};
-use super::policy::eviction::{Guarantee, headroom};
 use super::state::InUse;
 use crate::domain::{Clock, Result, Tenant, Timestamp, Usage};
 
@@ -45,7 +48,8 @@ pub struct Disk {
     folder: Folder,
     vault: Vault,
     index: Index,
-    marks: Marks,
+    /// Ledgers that may differ from the index. While there is one, no object is written or removed.
+    suspects: Mutex<HashSet<Key>>,
     filter: Filter,
     buffers: Buffers,
     budgets: Budgets,
@@ -61,8 +65,7 @@ pub struct Disk {
     evicting: Mutex<()>,
     collecting: Mutex<()>,
     damage_found: AtomicU64,
-    /// Files that the index does not know may be about, as after a crash.
-    needs_sweep: AtomicBool,
+    strays: Strays,
     /// Whether the store is open. Calls share it; a rebuild and the close take it alone.
     gate: RwLock<bool>,
 }
@@ -87,10 +90,10 @@ impl Disk {
         let disk = Self {
             budgets: Budgets::new(budget, quotas.collect()),
             ballast: Ballast::new(headroom(budget) / 4),
-            index: Index::open(folder.root(), headroom(budget) / 4),
+            index: Index::open(folder.root(), headroom(budget) / 4, guarantee),
             folder,
             vault,
-            marks: Marks::default(),
+            suspects: Mutex::default(),
             filter: Filter::default(),
             buffers: Buffers::default(),
             guarantee,
@@ -102,7 +105,7 @@ impl Disk {
             evicting: Mutex::default(),
             collecting: Mutex::default(),
             damage_found: AtomicU64::new(0),
-            needs_sweep: AtomicBool::new(true),
+            strays: Strays::possible(),
             gate: RwLock::new(true),
         };
         disk.recover().map(|()| disk)

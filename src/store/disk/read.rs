@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Area;
 use super::Disk;
 use crate::domain::{ErrorKind, Result, Timestamp};
-use crate::store::format::{Flaw, Key, Ledger, decode};
+use crate::store::format::{Flaw, Key, ReadText, StoredLedger, check_preamble};
+use crate::store::ledger;
 
-pub struct StoredLedger {
+pub struct FoundLedger {
     pub tenant: Key,
-    pub ledger: Ledger,
+    pub ledger: StoredLedger,
     /// Its file is damaged or missing, and this is the index's copy.
     pub is_copy: bool,
 }
@@ -76,9 +77,26 @@ impl Disk {
         self.read(key, "a file of the snapshot", <[u8]>::to_vec)
     }
 
-    pub fn open_ledger(&self, key: Key, mut file: Vec<u8>) -> Result<StoredLedger, Flaw> {
-        let (header, payload) = self.vault.open(key, &mut file)?;
-        Ok(StoredLedger { tenant: header.tenant, ledger: decode(payload)?, is_copy: false })
+    /// The ledger in a file, or what is wrong with that file.
+    pub fn open_ledger(&self, key: Key, mut file: Vec<u8>) -> Result<Result<FoundLedger, Flaw>> {
+        self.open_ledger_with(key, &mut file, &|key| self.read_text(key))
+    }
+
+    /// One of an older version needs its pages, which `read` gives.
+    pub fn open_ledger_with(
+        &self,
+        key: Key,
+        file: &mut [u8],
+        read: ReadText,
+    ) -> Result<Result<FoundLedger, Flaw>> {
+        let version = check_preamble(file);
+        let (version, (header, payload)) =
+            match version.and_then(|it| Ok((it, self.vault.open(key, file)?))) {
+                Ok(opened) => opened,
+                Err(flaw) => return Ok(Err(flaw)),
+            };
+        let ledger = ledger::open(version, payload, &self.vault.scope_of(header.tenant), read)?;
+        Ok(Ok(FoundLedger { tenant: header.tenant, ledger, is_copy: false }))
     }
 
     pub(super) fn ledger_file(&self, key: Key) -> Result<Option<Vec<u8>>> {
@@ -90,12 +108,9 @@ impl Disk {
     }
 
     /// The index's copy stands in for a file that is damaged or missing.
-    pub fn read_ledger(&self, key: Key) -> Result<Option<StoredLedger>> {
-        let flaw = match self
-            .ledger_file(key)?
-            .ok_or(Flaw::Missing)
-            .and_then(|file| self.open_ledger(key, file))
-        {
+    pub fn read_ledger(&self, key: Key) -> Result<Option<FoundLedger>> {
+        let opened = self.ledger_file(key)?.map(|file| self.open_ledger(key, file)).transpose()?;
+        let flaw = match opened.unwrap_or(Err(Flaw::Missing)) {
             Ok(found) => return Ok(Some(found)),
             Err(flaw @ Flaw::Version(_)) => {
                 self.note_flaw(key, flaw);
@@ -103,11 +118,12 @@ impl Disk {
             }
             Err(flaw) => flaw,
         };
-        let copy = self.index.ledger(key)?.and_then(|(_, copy)| self.open_ledger(key, copy).ok());
+        let copy =
+            self.index.ledger(key)?.and_then(|(_, copy)| self.open_ledger(key, copy).ok()?.ok());
         if flaw == Flaw::Missing {
             // Without its head's text it was deleted, and the index is from before that.
-            let head = |it: &StoredLedger| {
-                Some(self.vault.scope_of(it.tenant).state(it.ledger.head.as_ref()?.state))
+            let head = |it: &FoundLedger| {
+                Some(self.vault.scope_of(it.tenant).state(it.ledger.summary.head.as_ref()?.state))
             };
             let text =
                 copy.as_ref().and_then(head).map(|key| self.folder.length(Area::Objects, key));
@@ -118,7 +134,7 @@ impl Disk {
         self.count_damage(key, flaw);
         let lost = "the conversation's ledger is damaged; restore it from a backup, or delete the conversation";
         let copy = copy.ok_or_else(|| ErrorKind::Corrupt.because(lost))?;
-        Ok(Some(StoredLedger { is_copy: true, ..copy }))
+        Ok(Some(FoundLedger { is_copy: true, ..copy }))
     }
 
     /// Sets the time at which something in a ledger next expires.

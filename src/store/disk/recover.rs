@@ -4,18 +4,17 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::UNIX_EPOCH;
 
 use super::Disk;
-use super::StoredLedger;
-use super::index::StateRow;
+use super::FoundLedger;
+use super::index::{LedgerRow, StateRow};
 use super::{Area, failed};
-use crate::domain::{ErrorKind, Result, StateId, Timestamp};
+use crate::domain::{ErrorKind, Owner, Result, Timestamp};
+use crate::store::eviction::KEY_LIFE;
 use crate::store::format::{
-    Flaw, HEADER_BYTES, Header, Key, Kind, Link, Manifest, Scope, decode_page,
+    Flaw, HEADER_BYTES, Header, Key, Kind, Link, Manifest, Scope, StoredLedger, decode_page,
 };
-use crate::store::locks::Signal;
 use crate::sys::in_parallel;
 
 /// Present only while no server runs and no stray file is about.
@@ -26,8 +25,9 @@ const READERS: usize = 4;
 /// Files and states that the index is about to learn.
 #[derive(Default)]
 struct Found {
-    files: Vec<(Key, Key, u64)>,
-    states: Vec<StateRow>,
+    /// Each with its tenant and size.
+    files: HashMap<Key, (Key, u64)>,
+    states: HashMap<Key, StateRow>,
 }
 
 impl Disk {
@@ -36,18 +36,13 @@ impl Disk {
         if root.join(TIDY).exists() {
             self.folder.remove(&root.join(TIDY))?;
             self.folder.sync(&[root.to_owned()])?;
-            self.needs_sweep.store(false, Relaxed);
+            self.strays.cleared(1);
         }
         for entry in std::fs::read_dir(self.folder.area(Area::Pending)).map_err(failed)? {
             let path = entry.map_err(failed)?.path();
-            match path.file_name().and_then(|name| Key::parse(name.to_str()?)) {
-                _ if path.is_dir() => {}
-                Some(ledger) => self.suspect(ledger),
-                None => self.folder.remove(&path)?,
+            if !path.is_dir() {
+                self.folder.remove(&path)?;
             }
-        }
-        if self.marks.index_is_behind() {
-            self.folder.sync(&[self.folder.area(Area::Pending)])?;
         }
         if !self.index.is_broken() {
             match self.compare_ledgers().and_then(|()| self.with_ballast(|| self.reconcile_index()))
@@ -64,7 +59,7 @@ impl Disk {
         Ok(())
     }
 
-    /// Finds the ledgers that differ from the index without a mark, as when either was put back
+    /// Finds the ledgers that differ from the index, as after a crash or when either was put back
     /// from a backup. Trusting the index about them could remove files that they use.
     fn compare_ledgers(&self) -> Result<()> {
         let mut keys = self.index.ledger_keys()?;
@@ -82,120 +77,134 @@ impl Disk {
 
     /// Notes that the index may not know a ledger as it is on disk.
     pub fn suspect(&self, ledger: Key) {
-        self.marks.needs_reconcile().insert(ledger);
+        self.suspects.lock().insert(ledger);
+    }
+
+    pub(super) fn index_is_behind(&self) -> bool {
+        !self.suspects.lock().is_empty()
     }
 
     /// Brings the index up to date with each ledger that a crash or a failed write left ahead of it.
     pub fn reconcile_index(&self) -> Result<()> {
-        let next = || self.marks.needs_reconcile().iter().next().copied();
+        let next = || self.suspects.lock().iter().next().copied();
         while let Some(ledger) = next() {
             let _claim = self.in_use.files().claim(vec![ledger])?;
-            if self.marks.needs_reconcile().contains(&ledger) {
+            if self.suspects.lock().contains(&ledger) {
                 self.folder.sync(&[self.folder.area(Area::Ledgers)])?;
                 self.reconcile(ledger)?;
-                self.marks.place(ledger);
-                self.marks.needs_reconcile().remove(&ledger);
+                self.suspects.lock().remove(&ledger);
             }
         }
         Ok(())
     }
 
-    /// Makes the index durable, and removes the marks that this makes needless.
+    /// Makes the index durable, and scrubs deleted rows from its log.
     pub fn sync_index(&self) -> Result<()> {
-        let covered = self.marks.placed().clone();
-        self.index.sync()?;
-        for (ledger, changes) in covered {
-            let claim = self.in_use.files().claim_idle(vec![ledger]);
-            let unchanged = self.marks.placed().get(&ledger) == Some(&changes);
-            if !claim.keys.is_empty() && unchanged && !self.marks.index_is_behind() {
-                self.marks.placed().remove(&ledger);
-                self.folder.remove(&self.folder.path(Area::Pending, ledger))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// The frequent upkeep: collects garbage, and shortens the next recovery.
-    pub fn tidy(&self) -> Result<()> {
-        self.with_ballast(|| self.collect())?;
-        let has_marks = !self.marks.placed().is_empty();
-        if has_marks { self.sync_index() } else { Ok(()) }
+        self.index.sync()
     }
 
     pub(super) fn leave_tidy(&self) -> Result<()> {
         self.sync_index()?;
-        if self.needs_sweep.load(Relaxed) {
+        if self.strays.pending().is_some() {
             return Ok(());
         }
         self.folder.write(&self.folder.root().join(TIDY), &[])
+    }
+
+    pub(super) fn ledger_row(&self, scope: &Scope, ledger: &StoredLedger) -> LedgerRow {
+        let owner = &ledger.owner.0;
+        let key = scope.owner(owner);
+        let copy = self.vault.seal_ledger(scope, ledger);
+        let position = owner.conversation().map(|name| match self.vault.encrypts() {
+            true => key.0.to_vec(),
+            false => name.as_str().into(),
+        });
+        let head = ledger.summary.head.as_ref().map(|head| scope.state(head.state));
+        let lapses = matches!(owner, Owner::Receipt(_)).then(|| ledger.updated.after(KEY_LIFE));
+        let at_once = (!ledger.leftovers.is_empty()).then_some(Timestamp(0));
+        LedgerRow {
+            position,
+            origin: ledger.origin,
+            response: head.filter(|_| matches!(owner, Owner::Response(_))),
+            has_names: ledger.summary.has_names,
+            is_ahead: ledger.sharing.is_ahead,
+            updated: ledger.updated,
+            due: [ledger.summary.next_expiry, lapses, at_once].into_iter().flatten().min(),
+            bytes: self.folder.cost(copy.len() - HEADER_BYTES),
+            snapshots: ledger.summary.snapshots,
+            copy,
+            links: ledger.links(scope),
+        }
     }
 
     /// Makes the index agree with one ledger's file. Files that the index did not know are checked
     /// and synced first, since a crash may have cut them short.
     fn reconcile(&self, key: Key) -> Result<()> {
         let (tenant, ledger) = match (self.read_ledger(key), self.index.ledger(key)?) {
-            (Ok(Some(StoredLedger { tenant, ledger, .. })), _) => (tenant, Some(ledger)),
+            (Ok(Some(FoundLedger { tenant, ledger, .. })), _) => (tenant, Some(ledger)),
             (Ok(None), Some((tenant, _))) => (tenant, None),
             (Err(error), _) if error.kind == ErrorKind::Unavailable => return Err(error),
             (Ok(None) | Err(_), _) => return Ok(()),
         };
         let scope = self.vault.scope_of(tenant);
         let mut row = ledger.as_ref().map(|ledger| self.ledger_row(&scope, ledger));
-        let is_saved = |id| {
-            let records = ledger
-                .as_ref()
-                .map(|it| it.naming(&[id], &|key| decode_page(&self.read_text(key)?)));
-            records.is_some_and(|records| records.map_or(true, |all| all.iter().any(|it| it.saved)))
-        };
         let response = row.as_ref().and_then(|row| row.response);
         let file = self.ledger_file(key)?.unwrap_or_default();
         // The file's own bytes, since sealing it again takes another nonce.
-        if let Some(row) = row.as_mut().filter(|_| self.open_ledger(key, file.clone()).is_ok()) {
+        if let Some(row) = row.as_mut().filter(|_| self.vault.open(key, &mut file.clone()).is_ok())
+        {
             row.copy = file;
         }
         let (mut found, mut pages) = (Found::default(), HashMap::new());
         let mut links = row.as_ref().map(|row| row.links.clone()).unwrap_or_default();
+        let former_pages =
+            ledger.iter().flat_map(|ledger| &ledger.former_pages).collect::<Vec<_>>();
+        let mut states: HashMap<Key, bool> = HashMap::new();
         while let Some((key, link)) = links.pop() {
             if link != Link::Page {
-                let known = self.index.state(key)?.is_some_and(|row| row.is_whole());
-                if !known && found.states.iter().all(|row| row.key != key) {
-                    self.adopt_state(&scope, key, is_saved, &mut found)?;
-                }
-            } else if !self.index.has_page(key)? && self.adopt_file(tenant, key, &mut found)? {
+                *states.entry(key).or_default() |= link == Link::Saved;
+            } else if !self.index.unknown_pages([key])?.is_empty()
+                && self.adopt_file(tenant, key, &mut found)?
+                && !former_pages.contains(&&key)
+            {
                 let page = self.read_text(key).and_then(|bytes| decode_page(&bytes));
-                let Some(records) = unless_flawed(page)? else { continue };
-                let inside: Vec<_> = records.iter().map(|record| record.link(&scope)).collect();
+                let Some(turns) = unless_flawed(page)? else { continue };
+                let inside: Vec<_> = turns.iter().map(|turn| turn.link(&scope)).collect();
                 links.extend(&inside);
                 pages.insert(key, inside);
             }
         }
-        let files = found.files.iter().map(|(_, key, _)| self.folder.path(Area::Objects, *key));
+        for (key, is_saved) in states {
+            if !self.index.state(key)?.is_some_and(|row| row.is_whole()) {
+                self.adopt_state(&scope, key, is_saved, &mut found)?;
+            }
+        }
+        let files = found.files.keys().map(|key| self.folder.path(Area::Objects, *key));
         let mut unsynced: Vec<_> = files.collect();
         if !unsynced.is_empty() {
             unsynced.push(self.folder.area(Area::Objects));
             self.folder.sync(&unsynced)?;
         }
         self.index.write(|change| {
-            found
-                .files
-                .iter()
-                .for_each(|&(tenant, key, bytes)| change.set_bytes(tenant, key, bytes));
-            found.states.iter().try_for_each(|row| change.add_state(row.clone()))?;
+            for (&key, &(tenant, bytes)) in &found.files {
+                change.set_bytes(tenant, key, bytes);
+            }
+            found.states.values().try_for_each(|row| change.add_state(row.clone()))?;
             // Only the index knew when a response was last used, and a guess must not end it early.
             response.into_iter().try_for_each(|head| change.touch(head, self.now()))?;
             change.set_ledger((tenant, key), row.as_ref(), &pages).map(drop)
         })?;
-        found.states.iter().for_each(|row| self.filter.add(&row.prefixes));
+        found.states.values().for_each(|row| self.filter.add(&row.prefixes));
         Ok(())
     }
 
     /// Says whether the file is there.
     fn adopt_file(&self, tenant: Key, key: Key, found: &mut Found) -> Result<bool> {
-        if self.index.bytes(key)?.is_some() || found.files.iter().any(|file| file.1 == key) {
+        if self.index.bytes(key)?.is_some() || found.files.contains_key(&key) {
             return Ok(true);
         }
         let bytes = self.try_read(key, |payload| self.folder.cost(payload.len()))?;
-        found.files.extend(bytes.ok().map(|bytes| (tenant, key, bytes)));
+        found.files.extend(bytes.ok().map(|bytes| (key, (tenant, bytes))));
         Ok(bytes.is_ok())
     }
 
@@ -203,22 +212,23 @@ impl Disk {
         &self,
         scope: &Scope,
         key: Key,
-        is_saved: impl Fn(StateId) -> bool,
+        is_saved: bool,
         found: &mut Found,
     ) -> Result<()> {
-        let Some((state, chunks)) = unless_flawed(Manifest::read(key, &|key| self.read_text(key)))?
+        let Some((state, text)) = unless_flawed(Manifest::read(key, &|key| self.read_text(key)))?
         else {
             return Ok(());
         };
         let pieces: Vec<_> = state.pieces().map(|piece| scope.piece(piece.id)).collect();
-        let mut complete = !state.lacks_pieces();
+        let chunks = text.chunk_keys();
+        let mut complete = true;
         for &key in chunks.iter().chain([&key]).chain(&pieces) {
             complete &= self.adopt_file(scope.tenant, key, found)?;
         }
         // A caller's save keeps its other pieces, in case the lost one heals.
-        let pieces = (complete || is_saved(state.id)).then_some(pieces);
+        let pieces = ((complete || is_saved) && !state.lacks_pieces()).then_some(pieces);
         let row = StateRow::of(scope, &state, chunks, pieces, self.now());
-        found.states.push(row);
+        found.states.insert(key, row);
         Ok(())
     }
 
@@ -236,23 +246,23 @@ impl Disk {
         let (mut found, mut newer) = (Found::default(), Vec::new());
         let learn = |found: &mut Found| {
             let Found { files, states } = std::mem::take(found);
-            states.iter().for_each(|row| self.filter.add(&row.prefixes));
+            states.values().for_each(|row| self.filter.add(&row.prefixes));
             self.index.write(|change| {
-                files
-                    .into_iter()
-                    .for_each(|(tenant, key, bytes)| change.set_bytes(tenant, key, bytes));
-                states.into_iter().try_for_each(|row| change.add_state(row))
+                for (key, (tenant, bytes)) in files {
+                    change.set_bytes(tenant, key, bytes);
+                }
+                states.into_values().try_for_each(|row| change.add_state(row))
             })
         };
         for key in self.folder.keys(Area::Objects)? {
             let key = key?;
             match self.peek(key)? {
                 Ok((header, bytes, _)) if header.kind != Kind::State => {
-                    found.files.push((header.tenant, key, bytes));
+                    found.files.insert(key, (header.tenant, bytes));
                 }
                 Ok((header, bytes, written)) => {
-                    found.files.push((header.tenant, key, bytes));
-                    let Some((state, chunks)) =
+                    found.files.insert(key, (header.tenant, bytes));
+                    let Some((state, text)) =
                         unless_flawed(Manifest::read(key, &|key| self.read_text(key)))?
                     else {
                         continue;
@@ -265,13 +275,14 @@ impl Disk {
                         let length = self.folder.length(Area::Objects, key)?;
                         complete &= length == Some(HEADER_BYTES as u64 + piece.bytes);
                     }
-                    found.states.extend(
-                        complete
-                            .then(|| StateRow::of(&scope, &state, chunks, Some(pieces), written)),
-                    );
+                    if complete {
+                        let row =
+                            StateRow::of(&scope, &state, text.chunk_keys(), Some(pieces), written);
+                        found.states.insert(key, row);
+                    }
                 }
                 Err(Flaw::Version(_)) => newer.push(key),
-                Err(_) => self.needs_sweep.store(true, Relaxed),
+                Err(_) => self.strays.note(),
             }
             if found.files.len() >= BATCH {
                 learn(&mut found)?;
@@ -284,7 +295,7 @@ impl Disk {
     }
 
     /// An object's header, size on disk and age, without its body.
-    fn peek(&self, key: Key) -> Result<Result<(Header, u64, Timestamp), Flaw>> {
+    pub(super) fn peek(&self, key: Key) -> Result<Result<(Header, u64, Timestamp), Flaw>> {
         let read = || -> std::io::Result<_> {
             let file = File::open(self.folder.path(Area::Objects, key))?;
             let mut start = Vec::with_capacity(HEADER_BYTES);
@@ -308,42 +319,6 @@ impl Disk {
             }
             Ok((header, self.folder.cost(length as usize - HEADER_BYTES), Timestamp(0).after(age)))
         }))
-    }
-
-    /// Removes the files that a crash or a failed removal left about, unless it is told to `stop`.
-    pub fn sweep(&self, stop: &Signal) -> Result<()> {
-        if !self.needs_sweep.swap(false, Relaxed) {
-            return Ok(());
-        }
-        let swept = self.folder.keys(Area::Objects).and_then(|keys| {
-            let mut keys = keys.take_while(|_| !stop.is_raised());
-            keys.try_for_each(|key| self.enter().and_then(|_open| self.sweep_file(key?)))
-        });
-        self.needs_sweep.fetch_or(swept.is_err() || stop.is_raised(), Relaxed);
-        swept
-    }
-
-    fn sweep_file(&self, key: Key) -> Result<()> {
-        if self.index.bytes(key)?.is_some() {
-            return Ok(());
-        }
-        self.reconcile_index()?;
-        if let Some(tenant) = self.index.user_of(key)? {
-            self.note_sound(tenant, key)?;
-        }
-        let _claim = self.in_use.files().claim(vec![key])?;
-        if self.marks.index_is_behind() {
-            self.needs_sweep.store(true, Relaxed);
-        } else if self.index.bytes(key)?.is_none() && !self.index.has_newer_files()? {
-            match self.peek(key)? {
-                Err(flaw @ Flaw::Version(_)) => self.note_flaw(key, flaw),
-                _ => {
-                    self.index.sync()?;
-                    self.folder.remove(&self.folder.path(Area::Objects, key))?;
-                }
-            }
-        }
-        Ok(())
     }
 }
 

@@ -4,13 +4,13 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::budgets::{Load, Reservation, Shortage};
-use super::commit::Purpose;
 use super::folder::Space;
+use super::write::Purpose;
 use super::{Disk, failed};
 use crate::domain::Result;
+use crate::store::eviction::{headroom, text_margin};
 use crate::store::format::Key;
 use crate::store::locks::{PATIENCE, stalled};
-use crate::store::policy::eviction::{headroom, text_margin};
 
 /// What a write leaves free on the file system, for the index to record it.
 const INDEX_MARGIN: u64 = 256 << 10;

@@ -1,12 +1,13 @@
-//! The exported file: a preamble and a run of checked frames. Each state comes once, followed by
-//! those of its pieces that have not come before; then come the names.
+//! The exported file: a preamble and a run of checked frames. Each turn comes after its state, and
+//! a state after its new chunks and before its new pieces.
 
 use std::io::{self, Read, Write};
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
-use super::{Manifest, StoredSelector, decode_foreign, encode};
-use crate::domain::{ConversationId, Error, ErrorKind, Result, StateId, Timestamp};
+use super::{Manifest, Scope, StoredTurn, Vault, decode_foreign, encode, former};
+use crate::domain::{ConversationId, Error, ErrorKind, Result, StateId, Tenant};
 
 const MAX_FRAME_BYTES: u32 = 64 << 20;
 /// How much is allocated on the file's word alone.
@@ -16,35 +17,33 @@ const TRUSTED_BYTES: u64 = 8 << 20;
 pub enum Frame {
     #[serde(rename = "begin")]
     Begin(ConversationId),
-    /// With whether its pieces follow: a head may have only its text.
+    /// What makes it one of OpenAI's conversations.
+    #[serde(rename = "document")]
+    Document(ByteBuf),
+    #[serde(rename = "chunk")]
+    Chunk(ByteBuf),
+    /// With whether its pieces follow.
     #[serde(rename = "state")]
     State(Box<Manifest>, bool),
-    #[serde(rename = "name")]
-    Name(Name),
+    #[serde(rename = "turn")]
+    Turn(Box<StoredTurn>),
+    /// Versions 1 and 2 have these in place of turns, after all the states.
+    #[serde(rename = "name", skip_serializing)]
+    Name(former::Name),
+    /// With how many turns, or names, there were.
     #[serde(rename = "end")]
-    End { head: Option<StateId>, names: u64 },
+    End { head: Option<StateId>, count: u64 },
 }
 
-/// The part of a record that its state does not imply.
-#[derive(Serialize, Deserialize)]
-pub struct Name {
-    pub selector: StoredSelector,
-    pub state: StateId,
-    pub label: Option<String>,
-    pub parent: Option<String>,
-    pub created: Timestamp,
-    pub expires: Option<Timestamp>,
-    /// From version 2.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub metadata: Option<String>,
+/// Gives the keys of an export's chunks, which are the same from any store.
+pub fn scope() -> Scope {
+    Vault::new(None).scope(&Tenant::default())
 }
 
 pub fn write_frame(to: &mut dyn Write, frame: &Frame) -> Result<()> {
     let bytes = encode(frame);
     let length = u32::try_from(bytes.len()).ok().filter(|&length| length <= MAX_FRAME_BYTES);
-    let length = length.ok_or_else(|| {
-        ErrorKind::TooLarge.because("a state's text is over 64 MiB, which an export cannot carry")
-    })?;
+    let length = length.ok_or_else(Error::internal)?;
     let parts: [&[u8]; 3] =
         [&length.to_le_bytes(), &bytes, &<[u8; 32]>::from(blake3::hash(&bytes))];
     parts.into_iter().try_for_each(|part| to.write_all(part)).map_err(unwritable)

@@ -7,8 +7,8 @@ use std::ops::Range;
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use twox_hash::{XxHash3_64, XxHash3_128};
 
-use super::preamble::{Flaw, check_preamble, preamble_of};
-use super::{Key, Ledger, Scope, encode};
+use super::preamble::{Flaw, check_preamble, preamble};
+use super::{Key, Scope, StoredLedger, encode};
 use crate::domain::Tenant;
 use crate::sys::random_bytes;
 
@@ -116,20 +116,15 @@ impl Vault {
         Scope { tenant, secret: self.naming }
     }
 
-    pub fn seal<'a>(&self, about: Header, payload: &'a [u8]) -> Sealed<'a> {
-        self.seal_as(1, about, payload)
-    }
-
-    pub fn seal_ledger(&self, scope: &Scope, ledger: &Ledger) -> Vec<u8> {
-        let key = scope.conversation(&ledger.conversation);
+    pub fn seal_ledger(&self, scope: &Scope, ledger: &StoredLedger) -> Vec<u8> {
+        let key = scope.owner(&ledger.owner.0);
         let header = Header { kind: Kind::Ledger, tenant: scope.tenant, key };
-        let version = if ledger.extra.is_empty() { 1 } else { 2 };
-        self.seal_as(version, header, &encode(ledger)).parts().concat()
+        self.seal(header, &encode(ledger)).parts().concat()
     }
 
-    fn seal_as<'a>(&self, version: u16, about: Header, payload: &'a [u8]) -> Sealed<'a> {
+    pub fn seal<'a>(&self, about: Header, payload: &'a [u8]) -> Sealed<'a> {
         let mut header = [0; HEADER_BYTES];
-        header[..KIND].copy_from_slice(&preamble_of(version));
+        header[..KIND].copy_from_slice(&preamble());
         header[KIND] = about.kind as u8;
         header[TENANT].copy_from_slice(&about.tenant.0);
         header[KEY].copy_from_slice(&about.key.0);

@@ -5,7 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::domain::{ConversationId, PieceId, PrefixKey, StateId};
+use super::owner::spell;
+use crate::domain::{Owner, PieceId, PrefixKey, StateId};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -67,11 +68,11 @@ impl Scope {
         self.key(b'k', &prefix.0)
     }
 
-    pub fn conversation(&self, id: &ConversationId) -> Key {
-        self.key(b'c', id.as_str().as_bytes())
+    pub fn owner(&self, owner: &Owner) -> Key {
+        self.key(b'c', spell(owner).as_bytes())
     }
 
-    /// A page belongs to one conversation, even if another has the same records.
+    /// A page belongs to one conversation, even if another has the same turns.
     pub fn page(&self, conversation: Key, bytes: &[u8]) -> Key {
         Key::derive(&self.secret, &[b"g", &conversation.0, bytes])
     }

@@ -1,22 +1,20 @@
-//! A state's manifest. Whatever grows with a conversation is a stream that only gains a tail from
-//! turn to turn, cut into chunks that later turns share. So a turn writes a bounded amount of old
-//! text, and no manifest depends on another.
-//!
-//! A state that was read must encode to the chunks that it came from, in any build: naming it
-//! again takes their keys from the encoding, and leaves its manifest as it is.
+//! A state's manifest. Whatever grows with a conversation is a stream, whose chunks other states
+//! share. So a turn writes a bounded amount of old text, and no manifest depends on another.
+
+use std::cell::RefCell;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
 
 use super::codec::{UNPARSED, check_foreign};
-use super::{Flaw, Key, Scope, decode, encode};
+use super::stream::Stream;
+use super::{Flaw, Key, ReadText, Scope, StoredOwner, decode, encode};
 use crate::domain::{
-    Chat, Checkpoint, ConversationId, Digest, Error, Fingerprint, Message, PieceId, PieceRef,
-    PrefixKey, Result, Role, Sampling, Span, State, StateBody, StateId, ToolCall, Transcript,
+    Chat, Checkpoint, Digest, Error, Fingerprint, Message, Owner, PieceId, PieceRef, PrefixKey,
+    RequestId, Result, Role, Sampling, Span, State, StateBody, StateId, Timestamp, ToolCall,
+    Transcript,
 };
 
-/// With its header, a chunk fills one disk block.
-const CHUNK_BYTES: usize = 4000;
 const PLACED_PIECE_BYTES: usize = 44;
 const ROLES: [Role; 4] = [Role::System, Role::User, Role::Assistant, Role::Tool];
 
@@ -32,7 +30,8 @@ pub struct Manifest {
     evaluated: u32,
     /// Temperature, top-p, top-k, min-p, and the frequency, presence and repetition penalties.
     sampling: (f32, f32, u32, f32, f32, f32, f32),
-    owner: Option<ConversationId>,
+    /// Before version 3 an anonymous request had none.
+    owner: Option<StoredOwner>,
     salt: Option<Digest>,
     confined: bool,
     tokens: Stream,
@@ -43,56 +42,48 @@ pub struct Manifest {
     /// The messages, then the tools and template arguments. Those are not JSON text, because how a
     /// number is spelt there is up to the library.
     chat: Option<(Stream, Stream)>,
+    #[serde(default)]
+    created: Option<Timestamp>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Stream {
-    chunks: Vec<Key>,
-    tail: ByteBuf,
+/// A role's place in `ROLES`, content, name, reasoning, tool calls and the id of the call that it
+/// answers. A call is its id, name and arguments.
+type StoredMessage<Text> = (u8, Text, Option<Text>, Option<Text>, Vec<[Text; 3]>, Option<Text>);
+
+/// A state's text, as files. Those that were read are copied as they are, never encoded again.
+pub struct TextFiles {
+    pub manifest: Arc<Vec<u8>>,
+    pub chunks: Vec<(Key, Arc<Vec<u8>>)>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct StoredMessage {
-    role: u8,
-    content: String,
-    name: Option<String>,
-    reasoning: Option<String>,
-    /// Id, name and arguments.
-    tool_calls: Vec<(String, String, String)>,
-    tool_call_id: Option<String>,
-}
+impl TextFiles {
+    pub fn of(state: &State, scope: &Scope) -> Self {
+        let (manifest, chunks) = Manifest::of(state, scope);
+        let chunks = chunks.into_iter().map(|(key, bytes)| (key, Arc::new(bytes))).collect();
+        Self { manifest: Arc::new(encode(&manifest)), chunks }
+    }
 
-/// A state's text, as files.
-pub struct Encoded {
-    pub manifest: Vec<u8>,
-    pub chunks: Vec<(Key, Vec<u8>)>,
+    pub fn chunk_keys(&self) -> Vec<Key> {
+        self.chunks.iter().map(|(key, _)| *key).collect()
+    }
 }
-
-/// Gives a manifest, a chunk or a page by its key.
-pub type ReadText<'a> = &'a dyn Fn(Key) -> Result<Vec<u8>>;
 
 impl Manifest {
-    /// A stored state, and the keys of its chunks.
-    pub fn read(key: Key, text: ReadText) -> Result<(State, Vec<Key>)> {
-        let manifest: Self = decode(&text(key)?).map_err(|it| it.about("a state's manifest"))?;
-        let chunks = manifest.chunks();
-        Ok((manifest.into_state(text)?, chunks))
+    pub fn read(key: Key, text: ReadText) -> Result<(State, TextFiles)> {
+        let file = text(key)?;
+        let manifest: Self = decode(&file).map_err(|it| it.about("a state's manifest"))?;
+        let chunks = RefCell::new(Vec::new());
+        let state = manifest.into_state(&|key| {
+            text(key).inspect(|bytes| chunks.borrow_mut().push((key, Arc::new(bytes.clone()))))
+        })?;
+        Ok((state, TextFiles { manifest: Arc::new(file), chunks: chunks.into_inner() }))
     }
 
-    pub fn chunked(state: &State, scope: &Scope) -> Encoded {
+    /// With its chunks.
+    pub fn of(state: &State, scope: &Scope) -> (Self, Vec<(Key, Vec<u8>)>) {
         let mut chunks = Vec::new();
-        let manifest = Self::build(state, |bytes| {
-            let (whole, tail) = bytes.as_chunks::<CHUNK_BYTES>();
-            let keys: Vec<Key> = whole.iter().map(|chunk| scope.chunk(chunk)).collect();
-            chunks.extend(keys.iter().zip(whole).map(|(&key, chunk)| (key, chunk.to_vec())));
-            Stream { chunks: keys, tail: ByteBuf::from(tail) }
-        });
-        Encoded { manifest: encode(&manifest), chunks }
-    }
-
-    /// With nothing in chunks, as an export carries it.
-    pub fn whole(state: &State) -> Self {
-        Self::build(state, |bytes| Stream { chunks: Vec::new(), tail: ByteBuf::from(bytes) })
+        let manifest = Self::build(state, |bytes| Stream::cut(bytes, scope, &mut chunks));
+        (manifest, chunks)
     }
 
     fn build(state: &State, mut stream: impl FnMut(Vec<u8>) -> Stream) -> Self {
@@ -119,7 +110,8 @@ impl Manifest {
                 sampling.presence_penalty,
                 sampling.repetition_penalty,
             ),
-            owner: state.owner.clone(),
+            owner: Some(StoredOwner(state.owner.clone())),
+            created: Some(state.created),
             salt: state.salt,
             confined: state.confined,
             tokens: stream(words(tokens)),
@@ -141,23 +133,28 @@ impl Manifest {
         }
     }
 
-    pub fn chunks(&self) -> Vec<Key> {
+    /// The keys of its chunks, and its pieces. None of the text is read.
+    pub fn into_files(self, read: ReadText) -> Result<(Vec<Key>, Vec<PieceRef>)> {
         let chat = self.chat.iter().flat_map(|(messages, settings)| [messages, settings]);
         let streams = [&self.tokens, &self.replies, &self.spans, &self.checkpoints, &self.keys];
-        streams.into_iter().chain(chat).flat_map(|stream| stream.chunks.iter().copied()).collect()
+        let chunks: Result<Vec<_>> =
+            streams.into_iter().chain(chat).map(|it| it.keys(read)).collect();
+        let placed = [self.spans.join(read)?, self.checkpoints.join(read)?].concat();
+        Ok((chunks?.concat(), items(&placed, unpack)?))
     }
 
-    /// Reads none of the text.
-    pub fn into_pieces(self, chunk: ReadText) -> Result<Vec<PieceRef>> {
-        items(&[self.spans.join(chunk)?, self.checkpoints.join(chunk)?].concat(), unpack)
-    }
-
-    /// The state of a whole manifest that a caller sent.
-    pub fn into_foreign_state(self) -> Result<State, Flaw> {
-        if let Some((messages, settings)) = &self.chat {
-            check_foreign(&[&messages.tail, &settings.tail])?;
+    /// The state of a manifest that a caller sent.
+    pub fn into_foreign_state(mut self, chunk: ReadText) -> Result<State, Flaw> {
+        let join = |stream: Stream| stream.join(chunk).map_err(|_| UNPARSED);
+        let mut chat = None;
+        if let Some((messages, settings)) = self.chat.take() {
+            let runs = [join(messages)?, join(settings)?];
+            check_foreign(&[&runs[0], &runs[1]])?;
+            chat = Some(load_chat(&runs[0], &runs[1]).map_err(|_| UNPARSED)?);
         }
-        self.into_state(&|_| Err(malformed())).map_err(|_| UNPARSED)
+        let mut state = self.into_state(chunk).map_err(|_| UNPARSED)?;
+        state.body.transcript.chat = chat;
+        Ok(state)
     }
 
     pub fn into_state(self, chunk: ReadText) -> Result<State> {
@@ -166,6 +163,7 @@ impl Manifest {
             Some((messages, settings)) => Some(load_chat(&join(messages)?, &join(settings)?)?),
             None => None,
         };
+        let unknown_request = || Owner::Request(RequestId::from_random("", self.id.0));
         let transcript = Transcript {
             tokens: items(&join(self.tokens)?, |&bytes| u32::from_le_bytes(bytes))?,
             replies: items(&join(self.replies)?, |pair: &[u8; 8]| word(pair)..word(&pair[4..]))?,
@@ -196,23 +194,13 @@ impl Manifest {
                 at: word(item),
                 piece: unpack(item),
             })?,
-            owner: self.owner,
+            owner: self.owner.map_or_else(unknown_request, |owner| owner.0),
+            created: self.created.unwrap_or(Timestamp(0)),
             salt: self.salt,
             confined: self.confined,
             keys: items(&join(self.keys)?, |&bytes| PrefixKey(bytes))?,
         };
         Ok(State { id: self.id, parent: self.parent, body })
-    }
-}
-
-impl Stream {
-    fn join(self, chunk: ReadText) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        for key in self.chunks {
-            bytes.extend(chunk(key)?);
-        }
-        bytes.extend_from_slice(&self.tail);
-        Ok(bytes)
     }
 }
 
@@ -248,36 +236,30 @@ fn unpack(item: &[u8; PLACED_PIECE_BYTES]) -> PieceRef {
     }
 }
 
-fn store(message: &Message) -> StoredMessage {
-    let call = |call: &ToolCall| (call.id.clone(), call.name.clone(), call.arguments.clone());
-    StoredMessage {
-        role: match message.role {
-            Role::System => 0,
-            Role::User => 1,
-            Role::Assistant => 2,
-            Role::Tool => 3,
-        },
-        content: message.content.clone(),
-        name: message.name.clone(),
-        reasoning: message.reasoning.clone(),
-        tool_calls: message.tool_calls.iter().map(call).collect(),
-        tool_call_id: message.tool_call_id.clone(),
-    }
+fn store(message: &Message) -> StoredMessage<&str> {
+    let role = ROLES.iter().position(|&role| role == message.role).expect("every role is listed");
+    let calls = message.tool_calls.iter().map(|call| [&*call.id, &call.name, &call.arguments]);
+    let Message { content, name, reasoning, tool_call_id, .. } = message;
+    (
+        role as u8,
+        content,
+        name.as_deref(),
+        reasoning.as_deref(),
+        calls.collect(),
+        tool_call_id.as_deref(),
+    )
 }
 
 fn load_chat(mut stream: &[u8], settings: &[u8]) -> Result<Chat> {
     let mut messages = Vec::new();
     while !stream.is_empty() {
-        let stored: StoredMessage = rmp_serde::from_read(&mut stream).map_err(|_| malformed())?;
-        let call = |(id, name, arguments)| ToolCall { id, name, arguments };
-        messages.push(Message {
-            role: *ROLES.get(usize::from(stored.role)).ok_or_else(malformed)?,
-            content: stored.content,
-            name: stored.name,
-            reasoning: stored.reasoning,
-            tool_calls: stored.tool_calls.into_iter().map(call).collect(),
-            tool_call_id: stored.tool_call_id,
-        });
+        let stored: StoredMessage<String> =
+            rmp_serde::from_read(&mut stream).map_err(|_| malformed())?;
+        let (role, content, name, reasoning, calls, tool_call_id) = stored;
+        let role = *ROLES.get(usize::from(role)).ok_or_else(malformed)?;
+        let call = |[id, name, arguments]: [String; 3]| ToolCall { id, name, arguments };
+        let tool_calls = calls.into_iter().map(call).collect();
+        messages.push(Message { role, content, name, reasoning, tool_calls, tool_call_id });
     }
     let (tools, template_arguments) = decode(settings).map_err(|_| malformed())?;
     Ok(Chat { messages, tools, template_arguments })

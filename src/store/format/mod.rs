@@ -8,12 +8,15 @@ pub mod archive;
 mod codec;
 mod collection;
 mod envelope;
+pub mod former;
 mod identity;
 mod key;
 mod ledger;
 mod manifest;
+mod owner;
 mod preamble;
 mod receipt;
+mod stream;
 #[cfg(test)]
 mod tests;
 
@@ -23,8 +26,11 @@ pub use envelope::{HEADER_BYTES, Header, Kind, Secret, Vault};
 pub use identity::{Identity, read_keys};
 pub use key::{Key, Scope};
 pub use ledger::{
-    Head, Ledger, Link, Pages, Record, StoredSelector, decode_page, hash_tokens, remember,
+    Head, Link, StoredLedger, StoredName, StoredSharing, StoredTurn, StoredUnsent, Summary,
+    decode_page,
 };
-pub use manifest::Manifest;
-pub use preamble::{Flaw, check_preamble, preamble, preamble_of};
+pub use manifest::{Manifest, TextFiles};
+pub use owner::{StoredOwner, StoredSelector};
+pub use preamble::{Flaw, VERSION, check_preamble, preamble};
 pub use receipt::{Marker, Receipt};
+pub use stream::ReadText;

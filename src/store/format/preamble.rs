@@ -3,8 +3,8 @@
 use crate::domain::{Error, ErrorKind};
 
 const MAGIC: &[u8; 8] = b"SNAPSERV";
-/// The newest that this build reads. A file has the oldest version that can hold its contents.
-const VERSION: u16 = 2;
+/// The only one that this build writes. It reads the earlier ones too.
+pub const VERSION: u16 = 3;
 
 /// Why stored bytes cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,24 +32,21 @@ impl Flaw {
 
 /// The version is repeated, inverted, to tell damage from a newer format.
 pub fn preamble() -> [u8; 12] {
-    preamble_of(1)
-}
-
-pub fn preamble_of(version: u16) -> [u8; 12] {
     let mut bytes = [0; 12];
     bytes[..8].copy_from_slice(MAGIC);
-    bytes[8..10].copy_from_slice(&version.to_le_bytes());
-    bytes[10..].copy_from_slice(&(!version).to_le_bytes());
+    bytes[8..10].copy_from_slice(&VERSION.to_le_bytes());
+    bytes[10..].copy_from_slice(&(!VERSION).to_le_bytes());
     bytes
 }
 
-pub fn check_preamble(file: &[u8]) -> Result<(), Flaw> {
+/// Gives the version.
+pub fn check_preamble(file: &[u8]) -> Result<u16, Flaw> {
     let Some(&[a, b, c, d]) = file.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk()) else {
         return Err(Flaw::Damaged("it does not start with snapserve's magic number"));
     };
     match u16::from_le_bytes([a, b]) {
         version if version != !u16::from_le_bytes([c, d]) => Err(Flaw::Damaged("bad version")),
-        1..=VERSION => Ok(()),
+        version @ 1..=VERSION => Ok(version),
         version => Err(Flaw::Version(version)),
     }
 }

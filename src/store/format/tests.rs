@@ -6,8 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 use serde_json::json;
 
-use super::archive::{Frame, Name};
-use super::ledger::{Extra, Sharing};
+use super::archive::{self, Frame};
 use super::*;
 use crate::domain::{self, *};
 
@@ -26,88 +25,115 @@ fn variant<T>(name: &str, value: T) -> std::collections::BTreeMap<&str, T> {
     [(name, value)].into()
 }
 
-fn record(selector: StoredSelector) -> Record {
-    Record {
-        selector,
-        state: StateId([1; 16]),
-        label: Some("label".into()),
-        parent: Some("parent".into()),
-        saved: true,
-        created: Timestamp(2),
-        expires: Some(Timestamp(3)),
-        token_count: 4,
-        tokens_hash: 5,
-        size_bytes: 6,
-        model_name: "model".into(),
-        layout: "layout".into(),
-        metadata: None,
-    }
+fn id(byte: u8) -> StateId {
+    StateId([byte; 16])
+}
+
+/// An array that is longer than a tuple can be.
+fn joined(count: u8, first: impl Serialize, rest: impl Serialize) -> Vec<u8> {
+    [&[0xdc, 0, count], &encode(&first)[1..], &encode(&rest)[1..]].concat()
 }
 
 #[test]
-fn a_ledger_and_its_pages() {
-    let pages: Pages = &|_| unreachable!();
-    let mut ledger = Ledger::new("c".parse().unwrap());
-    ledger.head =
-        Some(Head { state: StateId([7; 16]), token_count: 8, tokens_hash: 9, text_only: true });
-    ledger.turns = 10;
-    ledger.unlisted = vec![(StateId([11; 16]), 12)];
-    ledger.last_listed = Some(Timestamp(13));
-    ledger.updated = Timestamp(14);
-    ledger.origin = Some(Key([15; 16]));
-    ledger.sharing = Sharing {
-        birth: Some(16),
-        stamps: vec![17],
-        ahead: true,
-        deletions: 18,
-        deleted: vec![StateId([19; 16])],
+fn a_turn() {
+    let save = Some((Some("label".into()), Some("{}".into()), Some(Timestamp(6))));
+    let name = StoredName { selector: StoredSelector::Turn(4), created: Timestamp(5), save };
+    let turn = StoredTurn {
+        id: id(1),
+        parent: Some(id(2)),
+        number: 3,
+        created: Timestamp(7),
+        is_rewritten: true,
+        is_picked: false,
+        names: vec![name],
+        source: Some("source".into()),
+        request: Some(StoredOwner(Owner::Response("r".parse().unwrap()))),
+        state: id(8),
+        is_whole_in_bucket: true,
+        messages: Some((9, 10)),
+        tokens: (11, 12),
+        token_count: 13,
+        size_bytes: 14,
+        model_name: "model".into(),
+        layout: "layout".into(),
+        excerpt: Some("excerpt".into()),
     };
-    ledger.insert(record(StoredSelector::Turn(20)), pages).unwrap();
-    let spelt = (20, bytes(1, 16), "label", "parent", true, 2, 3, 4, 5, 6, "model", "layout");
-    let (head, unlisted) = ((bytes(7, 16), 8, 9, true), vec![(bytes(11, 16), 12)]);
-    let sharing = (16, vec![17], true, 18, vec![bytes(19, 16)]);
-    let page = (20, 1, 0, 3, variant("i", vec![spelt]));
-    assert_stored_as(&ledger, ("c", head, 10, unlisted, 13, 14, bytes(15, 16), sharing, [page]));
+    let names = [(4, 5, ("label", "{}", 6))];
+    let place = (bytes(1, 16), bytes(2, 16), 3, 7, true, false, names, "source", "\u{1}r");
+    let content = (bytes(8, 16), true, (9, 10), (11, 12), 13, 14, "model", "layout", "excerpt");
+    assert_eq!(hex::encode(encode(&turn)), hex::encode(joined(18, place, content)));
+}
 
-    for name in ["a", "b", "c", "d"] {
-        ledger.insert(record(StoredSelector::Branch(name.parse().unwrap())), pages).unwrap();
-    }
-    let vault = Vault::new(None);
-    let scope = vault.scope(&Tenant::default());
-    let (key, _) = ledger.page_out(&scope).remove(1);
-    assert!(encode(&ledger).ends_with(&encode(&("c", 2, 0, 3, variant("k", key)))));
-    assert_eq!(vault.seal_ledger(&scope, &ledger)[8], 1);
-
-    let id = |byte| StateId([byte; 16]);
-    ledger.extra = Extra {
-        unrecorded: Some(id(21)),
-        text_only: vec![id(22)],
-        unsent: vec![id(23)],
-        unsent_after: Some(id(24)),
-        replaced: vec![(id(25), id(26))],
-        has_metadata: true,
-        markers: vec![Marker {
-            key: KeyId([27; 16]),
-            attempt: 28,
-            at: Timestamp(29),
-            state: Some(id(30)),
-            outcome: bytes(31, 1),
-        }],
-        document: Some(bytes(32, 1)),
+#[test]
+fn a_ledger() {
+    let owner = |owner| StoredOwner(owner);
+    let head = Head { turn: id(3), state: id(4), token_count: 5, excerpt: Some("excerpt".into()) };
+    let branch = Some("b".parse().unwrap());
+    let marker = Marker {
+        key: KeyId([13; 16]),
+        attempt: 14,
+        at: Timestamp(15),
+        turn: Some(id(16)),
+        outcome: bytes(17, 1),
     };
-    let extra = (
-        bytes(21, 16),
-        [bytes(22, 16)],
-        [bytes(23, 16)],
-        bytes(24, 16),
-        [(bytes(25, 16), bytes(26, 16))],
-        true,
-        [(bytes(27, 16), 28, 29, bytes(30, 16), bytes(31, 1))],
-        bytes(32, 1),
+    let ledger = StoredLedger {
+        owner: owner(Owner::Conversation("c".parse().unwrap())),
+        updated: Timestamp(1),
+        origin: Some((Key([2; 16]), OwnerKind::Session as u8)),
+        summary: Summary {
+            head: Some(head),
+            snapshots: 6,
+            has_names: true,
+            next_expiry: Some(Timestamp(7)),
+        },
+        pages: vec![Key([8; 16])],
+        latest: Vec::new(),
+        automatic: vec![id(9)],
+        last_picked: Some(Timestamp(10)),
+        last_number: 11,
+        is_restored: false,
+        unrecorded: Some(id(12)),
+        document: Some(bytes(18, 1)),
+        markers: vec![marker],
+        leftovers: vec![
+            owner(Owner::Session("s".parse().unwrap())),
+            owner(Owner::Request("r".parse().unwrap())),
+        ],
+        sharing: StoredSharing {
+            birth: Some(19),
+            stamps: vec![20],
+            is_ahead: true,
+            deletions: 21,
+            erased: vec![(id(22), Timestamp(23))],
+            unsent: vec![StoredUnsent { turn: id(24), state: id(25), branch, from: Some(id(26)) }],
+        },
+        former_pages: Vec::new(),
+    };
+    let summary = ((bytes(3, 16), bytes(4, 16), 5, "excerpt"), 6, true, 7);
+    let markers = [(bytes(13, 16), 14, 15, bytes(16, 16), bytes(17, 1))];
+    let unsent = [(bytes(24, 16), bytes(25, 16), "b", bytes(26, 16))];
+    let sharing = (19, [20], true, 21, [(bytes(22, 16), 23)], unsent);
+    let leftovers = ["\u{1}\u{2}s", "\u{1}\u{3}r"];
+    assert_stored_as(
+        &ledger,
+        (
+            "c",
+            1,
+            (bytes(2, 16), 1),
+            summary,
+            [bytes(8, 16)],
+            [0; 0],
+            [bytes(9, 16)],
+            10,
+            11,
+            false,
+            bytes(12, 16),
+            bytes(18, 1),
+            markers,
+            leftovers,
+            sharing,
+        ),
     );
-    assert!(encode(&ledger).ends_with(&encode(&extra)));
-    assert_eq!(decode(&encode(&ledger)), Ok(ledger.clone()));
-    assert_eq!(vault.seal_ledger(&scope, &ledger)[8], 2);
 }
 
 fn state() -> State {
@@ -151,7 +177,8 @@ fn state() -> State {
         },
         spans: vec![Span { end: 14, piece: piece(15) }],
         checkpoints: vec![Checkpoint { at: 17, piece: piece(18) }],
-        owner: Some("owner".parse().unwrap()),
+        owner: Owner::Conversation("owner".parse().unwrap()),
+        created: Timestamp(21),
         salt: Some(Digest([6; 32])),
         confined: true,
         keys: vec![PrefixKey([20; 16])],
@@ -161,13 +188,13 @@ fn state() -> State {
 
 #[test]
 fn a_manifest() {
-    let tail = |bytes: Vec<u8>| (Vec::<Key>::new(), ByteBuf::from(bytes));
+    let tail = |bytes: Vec<u8>| (Vec::<Key>::new(), ByteBuf::from(bytes), [0; 0]);
     let placed = |at, byte| [&[at, 0, 0, 0][..], &[byte; 32], &[byte + 1], &[0; 7]].concat();
     let plain = |role| encode(&(role, "", (), (), Vec::<()>::new(), ()));
     let full = encode(&(2, "content", "name", "reasoning", [("id", "tool", "{}")], "answers"));
     let settings =
         b"\x92\x91\x82\xa1z\xcb\x44\x4b\x1a\xe4\xd6\xe2\xef\x50\xa1a\x92\xff\xc0\x81\xa5think\xc3";
-    let scalars = encode(&(
+    let scalars = (
         bytes(1, 16),
         bytes(2, 16),
         bytes(3, 32),
@@ -180,19 +207,26 @@ fn a_manifest() {
         "owner",
         bytes(6, 32),
         true,
-    ));
-    let streams = encode(&(
+    );
+    let streams = (
         tail(vec![7, 0, 0, 0, 8, 9, 0, 0]),
         tail(vec![10, 0, 0, 0, 11, 0, 0, 0, 12, 0, 0, 0, 13, 0, 0, 0]),
         tail(placed(14, 15)),
         tail(placed(17, 18)),
         tail(vec![20; 16]),
         (tail([full, plain(0), plain(1), plain(3)].concat()), tail(settings.into())),
-    ));
-    // One array of eighteen, which is more than a tuple can be.
-    let spelt = [&[0xdc, 0, 18], &scalars[1..], &streams[1..]].concat();
-    assert_eq!(hex::encode(encode(&Manifest::whole(&state()))), hex::encode(&spelt));
-    assert_eq!(decode::<Manifest>(&spelt).unwrap().into_foreign_state(), Ok(state()));
+        21,
+    );
+    let spelt = joined(19, scalars, streams);
+    assert_eq!(hex::encode(encode(&manifest())), hex::encode(&spelt));
+    assert_eq!(
+        decode::<Manifest>(&spelt).unwrap().into_foreign_state(&|_| unreachable!()),
+        Ok(state())
+    );
+}
+
+fn manifest() -> Manifest {
+    Manifest::of(&state(), &archive::scope()).0
 }
 
 #[test]
@@ -204,24 +238,22 @@ fn a_collection_and_the_frames_of_an_export() {
             Collection { round: 1, phase, began: Timestamp(2), candidates: ["path".into()].into() };
         assert_stored_as(&round, (1, name, 2, ["path"]));
     }
-    let Record { selector, state: id, label, parent, created, expires, .. } =
-        record(StoredSelector::Turn(4));
-    let name = Name { selector, state: id, label, parent, created, expires, metadata: None };
     let receipt = Receipt {
         request: Digest([1; 32]),
         lease: Some((2, 3)),
-        generated: vec![(4, Some("c".parse().unwrap()), bytes(5, 1))],
+        generated: vec![(4, Some("c".to_owned().try_into().unwrap()), bytes(5, 1))],
         answer: Some(bytes(6, 1)),
     };
     assert_stored_as(&receipt, (bytes(1, 32), (2, 3), [(4, "c", bytes(5, 1))], bytes(6, 1)));
     assert_stored_as(&Frame::Begin("c".parse().unwrap()), variant("begin", "c"));
     assert_stored_as(
-        &Frame::State(Box::new(Manifest::whole(&state())), true),
-        variant("state", (Manifest::whole(&state()), true)),
+        &Frame::State(Box::new(manifest()), true),
+        variant("state", (manifest(), true)),
     );
+    assert_stored_as(&Frame::Chunk(bytes(2, 3)), variant("chunk", bytes(2, 3)));
+    assert_stored_as(&Frame::Document(bytes(2, 3)), variant("document", bytes(2, 3)));
     assert_stored_as(
-        &Frame::Name(name),
-        variant("name", (4, bytes(1, 16), "label", "parent", 2, 3)),
+        &Frame::End { head: Some(id(1)), count: 5 },
+        variant("end", (bytes(1, 16), 5)),
     );
-    assert_stored_as(&Frame::End { head: Some(id), names: 5 }, variant("end", (bytes(1, 16), 5)));
 }

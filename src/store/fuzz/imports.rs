@@ -5,9 +5,10 @@ use std::collections::HashSet;
 
 use super::manifests::rich_state;
 use crate::domain::{ErrorKind, Piece, Snapshot, State, Timestamp};
-use crate::store::format::archive::{Frame, Name};
-use crate::store::format::{Manifest, StoredSelector, decode, encode, preamble};
+use crate::store::format::archive::{self, Frame};
+use crate::store::format::{Manifest, StoredTurn, decode, encode, preamble};
 use crate::store::tests::support::{Drive, Fixture, branch, extend, listed_turn, name};
+use crate::store::tree::{Draft, Name, Save, Turn};
 
 const MAX_PIECE_BYTES: u64 = 4096;
 
@@ -22,32 +23,36 @@ pub fn seeds() -> Vec<Vec<Vec<u8>>> {
     let mut seeds = vec![vec![source.tenant.exported("c", None)]];
 
     let (first, second) = (extend(None, None, "one").0, rich_state());
-    let state = |state: &State, whole| Frame::State(Box::new(Manifest::whole(state)), whole);
-    let named = |selector, parent: &str| {
-        let (label, parent) = (Some("a label".into()), Some(parent.into()));
-        let (created, expires) = (Timestamp(1), Some(Timestamp(i64::MAX)));
-        Frame::Name(Name {
-            selector,
-            state: first.id,
-            label,
-            parent,
-            created,
-            metadata: None,
-            expires,
-        })
+    let turn = |state: &State, number, parent, names| {
+        let turn = Turn::new(state.id, Draft::of(state, true).content, Timestamp(1));
+        Frame::Turn(
+            StoredTurn::from(&Turn { number, parent, names, is_picked: true, ..turn }).into(),
+        )
     };
-    for (whole, head) in [(true, None), (true, Some(second.id)), (false, Some(second.id))] {
+    let save = Save {
+        label: Some("a label".into()),
+        metadata: Some("{}".into()),
+        expires: Some(Timestamp(i64::MAX)),
+    };
+    let named = Name { selector: branch("b"), created: Timestamp(1), save: Some(save) };
+    for (whole, head) in [(true, first.id), (true, second.id), (false, second.id)] {
         let frames = [
             Frame::Begin(name("c")),
-            state(&first, true),
-            state(&second, whole),
-            named(StoredSelector::Turn(1), "c-b-b"),
-            named((&branch("b")).into(), "c-t1"),
-            Frame::End { head, names: 2 },
+            Frame::Chunk(b"a chunk".to_vec().into()),
+            frame_of(&first, true),
+            turn(&first, 1, None, vec![named.clone()]),
+            frame_of(&second, whole),
+            turn(&second, 2, Some(first.id), Vec::new()),
+            Frame::End { head: Some(head), count: 2 },
         ];
         seeds.push(frames.iter().map(encode).collect());
     }
     seeds
+}
+
+/// A short state's text is all in its manifest.
+fn frame_of(state: &State, has_pieces: bool) -> Frame {
+    Frame::State(Manifest::of(state, &archive::scope()).0.into(), has_pieces)
 }
 
 fn assemble(bodies: &[&[u8]]) -> Vec<u8> {
@@ -75,7 +80,7 @@ fn with_pieces(body: &[u8]) -> Option<(Vec<u8>, Vec<Piece>)> {
         *listed = piece.reference();
         pieces.push(piece);
     }
-    Some((encode(&Frame::State(Box::new(Manifest::whole(&state)), true)), pieces))
+    Some((encode(&frame_of(&state, true)), pieces))
 }
 
 pub fn run(parts: &[&[u8]]) -> bool {
@@ -97,14 +102,14 @@ pub fn run(parts: &[&[u8]]) -> bool {
 fn use_and_delete(it: &Fixture, file: &[u8]) {
     let tenant = &it.tenant;
     let list = |of| tenant.snapshots(&name(of), usize::MAX, None).unwrap().items;
-    let head = |of| tenant.head(&name(of)).unwrap().map(|head| encode(&head.transcript));
+    let head = |of| tenant.head_of(of).map(|head| format!("{:?}", head.transcript));
     let outline = |of| -> Vec<_> {
         let outline = |it: Snapshot| (it.selector, it.created, it.expires, it.size_bytes);
         list(of).into_iter().map(outline).collect()
     };
     let listed = outline("c");
-    for (selector, ..) in &listed {
-        tenant.restore("c", selector.clone()).unwrap();
+    for whole in list("c").into_iter().filter(|it| it.tier.is_some()) {
+        tenant.reload("c", whole.selector).unwrap();
     }
     tenant.imported("c", file).expect("a retry fails");
     assert_eq!(outline("c"), listed);
@@ -113,7 +118,7 @@ fn use_and_delete(it: &Fixture, file: &[u8]) {
     assert_eq!((outline("copy"), head("copy")), (listed, head("c")));
 
     let next = tenant.chat_from(None, "c", "next", listed_turn()).id;
-    assert_eq!(tenant.head(&name("c")).unwrap().unwrap().id, next);
+    assert_eq!(tenant.head_of("c").unwrap().id, next);
     for conversation in ["c", "copy"] {
         tenant.delete_conversation(&name(conversation)).unwrap();
     }

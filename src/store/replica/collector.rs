@@ -10,13 +10,14 @@ use parking_lot::Mutex;
 use super::Replica;
 use super::bucket::Tag;
 use super::client::{CONNECTIONS, LISTING_PAGE, contended};
-use super::ledgers::{Fetched, is_tombstone, stamp};
+use super::ledgers::{is_tombstone, stamp};
 use super::paths::{CONVERSATIONS, OBJECTS, OWNERS, RESPONSES, key_in};
-use crate::domain::{ErrorKind, Result, Timestamp};
-use crate::store::disk::Purpose;
+use crate::domain::{ErrorKind, Owner, OwnerKind, Result, Timestamp};
+use crate::store::disk::{Presence, Purpose};
+use crate::store::eviction::{KEY_LIFE, RESPONSE_LIFE};
 use crate::store::format::{Collection, Flaw, Key, Manifest, Phase, Scope, decode};
+use crate::store::ledger::Ledger;
 use crate::store::locks::Signal;
-use crate::store::policy::naming::Edit;
 use crate::store::source::Source;
 
 use crate::sys::in_parallel;
@@ -182,34 +183,56 @@ impl Replica {
         survey: &Mutex<Survey>,
         now: Option<Timestamp>,
     ) -> Result<()> {
-        let Fetched { ledger: Some((tenant, ledger)), tag } = self.fetch_ledger(path)? else {
-            return Ok(());
-        };
-        let (scope, pages) =
-            (self.disk().vault().scope_of(tenant), &|key| self.conversations.page(key));
+        let Some((tenant, stored, tag)) = self.fetch_root(path)? else { return Ok(()) };
+        let scope = self.disk().vault().scope_of(tenant);
+        let pages = [&stored.pages[..], &stored.former_pages].concat();
+        let ledger = self.conversations.unfold(stored)?;
         if let Some(now) = now {
-            let mut lapse = |edit: &mut Edit| edit.lapse(now, &self.config);
             let mut lapsed = ledger.clone();
-            self.conversations.edit(&mut lapsed, lapse)?;
-            if lapsed != ledger {
-                let conversation = self.conversations.get(scope, &ledger.conversation);
-                self.disk().enter().and_then(|_open| {
-                    self.change(&conversation, None, Purpose::Delete, &mut lapse)
+            self.lapse(&mut lapsed, now);
+            if lapsed != ledger || !ledger.leftovers.is_empty() {
+                let conversation = self.conversations.get(scope, &ledger.owner);
+                let open = self.disk().enter()?;
+                self.change(&conversation, None, Purpose::Delete, &mut |ledger, _| {
+                    self.lapse(ledger, now);
+                    Ok(())
                 })?;
+                <dyn Source>::clear_leftovers(self, &conversation, Vec::new())?;
+                drop(open);
                 return self.survey_ledger(path, survey, None);
             }
         }
 
-        // Its own key keeps the marker of a response's owner.
-        survey.lock().objects.extend(ledger.stored_pages().chain(key_in(path)));
-        ledger.scan(None, pages, |record| {
-            self.survey_state(&scope, (scope.state(record.state), true), survey).map(|()| true)
-        })?;
-        if let Some(head) = &ledger.head {
-            self.survey_state(&scope, (scope.state(head.state), !head.text_only), survey)?;
+        // Its own key keeps the object by which its origin finds it.
+        survey.lock().objects.extend(pages.into_iter().chain(key_in(path)));
+        for turn in ledger.tree.turns.iter() {
+            let state = (scope.state(turn.content.state), turn.content.is_whole_in_bucket);
+            self.survey_state(&scope, state, survey)?;
         }
-        survey.lock().ledgers.insert(path.to_owned(), tag.unwrap_or_default());
+        survey.lock().ledgers.insert(path.to_owned(), tag);
         Ok(())
+    }
+
+    /// What time does to a ledger in a bucket, which has no budget to evict by.
+    fn lapse(&self, ledger: &mut Ledger, now: Timestamp) {
+        let retention = self.config.conversation_retention;
+        let is_a_turn = matches!(ledger.origin, Some((_, OwnerKind::Conversation)));
+        let life = match ledger.owner {
+            Owner::Receipt(_) => Some(KEY_LIFE),
+            Owner::Response(_) if is_a_turn => Some(RESPONSE_LIFE),
+            Owner::Response(_) => retention.into_iter().chain([RESPONSE_LIFE]).min(),
+            _ => retention,
+        };
+        ledger.expire(now);
+        if let Some(life) = life {
+            ledger.end_if_idle(now.before(life), now);
+        }
+        if ledger.updated.after(self.config.cold_retention) <= now {
+            ledger.tree.turns.change_all(
+                |turn| turn.content.is_whole_in_bucket && !turn.is_saved(),
+                |turn| turn.content.is_whole_in_bucket = false,
+            );
+        }
     }
 
     fn survey_state(
@@ -222,14 +245,18 @@ impl Replica {
             return Ok(());
         }
         let (texts, pieces) = match self.disk().index().files(key)? {
-            Some((row, [texts, pieces])) if row.is_whole() => (texts, pieces),
+            Some((row, [texts, pieces]))
+                if row.is_whole() || !whole && row.presence == Presence::Text =>
+            {
+                (texts, pieces)
+            }
             _ => {
                 let about = |flaw: Flaw| flaw.about("a state's text in the bucket");
                 let fetch = |key| self.client.fetch(self.disk(), key)?.map_err(about);
                 let manifest: Manifest = decode(&fetch(key)?).map_err(about)?;
-                let texts = [manifest.chunks(), vec![key]].concat();
-                let pieces = manifest.into_pieces(&fetch)?.into_iter();
-                (texts, pieces.map(|piece| scope.piece(piece.id)).collect())
+                let (chunks, pieces) = manifest.into_files(&fetch)?;
+                let pieces = pieces.into_iter().map(|piece| scope.piece(piece.id));
+                ([chunks, vec![key]].concat(), pieces.collect())
             }
         };
         survey.lock().objects.extend(texts.into_iter().chain(pieces.into_iter().filter(|_| whole)));

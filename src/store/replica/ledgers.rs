@@ -8,17 +8,19 @@ use parking_lot::Mutex;
 use super::Replica;
 use super::bucket::{Condition, Entry, Tag};
 use super::client::{CONNECTIONS, contended};
-
+use super::notices::Gone;
 use super::paths::{CONVERSATIONS, OWNERS, RESPONSES, key_in, ledger_path, relatives_of};
 use crate::domain::{ErrorKind, Result};
 use crate::store::cache::Ancestors;
-use crate::store::conversations::{Conversation, Current, Relative};
+use crate::store::conversations::{Change, Conversation, Current, Delete, Relative};
 use crate::store::disk::Purpose;
-use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, Ledger, decode};
-use crate::store::source::{Change, Listed, Source};
+use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, StoredLedger};
+use crate::store::ledger::Ledger;
+use crate::store::source::{Listed, Source};
 use crate::store::state::PinnedState;
 use crate::sys::{in_parallel, random_bytes};
 
+const IN_BUCKET: &str = "the conversation's ledger in the bucket";
 const TRIES: u32 = 24;
 /// A deleted ledger is overwritten with just its stamp, since a removal cannot be conditional.
 const TOMBSTONE_BYTES: usize = size_of::<u64>();
@@ -31,17 +33,9 @@ pub fn stamp() -> u64 {
     u64::from_le_bytes(random_bytes())
 }
 
-/// A ledger in the bucket, and the version to write over.
-#[derive(Default)]
-pub struct Fetched {
-    /// With its tenant. Absent if it was deleted or never written.
-    pub ledger: Option<(Key, Ledger)>,
-    pub tag: Option<Tag>,
-}
-
 /// What the bucket has under a ledger's name.
 enum Stored {
-    Ledger(Key, Box<Ledger>),
+    Ledger(Key, Box<StoredLedger>),
     Tombstone(u64),
     Flawed(Flaw),
 }
@@ -58,26 +52,36 @@ impl Replica {
         else {
             return Ok(None);
         };
-        let stored = self.disk().vault().open(key, &mut file).and_then(|(header, payload)| {
-            Ok(match payload.try_into() {
-                Ok(stamp) => Stored::Tombstone(u64::from_le_bytes(stamp)),
-                Err(_) => Stored::Ledger(header.tenant, decode(payload)?),
-            })
-        });
+        let stored = if file.len() == HEADER_BYTES + TOMBSTONE_BYTES {
+            let opened = self.disk().vault().open(key, &mut file);
+            let stamp = |payload: &[u8]| u64::from_le_bytes(std::array::from_fn(|i| payload[i]));
+            opened.map(|(_, payload)| Stored::Tombstone(stamp(payload)))
+        } else {
+            let read = |key| self.conversations.read_text(key);
+            let opened = self.disk().open_ledger_with(key, &mut file, &read)?;
+            opened.map(|found| Stored::Ledger(found.tenant, found.ledger.into()))
+        };
         let stored = stored.inspect_err(|&flaw| self.disk().count_damage(key, flaw));
         Ok(Some((stored.unwrap_or_else(Stored::Flawed), tag)))
     }
 
-    pub(super) fn fetch_ledger(&self, path: &str) -> Result<Fetched> {
+    /// A ledger with its tenant and version, unless it was deleted or never written.
+    pub(super) fn fetch_root(&self, path: &str) -> Result<Option<(Key, StoredLedger, Tag)>> {
         match self.fetch_stored(path)? {
-            None => Ok(Fetched::default()),
-            Some((Stored::Ledger(tenant, ledger), tag)) => {
-                Ok(Fetched { ledger: Some((tenant, *ledger)), tag: Some(tag) })
-            }
-            Some((Stored::Tombstone(_), tag)) => Ok(Fetched { ledger: None, tag: Some(tag) }),
-            Some((Stored::Flawed(flaw), _)) => {
-                Err(flaw.about("the conversation's ledger in the bucket"))
-            }
+            Some((Stored::Ledger(tenant, ledger), tag)) => Ok(Some((tenant, *ledger, tag))),
+            Some((Stored::Flawed(flaw), _)) => Err(flaw.about(IN_BUCKET)),
+            Some((Stored::Tombstone(_), _)) | None => Ok(None),
+        }
+    }
+
+    /// The bucket's ledger, and the version to write over.
+    fn fetch_ledger(&self, conversation: &Conversation) -> Result<(Ledger, Option<Tag>)> {
+        let empty = Ledger::new(conversation.owner.clone());
+        match self.fetch_stored(&ledger_path(conversation))? {
+            None => Ok((empty, None)),
+            Some((Stored::Tombstone(_), tag)) => Ok((empty, Some(tag))),
+            Some((Stored::Ledger(_, it), tag)) => Ok((self.conversations.unfold(*it)?, Some(tag))),
+            Some((Stored::Flawed(flaw), _)) => Err(flaw.about(IN_BUCKET)),
         }
     }
 
@@ -87,22 +91,20 @@ impl Replica {
         conversation: &Arc<Conversation>,
         current: &mut Current,
     ) -> Result<(Ledger, Option<Tag>)> {
-        let path = ledger_path(conversation);
         for tries in 0..TRIES {
-            let Fetched { ledger: theirs, tag } = self.fetch_ledger(&path)?;
-            let theirs = theirs.map_or_else(|| Ledger::new(conversation.id.clone()), |it| it.1);
+            let (theirs, tag) = self.fetch_ledger(conversation)?;
             let ours = match self.conversations.load(conversation, current) {
                 Err(error) if error.kind == ErrorKind::Corrupt => {
-                    Ledger::new(conversation.id.clone())
+                    Ledger::new(conversation.owner.clone())
                 }
                 other => other?,
             };
-            let is_stale = ours.sharing.stamps.last() != theirs.sharing.stamps.last();
-            let mut new = match (ours.sharing.ahead, is_stale) {
-                (false, false) => return Ok((theirs, tag)),
-                (false, true) => theirs.clone(),
-                (true, false) => ours.clone(),
-                (true, true) => self.merge(conversation.scope, &ours, &theirs)?,
+            if ours == theirs {
+                return Ok((theirs, tag));
+            }
+            let mut new = match ours.sharing.is_ahead {
+                true => self.merge(conversation, &ours, &theirs)?,
+                false => theirs.clone(),
             };
             if new == theirs {
                 self.adopt(conversation, current, &ours, new, None)?;
@@ -137,10 +139,13 @@ impl Replica {
                 back_off(tries);
                 continue;
             };
-            let deletes = ledger.is_empty() || ledger.sharing.deletions != base.sharing.deletions;
+            let gone = match ledger.is_empty() {
+                true => Some(Gone::Owner),
+                false => (ledger.sharing.deletions != base.sharing.deletions).then_some(Gone::Part),
+            };
             self.adopt(conversation, current, &base, ledger, state)?;
-            if deletes {
-                self.announce(conversation.key)?;
+            if let Some(gone) = gone {
+                self.announce(gone, conversation.key)?;
             }
             return Ok(bytes);
         }
@@ -153,14 +158,14 @@ impl Replica {
         for tries in 0..TRIES {
             match self.fetch_stored(&path)? {
                 Some((Stored::Flawed(flaw @ Flaw::Version(_)), _)) => {
-                    return Err(flaw.about("the conversation's ledger in the bucket"));
+                    return Err(flaw.about(IN_BUCKET));
                 }
                 Some((Stored::Ledger(..) | Stored::Flawed(_), tag))
                     if !self.swap(conversation, Some(&tag), None, stamp())? =>
                 {
                     back_off(tries);
                 }
-                _ => return self.announce(conversation.key),
+                _ => return self.announce(Gone::Owner, conversation.key),
             }
         }
         Err(contended())
@@ -172,7 +177,7 @@ impl Replica {
         &self,
         conversation: &Conversation,
         over: Option<&Tag>,
-        new: Option<&Ledger>,
+        new: Option<&StoredLedger>,
         stamp: u64,
     ) -> Result<bool> {
         let (scope, key) = (conversation.scope, conversation.key);
@@ -200,11 +205,11 @@ impl Replica {
         new: Ledger,
         state: Option<&PinnedState>,
     ) -> Result<()> {
-        let (was, now) = (&old.sharing, &new.sharing);
-        let erased = was.birth.is_some() && was.birth != now.birth;
-        let deletions =
-            if was.birth.is_some() { now.deletions.saturating_sub(was.deletions) } else { 0 };
-        if !erased && deletions == 0 {
+        let is_erased = old.sharing.birth.is_some() && old.sharing.birth != new.sharing.birth;
+        let has_lost_unsent = old.sharing.unsent.iter().any(|it| new.tree.get(it.turn).is_none());
+        let has_deletions =
+            old.sharing.birth.is_some() && old.sharing.deletions != new.sharing.deletions;
+        if !is_erased && !has_lost_unsent && !has_deletions {
             let text = state.filter(|it| !it.is_deleted()).map(PinnedState::text_only);
             let copied = self.conversations.replace(
                 conversation,
@@ -215,35 +220,22 @@ impl Replica {
             );
             // The bucket has the change, so a disk that refuses the copy fails nothing.
             match copied {
-                Err(_) if was.ahead => self.conversations.write_or_hold(conversation, current, new),
+                Err(_) if old.sharing.is_ahead => {
+                    self.conversations.write_or_hold(conversation, current, new)
+                }
                 Err(_) => current.hold(new),
                 Ok(_) => {}
             }
             text.into_iter().for_each(|text| self.cache().schedule(text.key()));
             return Ok(());
         }
-        let deleted: Vec<_> = now.deleted.iter().rev().take(deletions as usize).copied().collect();
-        let head = |of: &Ledger| of.head.as_ref().map(|head| head.state);
-        if erased || head(old) != head(&new) && head(old).is_some_and(|id| deleted.contains(&id)) {
-            conversation.note_head_deleted();
-        }
-        let mut states = self
-            .disk()
-            .with_ballast(|| {
-                self.conversations.replace(
-                    conversation,
-                    current,
-                    new.clone(),
-                    None,
-                    Purpose::Delete,
-                )
-            })?
-            .unnamed;
-        states.extend(deleted.into_iter().map(|id| conversation.scope.state(id)));
-        if erased {
-            states.extend(self.cache().owned_by(conversation.key)?);
-        }
-        self.cache().scrub(states, if erased { Ancestors::Go } else { Ancestors::Stay })
+        conversation.note(if is_erased { Delete::Elsewhere } else { Delete::Partial });
+        let replace = || {
+            self.conversations.replace(conversation, current, new.clone(), None, Purpose::Delete)
+        };
+        let mut states = self.disk().with_ballast(replace)?.unnamed;
+        states.extend(self.cache().owned_by(conversation.key)?);
+        <dyn Source>::scrub(self, states, if is_erased { Ancestors::Go } else { Ancestors::Stay })
     }
 
     pub(super) fn relatives_in_bucket(
@@ -256,15 +248,12 @@ impl Replica {
         let folder = if kind == Relative::Fork { CONVERSATIONS } else { RESPONSES };
         self.client.each_page(OWNERS, start.clone(), |page| {
             for key in page.iter().filter_map(|it| it.path.strip_prefix(&start)) {
-                let relative =
-                    self.fetch_ledger(&format!("{folder}/{}-{key}", scope.tenant))?.ledger;
+                let relative = self.fetch_root(&format!("{folder}/{}-{key}", scope.tenant))?;
                 // Its name may have been taken by a stranger since.
-                let relative = relative.filter(|(_, it)| {
-                    it.origin.map_or(kind != Relative::Fork, |it| it == conversation.key)
+                let relative = relative.map(|(_, ledger, _)| ledger).filter(|ledger| {
+                    ledger.origin.map_or(kind != Relative::Fork, |(key, _)| key == conversation.key)
                 });
-                found.extend(
-                    relative.map(|(_, it)| self.conversations.get(scope, &it.conversation)),
-                );
+                found.extend(relative.map(|ledger| self.conversations.get(scope, &ledger.owner.0)));
             }
             Ok(page.last().is_some_and(|last| last.path.starts_with(&start)))
         })?;

@@ -6,6 +6,7 @@ mod client;
 mod collection;
 mod collector;
 mod ledgers;
+mod notices;
 mod objects;
 mod paths;
 mod publish;
@@ -14,7 +15,6 @@ mod source;
 mod unsent;
 mod watch;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
@@ -27,11 +27,11 @@ pub use self::s3::S3;
 pub use self::{bucket::*, collector::Collector};
 use super::conversations::Conversations;
 use super::disk::Disk;
+use super::eviction::Guarantee;
 use super::format::{Collection, Identity};
-use super::policy::eviction::Guarantee;
 use super::source::Setup;
 use crate::config::StoreConfig;
-use crate::domain::{ErrorKind, Result, Timestamp};
+use crate::domain::{ErrorKind, Result};
 use crate::sys::random_bytes;
 
 #[derive(Clone, Copy, Debug)]
@@ -60,8 +60,7 @@ pub struct Replica {
     collection: Mutex<Option<Arc<Observation>>>,
     /// This replica deleted something since it last began a collection.
     wants_collection: AtomicBool,
-    /// When notices were last read to the end, and those that are recent enough to come again.
-    heard: Mutex<(Option<Timestamp>, BTreeSet<String>)>,
+    heard: Mutex<watch::Heard>,
 }
 
 /// The bucket's round of collection, as this replica saw it.

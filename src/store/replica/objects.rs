@@ -1,7 +1,6 @@
 //! Immutable objects in the bucket. They are the disk's files, under the same names.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::Replica;
@@ -10,7 +9,7 @@ use super::client::CONNECTIONS;
 use super::paths::object_path;
 use crate::domain::{PieceId, PieceRef, Result};
 use crate::store::cache::Deliver;
-use crate::store::format::{Flaw, Header, Key, Kind, Manifest};
+use crate::store::format::{Flaw, Header, Key, Kind};
 use crate::store::source::Source;
 use crate::store::state::{Bytes, Life, PinnedState};
 
@@ -22,14 +21,12 @@ pub type Object = (Header, Option<Bytes>);
 /// A state's text, and its pieces unless it is text only.
 pub fn objects_of(pinned: &PinnedState) -> Vec<Object> {
     let (scope, dirty) = (pinned.scope(), pinned.dirty());
-    let text = Manifest::chunked(pinned, &scope);
+    let text = pinned.text_files();
     let header = |kind, key| Header { kind, tenant: scope.tenant, key };
     (pinned.piece_keys().iter())
         .map(|key| (header(Kind::Piece, *key), dirty.get(key).map(|it| it.bytes.clone())))
-        .chain(
-            text.chunks.into_iter().map(|(key, it)| (header(Kind::Chunk, key), Some(Arc::new(it)))),
-        )
-        .chain([(header(Kind::State, pinned.key()), Some(Arc::new(text.manifest)))])
+        .chain(text.chunks.iter().map(|(key, it)| (header(Kind::Chunk, *key), Some(it.clone()))))
+        .chain([(header(Kind::State, pinned.key()), Some(text.manifest.clone()))])
         .collect()
 }
 

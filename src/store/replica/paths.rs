@@ -21,7 +21,8 @@ pub fn object_path(key: Key) -> String {
 }
 
 pub fn ledger_path(conversation: &Conversation) -> String {
-    let folder = if conversation.id.is_hidden() { RESPONSES } else { CONVERSATIONS };
+    let folder =
+        if conversation.owner.conversation().is_some() { CONVERSATIONS } else { RESPONSES };
     format!("{folder}/{}-{}", conversation.scope.tenant, conversation.key)
 }
 

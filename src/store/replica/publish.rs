@@ -1,6 +1,7 @@
-//! Sending a ledger to the bucket, after all that it names.
+//! Sending a ledger to the bucket, after all that it names. The bucket keeps every turn's text,
+//! and the pieces of snapshots and lines.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Replica;
@@ -10,145 +11,157 @@ use super::objects::{Object, objects_of};
 use super::paths::{ledger_path, relatives_of};
 use crate::domain::{ErrorKind, Result, StateId};
 use crate::store::conversations::{Conversation, Relative};
-use crate::store::format::{Header, Key, Kind, Ledger, Record, Scope, preamble};
+use crate::store::format::{Header, Key, Kind, preamble};
+use crate::store::ledger::{Filed, Ledger};
 use crate::store::source::Source;
 use crate::store::state::PinnedState;
+use crate::store::tree::{Content, Turn};
 
-/// The uploads for one ledger.
+/// After a long upload the exemption from collection has lapsed, and a quick further pass renews it.
+const PASSES: usize = 3;
+
+/// The uploads that take the bucket from one ledger to the next.
 struct Upload<'a> {
     replica: &'a Replica,
     conversation: &'a Conversation,
-    /// What the bucket's ledger keeps there already.
-    trusted: HashSet<Key>,
+    /// The ledger that the bucket has.
+    base: &'a Ledger,
+    /// The state that the caller is naming. It must get there whole, where others may have lost pieces.
+    given: Option<&'a PinnedState>,
+    /// What has been uploaded so far, and is only looked for in a further pass.
     sent: HashSet<Key>,
     bytes: u64,
 }
 
 impl Replica {
     /// Uploads what `new` names beyond `base`, then replaces `base`. Gives the bytes uploaded, or
-    /// nothing if a rival came first. `state` must get there whole; others may have lost pieces.
+    /// nothing if a rival came first.
     pub(super) fn publish(
         &self,
         conversation: &Conversation,
         (base, tag): (&Ledger, Option<Tag>),
         new: &mut Ledger,
-        state: Option<&PinnedState>,
+        given: Option<&PinnedState>,
     ) -> Result<Option<u64>> {
-        let (scope, pages) = (conversation.scope, &|key| self.conversations.page(key));
-        let old_head = base.head.as_ref().filter(|head| !head.text_only).map(|head| head.state);
-        let mut known: HashSet<StateId> = old_head.into_iter().collect();
-        known.extend(base.records_beyond(new, pages)?.iter().map(|record| record.state));
-        let records = new.records_beyond(base, pages)?;
-        let head = new.head.iter().filter(|_| new.head != base.head).map(|head| head.state);
-        let mut states: Vec<_> = records.iter().map(|record| record.state).chain(head).collect();
-        states.retain(|&id| known.insert(id));
-        states.extend(state.map(|it| it.id).filter(|id| base.extra.text_only.contains(id)));
-        let still_named = new.naming(&new.extra.text_only, pages)?;
-        new.extra
-            .text_only
-            .retain(|id| !states.contains(id) && still_named.iter().any(|it| it.state == *id));
-
-        let trusted =
-            old_head.map(|id| self.objects_known_of(&scope, id)).transpose()?.unwrap_or_default();
         let mut upload =
-            Upload { replica: self, conversation, trusted, sent: HashSet::new(), bytes: 0 };
-        // After a long upload the exemption from collection has lapsed, and a quick second pass renews it.
-        for _ in 0..3 {
+            Upload { replica: self, conversation, base, given, sent: HashSet::new(), bytes: 0 };
+        for _ in 0..PASSES {
             let since = self.observe(self.timing.window / 4)?.at;
-            for &id in &states {
-                upload.state(id, state.filter(|state| state.id == id), &records, new)?;
-            }
-            upload.owner(new.origin.filter(|_| new.origin != base.origin))?;
-            let mut paged = new.clone();
-            upload.pages(&mut paged, base)?;
+            let mut ledger = new.clone();
+            upload.turns(&mut ledger)?;
+            upload.origin(&ledger)?;
+            let stamp = stamp();
+            ledger.sharing.advance(stamp);
+            let filed = ledger.file(&conversation.scope);
+            upload.pages(&filed)?;
             if base.is_empty() {
                 self.exempt_from_gc(&[ledger_path(conversation)])?;
             }
             if since.elapsed() < self.timing.window {
-                let stamp = stamp();
-                paged.sharing.advance(stamp);
-                (paged.extra.unsent, paged.extra.unsent_after) = Default::default();
-                *new = if paged.is_empty() { Ledger::new(conversation.id.clone()) } else { paged };
-                let kept = Some(&*new).filter(|new| !new.is_empty());
-                return Ok(self
-                    .swap(conversation, tag.as_ref(), kept, stamp)?
-                    .then_some(upload.bytes));
+                let root = (!ledger.is_empty()).then_some(&filed.root);
+                let has_landed = self.swap(conversation, tag.as_ref(), root, stamp)?;
+                *new = if ledger.is_empty() { Ledger::new(ledger.owner) } else { ledger };
+                return Ok(has_landed.then_some(upload.bytes));
             }
         }
         Err(ErrorKind::Unavailable.because("the bucket is too slow for this write; try again"))
     }
-
-    /// The objects of a state, as far as this replica knows them without reading anything.
-    fn objects_known_of(&self, scope: &Scope, id: StateId) -> Result<HashSet<Key>> {
-        let key = scope.state(id);
-        let mut objects: HashSet<_> =
-            self.disk().index().files(key)?.into_iter().flat_map(|it| it.1.concat()).collect();
-        objects.extend(self.disk().in_use().get(key).iter().flat_map(|it| it.piece_keys()));
-        Ok(objects)
-    }
 }
 
 impl Upload<'_> {
-    fn objects(&mut self, mut objects: Vec<Object>) -> Result<()> {
-        objects.retain(|(header, _)| !self.trusted.contains(&header.key));
+    /// Sends the states that the bucket lacks, and makes `ledger` say which are whole there.
+    fn turns(&mut self, ledger: &mut Ledger) -> Result<()> {
+        let contents = self.base.tree.turns.iter().map(|turn| &turn.content);
+        let is_whole_there: HashMap<StateId, bool> =
+            contents.map(|content| (content.state, content.is_whole_in_bucket)).collect();
+        let worthy = ledger.tree.worth_computed_state();
+        let mut changes = Vec::new();
+        for turn in ledger.tree.turns.iter() {
+            let Content { state, is_whole_in_bucket, .. } = turn.content;
+            let wants_pieces = worthy.contains(&turn.id);
+            let is_given = self.given.is_some_and(|given| given.id == state);
+            let is_whole = match is_whole_there.get(&state) {
+                Some(true) => wants_pieces && (is_whole_in_bucket || is_given),
+                Some(false) if !(is_given && wants_pieces) => false,
+                Some(false) | None => self.state(turn, wants_pieces)?,
+            };
+            if is_whole != is_whole_in_bucket {
+                changes.push((turn.id, is_whole));
+            }
+        }
+        for (id, is_whole) in changes {
+            ledger.tree.turns.change(id, |turn| turn.content.is_whole_in_bucket = is_whole);
+        }
+        Ok(())
+    }
+
+    /// Sends as much of a turn's state as is wanted and left, and says whether that was all of it.
+    fn state(&mut self, turn: &Turn, wants_pieces: bool) -> Result<bool> {
+        let given = self.given.filter(|given| given.id == turn.content.state);
+        let content = Content { is_whole_in_bucket: wants_pieces, ..turn.content.clone() };
+        let state = match given {
+            Some(given) => given.clone(),
+            None => match self.replica.named(self.conversation.scope, &content) {
+                // The turn keeps its place, and reading it says that it is damaged.
+                Err(error) if error.kind == ErrorKind::Corrupt => return Ok(false),
+                named => named?,
+            },
+        };
+        let inherited = self.objects_of_parent(turn)?;
+        if wants_pieces && !state.is_text_only() {
+            let may_be_lost = given.is_none() && !turn.is_saved();
+            match self.objects(objects_of(&state), &inherited) {
+                Err(error) if may_be_lost && error.kind == ErrorKind::Corrupt => {}
+                sent => return sent.map(|()| true),
+            }
+        }
+        self.objects(objects_of(&state.text_only()), &inherited).map(|()| false)
+    }
+
+    /// What the bucket keeps for a turn's parent, as far as this replica knows without reading.
+    fn objects_of_parent(&self, turn: &Turn) -> Result<HashSet<Key>> {
+        let parent = turn.parent.and_then(|parent| self.base.tree.get(parent));
+        let Some(Turn { content, .. }) = parent else { return Ok(HashSet::new()) };
+        let disk = self.replica.disk();
+        let key = self.conversation.scope.state(content.state);
+        let [texts, pieces] = disk.index().files(key)?.map(|(_, files)| files).unwrap_or_default();
+        let mut objects = HashSet::from_iter(texts);
+        if content.is_whole_in_bucket {
+            objects.extend(pieces);
+            objects.extend(disk.in_use().get(key).iter().flat_map(|state| state.piece_keys()));
+        }
+        Ok(objects)
+    }
+
+    fn objects(&mut self, mut objects: Vec<Object>, there: &HashSet<Key>) -> Result<()> {
+        objects.retain(|(header, _)| !there.contains(&header.key));
         self.bytes += self.replica.upload(&objects, &mut self.sent)?;
         Ok(())
     }
 
-    /// Sends as much of a state as is left, and makes `ledger` say so. A save must be whole.
-    fn state(
-        &mut self,
-        id: StateId,
-        given: Option<&PinnedState>,
-        records: &[Record],
-        ledger: &mut Ledger,
-    ) -> Result<()> {
-        let (replica, scope) = (self.replica, self.conversation.scope);
-        let records: Vec<_> = records.iter().filter(|it| it.state == id).collect();
-        let needed = given.is_some() || records.iter().any(|it| it.saved);
-        let state = given.cloned().map_or_else(|| replica.named(scope, id, false), Ok);
-        if self.conversation.id.is_hidden() {
-            self.owner(state.as_ref().ok().and_then(PinnedState::owner_key))?;
-        }
-        match state
-            .clone()
-            .and_then(|it| self.objects(objects_of(&it)).map(|()| !it.is_text_only()))
-        {
-            Ok(true) => return Ok(()),
-            Err(error) if needed || error.kind != ErrorKind::Corrupt => return Err(error),
-            _ => {}
-        }
-        let Ok(state) = state else {
-            ledger.head.take_if(|head| head.state == id);
-            let pages = &|key| replica.conversations.page(key);
-            return records.iter().try_for_each(|record| ledger.remove(&record.selector, pages));
+    /// Lets the owner that this ledger came from find it among its relatives.
+    fn origin(&self, ledger: &Ledger) -> Result<()> {
+        let Conversation { owner, key, .. } = self.conversation;
+        let new_origin = ledger.origin.filter(|_| ledger.origin != self.base.origin);
+        let Some((origin, _)) = new_origin.filter(|(origin, _)| origin != key) else {
+            return Ok(());
         };
-        ledger.head.iter_mut().for_each(|head| head.text_only |= head.state == id);
-        ledger.extra.text_only.extend(records.first().map(|_| id));
-        self.objects(objects_of(&state.text_only()))
+        let kind =
+            if owner.conversation().is_some() { Relative::Fork } else { Relative::Dependant };
+        let path = format!("{}{key}", relatives_of(origin, kind));
+        self.replica.exempt_from_gc(std::slice::from_ref(&path))?;
+        let client = &self.replica.client;
+        client.call(|bucket| bucket.put(&path, preamble().to_vec(), Condition::Always)).map(drop)
     }
 
-    /// Lets `owner` find this ledger among its relatives.
-    fn owner(&self, owner: Option<Key>) -> Result<()> {
-        let (replica, Conversation { id, key, .. }) = (self.replica, self.conversation);
-        let Some(owner) = owner.filter(|owner| owner != key) else { return Ok(()) };
-        let kind = if id.is_hidden() { Relative::Dependant } else { Relative::Fork };
-        let path = format!("{}{key}", relatives_of(owner, kind));
-        replica.exempt_from_gc(std::slice::from_ref(&path))?;
-        replica
-            .client
-            .call(|bucket| bucket.put(&path, preamble().to_vec(), Condition::Always))
-            .map(drop)
-    }
-
-    fn pages(&mut self, ledger: &mut Ledger, base: &Ledger) -> Result<()> {
-        let scope = self.conversation.scope;
-        let (fresh, shared) =
-            (ledger.page_out(&scope), base.stored_pages().collect::<HashSet<_>>());
-        let page = |key| {
-            let bytes = fresh.iter().find(|it| it.0 == key).map(|it| Arc::new(it.1.clone()));
-            (Header { kind: Kind::Page, tenant: scope.tenant, key }, bytes)
-        };
-        self.objects(ledger.stored_pages().filter(|key| !shared.contains(key)).map(page).collect())
+    fn pages(&mut self, filed: &Filed) -> Result<()> {
+        let there =
+            self.base.tree.turns.pages().iter().filter_map(|page| page.key).collect::<HashSet<_>>();
+        let tenant = self.conversation.scope.tenant;
+        let new = filed.pages.iter().filter(|(key, _)| !there.contains(key)).map(|(key, turns)| {
+            let header = Header { kind: Kind::Page, tenant, key: *key };
+            (header, Some(Arc::new(Filed::page_bytes(turns))))
+        });
+        self.objects(new.collect(), &there)
     }
 }

@@ -6,15 +6,17 @@ use std::time::{Duration, Instant};
 
 use super::Replica;
 use super::collector::Collector;
+use super::notices::Gone;
 use super::unsent::change_ahead;
-use crate::domain::{ErrorKind, PieceRef, Result, StateId, Tier, Timestamp};
+use crate::domain::{ErrorKind, PieceRef, Result, Tier, Timestamp};
 use crate::store::cache::{Deliver, Lacking};
-use crate::store::conversations::{Conversation, Conversations, Relative};
+use crate::store::conversations::{Change, Conversation, Conversations, Relative};
 use crate::store::disk::Purpose;
 use crate::store::format::{Key, Scope};
 use crate::store::locks::Signal;
-use crate::store::source::{Change, Job, Listed, Source, report};
+use crate::store::source::{Job, Listed, Source, report};
 use crate::store::state::PinnedState;
+use crate::store::tree::Content;
 
 /// How often a stored response's use is noted in the bucket, to prolong its life.
 const USE_NOTED_EVERY: Duration = Duration::from_secs(24 * 3600);
@@ -67,19 +69,19 @@ impl Source for Replica {
             }
             other => return other.map(drop),
         }
-        self.conversations
-            .record_turn(conversation, state, |edit| change_ahead(edit, Some(state.id), change))
+        let ahead = &mut |ledger: &mut _, now| change_ahead(ledger, now, change);
+        self.conversations.record_turn(conversation, state, ahead)
     }
 
     fn note_unrecorded(&self, conversation: &Arc<Conversation>, change: Change) -> Result<()> {
-        self.conversations.amend(conversation, |edit| change_ahead(edit, None, change))
+        self.conversations.amend(conversation, &mut |ledger, now| change_ahead(ledger, now, change))
     }
 
     fn lease_time(&self) -> Option<Duration> {
         Some(5 * self.timing.poll)
     }
 
-    /// This disk may know of some that an older build stored without saying whose they are.
+    /// This disk may know of some that the bucket has not seen yet.
     fn relatives(
         &self,
         conversation: &Conversation,
@@ -87,16 +89,18 @@ impl Source for Replica {
     ) -> Result<Vec<Arc<Conversation>>> {
         let mut found = self.relatives_in_bucket(conversation, kind)?;
         found.extend(self.conversations.relatives(conversation.key, kind)?);
-        found.sort_by_key(|it| it.id.clone());
+        found.sort_by_key(|it| (it.owner.conversation().cloned(), it.key));
         found.dedup_by_key(|it| it.key);
         Ok(found)
     }
 
     fn use_response(&self, response: &Arc<Conversation>) -> Result<()> {
         self.check_reachable()?;
-        let noted = self.change(response, None, Purpose::Foreground, &mut |edit| {
-            if !edit.ledger.is_empty() && edit.ledger.updated.after(USE_NOTED_EVERY) < edit.now {
-                edit.ledger.updated = edit.now;
+        let retention = self.config.conversation_retention;
+        let every = retention.map_or(USE_NOTED_EVERY, |life| USE_NOTED_EVERY.min(life / 4));
+        let noted = self.change(response, None, Purpose::Foreground, &mut |ledger, now| {
+            if !ledger.is_empty() && ledger.updated.after(every) < now {
+                ledger.updated = now;
             }
             Ok(())
         });
@@ -111,28 +115,30 @@ impl Source for Replica {
         self.list_bucket(tenant, after, limit)
     }
 
-    fn named(&self, scope: Scope, id: StateId, text_only: bool) -> Result<PinnedState> {
+    fn announce_cache_deleted(&self, tenant: Key) -> Result<()> {
+        self.announce(Gone::Cache, tenant)
+    }
+
+    fn named(&self, scope: Scope, content: &Content) -> Result<PinnedState> {
         let in_use = self.disk().in_use();
-        let state = match self.cache().pin(&scope, id) {
-            Ok(Some(state)) if text_only || !state.is_text_only() => return Ok(state),
-            Ok(Some(text)) => in_use.pin(scope, text.state()),
+        let is_whole = content.is_whole_in_bucket;
+        let state = match self.cache().pin(&scope, content.state) {
+            Ok(Some(state)) if !is_whole || !state.is_text_only() => return Ok(state),
+            Ok(Some(state)) => in_use.pin(scope, state.text()),
             Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
-            _ => self.conversations.read_state(scope, id)?,
+            _ => self.conversations.read_state(scope, content.state)?,
         };
-        Ok(if text_only { state.text_only() } else { in_use.share(state) })
+        Ok(if is_whole { in_use.share(state) } else { state.text_only() })
     }
 
-    fn tier(&self, state: Key) -> Result<Option<Tier>> {
-        Ok(Some(match self.cache().pieces_outside_ram(state)? {
-            Some(pieces) if pieces.is_empty() => Tier::Ram,
-            Some(pieces) if self.disk().index().missing(pieces.clone())?.is_empty() => Tier::Disk,
-            _ => Tier::Remote,
-        }))
-    }
-
-    /// The bucket evicts nothing.
-    fn is_evicted(&self, _: Key) -> Result<bool> {
-        Ok(false)
+    fn tier(&self, scope: Scope, content: &Content) -> Result<Option<Tier>> {
+        Ok(match self.cache().pieces_outside_ram(scope.state(content.state))? {
+            Some(pieces) if pieces.is_empty() => Some(Tier::Ram),
+            Some(pieces) if self.disk().index().missing(pieces.clone())?.is_empty() => {
+                Some(Tier::Disk)
+            }
+            _ => content.is_whole_in_bucket.then_some(Tier::Remote),
+        })
     }
 
     fn fetch(

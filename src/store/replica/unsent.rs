@@ -1,65 +1,42 @@
-//! Turns that were answered while the bucket was away. Each is durable on this disk, and is sent
-//! later: as the next turn if it extends the bucket's head, and otherwise as a branch.
+//! Turns that were answered while the bucket was away. Each is durable on this disk, and joins the
+//! bucket's tree later. A delete removes those that came before it, and none that came after.
 
-use std::time::Duration;
+use std::collections::HashMap;
 
 use parking_lot::Mutex;
 
 use super::Replica;
 use super::client::CONNECTIONS;
-use crate::config::Trigger;
-use crate::domain::{ErrorKind, Message, Result, State, StateId};
-use crate::store::disk::Purpose;
-use crate::store::format::{Ledger, Record, Scope, StoredSelector};
-use crate::store::policy::naming::{Edit, ListingPolicy, TurnEnd};
-use crate::store::source::{Change, Source};
-use crate::store::state::PinnedState;
+use crate::domain::{ErrorKind, Line, Result, StateId, Timestamp};
+use crate::store::conversations::{Change, Conversation};
+use crate::store::format::Key;
+use crate::store::ledger::Ledger;
+use crate::store::source::Source;
+use crate::store::tree::{Content, Draft, Tree, Turn, Unsent};
 use crate::sys::in_parallel;
 
 /// Applies a change that the bucket has not seen, and notes the turn that it adds.
-pub fn change_ahead(edit: &mut Edit, turn: Option<StateId>, change: Change) -> Result<()> {
-    let (old, head) = (edit.ledger.clone(), edit.head());
-    change(edit)?;
-    if *edit.ledger == old {
-        return Ok(());
-    }
-    let named = edit.ledger.naming(&old.extra.unsent, edit.pages)?;
-    let (head_now, extra) = (edit.head(), &mut edit.ledger.extra);
-    extra.unsent.retain(|&id| {
-        Some(id) != turn && (Some(id) == head_now || named.iter().any(|it| it.state == id))
-    });
-    extra.unsent.extend(turn);
-    if !std::mem::replace(&mut edit.ledger.sharing.ahead, true) {
-        extra.unsent_after = head;
+pub fn change_ahead(ledger: &mut Ledger, now: Timestamp, change: Change) -> Result<()> {
+    let before = ledger.clone();
+    change(ledger, now)?;
+    ledger.sharing.is_ahead |= *ledger != before;
+    let latest = ledger.tree.turns.iter().next_back();
+    if let Some(turn) = latest.filter(|turn| before.tree.get(turn.id).is_none()) {
+        let line = turn.branches().next().cloned().map_or(Line::Head, Line::Branch);
+        let from = before.tree.at(&line).map(|turn| turn.id);
+        ledger.sharing.unsent.push(Unsent { turn: turn.id, line, from });
     }
     Ok(())
-}
-
-/// Whether `later` holds all that `earlier` does. A reply that was sent back may have other tokens.
-fn extends(later: &State, earlier: &State) -> bool {
-    let (later, earlier) = (&later.transcript, &earlier.transcript);
-    let same = |(a, b): (&Message, &Message)| (a.role, &a.content) == (b.role, &b.content);
-    later.tokens.starts_with(&earlier.tokens)
-        || later.chat.as_ref().zip(earlier.chat.as_ref()).is_some_and(|(later, earlier)| {
-            later.messages.len() > earlier.messages.len()
-                && later.messages.iter().zip(&earlier.messages).all(same)
-        })
-}
-
-fn head(ledger: &Ledger) -> Option<StateId> {
-    ledger.head.as_ref().map(|head| head.state)
 }
 
 impl Replica {
     /// Sends every unsent turn, unless the bucket fails.
     pub(super) fn send_unsent(&self) -> Result<()> {
-        let (keys, outcome) = (self.disk().index().unsent()?, Mutex::new(Ok(())));
+        let keys = self.disk().index().unsent()?;
+        let outcome = Mutex::new(Ok(()));
         in_parallel(CONNECTIONS, keys.len(), |at| {
-            match self
-                .conversations
-                .find(keys[at])
-                .and_then(|found| found.map_or(Ok(()), |it| self.refresh(&it)))
-            {
+            let found = self.conversations.find(keys[at]);
+            match found.and_then(|found| found.map_or(Ok(()), |it| self.refresh(&it))) {
                 Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
                 Err(error) => *outcome.lock() = Err(error),
                 Ok(()) => {}
@@ -69,76 +46,72 @@ impl Replica {
         outcome.into_inner()
     }
 
-    /// The bucket's ledger with our unsent turns added. A delete of the conversation takes them too.
-    pub(super) fn merge(&self, scope: Scope, ours: &Ledger, theirs: &Ledger) -> Result<Ledger> {
-        let mut merged = theirs.clone();
-        if ours.sharing.birth.is_some_and(|birth| Some(birth) != theirs.sharing.birth) {
-            return Ok(merged);
+    /// The bucket's ledger with our unsent turns added.
+    pub(super) fn merge(
+        &self,
+        conversation: &Conversation,
+        ours: &Ledger,
+        theirs: &Ledger,
+    ) -> Result<Ledger> {
+        let unsent = ours.sharing.unsent.iter();
+        let turns = Vec::from_iter(unsent.filter_map(|it| Some((it, ours.tree.get(it.turn)?))));
+        let erased_at = match turns.iter().map(|(_, turn)| turn.created).min() {
+            Some(earliest) => self.last_erased(&owners_of(conversation, ours), earliest)?,
+            None => None,
+        };
+        let is_rivalled = ours.sharing.stamps.last() != theirs.sharing.stamps.last();
+        if !is_rivalled && erased_at.is_none() {
+            return Ok(ours.clone());
         }
-        let pages = &|key| self.conversations.page(key);
-        // Version 1 says only that it is ahead.
-        let mut unsent = if ours.extra.unsent.is_empty() && ours.extra.unrecorded.is_none() {
-            Vec::from_iter(head(ours))
-        } else {
-            ours.extra.unsent.clone()
-        };
-        // A write may have landed although its answer was lost.
-        let landed = unsent.iter().position(|&id| Some(id) == head(theirs));
-        let named = theirs.naming(&unsent, pages)?.into_iter().map(|it| it.state);
-        let known: Vec<_> = named.chain(theirs.sharing.deleted.iter().copied()).collect();
-        unsent.drain(..landed.map_or(0, |at| at + 1));
-        unsent.retain(|id| !known.contains(id));
+        // A response never changes, so it has landed or was deleted.
+        if conversation.owner.conversation().is_none() {
+            return Ok(theirs.clone());
+        }
 
-        let text = |id| match self.named(scope, id, true) {
-            Err(error) if error.kind == ErrorKind::Corrupt => None,
-            read => Some(read),
-        };
-        let turns = unsent.iter().copied().filter_map(text).collect::<Result<Vec<_>>>()?;
-        let rival = head(theirs).and_then(text).transpose()?;
-        let wins = landed.is_some()
-            || head(theirs) == ours.extra.unsent_after
-            || turns.last().zip(rival).is_some_and(|(last, rival)| extends(last, &rival));
-        let records = ours.naming(&unsent, pages)?;
-        self.conversations.apply(&mut merged, Purpose::Turn, |edit| {
-            for (at, turn) in turns.iter().enumerate() {
-                let record = records.iter().rfind(|it| it.state == turn.id);
-                match wins {
-                    true => self.replay(edit, turn, record)?,
-                    false => keep_as_branch(edit, turn, record, &turns[at + 1..])?,
-                }
+        let mut merged = theirs.clone();
+        let mut lost: HashMap<StateId, Timestamp> = theirs.sharing.erased.iter().copied().collect();
+        let mut void = Vec::new();
+        for (unsent, turn) in turns {
+            // A write may have landed although its answer was lost.
+            if merged.tree.get(turn.id).is_some() || lost.contains_key(&turn.id) {
+                continue;
             }
-            if wins && ours.extra.unrecorded.is_some() {
-                edit.ledger.extra.unrecorded = ours.extra.unrecorded;
+            let text = Content { is_whole_in_bucket: false, ..turn.content.clone() };
+            let state = match self.named(conversation.scope, &text) {
+                Err(error) if error.kind == ErrorKind::Corrupt => continue,
+                state => state?,
+            };
+            let draft = Draft::of(&state, true);
+            let parent_lost_at = turn.parent.and_then(|parent| lost.get(&parent).copied());
+            let erased_at = erased_at.filter(|_| !continues(&merged.tree, turn, &draft));
+            if let Some(at) = parent_lost_at.max(erased_at).filter(|&at| turn.created <= at) {
+                lost.insert(turn.id, at);
+                void.push(turn.clone());
+            } else if !merged.tree.merge(turn, unsent, &draft, (&self.config).into()) {
+                tracing::warn!(turn = %turn.id, "a turn from the bucket's outage has a rival, and becomes a branch");
             }
-            Ok(())
-        })?;
+        }
+        if merged.tree.head == ours.tree.head && ours.tree.unrecorded.is_some() {
+            merged.tree.unrecorded = ours.tree.unrecorded;
+        }
+        if !merged.is_empty() {
+            merged.note_erased(&void, self.disk().now());
+        }
+        if merged != *theirs {
+            merged.updated = self.disk().now();
+        }
         Ok(merged)
-    }
-
-    /// Finishes a turn again, listed if it was, under the number that is next in the bucket.
-    fn replay(&self, edit: &mut Edit, turn: &State, record: Option<&Record>) -> Result<()> {
-        let trigger = record.map_or(Trigger::ManualOnly, |_| Trigger::EveryTurn);
-        let policy =
-            ListingPolicy { trigger, min_interval: Duration::ZERO, ..(&self.config).into() };
-        let selector = record.filter(|it| !it.is_automatic()).map(|it| (&it.selector).into());
-        edit.finish_turn(turn, &TurnEnd { selector, listed: true, ..TurnEnd::default() }, policy)
-            .map(drop)
     }
 }
 
-/// Under the branch that its caller gave, if that is free. Otherwise a later turn may stand for it.
-fn keep_as_branch(
-    edit: &mut Edit,
-    turn: &State,
-    record: Option<&Record>,
-    later: &[PinnedState],
-) -> Result<()> {
-    let selector = match record.filter(|it| !it.is_automatic()) {
-        Some(own) if edit.get(&own.selector)?.is_none() => own.selector.clone(),
-        None if later.iter().any(|later| extends(later, turn)) => return Ok(()),
-        _ => StoredSelector::Branch(format!("diverged-{}", &turn.id.to_string()[..8]).parse()?),
-    };
-    tracing::warn!(state = %turn.id, "a turn from the bucket's outage has a rival, and becomes a branch");
-    let record = edit.record(selector, turn, &edit.ledger.recent(edit.pages)?);
-    edit.ledger.insert(record, edit.pages)
+/// The owners with which a ledger is deleted. A fork outlives its origin.
+fn owners_of(conversation: &Conversation, ledger: &Ledger) -> Vec<Key> {
+    let origin = ledger.origin.filter(|_| conversation.owner.conversation().is_none());
+    origin.map(|(key, _)| key).into_iter().chain([conversation.key]).collect()
+}
+
+/// Whether it follows a turn that the tree has, and so one that no delete has taken.
+fn continues(tree: &Tree, turn: &Turn, draft: &Draft) -> bool {
+    turn.parent.is_some_and(|parent| tree.get(parent).is_some())
+        || draft.parent_in(tree, None).is_some()
 }

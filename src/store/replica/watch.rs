@@ -1,80 +1,84 @@
-//! How replicas hear of deletes, and catch up after an outage. A notice is only a hint to look at
-//! a ledger again, so acting on one twice, or late, does no harm.
+//! How a replica acts on others' deletes, and catches up after an outage. Acting on a notice twice,
+//! or late, does no harm.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Replica;
-use super::bucket::Condition;
-use super::paths::key_in;
-use crate::domain::{ErrorKind, Result, Timestamp};
-use crate::store::cache::Ancestors;
+use super::notices::{Gone, Notice, notices_from};
+use crate::domain::{ErrorKind, Owner, Result, Timestamp};
+use crate::store::cache::{Ancestors, Whose};
+use crate::store::conversations::Delete;
 use crate::store::disk::Purpose;
-use crate::store::format::{Key, Ledger, preamble};
+use crate::store::format::Key;
+use crate::store::ledger::Ledger;
 use crate::store::locks::Signal;
 use crate::store::source::Source;
 
-const NOTICES: &str = "notices";
 /// How far apart the replicas' clocks may be before a notice is missed.
 const SKEW: Duration = Duration::from_secs(300);
-const NOTICE_LIFE: Duration = Duration::from_secs(24 * 3600);
 
-fn notices_from(time: Timestamp) -> String {
-    format!("{NOTICES}/{:020}", time.0.max(0))
+#[derive(Default)]
+pub struct Heard {
+    /// When notices were last read to the end. At the start, all of them are read.
+    until: Option<Timestamp>,
+    /// Those that are recent enough to come again.
+    pub paths: BTreeSet<String>,
 }
 
 impl Replica {
-    /// Tells every replica that something of this conversation was deleted.
-    pub(super) fn announce(&self, conversation: Key) -> Result<()> {
-        self.wants_collection.store(true, Relaxed);
-        let path = format!("{}-{conversation}", notices_from(self.disk().now()));
-        self.heard.lock().1.insert(path.clone());
-        self.client
-            .call(|bucket| bucket.put(&path, preamble().to_vec(), Condition::Always))
-            .map(drop)
-    }
-
-    pub(super) fn drop_old_notices(&self, now: Timestamp) -> Result<()> {
-        let oldest = notices_from(now.before(NOTICE_LIFE));
-        self.client.each_page(NOTICES, String::new(), |page| {
-            let old: Vec<_> =
-                page.into_iter().map(|it| it.path).filter(|it| *it < oldest).collect();
-            Ok(!old.is_empty() && self.client.call(|bucket| bucket.delete(&old)).map(|()| true)?)
-        })
-    }
-
     /// Acts on new notices, and sends the turns that finished during an outage.
     pub fn poll(&self, stop: &Signal) -> Result<()> {
         let now = self.disk().now();
-        let from = notices_from(self.heard.lock().0.get_or_insert(now).before(SKEW));
+        let from = self.heard.lock().until.map_or(Timestamp(0), |until| until.before(SKEW));
         let mut outcome = Ok(());
-        self.client.each_page(NOTICES, from.clone(), |page| {
-            for entry in page {
-                let is_new = !self.heard.lock().1.contains(&entry.path);
-                if let Some(key) = key_in(&entry.path).filter(|_| is_new) {
-                    match self.disk().enter().and_then(|_open| self.look_again(key)) {
-                        Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
-                        other => outcome = other.and(outcome.clone()),
-                    }
-                    self.heard.lock().1.insert(entry.path);
+        self.each_notice(from, |notice, path| {
+            if !self.heard.lock().paths.contains(&path) {
+                match self.disk().enter().and_then(|_open| self.act_on(&notice)) {
+                    Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
+                    other => outcome = other.and(outcome.clone()),
                 }
+                self.heard.lock().paths.insert(path);
             }
             Ok(!stop.is_raised())
         })?;
         let mut heard = self.heard.lock();
-        *heard = (Some(now), heard.1.split_off(&from));
+        let paths = heard.paths.split_off(&notices_from(now.before(SKEW)));
+        *heard = Heard { until: Some(now), paths };
         drop(heard);
         outcome.and(self.disk().enter().and_then(|_open| self.send_unsent()))
     }
 
+    /// Only what had arrived by the time of the delete goes.
+    fn act_on(&self, &Notice { at, gone, key }: &Notice) -> Result<()> {
+        for owner in self.conversations.in_use() {
+            let is_gone = match gone {
+                Gone::Part => false,
+                Gone::Owner => owner.key == key,
+                Gone::Cache => owner.scope.tenant == key,
+            };
+            // A conversation's ledger tells of its deletes, whatever the clocks say.
+            if is_gone && owner.owner.conversation().is_none() {
+                owner.note(Delete::Announced(at));
+            }
+        }
+        self.look_again(key)?;
+        let whose = if gone == Gone::Cache { Whose::Cache(key) } else { Whose::Owner(key) };
+        let states = self.cache().states_of(whose, at)?;
+        if states.is_empty() {
+            return Ok(());
+        }
+        let ancestors = if gone == Gone::Part { Ancestors::Stay } else { Ancestors::Go };
+        <dyn Source>::scrub(self, states, ancestors)
+    }
+
     fn look_again(&self, key: Key) -> Result<()> {
-        match self.conversations.find(key)?.filter(|it| it.id.session().is_none()) {
-            Some(conversation) => self.refresh(&conversation),
-            None => match self.cache().owned_by(key)? {
-                states if states.is_empty() => Ok(()),
-                states => self.cache().scrub(states, Ancestors::Go),
-            },
+        match self.conversations.find(key)? {
+            Some(it) if !matches!(it.owner, Owner::Session(_) | Owner::Request(_)) => {
+                self.refresh(&it)
+            }
+            _ => Ok(()),
         }
     }
 
@@ -101,8 +105,8 @@ impl Replica {
         let mut current = conversation.lock()?;
         let ledger = self.conversations.load(&conversation, &mut current)?;
         let is_cold = ledger.updated.after(self.config.cold_retention) < self.disk().now();
-        if is_cold && !ledger.sharing.ahead && Arc::strong_count(&conversation) == 1 {
-            let empty = Ledger::new(ledger.conversation);
+        if is_cold && !ledger.sharing.is_ahead && Arc::strong_count(&conversation) == 1 {
+            let empty = Ledger::new(ledger.owner);
             self.conversations.replace(
                 &conversation,
                 &mut current,

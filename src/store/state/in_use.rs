@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use weak_table::WeakValueHashMap;
 
 use super::Life;
-use super::pinned::{Pinned, PinnedState};
+use super::pinned::{Pinned, PinnedState, Text};
 use crate::domain::{Result, State};
 use crate::store::format::{Key, Scope};
 use crate::store::locks::{Locks, Pin};
@@ -39,9 +39,9 @@ impl InUse {
     }
 
     /// A pin of its own, which nobody else finds until it is shared.
-    pub fn pin(&self, scope: Scope, state: Arc<State>) -> PinnedState {
-        let life = self.life(scope.state(state.id));
-        PinnedState::new(scope, state, life, Some(&self.files))
+    pub fn pin(&self, scope: Scope, text: Text) -> PinnedState {
+        let life = self.life(scope.state(text.id()));
+        PinnedState::new(scope, text, life, Some(&self.files))
     }
 
     pub fn get(&self, key: Key) -> Option<PinnedState> {
@@ -53,7 +53,6 @@ impl InUse {
         let mut states = self.states.lock();
         if !state.is_deleted() && !state.is_text_only() {
             states.pinned.insert(state.key(), state.0.clone());
-            states.texts.insert(state.key(), state.state());
         }
     }
 
@@ -66,10 +65,8 @@ impl InUse {
         PinnedState(states.pinned.entry(state.key()).or_insert(state.0))
     }
 
-    pub fn owned_by(&self, conversation: Key) -> Vec<Key> {
-        let pinned: Vec<_> = self.states.lock().pinned.values().map(PinnedState).collect();
-        let owned = pinned.iter().filter(|state| state.owner_key() == Some(conversation));
-        owned.map(PinnedState::key).collect()
+    pub fn all(&self) -> Vec<PinnedState> {
+        self.states.lock().pinned.values().map(PinnedState).collect()
     }
 
     /// Shields a state from eviction, and from deletes under other names, until it has its own.
@@ -78,7 +75,11 @@ impl InUse {
         state.check_alive().map(|()| self.named.pin(vec![state.key()]))
     }
 
-    /// A state's text, if anyone still has it in memory, as a slot does.
+    pub fn note_made(&self, state: &PinnedState) {
+        self.states.lock().texts.insert(state.key(), state.state());
+    }
+
+    /// A state that this process made, if anyone still has it in memory, as a slot does.
     pub fn text(&self, key: Key) -> Option<Arc<State>> {
         self.states.lock().texts.get(&key)
     }

@@ -1,4 +1,4 @@
-//! Where a state's bytes are, as far as this replica goes.
+//! What becomes of a state that is in use, as far as this replica goes.
 
 /// ```text
 ///   put --> Volatile --saved--> Stored, or is forgotten when RAM is short
@@ -8,15 +8,11 @@
 ///   put ----------------> Queued --+ <------retried------+
 ///                          | written
 ///                          v
-///                        Stored --evicted, as a head--> TextOnly <--a crash before the write--
-///                          |                               | evicted, as an earlier turn
-///                          +--evicted, as an earlier turn--+--> Evicted, or in a cache Absent
+///                        Stored
 ///
 ///   any of them --delete--> Deleted
 /// ```
-///
-/// A state without a name is forgotten when it is evicted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Life {
     /// In RAM, and written only if it gets a name.
     Probe,
@@ -26,14 +22,19 @@ pub enum Life {
     Stranded,
     /// In RAM for as long as that has room, and written only if it is saved.
     Volatile,
-    /// Its text and its pieces are on disk.
+    /// The disk's index says how much of it is there.
     Stored,
-    /// Its messages and tokens remain, but not its pieces.
-    TextOnly,
-    /// An automatic turn that made way. It is not listed, and its text goes once its record has.
-    Evicted,
-    /// A ledger names it, but this disk cannot give its text.
-    Absent,
     /// Requests that still pin it may read it, but nothing can name or find it again.
     Deleted,
+}
+
+impl Life {
+    /// The one transition. A delete is final, and a state that was due to be written stays so.
+    pub fn then(self, next: Self) -> Self {
+        match (self, next) {
+            (Self::Deleted, _) => Self::Deleted,
+            (Self::Queued | Self::Stranded, Self::Probe | Self::Volatile) => Self::Queued,
+            _ => next,
+        }
+    }
 }

@@ -6,4 +6,4 @@ mod pinned;
 
 pub use in_use::InUse;
 pub use life::Life;
-pub use pinned::{Bytes, DirtyPiece, PinnedState};
+pub use pinned::{Bytes, DirtyPiece, PinnedState, Text};

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Life;
-use crate::domain::{ErrorKind, Result, State};
-use crate::store::format::{Key, Scope};
+use crate::domain::{ErrorKind, Result, State, StateId};
+use crate::store::format::{Key, Manifest, ReadText, Scope, TextFiles};
 use crate::store::locks::{Locks, Pin};
 
 pub type Bytes = Arc<Vec<u8>>;
@@ -35,11 +35,34 @@ impl Drop for DirtyPiece {
     }
 }
 
+/// A state, and the files of its text once it has been read from them or encoded.
+#[derive(Clone)]
+pub struct Text {
+    state: Arc<State>,
+    files: Arc<OnceLock<TextFiles>>,
+}
+
+impl Text {
+    /// For a state that this process made, which always encodes to the same files.
+    pub fn made(state: Arc<State>) -> Self {
+        Self { state, files: Arc::default() }
+    }
+
+    pub fn read(key: Key, read: ReadText) -> Result<Self> {
+        let (state, files) = Manifest::read(key, read)?;
+        Ok(Self { state: state.into(), files: Arc::new(files.into()) })
+    }
+
+    pub fn id(&self) -> StateId {
+        self.state.id
+    }
+}
+
 #[derive(Clone)]
 pub struct PinnedState(pub(super) Arc<Pinned>);
 
 pub(super) struct Pinned {
-    state: Arc<State>,
+    text: Text,
     scope: Scope,
     key: Key,
     /// Shared by everyone who uses the state, so that a delete reaches them all.
@@ -54,23 +77,33 @@ impl PinnedState {
     /// Pins the state's pieces in `locks`. Without that, it is text only.
     pub(in crate::store) fn new(
         scope: Scope,
-        state: Arc<State>,
+        text: Text,
         life: Arc<Mutex<Life>>,
         locks: Option<&Arc<Locks>>,
     ) -> Self {
+        let state = &text.state;
         let keys = || state.pieces().map(|piece| scope.piece(piece.id)).collect();
         let pieces = locks.filter(|_| !state.lacks_pieces()).map(|locks| locks.pin(keys()));
-        let (key, (dirty, fetching)) = (scope.state(state.id), Default::default());
-        Self(Arc::new(Pinned { state, scope, key, life, pieces, dirty, fetching }))
+        let key = scope.state(state.id);
+        let (dirty, fetching) = Default::default();
+        Self(Arc::new(Pinned { text, scope, key, life, pieces, dirty, fetching }))
     }
 
     pub fn state(&self) -> Arc<State> {
-        self.0.state.clone()
+        self.0.text.state.clone()
+    }
+
+    pub(in crate::store) fn text(&self) -> Text {
+        self.0.text.clone()
+    }
+
+    pub(in crate::store) fn text_files(&self) -> &TextFiles {
+        self.0.text.files.get_or_init(|| TextFiles::of(self, &self.0.scope))
     }
 
     /// The same state without a pin on its pieces. It still learns of a delete.
     pub fn text_only(&self) -> Self {
-        Self::new(self.0.scope, self.state(), self.0.life.clone(), None)
+        Self::new(self.0.scope, self.text(), self.0.life.clone(), None)
     }
 
     pub fn is_text_only(&self) -> bool {
@@ -85,11 +118,11 @@ impl PinnedState {
         *self.0.life.lock()
     }
 
-    /// Says whether it took effect, which it does not after a delete.
-    pub(in crate::store) fn set_life(&self, new: Life) -> bool {
+    /// Gives the life that it has then.
+    pub(in crate::store) fn set_life(&self, next: Life) -> Life {
         let mut life = self.0.life.lock();
-        *life = if *life == Life::Deleted { *life } else { new };
-        *life == new
+        *life = life.then(next);
+        *life
     }
 
     pub(in crate::store) fn check_alive(&self) -> Result<()> {
@@ -107,9 +140,8 @@ impl PinnedState {
         self.0.scope
     }
 
-    /// The key of the conversation whose turn made it.
-    pub(in crate::store) fn owner_key(&self) -> Option<Key> {
-        self.owner.as_ref().map(|owner| self.0.scope.conversation(owner))
+    pub(in crate::store) fn owner_key(&self) -> Key {
+        self.0.scope.owner(&self.owner)
     }
 
     pub(in crate::store) fn parent_key(&self) -> Option<Key> {
@@ -139,7 +171,7 @@ impl Deref for PinnedState {
     type Target = State;
 
     fn deref(&self) -> &State {
-        &self.0.state
+        &self.0.text.state
     }
 }
 

@@ -1,8 +1,10 @@
 //! Looking over a tenant's conversations: what there is, and what it takes.
 
+use std::collections::HashMap;
+
 use super::{Listing, TenantStore, bad_cursor};
-use crate::domain::{ConversationId, Result, StateId, Timestamp, Usage};
-use crate::store::format::Record;
+use crate::domain::{ConversationId, Holding, OwnerKind, Result, StateId, Timestamp, Usage};
+use crate::store::format::{StoredLedger, Summary};
 
 pub(super) const BATCH: usize = 256;
 
@@ -16,7 +18,7 @@ pub struct ConversationSummary {
 }
 
 impl TenantStore {
-    /// Those whose names start with `prefix`. Hidden ones are left out.
+    /// Those whose names start with `prefix`.
     pub fn conversations(
         &self,
         prefix: &str,
@@ -33,59 +35,48 @@ impl TenantStore {
                 .enter()
                 .and_then(|_open| self.source.list(self.scope.tenant, &after, batch))?;
             let next = page.last().filter(|_| page.len() == batch).map(|it| it.position.clone());
-            let readable = page.into_iter().filter_map(|it| Some((it.position, it.ledger?)));
-            rows.extend(
-                readable.filter(|(_, ledger)| ledger.conversation.as_str().starts_with(prefix)),
-            );
+            let readable =
+                page.into_iter().filter_map(|it| Some((it.position, summarise(it.ledger?)?)));
+            rows.extend(readable.filter(|(_, it)| it.conversation.as_str().starts_with(prefix)));
             let Some(next) = next else { break };
             after = next;
         }
         let next_cursor = (rows.len() > limit).then(|| hex::encode(&rows[limit - 1].0));
-        let items = rows.into_iter().take(limit).map(|(_, ledger)| ConversationSummary {
-            snapshots: ledger.count(),
-            head: ledger.head.as_ref().map(|head| head.state),
-            token_count: ledger.head.map_or(0, |head| head.token_count),
-            updated: ledger.updated,
-            conversation: ledger.conversation,
-        });
-        Ok(Listing { items: items.collect(), next_cursor })
-    }
-
-    /// Visits the listed records without keeping the conversation from its turns, or the store
-    /// from closing.
-    pub(super) fn each_record(
-        &self,
-        conversation: &ConversationId,
-        mut visit: impl FnMut(Record) -> Result<()>,
-    ) -> Result<()> {
-        let mut after = None;
-        loop {
-            let open = self.disk().enter()?;
-            let records = self.records(conversation, after.as_ref(), BATCH)?;
-            drop(open);
-            let Some(last) = records.last() else { return Ok(()) };
-            after = Some(last.selector.clone());
-            records.into_iter().try_for_each(&mut visit)?;
-        }
+        let items = rows.into_iter().take(limit).map(|(_, summary)| summary).collect();
+        Ok(Listing { items, next_cursor })
     }
 
     /// What this tenant uses, or one of its conversations with all that it shares.
     pub fn usage(&self, conversation: Option<&ConversationId>) -> Result<Usage> {
-        let (cache, tenant) = (self.source.cache(), self.scope.tenant);
+        let cache = self.source.cache();
+        let _open = self.disk().enter()?;
         let Some(conversation) = conversation else {
-            let _open = self.disk().enter()?;
-
-            return Ok(cache.usage(Some(tenant)));
+            return Ok(cache.usage(Some(self.scope.tenant)));
         };
-        let mut states = Vec::new();
-        self.each_record(conversation, |record| {
-            states.push(record.state);
-            Ok(())
-        })?;
-        let (snapshots, _open) = (states.len() as u64, self.disk().enter()?);
-        let conversation = self.conversation(conversation);
-        states.extend(self.source.conversations().view(&conversation, |edit| Ok(edit.head()))?);
-        let usage = cache.usage_of(tenant, states.iter().map(|&id| self.scope.state(id)))?;
-        Ok(Usage { snapshots, conversations: u64::from(!states.is_empty()), ..usage })
+        let tree = self.view(conversation, Ok)?.tree;
+        let states = tree.turns.iter().map(|turn| self.scope.state(turn.content.state));
+        Ok(Usage {
+            snapshots: tree.snapshot_count() as u64,
+            conversations: u64::from(!tree.turns.is_empty()),
+            ..cache.usage_of(self.scope.tenant, states)?
+        })
     }
+
+    /// This replica's states of the tenant, by the kind of their owner.
+    pub fn holdings(&self) -> Result<HashMap<OwnerKind, Holding>> {
+        self.entered(|| self.source.cache().holdings(self.scope.tenant))
+    }
+}
+
+/// Nothing, if all that is left of it is a delete that has to be finished.
+fn summarise(ledger: StoredLedger) -> Option<ConversationSummary> {
+    let Summary { head, snapshots, .. } = ledger.summary;
+    let exists = head.is_some() || ledger.document.is_some();
+    exists.then_some(ConversationSummary {
+        conversation: ledger.owner.0.conversation()?.clone(),
+        snapshots,
+        head: head.as_ref().map(|head| head.turn),
+        token_count: head.map_or(0, |head| head.token_count),
+        updated: ledger.updated,
+    })
 }

@@ -1,35 +1,47 @@
 //! One tenant's view of the store. Nothing that another tenant stored can be seen through it.
 
 mod attempt;
-mod documents;
+mod deletes;
 mod export;
 mod import;
+mod import_checks;
+mod import_states;
 mod inspect;
+mod reading;
 mod receipts;
-mod select;
+mod redaction;
+mod responses;
+mod saves;
 mod sessions;
-mod snapshots;
+mod staging;
 mod states;
 mod turns;
 mod verify;
 
 use std::sync::Arc;
 
-pub use self::attempt::Attempt;
+pub use attempt::Attempt;
+pub use deletes::{Deleted, DeletedTurn};
+pub use export::Contents;
+pub use import::Imported;
 pub use inspect::ConversationSummary;
+pub use reading::{Fork, Tip};
 pub use receipts::{Claim, key_reused};
-pub use sessions::{Session, SessionState, SessionSummary};
-pub use snapshots::Deleted;
-pub use turns::Turn;
+pub use redaction::Redaction;
+pub use saves::{ForkTo, Saved, ToSave};
+pub use sessions::{SessionState, SessionSummary};
+pub use states::Shield;
+pub use turns::{NewTurn, PendingTurn};
 pub use verify::{Damaged, Verified};
 
 use super::conversations::Conversation;
 use super::disk::{Disk, Purpose};
 use super::format::Scope;
-use super::policy::naming::{Edit, ListingPolicy};
+use super::ledger::Ledger;
 use super::source::Source;
 use super::state::PinnedState;
-use crate::domain::{ConversationId, Error, ErrorKind, Result, Tenant};
+use super::tree::ListingPolicy;
+use crate::domain::{Error, ErrorKind, Owner, Result, Tenant, Timestamp};
 
 #[derive(Clone)]
 pub struct TenantStore {
@@ -55,28 +67,55 @@ impl TenantStore {
         self.source.disk()
     }
 
-    fn conversation(&self, id: &ConversationId) -> Arc<Conversation> {
-        self.source.conversations().get(self.scope, id)
+    /// Runs `work` while the store cannot close. Calls of it must not nest.
+    fn entered<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _open = self.disk().enter()?;
+        work()
     }
 
-    /// The conversation as every replica sees it.
-    fn latest(&self, id: &ConversationId) -> Result<Arc<Conversation>> {
-        let conversation = self.conversation(id);
-        self.source.refresh(&conversation).map(|()| conversation)
+    fn handle(&self, owner: impl Into<Owner>) -> Arc<Conversation> {
+        self.source.conversations().get(self.scope, &owner.into())
     }
 
-    /// Names `state` durably, and gives what `change` gave and the bytes written.
+    /// Looks at a ledger as this replica last saw it.
+    fn view_own<T>(
+        &self,
+        target: &Arc<Conversation>,
+        look: impl FnOnce(Ledger) -> Result<T>,
+    ) -> Result<T> {
+        self.source.conversations().view(target, look)
+    }
+
+    /// Looks at a ledger as every replica sees it.
+    fn view<T>(
+        &self,
+        owner: impl Into<Owner>,
+        look: impl FnOnce(Ledger) -> Result<T>,
+    ) -> Result<T> {
+        let target = self.handle(owner);
+        self.source.refresh(&target)?;
+        self.view_own(&target, look)
+    }
+
+    /// Changes a ledger durably, together with `state`. Gives what `change` gave, and the bytes written.
     fn change<T>(
         &self,
-        conversation: &ConversationId,
+        target: &Arc<Conversation>,
         state: Option<&PinnedState>,
-        mut change: impl FnMut(&mut Edit) -> Result<T>,
+        purpose: Purpose,
+        mut change: impl FnMut(&mut Ledger, Timestamp) -> Result<T>,
     ) -> Result<(T, u64)> {
-        self.attempt.iter().for_each(|it| it.note_target(conversation));
-        let (conversation, mut outcome) = (self.conversation(conversation), None);
-        let change = &mut |edit: &mut Edit| change(edit).map(|it| outcome = Some(it));
-        let write = || self.source.change(&conversation, state, Purpose::Foreground, change);
-        let bytes = self.source.cache().with_room(write)?;
+        self.note_target(&target.owner);
+        let mut outcome = None;
+        let mut keep_outcome = |ledger: &mut Ledger, now| {
+            outcome = Some(change(ledger, now)?);
+            Ok(())
+        };
+        let write = || self.source.change(target, state, purpose, &mut keep_outcome);
+        let bytes = match purpose {
+            Purpose::Delete => self.disk().with_ballast(write)?,
+            _ => self.source.cache().with_room(write)?,
+        };
         Ok((outcome.expect("a change that succeeds has run"), bytes))
     }
 }

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use super::TenantStore;
 use super::attempt::{Attempt, outcome_of};
-use crate::domain::{ConversationId, Error, ErrorKind, Result};
+use crate::domain::{Error, ErrorKind, Owner, Result, Timestamp};
+use crate::store::conversations::Arrival;
 use crate::store::disk::Purpose;
-use crate::store::format::{Marker, Receipt, decode, encode};
-use crate::store::policy::eviction::KEY_LIFE;
-use crate::store::policy::naming::Edit;
+use crate::store::eviction::KEY_LIFE;
+use crate::store::format::{Receipt, StoredOwner, decode, encode};
+use crate::store::ledger::Ledger;
 
 pub enum Claim {
     /// The first call's reply.
@@ -21,13 +22,8 @@ pub enum Claim {
     Ours,
 }
 
-fn receipt(edit: &Edit) -> Result<Option<Receipt>> {
-    let fresh = edit
-        .ledger
-        .extra
-        .document
-        .as_ref()
-        .filter(|_| edit.ledger.updated.after(KEY_LIFE) > edit.now);
+fn receipt(ledger: &Ledger, now: Timestamp) -> Result<Option<Receipt>> {
+    let fresh = ledger.document.as_ref().filter(|_| ledger.updated.after(KEY_LIFE) > now);
     let receipt = fresh.map(|it| decode(it).map_err(|flaw| flaw.about("the receipt of this key")));
     // A call that failed leaves its key free for any request.
     let is_taken =
@@ -53,10 +49,8 @@ impl TenantStore {
     /// Finds out what has become of a key, and takes it if it is free or has the `lapsed` lease.
     pub fn claim(&self, attempt: &Attempt, lapsed: Option<(u64, u32)>) -> Result<Claim> {
         let _open = self.disk().enter()?;
-        let seen = self
-            .source
-            .conversations()
-            .view(&self.latest(&ConversationId::of_key(attempt.key))?, receipt)?;
+        let now = self.disk().now();
+        let seen = self.view(Owner::Receipt(attempt.key), |ledger| receipt(&ledger, now))?;
         if let Some(seen) = &seen {
             if seen.request != attempt.request {
                 return Err(key_reused());
@@ -64,10 +58,12 @@ impl TenantStore {
                 return Ok(Claim::Answered(answer.to_vec()));
             }
             for (id, target, generated) in &seen.generated {
-                let Some(target) = target else {
+                let Some(StoredOwner(target)) = target else {
                     return Ok(Claim::Generated(generated.to_vec(), 0));
                 };
-                if let Some(marker) = self.marker(attempt, target)?.filter(|it| it.attempt == *id) {
+                let marker =
+                    self.view(target.clone(), |ledger| Ok(attempt.marker(&ledger, now)))?;
+                if let Some(marker) = marker.filter(|marker| marker.attempt == *id) {
                     return Ok(Claim::Generated(generated.to_vec(), outcome_of(&marker)?));
                 }
             }
@@ -87,16 +83,6 @@ impl TenantStore {
         Ok(claim)
     }
 
-    pub(super) fn marker(
-        &self,
-        attempt: &Attempt,
-        conversation: &ConversationId,
-    ) -> Result<Option<Marker>> {
-        self.source
-            .conversations()
-            .view(&self.latest(conversation)?, |edit| Ok(attempt.marker(edit)))
-    }
-
     /// Renews the attempt's lease while it `is_running`, and else ends it.
     pub fn renew(&self, attempt: &Attempt, is_running: bool) -> Result<()> {
         let _open = self.disk().enter()?;
@@ -109,18 +95,25 @@ impl TenantStore {
         })
     }
 
-    /// To be called before what was generated is recorded in `target`.
+    /// Keeps a reply for as long as its request's owner exists. If it is to be recorded in `target`,
+    /// this comes first, and a repeat gets it only once that has happened.
     pub fn keep_generated(
         &self,
         attempt: &Attempt,
-        target: Option<&ConversationId>,
+        arrival: &Arrival,
+        target: Option<Owner>,
         generated: &[u8],
     ) -> Result<()> {
+        attempt.target.get_or_init(|| arrival.conversation.owner.clone());
         let _open = self.disk().enter()?;
+        let entry = (attempt.id, target.clone().map(StoredOwner), generated.to_vec().into());
         self.edit_receipt(attempt, |receipt| {
-            let entry = (attempt.id, target.cloned(), generated.to_vec().into());
-            receipt.get_or_insert_with(|| blank(attempt)).generated.push(entry);
-        })
+            receipt.get_or_insert_with(|| blank(attempt)).generated.push(entry.clone());
+        })?;
+        if arrival.is_void() || target.is_none() && arrival.has_met_a_delete() {
+            self.source.erase_owner(&self.handle(Owner::Receipt(attempt.key)))?;
+        }
+        Ok(())
     }
 
     pub fn keep_answer(&self, attempt: &Attempt, answer: &[u8]) -> Result<()> {
@@ -136,22 +129,19 @@ impl TenantStore {
         attempt: &Attempt,
         mut change: impl FnMut(&mut Option<Receipt>),
     ) -> Result<()> {
-        let hidden = self.conversation(&ConversationId::of_key(attempt.key));
-        let change = &mut |edit: &mut Edit| {
-            let mut receipt = receipt(edit)?;
+        let origin = attempt.target.get().map(|owner| (self.scope.owner(owner), owner.kind()));
+        let mut edit = |ledger: &mut Ledger, now| {
+            let mut receipt = receipt(ledger, now)?;
             change(&mut receipt);
             if let Some(receipt) = receipt {
-                edit.ledger.extra.document = Some(encode(&receipt).into());
-                edit.ledger.origin = attempt
-                    .target
-                    .get()
-                    .map(|id| self.scope.conversation(id))
-                    .or(edit.ledger.origin);
-                edit.ledger.updated = edit.now;
+                ledger.document = Some(encode(&receipt));
+                ledger.origin = origin.or(ledger.origin);
+                ledger.updated = now;
             }
             Ok(())
         };
-        self.source.change(&hidden, None, Purpose::Turn, change).map(drop)
+        let target = self.handle(Owner::Receipt(attempt.key));
+        self.source.change(&target, None, Purpose::Turn, &mut edit).map(drop)
     }
 }
 

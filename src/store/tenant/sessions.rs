@@ -5,30 +5,17 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::TenantStore;
+use super::{TenantStore, Tip};
 use crate::domain::{
-    ConversationId, Error, ErrorKind, Result, SessionId, State, StateBody, StateId, Timestamp,
+    ConversationId, Error, ErrorKind, Owner, Result, SessionId, State, StateBody, StateId,
+    Timestamp,
 };
-use crate::store::cache::{Ancestors, WritePolicy};
-use crate::store::conversations::Arrival;
+use crate::store::cache::WritePolicy;
 use crate::store::format::Key;
-
-use crate::store::state::PinnedState;
+use crate::sys::random_bytes;
 
 /// How far back from its last use a session's states are recent, in time and in number.
 const RECENT: (Duration, usize) = (Duration::from_secs(600), 256);
-
-/// A request's part in a session, from its arrival.
-pub struct Session {
-    owner: ConversationId,
-    arrival: Arrival,
-}
-
-impl Session {
-    pub fn owner(&self) -> &ConversationId {
-        &self.owner
-    }
-}
 
 pub struct SessionSummary {
     pub id: SessionId,
@@ -52,21 +39,6 @@ struct Cached {
 }
 
 impl TenantStore {
-    /// This does not block.
-    pub fn join(&self, id: &SessionId) -> Session {
-        let owner = ConversationId::of_session(id);
-        Session { arrival: self.arrive(&owner), owner }
-    }
-
-    /// Deletes a new state of a session that was deleted while the state was computed.
-    pub fn drop_if_ended(&self, session: &Session, state: &PinnedState) -> Result<()> {
-        if session.arrival.redeem().is_ok() || state.owner.as_ref() != Some(&session.owner) {
-            return Ok(());
-        }
-        let _open = self.disk().enter()?;
-        self.source.cache().scrub(vec![state.key()], Ancestors::Stay)
-    }
-
     /// Those that were used last, newest first.
     pub fn sessions(&self, limit: usize) -> Result<Vec<SessionSummary>> {
         let _open = self.disk().enter()?;
@@ -89,9 +61,7 @@ impl TenantStore {
     /// The `chosen` state of a session, or else its longest recent one.
     pub fn session_state(&self, id: &SessionId, chosen: Option<StateId>) -> Result<Arc<State>> {
         let state = match chosen {
-            Some(state) => {
-                self.peek(state).filter(|it| it.owner == Some(ConversationId::of_session(id)))
-            }
+            Some(state) => self.peek(state).filter(|it| it.owner.session() == Some(id)),
             None => {
                 let _open = self.disk().enter()?;
                 self.owned(Some(id))?.into_iter().find_map(|it| Some(self.summary(it)?.main))
@@ -105,33 +75,38 @@ impl TenantStore {
         &self,
         id: &SessionId,
         chosen: Option<StateId>,
-        owner: ConversationId,
-    ) -> Result<PinnedState> {
+        conversation: &ConversationId,
+    ) -> Result<Tip> {
         let original = self.pin(self.session_state(id, chosen)?.id)?;
-        let copy = State::new(StateBody { owner: Some(owner), ..original.body.clone() }, None);
-        self.put(copy, Vec::new(), WritePolicy::IfNamed, None)
+        let arrival = self.arrive(conversation.into());
+        let body =
+            StateBody { owner: conversation.into(), created: arrival.at, ..original.body.clone() };
+        let copy = State { id: StateId(random_bytes()), parent: None, body };
+        let state = self.put(copy, Vec::new(), WritePolicy::IfNamed, &arrival)?;
+        Ok(Tip { turn: original.id, state })
     }
 
-    /// Removes its states that are not saved, and its stored responses. Says whether it had any.
+    /// Removes its cached states, stored responses and receipts. Says whether it had a state.
     pub fn delete_session(&self, id: &SessionId) -> Result<bool> {
-        let owned = self.disk().enter().and_then(|_open| self.owned(Some(id)))?;
-        self.delete_conversation(&ConversationId::of_session(id)).map(|_| !owned.is_empty())
+        let owned = self.entered(|| self.owned(Some(id)))?;
+        self.delete_owner(Owner::Session(id.clone())).map(|()| !owned.is_empty())
     }
 
     /// Each owner's states, the one used last first.
     fn owned(&self, id: Option<&SessionId>) -> Result<Vec<Vec<Cached>>> {
-        let wanted = id.map(|id| self.scope.conversation(&ConversationId::of_session(id)));
+        let wanted = id.map(|id| self.scope.owner(&Owner::Session(id.clone())));
         let (mut unwritten, now) = (self.source.cache().unwritten(), self.disk().now());
         unwritten.retain(|(it, _)| {
             it.scope().tenant == self.scope.tenant
-                && wanted.is_none_or(|key| it.owner_key() == Some(key))
+                && it.owner.session().is_some_and(|own| id.is_none_or(|id| id == own))
         });
 
         let rows = self.disk().index().of_sessions(self.scope.tenant, wanted)?;
-        let stored = rows.iter().map(|it| (it.owner, it.key, it.parent, it.used));
+        let stored =
+            rows.iter().map(|it| (it.owner.map(|(key, _)| key), it.key, it.parent, it.used));
         let in_ram = unwritten
             .iter()
-            .map(|(it, age)| (it.owner_key(), it.key(), it.parent_key(), now.before(*age)));
+            .map(|(it, age)| (Some(it.owner_key()), it.key(), it.parent_key(), now.before(*age)));
         let mut all: Vec<_> = stored.chain(in_ram).collect();
         all.sort_by_key(|(.., used)| Reverse(*used));
         let (mut owners, mut seen) = (HashMap::<_, Vec<_>>::new(), HashSet::new());
@@ -140,7 +115,7 @@ impl TenantStore {
         }
         // States that were saved by their rid outlive their session's delete, and do not keep it listed.
         let saved: HashSet<_> =
-            rows.iter().filter(|it| it.names.kept > 0).map(|it| it.key).collect();
+            rows.iter().filter(|it| it.names.saves > 0).map(|it| it.key).collect();
         Ok(owners
             .into_values()
             .filter(|states| !states.iter().all(|it| saved.contains(&it.key)))
@@ -158,12 +133,7 @@ impl TenantStore {
             .take(RECENT.1)
             .filter_map(|it| self.text(it.key));
         let main = recent.min_by_key(|it| Reverse(it.transcript.tokens.len()))?;
-        Some(SessionSummary {
-            id: main.owner.as_ref()?.session()?,
-            main,
-            states: states.len(),
-            used,
-        })
+        Some(SessionSummary { id: main.owner.session()?.clone(), main, states: states.len(), used })
     }
 }
 

@@ -2,32 +2,81 @@
 
 use std::sync::Arc;
 
-use super::turns::Turn;
 use super::{TenantStore, evicted};
 use crate::domain::{Piece, PieceRef, PrefixKey, Result, State, StateId, Tier};
 use crate::store::cache::{Ancestors, WritePolicy};
+use crate::store::conversations::Arrival;
+use crate::store::disk::Presence;
 use crate::store::format::{Flaw, Key, Manifest};
-use crate::store::state::{Life, PinnedState};
+use crate::store::locks::Pin;
+use crate::store::state::{Life, PinnedState, Text};
+
+/// Keeps a new state from deletes and eviction until it has its name. If it has none when this is
+/// dropped, a delete that came meanwhile takes it. That blocks.
+pub struct Shield {
+    store: TenantStore,
+    arrival: Arrival,
+    state: Key,
+    pin: Option<Pin>,
+}
+
+impl Drop for Shield {
+    fn drop(&mut self) {
+        self.pin = None;
+        let obey = || self.store.obey_deletes(self.state, &self.arrival);
+        if self.arrival.has_met_a_delete()
+            && let Err(error) = self.store.entered(obey)
+        {
+            tracing::warn!(%error, "cannot discard the state of a request that met a delete");
+        }
+    }
+}
 
 impl TenantStore {
-    /// Takes in a state, and the `turn` that made it if any. Its pieces that are not in `fresh`
-    /// belong to a state that the caller pins. It waits for the disk only if RAM is full.
+    /// Takes in a state. Its pieces that are not in `fresh` belong to a state that the caller pins.
+    /// It waits for the disk only if RAM is full.
     pub fn put(
         &self,
         state: State,
         fresh: Vec<Piece>,
         policy: WritePolicy,
-        turn: Option<&Turn>,
+        arrival: &Arrival,
     ) -> Result<PinnedState> {
-        let _open = self.disk().enter()?;
         let life = match policy {
-            _ if turn.is_some_and(Turn::outlived_a_delete) => Life::Deleted,
+            _ if arrival.has_met_a_delete() => Life::Deleted,
             WritePolicy::Never => Life::Deleted,
             WritePolicy::RamOnly => Life::Volatile,
             WritePolicy::IfNamed => Life::Probe,
             WritePolicy::Behind => Life::Queued,
         };
-        Ok(self.source.cache().put(self.scope, state, fresh, life))
+        let _open = self.disk().enter()?;
+        let pinned = self.disk().in_use().pin(self.scope, Text::made(state.into()));
+        let pinned = self.source.cache().put(pinned, fresh, life);
+        self.obey_deletes(pinned.key(), arrival).map(|()| pinned)
+    }
+
+    /// The same for a state that is about to become a turn or a response.
+    pub fn put_to_name(
+        &self,
+        state: State,
+        fresh: Vec<Piece>,
+        arrival: &Arrival,
+    ) -> Result<(PinnedState, Shield)> {
+        let life = if arrival.is_void() { Life::Deleted } else { Life::Queued };
+        let _open = self.disk().enter()?;
+        let pinned = self.disk().in_use().pin(self.scope, Text::made(state.into()));
+        let pin = Some(self.disk().in_use().intend(&pinned)?);
+        let shield =
+            Shield { store: self.clone(), arrival: arrival.clone(), state: pinned.key(), pin };
+        Ok((self.source.cache().put(pinned, fresh, life), shield))
+    }
+
+    /// A delete cannot find a state that is still being computed, so its request must look back.
+    fn obey_deletes(&self, state: Key, arrival: &Arrival) -> Result<()> {
+        match arrival.has_met_a_delete() {
+            true => self.source.cache().scrub(vec![state], Ancestors::Stay),
+            false => Ok(()),
+        }
     }
 
     /// A state whose pieces are there. None of them is read.
@@ -44,7 +93,7 @@ impl TenantStore {
     pub fn has(&self, id: StateId) -> bool {
         let (disk, key) = (self.disk(), self.scope.state(id));
         let row = || disk.enter().and_then(|_open| disk.index().state(key)).ok().flatten();
-        disk.in_use().get(key).is_some() || row().is_some_and(|it| it.life != Life::Absent)
+        disk.in_use().get(key).is_some() || row().is_some_and(|it| it.presence != Presence::Absent)
     }
 
     /// A state's text, if this replica has it. Reading it here is no use of the state.
@@ -57,12 +106,6 @@ impl TenantStore {
         let disk = self.disk();
         let from_disk = || Some(Manifest::read(key, &|key| disk.read_text(key)).ok()?.0.into());
         disk.in_use().text(key).or_else(from_disk)
-    }
-
-    /// Deletes a state that has no name, with the anonymous states that it was computed from.
-    pub fn delete_state(&self, id: StateId) -> Result<()> {
-        let _open = self.disk().enter()?;
-        self.source.cache().scrub(vec![self.scope.state(id)], Ancestors::Go)
     }
 
     /// The states that were stored under a prefix, newest first.

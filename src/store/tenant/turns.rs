@@ -1,247 +1,235 @@
-//! Turns and heads. A turn changes its conversation only when it finishes, and not at all if the
-//! conversation was deleted while it ran.
+//! A turn from its arrival to its record. It changes its conversation only when it finishes, and
+//! not at all if the conversation was deleted while it ran.
 
-use std::sync::Arc;
-
-use super::TenantStore;
-use super::attempt::once;
-use crate::domain::{ConversationId, Error, ErrorKind, Result, StateId};
+use super::{TenantStore, Tip};
+use crate::domain::{ConversationId, Error, ErrorKind, Line, Owner, RequestId, Result, StateId};
 use crate::store::cache::Ancestors;
-use crate::store::conversations::{Arrival, Conversation, Epoch};
-use crate::store::policy::naming::{Edit, TurnEnd};
+use crate::store::conversations::Arrival;
+use crate::store::disk::Purpose;
+use crate::store::ledger::Ledger;
 use crate::store::state::PinnedState;
+use crate::store::tree::{Draft, Tree, TurnEnd};
 
-pub struct Turn {
-    conversation: Arc<Conversation>,
-    epoch: Epoch,
-    head_id: Option<StateId>,
-    head: Option<PinnedState>,
-    follows_unrecorded: bool,
-    /// The turn fails if the head moves elsewhere, whatever it builds on.
-    holds_head: bool,
-    /// States that were computed again, each with its id now.
-    former_ids: Vec<(StateId, StateId)>,
-    /// Why `head` may not be the true one.
+/// A conversation as a turn found it when it began.
+pub struct PendingTurn {
+    pub arrival: Arrival,
+    /// What its line had, as far as this replica can tell.
+    pub tip: Option<Tip>,
+    /// The conversation was made through OpenAI's route.
+    pub has_document: bool,
+    conversation: ConversationId,
+    line: Line,
+    tree: Tree,
+    /// Why `tip` may not be the true one.
     unconfirmed: Option<Error>,
+    /// The turn fails if its line moves.
+    holds_line: bool,
 }
 
-impl Turn {
-    /// The head when the turn began, as far as this replica can tell.
-    pub fn head(&self) -> Option<&PinnedState> {
-        self.head.as_ref()
-    }
+pub struct NewTurn {
+    pub end: TurnEnd,
+    /// Its last message or stretch of tokens was generated.
+    pub has_reply: bool,
+    /// The stored response that it is.
+    pub response: Option<RequestId>,
+}
 
-    /// Fails if the head is damaged, or if the source of truth could not confirm it.
-    pub fn confirm_head(&self) -> Result<()> {
+impl PendingTurn {
+    /// Fails if the tip is damaged, or if the source of truth could not confirm it.
+    pub fn confirm_tip(&self) -> Result<()> {
         self.unconfirmed.clone().map_or(Ok(()), Err)
     }
 
-    /// Fails unless the head is the `expected` one, if any. From then on no other change may move it.
-    pub fn hold_head(&mut self, expected: Option<StateId>) -> Result<()> {
-        self.confirm_head()?;
-        if let Some(expected) = expected.filter(|&id| Some(self.resolve(id)) != self.head_id) {
-            return Err(ErrorKind::Conflict
-                .because(format!("`if_state` is {expected}, which is not the head")));
-        }
-        self.holds_head = true;
-        Ok(())
-    }
-
-    /// Fails if the conversation has gone, or has moved on although the turn `needs_head`.
-    fn check_current(&self, edit: &Edit, needs_head: bool) -> Result<()> {
-        if self.outlived_a_delete() {
-            return Err(ErrorKind::NotFound
-                .because("the conversation was deleted during this turn; send it again"));
-        }
-        if (needs_head || self.holds_head) && edit.head() != self.head_id {
-            return Err(ErrorKind::Conflict.because(
-                "the conversation's head moved during this turn; read it, then send the turn again",
-            ));
-        }
-        Ok(())
-    }
-
-    /// The id now of a state that a caller knows as `id`.
-    pub fn resolve(&self, id: StateId) -> StateId {
-        self.former_ids.iter().find(|it| it.0 == id).map_or(id, |it| it.1)
-    }
-
-    /// Fails if a later turn than the head was answered, so that an append would leave it out.
+    /// Fails if a later turn than the tip was answered, so that an append would leave it out.
     pub fn confirm_latest(&self) -> Result<()> {
-        if self.follows_unrecorded { Err(unrecorded(&self.conversation.id)) } else { Ok(()) }
+        let follows_head = self.line == Line::Head || self.tree.at(&self.line).is_none();
+        match self.tree.unrecorded.filter(|_| follows_head) {
+            Some(_) => Err(unrecorded(&self.conversation)),
+            None => Ok(()),
+        }
     }
 
-    pub(super) fn outlived_a_delete(&self) -> bool {
-        self.conversation.epoch() != self.epoch
+    /// Fails unless the line is at the `expected` turn, if any. From now on nothing else may move it.
+    pub fn hold_line(&mut self, expected: Option<StateId>) -> Result<()> {
+        self.confirm_tip()?;
+        self.holds_line = true;
+        self.tree.guard(&self.line, expected)
+    }
+
+    /// A plain restore put the head where it is, and this turn follows the head.
+    pub fn follows_a_restore(&self) -> bool {
+        self.tree.is_restored && self.tip.as_ref().map(|tip| tip.turn) == self.tree.head
+    }
+
+    fn check_current(&self, tree: &Tree) -> Result<()> {
+        if self.arrival.is_void() {
+            return Err(deleted_meanwhile());
+        }
+        let tip = |tree: &Tree| tree.tip(&self.line).map(|turn| turn.id);
+        if self.holds_line && tip(tree) != tip(&self.tree) {
+            return Err(ErrorKind::Conflict.because(format!(
+                "{} moved during this turn; read the conversation, then send the turn again",
+                self.line
+            )));
+        }
+        Ok(())
+    }
+
+    /// Fails if a message was erased from the turn that this one was appended to.
+    fn check_parent(&self, tree: &Tree, parent: Option<StateId>) -> Result<()> {
+        let messages = |tree: &Tree| tree.get(parent?)?.content.messages;
+        match messages(&self.tree).zip(messages(tree)) {
+            Some((before, now)) if before != now => Err(ErrorKind::Conflict
+                .because("an item was deleted during this turn; send the turn again")),
+            _ => Ok(()),
+        }
     }
 }
 
 impl TenantStore {
-    /// To be taken when a turn arrives, before it waits for anything. This does not block.
-    pub fn arrive(&self, conversation: &ConversationId) -> Arrival {
-        Arrival::new(self.conversation(conversation))
+    /// To be taken when a request arrives, before it waits for anything. This does not block.
+    pub fn arrive(&self, owner: Owner) -> Arrival {
+        Arrival::new(self.handle(owner), self.disk().now())
     }
 
-    pub fn begin_turn(&self, arrival: Arrival) -> Result<Turn> {
-        let (_open, source) = (self.disk().enter()?, &self.source);
-        let conversation = arrival.redeem()?;
+    /// Whether a plain restore has left this conversation's head where it is, going by this replica's copy.
+    pub fn is_restored(&self, conversation: &ConversationId) -> bool {
+        let look = || self.view_own(&self.handle(conversation), |it| Ok(it.tree.is_restored));
+        self.entered(look).unwrap_or(false)
+    }
+
+    pub fn begin_turn(&self, arrival: &Arrival, line: Line) -> Result<PendingTurn> {
+        let target = &arrival.conversation;
+        let conversation = target.owner.conversation().ok_or_else(Error::internal)?.clone();
+        let _open = self.disk().enter()?;
         let mut unconfirmed =
-            source.check_reachable().and_then(|()| source.refresh(conversation)).err();
-        source.conversations().view(conversation, |edit| {
-            let (conversation, epoch) = (arrival.redeem()?.clone(), conversation.epoch());
-            let head = match self.head_of(edit) {
+            self.source.check_reachable().and_then(|()| self.source.refresh(target)).err();
+        self.view_own(target, |Ledger { tree, document, .. }| {
+            if arrival.was_deleted_here() {
+                return Err(deleted_meanwhile());
+            }
+            let tip = match tree.tip(&line).map(|turn| self.pin_turn(turn)).transpose() {
                 Err(error) if error.is_damage_or_outage() => {
                     unconfirmed.get_or_insert(error);
                     None
                 }
-                other => other?,
+                tip => tip?,
             };
-            let follows_unrecorded = edit.ledger.extra.unrecorded.is_some();
-            let former = edit.ledger.extra.replaced.iter().map(|it| it.0);
-            let former_ids = former.map(|id| (id, edit.ledger.resolve(id))).collect();
-            Ok(Turn {
+            Ok(PendingTurn {
+                // News of a delete on another replica may be older than this request.
+                arrival: Arrival::new(target.clone(), self.disk().now()),
+                tip,
+                has_document: document.is_some(),
                 conversation,
-                epoch,
-                head_id: edit.head(),
-                head,
-                follows_unrecorded,
-                holds_head: false,
-                former_ids,
+                line,
+                tree,
                 unconfirmed,
+                holds_line: false,
             })
         })
     }
 
     /// Fails if it is known already that a turn or a response could not be recorded.
     pub fn check_room(&self) -> Result<()> {
-        self.disk().enter().and_then(|_open| self.source.check_room(self.scope.tenant))
+        self.entered(|| self.source.check_room(self.scope.tenant))
     }
 
-    /// Durably moves the head and applies the listing policy. Gives the turn's number, listed or not.
-    pub fn finish_turn(&self, turn: &Turn, state: &PinnedState, end: TurnEnd) -> Result<u32> {
-        let (open, mut number) = (self.disk().enter()?, 0);
-        let finish = |edit: &mut Edit| {
-            turn.check_current(edit, end.builds_on_head && end.advances_from.is_none())?;
-            edit.finish_turn(state, &end, self.policy)
+    /// Durably adds a turn and moves its line. Gives its number.
+    pub fn finish_turn(
+        &self,
+        turn: &PendingTurn,
+        state: &PinnedState,
+        new: &NewTurn,
+    ) -> Result<u32> {
+        let mut draft = Draft::of(state, new.has_reply);
+        draft.request = new.response.clone().map(Owner::Response);
+        let mut number = 0;
+        let mut finish = |ledger: &mut Ledger, now| {
+            // A repeat that got this far has generated a reply of its own, which is not the turn's.
+            if let Some(attempt) = &self.attempt
+                && attempt.marker(ledger, now).is_some_and(|marker| marker.attempt != attempt.id)
+            {
+                return Err(ErrorKind::Conflict
+                    .because("another call with this `Idempotency-Key` has taken effect"));
+            }
+            number = self.once(ledger, now, Some(state.id), |Ledger { tree, .. }| {
+                if tree.get(state.id).is_none() {
+                    turn.check_current(tree)?;
+                    turn.check_parent(tree, new.end.follows)?;
+                }
+                tree.finish(&draft, &new.end, self.policy, now)
+            })?;
+            Ok(())
         };
-        let change = &mut |edit: &mut Edit| {
-            self.turn_once(edit, Some(state.id).filter(|_| !end.restores), finish)
-                .map(|it| number = it)
-        };
-        let needs_latest = end.builds_on_head || turn.holds_head || self.attempt.is_some();
-        let recorded = self.source.record_turn(&turn.conversation, state, needs_latest, change);
-        drop(open);
-        recorded.map(|()| number).inspect_err(|_| self.abandon_turn(turn, state))
+        let needs_latest = turn.holds_line || self.attempt.is_some();
+        let target = &turn.arrival.conversation;
+        self.entered(|| self.source.record_turn(target, state, needs_latest, &mut finish))?;
+        Ok(number)
     }
 
-    /// Leaves the conversation without a head. Its snapshots stay.
-    pub fn clear_head(&self, turn: &Turn) -> Result<()> {
-        let _open = self.disk().enter()?;
-        let clear =
-            |edit: &mut Edit| turn.check_current(edit, true).map(|()| edit.ledger.head = None);
-        self.change(&turn.conversation.id, None, |edit| {
-            once(self.attempt.as_deref(), edit, None, clear)
-        })
-        .map(drop)
+    /// A plain restore: durably moves the head to `tip`.
+    pub fn restore(&self, turn: &PendingTurn, tip: &Tip) -> Result<()> {
+        let target = &turn.arrival.conversation;
+        self.note_target(&target.owner);
+        let mut restore = |ledger: &mut Ledger, now| {
+            let once = self.once(ledger, now, None, |Ledger { tree, .. }| {
+                if !(tree.is_restored && tree.head == Some(tip.turn)) {
+                    turn.check_current(tree)?;
+                }
+                tree.restore(tip.turn, self.policy).map(|()| 0u32)
+            });
+            once.map(drop)
+        };
+        self.entered(|| self.source.record_turn(target, &tip.state, true, &mut restore))
     }
 
     /// Notes that a turn is answered although it is not recorded, so that no append skips it.
-    pub fn note_unrecorded(&self, turn: &Turn, state: StateId) -> Result<()> {
+    pub fn note_unrecorded(&self, turn: &PendingTurn, state: StateId) -> Result<()> {
         // Not through the disk's gate, which fails while the index cannot be rebuilt.
-        self.source.note_unrecorded(&turn.conversation, &mut |edit| {
-            if edit.head().is_some() && !turn.outlived_a_delete() {
-                edit.ledger.extra.unrecorded = Some(state);
+        self.source.note_unrecorded(&turn.arrival.conversation, &mut |ledger, _| {
+            if ledger.tree.head.is_some() && !turn.arrival.is_void() {
+                ledger.tree.unrecorded = Some(state);
             }
             Ok(())
         })
     }
 
-    /// Gives the names of `old`, which lost its pieces, to the same tokens computed again.
-    pub fn replace_state(&self, turn: &Turn, old: StateId, new: &PinnedState) -> Result<()> {
-        let _open = self.disk().enter()?;
-        self.change(&turn.conversation.id, Some(new), |edit| edit.replace_state(old, new)).map(drop)
-    }
-
-    /// Ends a turn that did not finish. Its state stays cached, unless its conversation is deleted.
-    pub fn abandon_turn(&self, turn: &Turn, state: &PinnedState) {
-        let delete = |_open| self.source.cache().delete(vec![state.key()], Ancestors::Stay);
-        if turn.outlived_a_delete()
-            && let Err(error) = self.disk().enter().and_then(delete)
-        {
-            tracing::warn!(%error, "cannot discard the state of a deleted conversation's turn");
-        }
-    }
-
-    /// Stores a response: its state as the head of a hidden conversation, and its `document`.
-    pub fn set_head(
+    /// Gives a turn the same text, computed again.
+    pub fn replace_state(
         &self,
-        conversation: &ConversationId,
-        state: &PinnedState,
-        document: Option<&[u8]>,
+        turn: &PendingTurn,
+        old: &Tip<StateId>,
+        new: &PinnedState,
     ) -> Result<()> {
-        let (_open, conversation) = (self.disk().enter()?, self.conversation(conversation));
-        self.source.record_turn(&conversation, state, self.attempt.is_some(), &mut |edit| {
-            edit.ledger.extra.document = document.map(|it| it.to_vec().into());
-            edit.move_head(state);
-            self.turn_once(edit, Some(state.id), |_| Ok(0)).map(drop)
-        })
-    }
-
-    /// A repeat that got this far has generated a reply of its own, which is not the turn's.
-    fn turn_once(
-        &self,
-        edit: &mut Edit,
-        state: Option<StateId>,
-        finish: impl FnOnce(&mut Edit) -> Result<u32>,
-    ) -> Result<u32> {
-        let attempt = self.attempt.as_deref();
-        if attempt.is_some_and(|it| it.marker(edit).is_some_and(|marker| marker.attempt != it.id)) {
-            return Err(ErrorKind::Conflict
-                .because("another call with this `Idempotency-Key` has taken effect"));
+        let target = &turn.arrival.conversation;
+        let content = Draft::of(new, true).content;
+        let mut replace =
+            |ledger: &mut Ledger, _| ledger.tree.replace(old.turn, old.state, &content);
+        let _open = self.disk().enter()?;
+        let is_saved = turn.tree.get(old.turn).is_some_and(|turn| turn.is_saved());
+        match self.change(target, Some(new), Purpose::Foreground, &mut replace) {
+            // Only a save's state must be kept.
+            Err(error) if error.kind == ErrorKind::StorageFull && !is_saved => {
+                self.source.record_turn(target, new, true, &mut replace)?;
+            }
+            written => written.map(drop)?,
         }
-        once(attempt, edit, state, finish)
+        // It may have another owner, and then a later delete of the turn would miss it.
+        self.source.cache().delete(vec![self.scope.state(old.state)], Ancestors::Stay)
     }
 
     /// Whether an earlier attempt with this view's key has changed the conversation.
     pub fn was_changed(&self, conversation: &ConversationId) -> Result<bool> {
-        let (_open, Some(attempt)) = (self.disk().enter()?, &self.attempt) else {
-            return Ok(false);
-        };
-        attempt.note_target(conversation);
-        Ok(self.marker(attempt, conversation)?.is_some())
-    }
-
-    pub fn head(&self, id: &ConversationId) -> Result<Option<PinnedState>> {
-        let (_open, conversation) = (self.disk().enter()?, self.conversation(id));
-        let conversations = self.source.conversations();
-        let look = || conversations.view(&conversation, |edit| self.head_of(edit));
-        if !id.is_hidden() {
-            return self.source.refresh(&conversation).and_then(|()| look());
-        }
-        // A response never changes, so this replica's copy serves while the source is away.
-        let refreshed = self.source.use_response(&conversation);
-        look()?.map_or(refreshed.map(|()| None), |head| Ok(Some(head)))
-    }
-
-    /// The state of the latest turn that was answered. That is the head, unless it was not recorded.
-    pub fn latest_turn(&self, id: &ConversationId) -> Result<Option<PinnedState>> {
-        let (conversation, head) = (self.conversation(id), self.head(id)?);
-        let look = |_open| {
-            self.source.conversations().view(&conversation, |edit| Ok(edit.ledger.extra.unrecorded))
-        };
-        match self.disk().enter().and_then(look)? {
-            Some(state) => self.pin(state).map(Some).map_err(|_| unrecorded(id)),
-            None => Ok(head),
-        }
-    }
-
-    pub(super) fn head_of(&self, edit: &Edit) -> Result<Option<PinnedState>> {
-        let head = edit.ledger.head.as_ref();
-        head.map(|it| self.source.named(self.scope, it.state, it.text_only)).transpose()
+        self.note_target(&conversation.into());
+        self.entered(|| self.earlier_marker(conversation.into())).map(|marker| marker.is_some())
     }
 }
 
-fn unrecorded(conversation: &ConversationId) -> Error {
+fn deleted_meanwhile() -> Error {
+    ErrorKind::NotFound.because("the conversation was deleted during this turn; send it again")
+}
+
+pub fn unrecorded(conversation: &ConversationId) -> Error {
     ErrorKind::Conflict.because(format!(
         "the latest turn of {:?} was answered but could not be stored; send the whole history, \
          or restore a snapshot",

@@ -1,18 +1,20 @@
-//! Checking a tenant's snapshots, and mending what can be mended.
+//! Checking a tenant's turns, and mending what can be mended.
 
 use std::collections::{HashMap, HashSet};
 
 use super::TenantStore;
 use super::inspect::BATCH;
-use crate::domain::{ConversationId, Error, ErrorKind, Result, Selector};
+use crate::domain::{ConversationId, Error, ErrorKind, Result, Selector, StateId};
 use crate::store::disk::{Commit, Purpose};
-use crate::store::format::{Key, Record};
+use crate::store::format::Key;
+use crate::store::ledger::Ledger;
 
 /// How many sound pieces a check remembers, so that shared ones are read once.
 const REMEMBERED: usize = 1 << 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Verified {
+    /// The snapshots among the turns that were checked.
     pub checked: u64,
     pub damaged: Vec<Damaged>,
 }
@@ -36,7 +38,7 @@ fn is_flaw(error: &Error) -> bool {
 }
 
 impl TenantStore {
-    /// Reads every snapshot's files wherever they are kept, and checks them. A damaged file
+    /// Reads every turn's files wherever they are kept, and checks them. A damaged file
     /// is reported, and written again if this replica has a good copy.
     pub fn verify(&self, conversation: Option<&ConversationId>) -> Result<Verified> {
         let (mut verified, mut seen) = (Verified::default(), Seen::default());
@@ -69,41 +71,42 @@ impl TenantStore {
         verified: &mut Verified,
         seen: &mut Seen,
     ) -> Result<()> {
-        let checked = self.each_record(conversation, |record| {
-            verified.checked += 1;
-            match self.check(conversation, &record, seen) {
+        let ledger =
+            self.entered(|| self.view(conversation, Ok)).map_err(|error| {
+                match is_flaw(&error) {
+                    true => error.kind.because(format!("in {:?}, {error}", conversation.as_str())),
+                    false => error,
+                }
+            })?;
+        let tree = &ledger.tree;
+        let unlisted = tree.turns.iter().filter(|turn| !tree.is_snapshot(turn));
+        let unlisted = unlisted.map(|turn| (Selector::Turn(turn.number), turn));
+        for (selector, turn) in tree.snapshots().into_iter().chain(unlisted) {
+            verified.checked += u64::from(tree.is_snapshot(turn));
+            match self.entered(|| self.check(conversation, turn.id, seen)) {
                 Err(error) if is_flaw(&error) => {
-                    let (conversation, selector) =
-                        (conversation.clone(), (&record.selector).into());
+                    let conversation = conversation.clone();
                     verified.damaged.push(Damaged {
                         conversation,
                         selector,
                         problem: error.message,
                     });
-                    Ok(())
                 }
-                other => other,
+                outcome => outcome?,
             }
-        });
-        checked.map_err(|error| match is_flaw(&error) {
-            true => error.kind.because(format!("in {:?}, {error}", conversation.as_str())),
-            false => error,
-        })
+        }
+        Ok(())
     }
 
-    fn check(&self, conversation: &ConversationId, record: &Record, seen: &mut Seen) -> Result<()> {
-        let (disk, key) = (self.disk(), self.scope.state(record.state));
-        let _open = self.disk().enter()?;
+    fn check(&self, conversation: &ConversationId, turn: StateId, seen: &mut Seen) -> Result<()> {
         if seen.on_disk.len() + seen.sound_elsewhere.len() > REMEMBERED {
             *seen = Seen::default();
         }
-        let pinned =
-            self.source.conversations().view(&self.conversation(conversation), |edit| {
-                let still_there =
-                    edit.get(&record.selector)?.is_some_and(|it| it.state == record.state);
-                still_there.then(|| self.named(edit, record.state)).transpose()
-            })?;
-        let Some(pinned) = pinned else { return Ok(()) };
+        let pin =
+            |ledger: Ledger| ledger.tree.get(turn).map(|turn| self.pin_turn(turn)).transpose();
+        let Some(tip) = self.view_own(&self.handle(conversation), pin)? else { return Ok(()) };
+        let (disk, pinned) = (self.disk(), tip.state);
+        let key = pinned.key();
         let mut outcome = Ok(());
         for key in disk.index().files(key)?.into_iter().flat_map(|it| it.1.concat()) {
             let is_expected = match disk.guarantee().keeps_saves() {
@@ -120,13 +123,13 @@ impl TenantStore {
         }
         outcome = self.source.verify(&pinned, &mut seen.sound_elsewhere).and(outcome);
         if outcome.is_err()
-            && let Err(error) = self.source.cache().commit(&mut Commit::new(
+            && let Err(error) = self.source.cache().commit(Commit::new(
                 self.scope,
                 Purpose::Foreground,
                 vec![pinned],
             ))
         {
-            tracing::debug!(%error, "a damaged snapshot has no good copy");
+            tracing::debug!(error = %error.error, "a damaged snapshot has no good copy");
         }
         outcome
     }

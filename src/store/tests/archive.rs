@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use super::support::*;
-use crate::domain::{Checkpoint, ErrorKind, State, StateBody, Timestamp};
-use crate::store::{TurnEnd, WritePolicy};
+use crate::domain::{Checkpoint, ErrorKind, StateBody, Timestamp};
+use crate::store::{Contents, TurnEnd, WritePolicy};
 
 fn source() -> Fixture {
     let it = Fixture::new();
@@ -25,7 +25,10 @@ fn an_import_keeps_names_times_bytes_and_head_and_stays_within_its_conversation(
     let originals = from.tenant.snapshots(&name("c"), 10, None).unwrap().items;
     assert_eq!(imported.len(), 3);
     for (copy, original) in imported.iter().zip(originals) {
-        assert_eq!((&copy.selector, copy.created), (&original.selector, original.created));
+        assert_eq!(
+            (&copy.selector, copy.created, copy.turn),
+            (&original.selector, original.created, original.turn)
+        );
         let (state, original) =
             (to.tenant.pin(copy.state).unwrap(), from.tenant.pin(original.state).unwrap());
         assert_eq!((&state.transcript, &state.spans), (&original.transcript, &original.spans));
@@ -33,25 +36,34 @@ fn an_import_keeps_names_times_bytes_and_head_and_stays_within_its_conversation(
         to.tenant.read_back(&state).unwrap();
     }
     assert_eq!(imported[1].parent_snapshot.as_deref(), Some("copy-t1"));
-    let head = to.tenant.head(&name("copy")).unwrap().unwrap();
-    assert_eq!(head.transcript, from.tenant.head(&name("c")).unwrap().unwrap().transcript);
+    let head = to.tenant.head_of("copy").unwrap();
+    assert_eq!(head.transcript, from.tenant.head_of("c").unwrap().transcript);
     to.tenant.read_back(&head).unwrap();
 }
 
 #[test]
-fn importing_what_is_there_does_nothing_and_a_clash_changes_nothing() {
+fn importing_what_is_there_does_nothing_and_another_history_becomes_a_branch() {
     let it = source();
     let file = it.tenant.exported("c", None);
-    it.tenant.chat("taken", "something else");
+    let head = it.tenant.chat("taken", "something else").id;
     it.flush();
     let objects = it.files("objects");
-    assert_eq!(it.tenant.import(None, &mut &file[..], &|_| Ok(())).unwrap().len(), 3);
-    assert_eq!(kind(it.tenant.imported("taken", &file)), ErrorKind::Conflict);
-    assert_eq!((it.files("objects"), it.tenant.listed("taken").as_str()), (objects, "1"));
+    let again = it.tenant.import(None, &mut &file[..], &|_, _| Ok(true)).unwrap();
+    assert_eq!((again.snapshots.len(), again.added_turns, it.files("objects")), (3, 0, objects));
+    it.tenant.imported("taken", &file).unwrap();
+    assert!(
+        it.tenant.listed("taken").starts_with("1 2 4 b imported-"),
+        "{}",
+        it.tenant.listed("taken")
+    );
+    assert_eq!(it.tenant.head_of("taken").unwrap().id, head);
 
     it.tenant.imported("single", &it.tenant.exported("c", Some(branch("b")))).unwrap();
     assert_eq!(it.tenant.listed("single"), "b");
-    assert_eq!(kind(it.tenant.export(&name("c"), &turn(9).into())), ErrorKind::NotFound);
+    assert_eq!(
+        kind(it.tenant.export(&name("c"), &turn(9).into(), Contents::Whole)),
+        ErrorKind::NotFound
+    );
 }
 
 #[test]
@@ -61,7 +73,7 @@ fn a_head_without_pieces_travels_as_its_text() {
     from.flush();
     from.clean(Timestamp(i64::MAX)).unwrap();
     to.tenant.imported("c", &from.tenant.exported("c", None)).unwrap();
-    let head = to.tenant.head(&name("c")).unwrap().unwrap();
+    let head = to.tenant.head_of("c").unwrap();
     assert!(head.is_text_only() && head.transcript == state.transcript);
 }
 
@@ -79,7 +91,7 @@ fn a_cut_flipped_or_refused_file_leaves_nothing_behind() {
         kind(to.tenant.imported("c", &[&file[..], b"!"].concat())),
         ErrorKind::InvalidRequest
     );
-    let refuse = |_: &StateBody| Err(ErrorKind::Incompatible.because("another model"));
+    let refuse = |_: &StateBody, _| Err(ErrorKind::Incompatible.because("another model"));
     assert_eq!(kind(to.tenant.import(None, &mut &file[..], &refuse)), ErrorKind::Incompatible);
     assert_eq!((to.files("objects").len(), to.tenant.listed("c").as_str()), (0, ""));
 }
@@ -110,10 +122,7 @@ fn a_well_formed_file_with_an_impossible_state_is_refused() {
     for (harm, problem) in harms {
         let (mut state, fresh) = extend(Some(&first), None, "two");
         harm(&mut state.body);
-        let pinned = from
-            .tenant
-            .put(State::new(state.body, None), fresh, WritePolicy::Behind, None)
-            .unwrap();
+        let pinned = from.tenant.put_as(state, fresh, WritePolicy::Behind).unwrap();
         from.tenant.save_as("c", &pinned, turn(1));
         let refusal =
             to.tenant.imported("c", &from.tenant.exported("c", Some(turn(1)))).unwrap_err();
@@ -130,10 +139,7 @@ fn a_small_file_that_would_take_much_memory_or_stack_is_refused() {
     for (tool, problem) in [(deep, "parse"), (wide, "2,000,000 values"), (hidden, "parse")] {
         let (mut state, fresh) = extend(None, None, "one");
         state.body.transcript.chat.as_mut().unwrap().tools.push(tool);
-        let pinned = from
-            .tenant
-            .put(State::new(state.body, None), fresh, WritePolicy::Behind, None)
-            .unwrap();
+        let pinned = from.tenant.put_as(state, fresh, WritePolicy::Behind).unwrap();
         from.tenant.save_as("c", &pinned, turn(1));
         let refusal =
             to.tenant.imported("c", &from.tenant.exported("c", Some(turn(1)))).unwrap_err();

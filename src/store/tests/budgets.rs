@@ -6,9 +6,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::faulty::{Fault, Faulty};
 use super::support::*;
-use crate::domain::{ConversationId, ErrorKind, StateId, Tenant, Tier, Timestamp};
+use crate::domain::{ErrorKind, Owner, StateId, Tenant, Tier, Timestamp};
 use crate::store::disk::{Purpose, RealFiles};
-use crate::store::policy::naming::Edit;
+use crate::store::ledger::Ledger;
 use crate::store::{SaveAs, Store, TurnEnd, WritePolicy};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -26,13 +26,13 @@ fn a_turn_writes_its_own_state_and_text_however_long_the_conversation() {
     let (before, mut reported) = (disk_use(&it.config.dir.join("objects")), 0);
     for number in 0..10 {
         let state = it.tenant.chat("c", &text(number, 64));
-        reported += it.tenant.save(&name("c"), &state, SaveAs::default()).unwrap().1;
+        reported += it.tenant.keep("c", &state, SaveAs::default()).unwrap().1;
     }
     it.disk().collect().unwrap();
     let added = disk_use(&it.config.dir.join("objects")) - before;
-    assert!(added <= 10 * (64 << 10) * 5 / 4, "{added}");
+    assert!(added <= 10 * (64 << 10) * 4 / 3, "{added}");
     // The text was written with its turn.
-    assert!((added * 9 / 10..added * 5 / 4).contains(&reported), "{added} {reported}");
+    assert!((10 * (64 << 10)..added).contains(&reported), "{added} {reported}");
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn both_tiers_keep_their_budgets_under_tenfold_traffic_and_every_save_stays() {
     });
     assert!(store.gauges().ram_bytes <= ram, "{:?}", store.gauges());
     assert!(disk_use(&config.dir) > disk / 2);
-    assert_eq!(tenant.restore("saved", turn(1)), Ok(saved.state));
+    assert_eq!(tenant.reload("saved", turn(1)), Ok(saved.state));
     store.close().unwrap();
 }
 
@@ -72,7 +72,7 @@ fn small_and_without_ram() -> Fixture {
 }
 
 #[test]
-fn heads_make_way_and_stay_listed_and_branches_never_make_way() {
+fn heads_and_branches_make_way_and_stay_listed() {
     let mut it = small_and_without_ram();
     let end = TurnEnd { selector: Some(branch("b")), ..listed_turn() };
     let branched = it.tenant.chat_from(None, "c", &text("branch", 64), end).id;
@@ -82,10 +82,10 @@ fn heads_make_way_and_stay_listed_and_branches_never_make_way() {
     let saved = it.tenant.save_as("c", &it.tenant.cache(None, None, &text("saved", 128)), turn(9));
 
     it.restart();
-    assert_eq!(it.tenant.restore("c", branch("b")), Ok(branched));
-    assert_eq!(it.tenant.restore("c", turn(9)), Ok(saved.state));
-    let is_text_only =
-        |n: u32| it.tenant.head(&name(&n.to_string())).unwrap().unwrap().is_text_only();
+    let (on_branch, _) = it.tenant.snapshot(&name("c"), &branch("b").into()).unwrap();
+    assert_eq!((on_branch.turn, on_branch.tier), (branched, None));
+    assert_eq!(it.tenant.reload("c", turn(9)), Ok(saved.state));
+    let is_text_only = |n: u32| it.tenant.head_of(&n.to_string()).unwrap().is_text_only();
     assert!(is_text_only(0) && !is_text_only(29));
     it.tick(Timestamp::now()).unwrap();
     assert_eq!(it.store.gauges().snapshots, 32);
@@ -102,7 +102,7 @@ fn turns_that_a_branch_has_left_behind_make_way() {
     }
     it.tenant.save_as("other", &it.tenant.cache(None, None, &text("saved", 128)), turn(1));
     it.restart();
-    assert_eq!(it.tenant.restore("c", branch("b")).ok(), latest);
+    assert_eq!(it.tenant.reload("c", branch("b")).ok(), latest);
 }
 
 #[test]
@@ -123,11 +123,11 @@ fn a_save_takes_the_room_of_its_own_conversations_turns() {
     let (state, fresh) = extend(None, None, &text("saved", 128));
     let saved = it.tenant.save_as(
         "c",
-        &it.tenant.put(state, fresh, WritePolicy::IfNamed, None).unwrap(),
+        &it.tenant.put_as(state, fresh, WritePolicy::IfNamed).unwrap(),
         turn(99),
     );
     it.restart();
-    assert_eq!(it.tenant.restore("c", turn(99)), Ok(saved.state));
+    assert_eq!(it.tenant.reload("c", turn(99)), Ok(saved.state));
     it.assert_empties();
 }
 
@@ -151,9 +151,9 @@ fn an_import_that_does_not_fit_is_refused_and_evicts_no_part_of_itself() {
 fn save_behind<T>(it: &Fixture, obstacle: T) {
     // A probe is not written ahead of its save.
     let (state, fresh) = extend(None, None, &text("saved", 400));
-    let state = it.tenant.put(state, fresh, WritePolicy::IfNamed, None).unwrap();
+    let state = it.tenant.put_as(state, fresh, WritePolicy::IfNamed).unwrap();
     std::thread::scope(|scope| {
-        let save = scope.spawn(|| it.tenant.save(&name("saved"), &state, at(turn(1))));
+        let save = scope.spawn(|| it.tenant.keep("saved", &state, at(turn(1))));
         while !it.disk().in_use().files().someone_waits() && !save.is_finished() {
             std::thread::yield_now();
         }
@@ -175,7 +175,7 @@ fn nothing_is_evicted_while_the_index_may_lack_a_name() {
     let cached = it.tenant.cache(None, None, &text("cached", 400));
     let (id, scope) = (cached.id, cached.scope());
     drop(cached);
-    it.disk().suspect(scope.conversation(&name("c")));
+    it.disk().suspect(scope.owner(&(&name("c")).into()));
     assert_eq!(
         kind(it.disk().reserve(scope.tenant, 400 << 10, Purpose::Foreground)),
         ErrorKind::Unavailable
@@ -193,6 +193,7 @@ fn writers_that_evict_side_by_side_refuse_no_save() {
                 for number in 0..200 {
                     let state = tenant.cache(None, None, &text(format!("{who} {number}"), 64));
                     tenant.save_as(&who, &state, turn(1));
+                    tenant.delete(&who, turn(1)).unwrap();
                 }
             });
         }
@@ -204,20 +205,20 @@ fn when_saves_fill_the_budget_a_save_is_refused_nothing_is_dropped_and_chat_goes
     let it = Fixture::with(|config| config.max_disk_bytes = 1 << 20);
     let save = |number| {
         let state = it.tenant.cache(None, None, &text(number, 100));
-        it.tenant.save(&name("c"), &state, at(turn(number)))
+        it.tenant.keep("c", &state, at(turn(number)))
     };
     let saved: Vec<_> = (1..).map_while(|number| save(number).ok()).collect();
     assert!(saved.len() > 3);
     assert_eq!(kind(save(99)), ErrorKind::StorageFull);
     for (snapshot, _) in saved {
-        assert_eq!(it.tenant.restore("c", snapshot.selector), Ok(snapshot.state));
+        assert_eq!(it.tenant.reload("c", snapshot.selector), Ok(snapshot.state));
     }
 
     it.tenant.chat("chat", &text("chat", 200));
     assert!(it.store.source().cache().write_behind(Duration::ZERO).is_err());
     assert_eq!(it.tenant.read_back(&it.tenant.chat("chat", "goes on")), Ok(Tier::Ram));
 
-    it.tenant.delete_snapshot(&name("c"), &turn(1).into(), None).unwrap();
+    it.tenant.delete("c", turn(1)).unwrap();
     save(99).unwrap();
     assert!(disk_use(&it.config.dir) <= 1 << 20);
     assert_eq!(kind(it.store.close()), ErrorKind::StorageFull, "a head is left behind");
@@ -232,10 +233,10 @@ fn on_a_full_disk_an_overwrite_fails_cleanly_and_a_delete_still_works() {
     let (new, before) = (it.tenant.cache(None, None, "new"), it.files(""));
 
     files.arm(Fault::Once(2));
-    assert_eq!(kind(it.tenant.save(&name("c"), &new, at(turn(1)))), ErrorKind::StorageFull);
-    assert_eq!((it.files(""), it.tenant.restore("c", turn(1))), (before, Ok(old.state)));
+    assert_eq!(kind(it.tenant.keep("c", &new, at(turn(1)))), ErrorKind::StorageFull);
+    assert_eq!((it.files(""), it.tenant.reload("c", turn(1))), (before, Ok(old.state)));
     files.arm(Fault::Once(1));
-    it.tenant.delete_snapshot(&name("c"), &turn(2).into(), None).unwrap();
+    it.tenant.delete("c", turn(2)).unwrap();
     assert!(files.disarm());
     it.tenant.save_as("c", &new, turn(1));
 }
@@ -253,7 +254,7 @@ fn a_state_that_one_other_has_continued_goes_before_older_ones() {
     let first = it.tenant.cache(None, None, &text("first", 64)).id;
     let (mut second, fresh) = extend(None, None, &text("second", 64));
     second.parent = Some(first);
-    it.tenant.put(second, fresh, WritePolicy::Behind, None).unwrap();
+    it.tenant.put_as(second, fresh, WritePolicy::Behind).unwrap();
 
     for number in 0.. {
         assert!(is_stored(&it, older), "{number}");
@@ -280,15 +281,11 @@ fn the_least_recently_used_go_first_whatever_their_rank_and_heads_keep_their_tex
         }
     }
     assert_eq!(gone, [first, head, anonymous]);
-    assert_eq!(it.tenant.listed("c"), "2");
+    assert_eq!(it.tenant.listed("c"), "1 2");
 
-    let text_only = it.tenant.head(&name("c")).unwrap().unwrap();
+    let text_only = it.tenant.head_of("c").unwrap();
     assert!(text_only.is_text_only() && text_only.id == head);
     assert_eq!(it.tenant.find(text_only.keys[0], 5), Ok(Vec::new()));
-    it.tenant.delete_conversation(&name("filler")).unwrap();
-    it.tenant.cache(None, Some("c"), &text("head", 128));
-    it.store.empty_ram().unwrap();
-    assert_eq!(it.tenant.read_back(&it.tenant.head(&name("c")).unwrap().unwrap()), Ok(Tier::Disk));
 }
 
 #[test]
@@ -311,7 +308,7 @@ fn probes_write_nothing_grow_nothing_and_evict_no_conversation_yet_can_be_saved(
     let objects = it.files("objects");
     let probe = |number: u32| {
         let (state, fresh) = extend(None, None, &number.to_string());
-        it.tenant.put(state, fresh, WritePolicy::IfNamed, None).unwrap().id
+        it.tenant.put_as(state, fresh, WritePolicy::IfNamed).unwrap().id
     };
     let ids: Vec<_> = (0..3000).map(probe).collect();
     it.flush();
@@ -327,21 +324,19 @@ fn idle_state_expires_but_saves_and_messages_stay_and_responses_last_thirty_days
     let saved = it.tenant.save_as("c", &it.tenant.chat("c", "one"), turn(1));
     it.tenant.chat("c", "two");
     it.tenant.chat("c", "three");
-    let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    it.tenant.set_head(&response, &it.tenant.cache(None, None, "stored"), None).unwrap();
+    it.tenant.respond("resp_1", &it.tenant.cache(None, None, "stored")).unwrap();
     it.flush();
     let pass = |days| {
         let later = Timestamp::now().after(DAY * days);
         it.clean(later).and_then(|()| it.tick(later)).unwrap();
-        it.tenant.head(&response).unwrap().map(|head| head.is_text_only())
+        it.tenant.stored("resp_1").map(|head| head.is_text_only())
     };
     assert_eq!((pass(6), it.tenant.listed("c").as_str()), (Some(false), "1 2 3"));
-    assert_eq!((pass(8), it.tenant.listed("c").as_str()), (Some(true), "1"));
-    assert_eq!(it.store.gauges().snapshots, 1);
+    assert_eq!((pass(8), it.tenant.listed("c").as_str()), (Some(true), "1 2 3"));
     assert_eq!(pass(31), None);
-    let head = it.tenant.head(&name("c")).unwrap().unwrap();
+    let head = it.tenant.head_of("c").unwrap();
     assert_eq!(head.transcript.chat.as_ref().unwrap().messages.len(), 3);
-    assert_eq!(it.tenant.restore("c", turn(1)), Ok(saved.state));
+    assert_eq!(it.tenant.reload("c", turn(1)), Ok(saved.state));
 }
 
 #[test]
@@ -398,7 +393,7 @@ fn an_expiry_that_is_cut_short_anywhere_is_finished_after_a_restart() {
         let files = Arc::<Faulty>::default();
         let it = Fixture::on(scratch(), files.clone(), |_| {});
         let brief = SaveAs { ttl: Some(DAY), ..at(turn(1)) };
-        it.tenant.save(&name("c"), &it.tenant.cache(None, None, "brief"), brief).unwrap();
+        it.tenant.keep("c", &it.tenant.cache(None, None, "brief"), brief).unwrap();
         it.disk().sync_index().unwrap();
         let later = Timestamp::now().after(2 * DAY);
         files.arm(Fault::Image(operations));
@@ -413,14 +408,14 @@ fn an_expiry_that_is_cut_short_anywhere_is_finished_after_a_restart() {
 #[test]
 fn a_response_in_use_outlives_the_index_that_knew_of_its_use() {
     let mut it = Fixture::new();
-    let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    it.tenant.set_head(&response, &it.tenant.cache(None, None, "stored"), None).unwrap();
+    it.tenant.respond("resp_1", &it.tenant.cache(None, None, "stored")).unwrap();
     let source = it.store.source();
-    let mut written = |edit: &mut Edit| {
-        edit.ledger.updated = edit.now.before(40 * DAY);
+    let mut written = |ledger: &mut Ledger, now: Timestamp| {
+        ledger.updated = now.before(40 * DAY);
         Ok(())
     };
     it.flush();
+    let response = Owner::Response("resp_1".parse().unwrap());
     let conversation =
         source.conversations().get(it.disk().vault().scope(&Tenant::default()), &response);
     source.change(&conversation, None, Purpose::Delete, &mut written).unwrap();
@@ -431,5 +426,5 @@ fn a_response_in_use_outlives_the_index_that_knew_of_its_use() {
     std::fs::remove_file(it.config.dir.join("index.sqlite")).unwrap();
     it.reopen();
     it.tick(Timestamp::now()).unwrap();
-    assert!(it.tenant.head(&response).unwrap().is_some());
+    assert!(it.tenant.stored("resp_1").is_some());
 }

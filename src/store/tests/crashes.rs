@@ -6,34 +6,32 @@ use std::time::Duration;
 
 use super::faulty::{CUTS, Fault, Faulty};
 use super::support::*;
-use crate::domain::{ErrorKind, Result, Selector, Snapshot, State, StateId, Timestamp};
+use crate::domain::{ErrorKind, Message, Result, Role, Selector, StateId, Timestamp};
 use crate::store::disk::RealFiles;
-use crate::store::{SaveAs, TurnEnd, WritePolicy};
+use crate::store::{Redaction, SaveAs, TurnEnd, WritePolicy};
 
-type Contents = Vec<(String, Option<StateId>, Vec<(Selector, StateId)>)>;
+/// Each turn's id, parent, number and messages, and the selectors of the snapshots.
+type Contents =
+    Vec<(String, Option<StateId>, Vec<(StateId, Option<StateId>, u32, usize)>, Vec<Selector>)>;
 
-/// Every conversation's head and snapshots, each of them read back.
+/// Every conversation's head, turns and snapshots, each of them read back.
 fn contents(it: &Fixture) -> Contents {
     let mut contents = Vec::new();
     for summary in it.tenant.conversations("", usize::MAX, None).unwrap().items {
         let name = summary.conversation;
-        let snapshots = it.tenant.snapshots(&name, usize::MAX, None).unwrap().items.into_iter();
-        let restore = |Snapshot { selector, tier, saved, .. }| {
+        let mut turns = Vec::new();
+        for turn in it.tenant.turns(&name, usize::MAX, None).unwrap().items {
+            let state = it.tenant.tip(&name, &turn.id.into()).unwrap().state;
             // A turn's pieces may go, and never its text.
-            let state = match tier.is_some() || saved {
-                true => it.tenant.restore(name.as_str(), selector.clone()).unwrap(),
-                false => {
-                    State::new(
-                        it.tenant.snapshot(&name, &selector.clone().into()).unwrap().1.body.clone(),
-                        None,
-                    )
-                    .id
-                }
-            };
-            (selector, state)
-        };
-        let head = it.tenant.head(&name).unwrap().map(|head| head.id);
-        contents.push((name.to_string(), head, snapshots.map(restore).collect()));
+            if !state.is_text_only() || turn.is_saved && turn.token_count > 0 {
+                it.tenant.read_back(&state).unwrap();
+            }
+            let messages = state.transcript.chat.as_ref().unwrap().messages.len();
+            turns.push((turn.id, turn.parent, turn.number, messages));
+        }
+        let snapshots = it.tenant.snapshots(&name, usize::MAX, None).unwrap().items;
+        let selectors = snapshots.into_iter().map(|it| it.selector).collect();
+        contents.push((name.to_string(), summary.head, turns, selectors));
     }
     contents
 }
@@ -89,9 +87,7 @@ fn sweep(change: impl Fn(&Fixture) -> Result<()>) {
 fn save(it: &Fixture, how: SaveAs) -> Result<()> {
     let (_, from) = it.tenant.snapshot(&name("c"), &turn(5).into())?;
     let (state, fresh) = extend(Some(&from), Some("c"), "the new turn");
-    it.tenant
-        .save(&name("c"), &it.tenant.put(state, fresh, WritePolicy::Behind, None)?, how)
-        .map(drop)
+    it.tenant.keep("c", &it.tenant.put_as(state, fresh, WritePolicy::Behind)?, how).map(drop)
 }
 
 #[test]
@@ -103,15 +99,11 @@ fn a_save_is_whole_or_absent() {
 fn a_turn_is_whole_or_absent_whatever_becomes_of_its_pieces() {
     sweep(|it| {
         let (_, from) = it.tenant.snapshot(&name("c"), &turn(5).into())?;
-        let running = it.tenant.begin_turn(it.tenant.arrive(&name("c")))?;
-        running.confirm_head()?;
+        let running = it.tenant.begin("c")?;
+        running.confirm_tip()?;
         let (state, fresh) = extend(Some(&from), Some("c"), &"the new turn ".repeat(90));
-        let state = it.tenant.put(state, fresh, WritePolicy::Behind, Some(&running))?;
-        it.tenant.finish_turn(
-            &running,
-            &state,
-            TurnEnd { selector: Some(turn(6)), ..listed_turn() },
-        )?;
+        let (state, _shield) = it.tenant.put_to_name(state, fresh, &running.arrival)?;
+        it.tenant.finish(&running, &state, TurnEnd { selector: Some(turn(6)), ..listed_turn() })?;
         // The reply has been sent by now.
         it.store.source().cache().write_behind(Duration::ZERO).ok();
         Ok(())
@@ -125,15 +117,22 @@ fn an_overwrite_leaves_the_old_snapshot_or_the_new() {
 
 #[test]
 fn a_fork_is_whole_or_absent() {
-    sweep(|it| it.tenant.fork(&name("c"), &turn(3).into(), &name("fork"), None).map(drop));
+    sweep(|it| it.tenant.forked("c", turn(3), "fork", None).map(drop));
 }
 
 #[test]
 fn deleting_a_snapshot_is_all_or_nothing() {
-    sweep(|it| match it.tenant.delete_snapshot(&name("c"), &turn(5).into(), None) {
+    sweep(|it| match it.tenant.delete("c", turn(5)) {
         Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
         other => other.map(drop),
     });
+}
+
+#[test]
+fn erasing_a_message_is_all_or_nothing() {
+    let redaction =
+        Redaction { message: Message::new(Role::User, "turn"), occurrence: 4, rest: None };
+    sweep(|it| it.tenant.redact(&name("c"), &redaction));
 }
 
 #[test]
@@ -171,6 +170,6 @@ fn a_file_that_the_index_forgot_in_a_power_cut_is_not_trusted_by_a_later_save() 
         let again = after.tenant.cache(Some(&from), None, "only cached");
         after.tenant.save_as("c", &again, turn(6));
         after.restart();
-        assert_eq!(after.tenant.restore("c", turn(6)), Ok(again.id), "{cut:?}");
+        assert_eq!(after.tenant.reload("c", turn(6)), Ok(again.id), "{cut:?}");
     }
 }

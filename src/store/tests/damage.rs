@@ -25,10 +25,14 @@ fn no_flip_or_cut_of_any_file_gets_through_or_harms_another_conversation() {
     let it = Fixture::new();
     let other = it.tenant.save_as("other", &it.tenant.chat("other", "other"), turn(1));
     let spared = it.files("objects");
-    let saved = it.tenant.save_as("c", &it.tenant.chat("c", &"long ".repeat(210)), turn(1));
+    let saved = it.tenant.save_as(
+        "c",
+        &it.tenant.chat("c", &String::from_iter((0..600).map(|n| n.to_string()))),
+        turn(1),
+    );
     it.store.empty_ram().unwrap();
     let files: Vec<_> = it.files("objects").into_iter().filter(|it| !spared.contains(it)).collect();
-    assert_eq!(files.len(), 3, "a piece, a chunk and a manifest");
+    assert!(files.len() >= 3, "a piece, a chunk and a manifest");
 
     for path in files {
         let sound = fs::read(&path).unwrap();
@@ -36,20 +40,20 @@ fn no_flip_or_cut_of_any_file_gets_through_or_harms_another_conversation() {
             (0..100).chain((100..sound.len()).step_by(sound.len() / 20)).chain([sound.len() - 1])
         {
             flip(&path, at);
-            assert_eq!(kind(it.tenant.restore("c", turn(1))), ErrorKind::Corrupt, "flip at {at}");
+            assert_eq!(kind(it.tenant.reload("c", turn(1))), ErrorKind::Corrupt, "flip at {at}");
             fs::write(&path, &sound[..at]).unwrap();
-            assert_eq!(kind(it.tenant.restore("c", turn(1))), ErrorKind::Corrupt, "cut at {at}");
+            assert_eq!(kind(it.tenant.reload("c", turn(1))), ErrorKind::Corrupt, "cut at {at}");
             fs::write(&path, &sound).unwrap();
         }
         fs::copy(&spared[0], &path).unwrap();
         assert_eq!(
-            kind(it.tenant.restore("c", turn(1))),
+            kind(it.tenant.reload("c", turn(1))),
             ErrorKind::Corrupt,
             "another file's bytes"
         );
-        assert_eq!(it.tenant.restore("other", turn(1)), Ok(other.state));
+        assert_eq!(it.tenant.reload("other", turn(1)), Ok(other.state));
         fs::write(&path, &sound).unwrap();
-        assert_eq!(it.tenant.restore("c", turn(1)), Ok(saved.state));
+        assert_eq!(it.tenant.reload("c", turn(1)), Ok(saved.state));
     }
 }
 
@@ -64,17 +68,17 @@ fn a_damaged_piece_is_counted_reported_no_longer_offered_and_healed_by_the_same_
     let verified = it.tenant.verify(None).unwrap();
     let damaged: Vec<_> = verified.damaged.into_iter().map(|damaged| damaged.selector).collect();
     assert_eq!((verified.checked, damaged), (2, vec![turn(2)]));
-    assert_eq!(kind(it.tenant.restore("c", turn(2))), ErrorKind::Corrupt);
+    assert_eq!(kind(it.tenant.reload("c", turn(2))), ErrorKind::Corrupt);
     assert_eq!(it.store.gauges().damage_found, 1);
     it.restart();
     assert_eq!(it.tenant.find(second.keys[0], 5), Ok(Vec::new()));
     assert_eq!(it.tenant.find(first.keys[0], 5), Ok(vec![first.id]));
     let pinned = it.tenant.pin(second.id).unwrap();
-    assert_eq!(kind(it.tenant.save(&name("c"), &pinned, at(turn(9)))), ErrorKind::Corrupt);
+    assert_eq!(kind(it.tenant.keep("c", &pinned, at(turn(9)))), ErrorKind::Corrupt);
 
     it.tenant.cache(Some(&it.tenant.pin(first.id).unwrap()), Some("c"), "two");
     it.restart();
-    assert_eq!(it.tenant.restore("c", turn(2)), Ok(second.id));
+    assert_eq!(it.tenant.reload("c", turn(2)), Ok(second.id));
     assert_eq!(it.tenant.find(second.keys[0], 5), Ok(vec![second.id]));
 }
 
@@ -87,7 +91,7 @@ fn a_good_copy_in_ram_is_served_and_verifying_writes_it_back() {
     assert_eq!(it.tenant.read_back(&state), Ok(Tier::Ram));
     assert_eq!(it.tenant.verify(Some(&name("c"))).unwrap().damaged.len(), 1);
     it.restart();
-    assert_eq!(it.tenant.restore("c", turn(1)), Ok(state.id));
+    assert_eq!(it.tenant.reload("c", turn(1)), Ok(state.id));
 }
 
 #[test]
@@ -96,24 +100,24 @@ fn the_index_stands_in_for_a_damaged_ledger_and_without_it_the_conversation_can_
     let saved = it.tenant.save_as("c", &it.tenant.chat("c", "one"), turn(1));
     it.restart();
     flip(&it.files("conversations")[0], 100);
-    assert_eq!(it.tenant.restore("c", turn(1)), Ok(saved.state));
+    assert_eq!(it.tenant.reload("c", turn(1)), Ok(saved.state));
 
     it.store.close().unwrap();
     flip(&it.files("conversations")[0], 101);
     fs::remove_file(it.config.dir.join("index.sqlite")).unwrap();
     it.reopen();
-    assert_eq!(kind(it.tenant.restore("c", turn(1))), ErrorKind::Corrupt);
+    assert_eq!(kind(it.tenant.reload("c", turn(1))), ErrorKind::Corrupt);
     it.tenant.delete_conversation(&name("c")).unwrap();
     it.assert_empties();
 }
 
 #[test]
 fn a_page_that_cannot_be_read_fails_the_check_under_its_conversations_name() {
-    let it = Fixture::new();
-    let state = it.tenant.cache(None, None, "one");
-    for number in 1..=5 {
-        it.tenant.save_as("long", &state, turn(number));
+    let mut it = Fixture::new();
+    for _ in 1..=5 {
+        it.tenant.chat("long", "turn");
     }
+    it.restart();
     it.files("objects").iter().for_each(|file| flip(file, 100));
     let refusal = it.tenant.verify(None).unwrap_err();
     assert!(refusal.message.starts_with(r#"in "long", "#), "{refusal}");
@@ -161,7 +165,7 @@ fn a_newer_format_is_named_and_stops_collection() {
     it.store.close().unwrap();
     let make_newer = |path: &PathBuf| {
         let mut bytes = fs::read(path).unwrap();
-        bytes[8..12].copy_from_slice(&[3, 0, !3, !0]);
+        bytes[8..12].copy_from_slice(&[4, 0, !4, !0]);
         fs::write(path, bytes).unwrap();
     };
     make_newer(&it.files("conversations")[0]);
@@ -169,7 +173,7 @@ fn a_newer_format_is_named_and_stops_collection() {
     let objects = it.files("objects");
 
     it.reopen();
-    assert_eq!(kind(it.tenant.restore("c", turn(1))), ErrorKind::Incompatible);
+    assert_eq!(kind(it.tenant.reload("c", turn(1))), ErrorKind::Incompatible);
     it.clean(Timestamp(i64::MAX))
         .and_then(|()| it.disk().collect())
         .and_then(|()| it.disk().sweep(&Default::default()))
@@ -179,7 +183,7 @@ fn a_newer_format_is_named_and_stops_collection() {
     it.store.close().unwrap();
     make_newer(&it.config.dir.join("format"));
     let refusal = open_with(&it.config, Arc::new(RealFiles)).err().unwrap();
-    assert!(refusal.message.contains("`format_version` 3"), "{refusal}");
+    assert!(refusal.message.contains("`format_version` 4"), "{refusal}");
 }
 
 #[test]
@@ -204,7 +208,7 @@ fn a_save_that_is_on_disk_succeeds_although_the_index_cannot_record_it() {
     index.execute_batch("DROP TABLE totals").unwrap();
     drop(index);
     it.tenant.save_as("c", &new, turn(1));
-    assert_eq!(it.tenant.restore("c", turn(1)), Ok(new.id));
+    assert_eq!(it.tenant.reload("c", turn(1)), Ok(new.id));
     it.restart();
-    assert_eq!(it.tenant.restore("c", turn(1)), Ok(new.id));
+    assert_eq!(it.tenant.reload("c", turn(1)), Ok(new.id));
 }

@@ -2,7 +2,7 @@
 
 use super::support::*;
 use crate::domain::ErrorKind::NotFound;
-use crate::store::{SaveAs, WritePolicy};
+use crate::store::SaveAs;
 
 #[test]
 fn deleting_a_conversation_leaves_no_trace_of_it_in_any_file() {
@@ -29,8 +29,8 @@ fn deleting_a_conversation_leaves_no_trace_of_it_in_any_file() {
             assert_eq!(kind(it.tenant.pin(state.id)), NotFound);
             assert_eq!(it.tenant.find(state.keys[0], 5), Ok(Vec::new()));
         }
-        assert!(it.tenant.head(&name("the name")).unwrap().is_none());
-        assert_eq!(it.tenant.restore("other", turn(1)), Ok(kept.state));
+        assert!(it.tenant.head_of("the name").is_none());
+        assert_eq!(it.tenant.reload("other", turn(1)), Ok(kept.state));
         it.restart();
     }
 }
@@ -43,8 +43,8 @@ fn a_state_that_a_request_still_holds_can_be_read_but_not_brought_back() {
     it.tenant.delete_conversation(&name("c")).unwrap();
 
     it.tenant.read_back(&pinned).unwrap();
-    assert_eq!(kind(it.tenant.save(&name("c"), &pinned, SaveAs::default())), NotFound);
-    assert_eq!(kind(it.tenant.set_head(&name("d"), &pinned, None)), NotFound);
+    assert_eq!(kind(it.tenant.keep("c", &pinned, SaveAs::default())), NotFound);
+    assert_eq!(kind(it.tenant.respond("resp_1", &pinned)), NotFound);
     assert_eq!(kind(it.tenant.pin(pinned.id)), NotFound);
     assert!(!it.holds(b"secret"));
     drop(pinned);
@@ -58,53 +58,67 @@ fn a_delete_voids_the_turn_that_is_running() {
         let it = Fixture::with(|config| config.max_ram_bytes = 0);
         let (tenant, c) = (&it.tenant, name("c"));
         let head = tenant.chat("c", "secret");
-        let running = tenant.begin_turn(tenant.arrive(&c)).unwrap();
+        let running = tenant.begin("c").unwrap();
         let put = || {
             let (state, fresh) = extend(Some(&head), Some("c"), "more");
-            tenant.put(state, fresh, WritePolicy::Behind, Some(&running)).unwrap()
+            tenant.put_to_name(state, fresh, &running.arrival).unwrap()
         };
         let early = put_first.then(put);
         tenant.delete_conversation(&c).unwrap();
-        let state = early.unwrap_or_else(put);
+        let (state, shield) = early.unwrap_or_else(put);
 
-        assert_eq!(kind(tenant.save(&c, &state, SaveAs::default())), NotFound);
-        match finishes {
-            true => assert_eq!(kind(tenant.finish_turn(&running, &state, listed_turn())), NotFound),
-            false => tenant.abandon_turn(&running, &state),
+        if finishes {
+            assert_eq!(kind(tenant.finish(&running, &state, listed_turn())), NotFound);
         }
+        drop(shield);
+        assert_eq!(kind(tenant.keep("c", &state, SaveAs::default())), NotFound);
         it.flush();
-        assert!(!it.holds(b"secret") && tenant.head(&c).unwrap().is_none());
+        assert!(!it.holds(b"secret") && tenant.head_of("c").is_none());
         tenant.chat("c", "a new life");
         assert_eq!(tenant.listed("c"), "1");
     }
 }
 
 #[test]
-fn deleting_a_snapshot_takes_its_state_with_its_last_name_and_the_head_falls_back() {
+fn deleting_a_turn_takes_its_state_and_its_lines_fall_back() {
     let it = Fixture::new();
-    let (tenant, c) = (&it.tenant, name("c"));
-    let head = || tenant.head(&c).unwrap().map(|head| head.id);
+    let tenant = &it.tenant;
+    let head = || tenant.head_of("c").map(|head| head.id);
     let first = tenant.chat("c", "one").id;
     let second = tenant.save_as("c", &tenant.chat("c", "the secret"), branch("b")).state;
 
-    tenant.delete_snapshot(&c, &turn(2).into(), None).unwrap();
-    assert_eq!((head(), tenant.restore("c", branch("b"))), (Some(second), Ok(second)));
-    tenant.delete_snapshot(&c, &branch("b").into(), None).unwrap();
+    tenant.delete("c", turn(2)).unwrap();
+    assert_eq!(tenant.reload("c", branch("b")), Ok(first));
+    tenant.delete("c", branch("b")).unwrap();
     assert_eq!((head(), kind(tenant.pin(second))), (Some(first), NotFound));
     assert!(!it.holds(b"the secret"));
-    assert_eq!(kind(tenant.delete_snapshot(&c, &branch("b").into(), None)), NotFound);
-    tenant.delete_snapshot(&c, &turn(1).into(), None).unwrap();
+    assert_eq!(kind(tenant.delete("c", branch("b"))), NotFound);
+    tenant.delete("c", turn(1)).unwrap();
     assert_eq!((head(), it.files("objects").len()), (None, 0));
 }
 
 #[test]
-fn a_delete_spares_a_state_that_another_conversation_has_only_just_named() {
+fn a_delete_spares_a_state_that_a_response_has_only_just_named() {
     let mut it = Fixture::new();
     let shared = it.tenant.cache(None, None, "shared");
     it.tenant.save_as("c", &shared, turn(1));
-    it.tenant.set_head(&name("d"), &shared, None).unwrap();
+    it.tenant.respond("resp_1", &shared).unwrap();
     drop(shared);
     it.tenant.delete_conversation(&name("c")).unwrap();
     it.restart();
-    it.tenant.read_back(&it.tenant.head(&name("d")).unwrap().unwrap()).unwrap();
+    it.tenant.read_back(&it.tenant.stored("resp_1").unwrap()).unwrap();
+}
+
+#[test]
+fn deleting_one_turn_spares_another_that_is_running() {
+    let it = Fixture::new();
+    let first = it.tenant.chat("c", "one");
+    it.tenant.chat("c", "two");
+    let running = it.tenant.begin("c").unwrap();
+    let (state, fresh) = extend(Some(&first), Some("c"), "aside");
+    let (state, shield) = it.tenant.put_to_name(state, fresh, &running.arrival).unwrap();
+    it.tenant.delete("c", turn(2)).unwrap();
+    it.tenant.finish(&running, &state, listed_turn()).unwrap();
+    drop(shield);
+    assert_eq!(it.tenant.reload("c", turn(3)), Ok(state.id));
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::bucket::*;
 use super::support::*;
-use crate::domain::{ConversationId, ErrorKind, StateId, Tier};
+use crate::domain::{ErrorKind, StateId, Tier};
 use crate::store::disk::RealFiles;
-use crate::store::{SaveAs, TurnEnd};
+use crate::store::{PendingTurn, SaveAs};
 
 fn fleet<const N: usize>() -> (Arc<FakeBucket>, [ReplicaFixture; N]) {
     let bucket = Arc::default();
@@ -16,11 +16,13 @@ fn fleet<const N: usize>() -> (Arc<FakeBucket>, [ReplicaFixture; N]) {
 }
 
 fn head(it: &Fixture, conversation: &str) -> Option<StateId> {
-    it.tenant.head(&name(conversation)).unwrap().map(|head| head.id)
+    it.tenant.head_of(conversation).map(|head| head.id)
 }
 
-fn append() -> TurnEnd {
-    TurnEnd { builds_on_head: true, ..listed_turn() }
+fn begin_append(it: &Fixture) -> PendingTurn {
+    let mut turn = it.tenant.begin("c").unwrap();
+    turn.hold_line(None).unwrap();
+    turn
 }
 
 #[test]
@@ -30,7 +32,7 @@ fn a_conversation_goes_round_the_replicas_and_each_fetches_only_what_it_lacks() 
     for number in 0..9 {
         let it = &replicas[number % 3];
         bucket.lock().fetched.clear();
-        if let Some(head) = it.tenant.head(&name("c")).unwrap() {
+        if let Some(head) = it.tenant.head_of("c") {
             let pieces = || {
                 let scope = it.disk().vault().scope(&Default::default());
                 let paths: Vec<_> =
@@ -64,12 +66,12 @@ fn a_conversation_goes_round_the_replicas_and_each_fetches_only_what_it_lacks() 
 fn of_two_appends_on_two_replicas_one_is_refused() {
     let (bucket, [a, b]) = fleet();
     a.tenant.chat("c", "start");
-    let running = a.tenant.begin_turn(a.tenant.arrive(&name("c"))).unwrap();
-    let loser = a.tenant.cache(running.head(), Some("c"), "from a");
+    let running = begin_append(&a);
+    let loser = a.tenant.cache(running.tip.as_ref().map(|tip| &tip.state), Some("c"), "from a");
     // The rival gets in after the loser's last look at the ledger.
     let rival = b.tenant.clone();
     bucket.lock().before_ledger = Some(Box::new(move || drop(rival.chat("c", "from b"))));
-    assert_eq!(kind(a.tenant.finish_turn(&running, &loser, append())), ErrorKind::Conflict);
+    assert_eq!(kind(a.tenant.finish(&running, &loser, listed_turn())), ErrorKind::Conflict);
     assert_eq!((head(&a, "c"), a.tenant.listed("c").as_str()), (head(&b, "c"), "1 2"));
     assert_ne!(head(&a, "c"), Some(loser.id));
 }
@@ -78,15 +80,14 @@ fn of_two_appends_on_two_replicas_one_is_refused() {
 fn forks_imports_exports_and_responses_work_from_any_replica_and_list_in_pages() {
     let (_bucket, [a, b, c]) = fleet();
     let state = a.tenant.chat("c", "one");
-    let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    a.tenant.set_head(&response, &a.tenant.cache(None, None, "stored"), None).unwrap();
-    b.tenant.fork(&name("c"), &Default::default(), &name("fork"), None).unwrap();
+    a.tenant.respond("resp_1", &a.tenant.cache(None, None, "stored")).unwrap();
+    b.tenant.forked("c", turn(1), "fork", None).unwrap();
     c.tenant.imported("copy", &b.tenant.exported("fork", None)).unwrap();
     a.tenant.delete_conversation(&name("c")).unwrap();
 
-    assert_eq!(c.tenant.restore("fork", turn(1)), Ok(state.id));
-    a.tenant.restore("copy", turn(1)).unwrap();
-    b.tenant.read_back(&b.tenant.head(&response).unwrap().unwrap()).unwrap();
+    assert_eq!(c.tenant.reload("fork", turn(1)), Ok(state.id));
+    a.tenant.reload("copy", turn(1)).unwrap();
+    b.tenant.read_back(&b.tenant.stored("resp_1").unwrap()).unwrap();
     let first = a.tenant.conversations("", 1, None).unwrap();
     let second = a.tenant.conversations("", 1, first.next_cursor.as_deref()).unwrap();
     let mut names = [&first, &second].map(|page| page.items[0].conversation.as_str());
@@ -102,7 +103,7 @@ fn a_small_disk_only_caches_so_saves_beyond_it_all_stay() {
     let save =
         |n| it.tenant.save_as("c", &it.tenant.cache(None, None, &format!("{n:200}")), turn(n));
     for saved in (1..=20).map(save).collect::<Vec<_>>() {
-        assert_eq!(it.tenant.restore("c", saved.selector), Ok(saved.state));
+        assert_eq!(it.tenant.reload("c", saved.selector), Ok(saved.state));
         it.flush();
         assert!(disk_use(&it.config.dir) <= 1 << 20);
     }
@@ -114,20 +115,20 @@ fn a_delete_reaches_every_replica_at_its_next_poll_and_the_bucket_in_one_round()
     a.tenant.chat("c", "the first secret");
     let second = b.tenant.chat("c", "the second secret").id;
     for it in [&a, &b, &away] {
-        it.tenant.restore("c", turn(1)).and_then(|_| it.tenant.restore("c", turn(2))).unwrap();
+        it.tenant.reload("c", turn(1)).and_then(|_| it.tenant.reload("c", turn(2))).unwrap();
         it.flush();
     }
 
-    a.tenant.delete_snapshot(&name("c"), &turn(2).into(), None).unwrap();
+    a.tenant.delete("c", turn(2)).unwrap();
     assert!(!a.holds(b"second secret") && b.holds(b"second secret"));
     b.poll().unwrap();
     assert!(!b.holds(b"second secret") && b.holds(b"first secret"));
     assert_eq!(kind(b.tenant.pin(second)), ErrorKind::NotFound);
 
-    let running = b.tenant.begin_turn(b.tenant.arrive(&name("c"))).unwrap();
-    let late = b.tenant.cache(running.head(), Some("c"), "late");
+    let running = b.tenant.begin("c").unwrap();
+    let late = b.tenant.cache(running.tip.as_ref().map(|tip| &tip.state), Some("c"), "late");
     a.tenant.delete_conversation(&name("c")).unwrap();
-    assert_eq!(kind(b.tenant.finish_turn(&running, &late, listed_turn())), ErrorKind::NotFound);
+    assert_eq!(kind(b.tenant.finish(&running, &late, listed_turn())), ErrorKind::NotFound);
     away.review().unwrap();
     Sweeper::on(&a).round();
     assert!([&a, &b, &away].iter().all(|it| !it.holds(b"secret")));
@@ -141,15 +142,19 @@ fn while_the_bucket_is_down_turns_go_on_saves_fail_and_the_turns_are_sent_later(
     a.tenant.chat("contested", "one");
     bucket.lock().down = true;
     let offline = |it: &Fixture, conversation| {
-        let turn = it.tenant.begin_turn(it.tenant.arrive(&name(conversation))).unwrap();
-        assert_eq!(kind(turn.confirm_head()), ErrorKind::Unavailable);
-        it.tenant.chat_from(turn.head(), conversation, "offline", listed_turn())
+        let turn = it.tenant.begin(conversation).unwrap();
+        assert_eq!(kind(turn.confirm_tip()), ErrorKind::Unavailable);
+        it.tenant.chat_from(
+            turn.tip.as_ref().map(|tip| &tip.state),
+            conversation,
+            "offline",
+            listed_turn(),
+        )
     };
     let (second, _) = (offline(&a, "c"), offline(&a, "contested"));
     assert_eq!(bucket.lock().failures, 1, "only the first turn waits for the bucket");
-    assert_eq!(kind(a.tenant.save(&name("c"), &second, SaveAs::default())), ErrorKind::Unavailable);
-    let running = a.tenant.begin_turn(a.tenant.arrive(&name("c"))).unwrap();
-    assert_eq!(kind(a.tenant.finish_turn(&running, &second, append())), ErrorKind::Unavailable);
+    assert_eq!(kind(a.tenant.keep("c", &second, SaveAs::default())), ErrorKind::Unavailable);
+    assert_eq!(kind(a.tenant.begin("c").unwrap().hold_line(None)), ErrorKind::Unavailable);
     assert!(a.store.close().unwrap_err().message.contains("a head was not written"));
 
     a.reopen(&bucket);
@@ -157,8 +162,8 @@ fn while_the_bucket_is_down_turns_go_on_saves_fail_and_the_turns_are_sent_later(
     bucket.lock().down = false;
     let winner = b.tenant.chat("contested", "from b").id;
     a.poll().and_then(|()| a.review()).unwrap();
-    assert_eq!(b.tenant.restore("c", turn(2)), Ok(second.id));
-    b.tenant.restore("new", turn(1)).unwrap();
+    assert_eq!(b.tenant.reload("c", turn(2)), Ok(second.id));
+    b.tenant.reload("new", turn(1)).unwrap();
     assert_eq!((head(&a, "contested"), head(&b, "contested")), (Some(winner), Some(winner)));
     assert!(b.tenant.listed("contested").starts_with("1 2 diverged-"));
 }
@@ -171,17 +176,17 @@ fn damage_on_either_side_is_served_and_healed_from_the_other() {
     for path in bucket.paths("objects") {
         *bucket.lock().objects.get_mut(&path).unwrap().last_mut().unwrap() ^= 1;
         let fresh = replica(&bucket);
-        assert_eq!(kind(fresh.tenant.restore("c", turn(1))), ErrorKind::Corrupt);
+        assert_eq!(kind(fresh.tenant.reload("c", turn(1))), ErrorKind::Corrupt);
         assert_eq!(fresh.store.gauges().damage_found, 1);
-        assert_eq!(a.tenant.restore("c", turn(1)), Ok(state));
+        assert_eq!(a.tenant.reload("c", turn(1)), Ok(state));
         assert_eq!(a.tenant.verify(None).unwrap().damaged.len(), 1);
-        assert_eq!(fresh.tenant.restore("c", turn(1)), Ok(state));
+        assert_eq!(fresh.tenant.reload("c", turn(1)), Ok(state));
     }
 
-    b.tenant.restore("c", turn(1)).unwrap();
+    b.tenant.reload("c", turn(1)).unwrap();
     b.store.empty_ram().unwrap();
     b.files("objects").iter().for_each(|file| std::fs::write(file, "damaged").unwrap());
-    assert_eq!(b.tenant.restore("c", turn(1)), Ok(state));
+    assert_eq!(b.tenant.reload("c", turn(1)), Ok(state));
     b.store.empty_ram().unwrap();
     assert_eq!(
         (b.store.gauges().damage_found, b.tenant.verify(None).unwrap().damaged),
@@ -194,19 +199,19 @@ fn collection_expires_names_and_cold_state_and_stops_at_a_ledger_it_cannot_read(
     let (bucket, [a]) = fleet();
     let saved = a.tenant.save_as("c", &a.tenant.chat("c", "saved"), turn(1));
     let brief = SaveAs { ttl: Some(Duration::from_secs(60)), ..at(branch("brief")) };
-    a.tenant.save(&name("c"), &a.tenant.cache(None, None, "short-lived"), brief).unwrap();
+    a.tenant.keep("c", &a.tenant.cache(None, None, "short-lived"), brief).unwrap();
     a.tenant.chat("c", "automatic");
     let mut sweeper = Sweeper::on(&a);
     sweeper.round();
     assert!(!bucket.holds(b"short-lived"));
-    assert_eq!(replica(&bucket).tenant.listed("c"), "1 2");
+    assert_eq!(replica(&bucket).tenant.listed("c"), "1 3");
 
     sweeper.now = sweeper.now.after(a.config.cold_retention);
     sweeper.round();
     let fresh = replica(&bucket);
-    assert_eq!((fresh.tenant.listed("c").as_str(), bucket.paths("objects").len()), ("1", 3));
-    assert_eq!(fresh.tenant.restore("c", turn(1)), Ok(saved.state));
-    assert!(fresh.tenant.head(&name("c")).unwrap().unwrap().is_text_only());
+    assert_eq!((fresh.tenant.listed("c").as_str(), bucket.paths("objects").len()), ("1 3", 3));
+    assert_eq!(fresh.tenant.reload("c", turn(1)), Ok(saved.state));
+    assert!(fresh.tenant.head_of("c").unwrap().is_text_only());
 
     let ledger = bucket.paths("conversations").remove(0);
     bucket.lock().objects.get_mut(&ledger).unwrap()[100] ^= 1;
@@ -243,7 +248,6 @@ fn an_export_has_the_pieces_of_a_save_whose_state_is_also_a_cold_head() {
     sweeper.now = sweeper.now.after(a.config.cold_retention);
     sweeper.round();
     let (fresh, to) = (replica(&bucket), Fixture::new());
-    assert!(fresh.tenant.head(&name("c")).unwrap().unwrap().is_text_only());
     to.tenant.imported("c", &fresh.tenant.exported("c", None)).unwrap();
-    to.tenant.restore("c", branch("z")).unwrap();
+    to.tenant.reload("c", branch("z")).unwrap();
 }

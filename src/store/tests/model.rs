@@ -13,7 +13,7 @@ const NAMES: [&str; 3] = ["a", "b", "c"];
 
 #[derive(Clone, Debug)]
 enum Step {
-    /// A turn that moves only the head.
+    /// A turn that is no snapshot.
     Turn(usize, bool),
     Save(usize, Selector, bool),
     Fork(usize, Selector, usize, u8),
@@ -33,8 +33,8 @@ fn branch_name(number: u8) -> String {
 
 fn step() -> impl Strategy<Value = Step> {
     let who = || 0..NAMES.len();
-    let selector =
-        || prop_oneof![(0..7u32).prop_map(turn), (0..3u8).prop_map(|n| branch(&branch_name(n)))];
+    // Numbers move between turns by rules that the model of the whole server checks.
+    let selector = || (0..9u8).prop_map(|n| branch(&branch_name(n)));
     prop_oneof![
         3 => (who(), any::<bool>()).prop_map(|(c, word)| Step::Turn(c, word)),
         12 => (who(), selector(), any::<bool>()).prop_map(|(c, at, word)| Step::Save(c, at, word)),
@@ -51,7 +51,7 @@ type Model = [BTreeMap<Selector, StateId>; 3];
 
 fn apply(it: &mut Fixture, model: &mut Model, step: Step) {
     let tenant = it.tenant.clone();
-    let head = |c: usize| tenant.head(&name(NAMES[c])).unwrap().filter(|head| !head.is_text_only());
+    let head = |c: usize| tenant.head_of(NAMES[c]).filter(|head| !head.is_text_only());
     let word = |which| if which { "x" } else { "y" };
     match step {
         Step::Turn(c, which) => {
@@ -64,12 +64,8 @@ fn apply(it: &mut Fixture, model: &mut Model, step: Step) {
         }
         Step::Fork(c, selector, to, b) => {
             let target = branch_name(b).parse().unwrap();
-            let forked = tenant.fork(
-                &name(NAMES[c]),
-                &selector.clone().into(),
-                &name(NAMES[to]),
-                Some(&target),
-            );
+            let forked =
+                tenant.forked(NAMES[c], selector.clone(), NAMES[to], Some(&branch_name(b)));
             let expected = match model[c].get(&selector).copied() {
                 None => Err(ErrorKind::NotFound),
                 Some(id) if *model[to].entry(Selector::Branch(target)).or_insert(id) == id => {
@@ -80,7 +76,7 @@ fn apply(it: &mut Fixture, model: &mut Model, step: Step) {
             assert_eq!(forked.map(|it| it.state).map_err(|error| error.kind), expected);
         }
         Step::DeleteSnapshot(c, selector) => {
-            let deleted = tenant.delete_snapshot(&name(NAMES[c]), &selector.clone().into(), None);
+            let deleted = tenant.delete(NAMES[c], selector.clone());
             let expected = model[c].remove(&selector).map(|_| selector).ok_or(ErrorKind::NotFound);
             assert_eq!(deleted.map_err(|error| error.kind), expected);
         }
@@ -131,7 +127,7 @@ proptest! {
         it.restart();
         for (name, expected) in NAMES.into_iter().zip(model) {
             for (selector, id) in expected {
-                prop_assert_eq!(it.tenant.restore(name, selector), Ok(id));
+                prop_assert_eq!(it.tenant.reload(name, selector), Ok(id));
             }
         }
         it.assert_empties();

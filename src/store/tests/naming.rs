@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use super::support::*;
 use crate::config::Trigger;
-use crate::domain::{ConversationId, ErrorKind, Tier, Timestamp};
+use crate::domain::{ErrorKind, Tier, Timestamp};
 use crate::store::{SaveAs, TurnEnd};
 
 #[test]
 fn the_worked_table_of_turns_holds() {
     let mut it = Fixture::new();
     let (tenant, c) = (&it.tenant, name("c"));
-    let save = |state| tenant.save(&c, state, SaveAs::default()).unwrap();
+    let save = |state| tenant.keep("c", state, SaveAs::default()).unwrap();
 
     tenant.cache(None, None, "anonymous");
     assert_eq!(tenant.conversations("", 10, None).unwrap().items, []);
@@ -23,8 +23,7 @@ fn the_worked_table_of_turns_holds() {
 
     tenant.chat("c", "two");
     assert_eq!(tenant.listed("c"), "1 2");
-    // A greedy regeneration ends in the very same state.
-    let third = tenant.chat_from(Some(&first), "c", "two", listed_turn());
+    let third = tenant.chat_from(Some(&first), "c", "two again", listed_turn());
     assert_eq!(tenant.listed("c"), "1 2 3");
     tenant.save_as("c", &third, branch("b"));
     assert_eq!(tenant.listed("c"), "1 2 3 b");
@@ -37,17 +36,17 @@ fn the_worked_table_of_turns_holds() {
         let (snapshot, seventh) = tenant.snapshot(&c, &Default::default()).unwrap();
         assert_eq!(snapshot.selector, turn(7));
         let next = tenant.chat_from(Some(&seventh), "c", text, TurnEnd::default());
-        assert_eq!(tenant.head(&c).unwrap().unwrap().id, next.id);
+        assert_eq!(tenant.head_of("c").unwrap().id, next.id);
         assert_eq!(tenant.listed("c"), "1 2 7 b");
     }
-    let head = tenant.head(&c).unwrap().unwrap();
+    let head = tenant.head_of("c").unwrap();
     assert_eq!(save(&head).0.parent_snapshot.as_deref(), Some("c-t7"));
-    assert_eq!(tenant.listed("c"), "1 2 7 8 b");
+    assert_eq!(tenant.listed("c"), "1 2 7 9 b");
 
     it.kill();
     it.reopen();
-    assert_eq!(it.tenant.listed("c"), "1 2 7 8 b");
-    assert_eq!(it.tenant.restore("c", turn(8)), Ok(head.id));
+    assert_eq!(it.tenant.listed("c"), "1 2 7 9 b");
+    assert_eq!(it.tenant.reload("c", turn(9)), Ok(head.id));
     assert_eq!(it.tenant.snapshot(&c, &Default::default()).unwrap().0.tier, Some(Tier::Disk));
 }
 
@@ -63,13 +62,13 @@ fn each_trigger_lists_its_own_turns_and_a_save_keeps_the_turns_number() {
         let it = Fixture::with(|config| config.trigger = trigger);
         let mut states = Vec::new();
         for number in 1..=5 {
-            let end = TurnEnd { tool_call: number == 3, ..listed_turn() };
+            let end = TurnEnd { has_tool_call: number == 3, ..listed_turn() };
             states.push(it.tenant.chat_from(states.last(), "c", "text", end));
         }
         assert_eq!(it.tenant.listed("c"), listed);
-        let (saved, _) = it.tenant.save(&name("c"), &states[0], SaveAs::default()).unwrap();
+        let (saved, _) = it.tenant.keep("c", &states[0], SaveAs::default()).unwrap();
         assert_eq!(saved.selector, turn(1));
-        assert_eq!(it.tenant.head(&name("c")).unwrap().unwrap().id, states[4].id);
+        assert_eq!(it.tenant.head_of("c").unwrap().id, states[4].id);
     }
 }
 
@@ -79,7 +78,7 @@ fn the_minimum_interval_thins_automatic_turns_only() {
     it.tenant.chat("c", "one");
     let second = it.tenant.chat("c", "two");
     assert_eq!(it.tenant.listed("c"), "1");
-    it.tenant.save(&name("c"), &second, SaveAs::default()).unwrap();
+    it.tenant.keep("c", &second, SaveAs::default()).unwrap();
     assert_eq!(it.tenant.listed("c"), "1 2");
 }
 
@@ -95,7 +94,7 @@ fn retention_spares_saves_and_branches_and_policy_never_replaces_a_save() {
     }
     assert_eq!(it.tenant.listed("c"), "1 7 8 b");
     it.tenant.chat_from(None, "c", "usurper", listed_at(turn(1)));
-    assert_eq!(it.tenant.restore("c", turn(1)), Ok(first.id));
+    assert_eq!(it.tenant.reload("c", turn(1)), Ok(first.id));
 }
 
 #[test]
@@ -104,16 +103,19 @@ fn a_snapshot_goes_when_its_time_to_live_ends() {
     let (tenant, c) = (&it.tenant, name("c"));
     let ttl = |selector, ttl| SaveAs { ttl: Some(ttl), ..at(selector) };
     let first = tenant.chat("c", "one");
-    tenant.save(&c, &first, ttl(turn(1), Duration::from_secs(60))).unwrap();
+    tenant.keep("c", &first, ttl(turn(1), Duration::from_secs(60))).unwrap();
     let second = tenant.chat("c", "two");
-    tenant.save(&c, &second, ttl(turn(2), Duration::ZERO)).unwrap();
+    tenant.keep("c", &second, ttl(turn(2), Duration::ZERO)).unwrap();
     assert_eq!(tenant.listed("c"), "1");
-    assert_eq!(kind(tenant.restore("c", turn(2))), ErrorKind::NotFound);
+    let aside = tenant.cache(None, None, "aside");
+    tenant.keep("c", &aside, ttl(branch("b"), Duration::from_secs(60))).unwrap();
 
     it.tick(Timestamp::now().after(Duration::from_secs(61))).unwrap();
     assert_eq!((tenant.listed("c").as_str(), it.store.gauges().snapshots), ("", 0));
-    assert_eq!(kind(tenant.pin(first.id)), ErrorKind::NotFound);
-    assert_eq!(tenant.head(&c).unwrap().unwrap().id, second.id);
+    // Only a turn that no line reaches goes with its snapshot.
+    assert_eq!(kind(tenant.pin(aside.id)), ErrorKind::NotFound);
+    assert_eq!(tenant.turns(&c, 10, None).unwrap().items.len(), 2);
+    assert_eq!(tenant.head_of("c").unwrap().id, second.id);
 }
 
 #[test]
@@ -121,23 +123,25 @@ fn a_stale_if_state_or_append_is_refused_and_changes_nothing() {
     let it = Fixture::new();
     let (tenant, c) = (&it.tenant, name("c"));
     let first = tenant.chat("c", "one");
-    let racing = tenant.begin_turn(tenant.arrive(&c)).unwrap();
+    let mut racing = tenant.begin("c").unwrap();
+    racing.hold_line(None).unwrap();
     let second = tenant.chat("c", "two");
 
     let late = tenant.cache(Some(&first), Some("c"), "late");
-    let append = TurnEnd { builds_on_head: true, ..listed_turn() };
-    assert_eq!(kind(tenant.finish_turn(&racing, &late, append)), ErrorKind::Conflict);
+    assert_eq!(kind(tenant.finish(&racing, &late, listed_turn())), ErrorKind::Conflict);
     let stale = SaveAs { if_state: Some(first.id), ..at(branch("b")) };
-    assert_eq!(kind(tenant.save(&c, &second, stale)), ErrorKind::Conflict);
+    assert_eq!(kind(tenant.keep("c", &second, stale)), ErrorKind::Conflict);
     assert_eq!(
-        kind(tenant.delete_snapshot(&c, &turn(1).into(), Some(first.id))),
+        kind(tenant.delete_turn(&c, &turn(1).into(), Some(first.id), false)),
         ErrorKind::Conflict
     );
     assert_eq!(tenant.listed("c"), "1 2");
 
     let third = tenant.cache(Some(&second), None, "three");
     for _ in 0..2 {
-        tenant.save(&c, &third, SaveAs { if_state: Some(second.id), ..SaveAs::default() }).unwrap();
+        tenant
+            .keep("c", &third, SaveAs { if_state: Some(second.id), ..SaveAs::default() })
+            .unwrap();
     }
     assert_eq!(tenant.listed("c"), "1 2 3");
 }
@@ -151,18 +155,18 @@ fn a_fork_writes_no_state_repeats_harmlessly_and_outlives_its_parent() {
     it.flush();
     let objects = it.files("objects");
 
-    let fork = |number, to| tenant.fork(&c, &turn(number).into(), &name(to), None);
+    let fork = |number, to| tenant.forked("c", turn(number), to, None);
     assert_eq!(fork(1, "f").unwrap(), fork(1, "f").unwrap());
     assert_eq!(kind(fork(2, "f")), ErrorKind::Conflict);
-    let to_branch = |number| tenant.fork(&c, &turn(number).into(), &c, Some(&"b".parse().unwrap()));
+    let to_branch = |number| tenant.forked("c", turn(number), "c", Some("b"));
     assert_eq!(to_branch(1).unwrap().parent_snapshot.as_deref(), Some("c-t1"));
     assert_eq!(kind(to_branch(2)), ErrorKind::Conflict);
     assert_eq!(it.files("objects"), objects);
 
     let deleted = tenant.delete_conversation(&c).unwrap();
     assert_eq!((deleted.snapshots, deleted.forks), (3, vec![name("f")]));
-    assert_eq!(tenant.restore("f", turn(1)), Ok(first));
-    assert_eq!(tenant.head(&name("f")).unwrap().unwrap().id, first);
+    assert_eq!(tenant.reload("f", turn(1)), Ok(first));
+    assert_eq!(tenant.head_of("f").unwrap().id, first);
 }
 
 #[test]
@@ -176,8 +180,7 @@ fn listings_page_in_order_and_awkward_names_stay_apart() {
     for selector in (3..20).map(turn).chain([branch("z"), branch("../b")]).rev() {
         it.tenant.save_as("a", &state, selector);
     }
-    let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    it.tenant.set_head(&response, &state, None).unwrap();
+    it.tenant.respond("resp_1", &state).unwrap();
     it.restart();
 
     let (mut seen, mut cursor) = (Vec::new(), None);
@@ -202,5 +205,5 @@ fn listings_page_in_order_and_awkward_names_stay_apart() {
     let copy = Fixture::new();
     copy.tenant.imported("a", &it.tenant.exported("a", None)).unwrap();
     assert_eq!(copy.tenant.listed("a"), it.tenant.listed("a"));
-    copy.tenant.restore("a", branch("z")).unwrap();
+    copy.tenant.reload("a", branch("z")).unwrap();
 }

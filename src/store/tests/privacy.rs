@@ -47,7 +47,7 @@ fn a_tenant_sees_and_shares_nothing_of_another_in_any_tier() {
         it.flush();
         assert_eq!(it.files("objects").len(), 2 * before);
         b.delete_conversation(&name("c")).unwrap();
-        assert_eq!(a.restore("c", turn(1)), Ok(state.id));
+        assert_eq!(a.reload("c", turn(1)), Ok(state.id));
     }
     assert_eq!(bucket.paths("objects").len(), 4);
 }
@@ -60,11 +60,7 @@ fn a_tenant_at_its_quota_evicts_its_own_cache_and_is_then_refused_alone() {
     let cached = [&other, &small].map(|tenant| tenant.cache(None, None, &"c".repeat(200)).id);
     store.empty_ram().unwrap();
     let save = |tenant: &crate::store::TenantStore, number: u32| {
-        tenant.save(
-            &name("c"),
-            &tenant.cache(None, None, &format!("{number:200}")),
-            at(turn(number)),
-        )
+        tenant.keep("c", &tenant.cache(None, None, &format!("{number:200}")), at(turn(number)))
     };
     save(&small, 1).and_then(|_| save(&small, 2)).unwrap();
     let refusal = save(&small, 3).unwrap_err();
@@ -104,7 +100,7 @@ fn with_a_key_no_text_token_name_id_or_state_shows_on_disk_or_in_the_bucket() {
         }
         let other =
             try_replica(&bucket, |it| it.encryption_key_file = key_file(&keys, digits)).unwrap();
-        assert_eq!(other.tenant.restore("the name", branch("the branch")), Ok(state.id));
+        assert_eq!(other.tenant.reload("the name", branch("the branch")), Ok(state.id));
     }
 }
 
@@ -119,7 +115,7 @@ fn encrypted_files_are_authenticated_and_their_names_are_the_stores_own() {
     it.store.close().unwrap();
     fs::remove_file(it.config.dir.join("index.sqlite")).unwrap();
     it.reopen();
-    assert_eq!(it.tenant.restore("c", turn(1)), Ok(state));
+    assert_eq!(it.tenant.reload("c", turn(1)), Ok(state));
     for path in it.files("objects") {
         assert!(twin.files("objects").iter().all(|other| other.file_name() != path.file_name()));
         let sound = fs::read(&path).unwrap();
@@ -127,7 +123,7 @@ fn encrypted_files_are_authenticated_and_their_names_are_the_stores_own() {
             let mut flipped = sound.clone();
             flipped[at] ^= 1;
             fs::write(&path, flipped).unwrap();
-            assert_eq!(kind(it.tenant.restore("c", turn(1))), ErrorKind::Corrupt, "at {at}");
+            assert_eq!(kind(it.tenant.reload("c", turn(1))), ErrorKind::Corrupt, "at {at}");
         }
         fs::write(&path, sound).unwrap();
     }
@@ -147,12 +143,12 @@ fn keys_rotate_and_a_wrong_or_missing_one_is_refused_without_harm() {
             Some(bucket) => open_replica(&config, bucket)?.0,
             None => open_with(&config, Arc::new(RealFiles))?,
         };
-        let restored = store.tenant(&Tenant::default()).restore("c", turn(1));
+        let restored = store.tenant(&Tenant::default()).reload("c", turn(1));
         store.close().and(restored)
     };
     let join = |digits: &str| {
         let fresh = try_replica(&bucket, |it| it.encryption_key_file = key_file(&keys, digits))?;
-        fresh.tenant.restore("c", turn(1))
+        fresh.tenant.reload("c", turn(1))
     };
     for open in
         [&(|digits: &str| reopen(&local, None, digits)) as &dyn Fn(&str) -> Result<_>, &join]

@@ -30,7 +30,7 @@ fn a_save_that_begins_after_the_announcement_takes_its_objects_off_the_list() {
     sweeper.announce();
     bucket.lock().before_ledger = Some(Box::new(move || sweeper.finish()));
     let state = save_the_same_bytes(&replica(&bucket));
-    assert_eq!(replica(&bucket).tenant.restore("c", turn(1)), Ok(state));
+    assert_eq!(replica(&bucket).tenant.reload("c", turn(1)), Ok(state));
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn a_save_that_missed_the_announcement_is_seen_by_the_second_survey_of_whoever_f
             sweeper.step().unwrap();
         }
         sweeper.finish();
-        assert_eq!(replica(&bucket).tenant.restore("c", turn(1)), Ok(state));
+        assert_eq!(replica(&bucket).tenant.reload("c", turn(1)), Ok(state));
     }
 }
 
@@ -66,18 +66,10 @@ fn work(it: &Fixture, writer: u8, in_window: &RwLock<()>) -> (Possible, u32) {
         let (conversation, selector) =
             (["x", "y"][usize::from(a % 2)], branch(&format!("{writer}-{}", b % 4)));
         let (outcome, becomes) = if c % 5 < 2 {
-            (
-                it.tenant
-                    .delete_snapshot(&name(conversation), &selector.clone().into(), None)
-                    .map(drop),
-                None,
-            )
+            (it.tenant.delete(conversation, selector.clone()).map(drop), None)
         } else {
             let state = it.tenant.cache(None, None, &format!("word {}", d % 12));
-            (
-                it.tenant.save(&name(conversation), &state, at(selector.clone())).map(drop),
-                Some(state.id),
-            )
+            (it.tenant.keep(conversation, &state, at(selector.clone())).map(drop), Some(state.id))
         };
         let possible = possible.entry((conversation, selector)).or_insert([None].into());
         match outcome.map_err(|error| error.kind) {
@@ -133,7 +125,7 @@ fn racing_replicas_on_a_failing_bucket_lose_no_acknowledged_save_and_show_no_hal
     for (possible, acknowledged) in outcomes {
         assert!(acknowledged > 20, "{acknowledged}");
         for ((conversation, selector), possible) in possible {
-            let found = match judge.tenant.restore(conversation, selector.clone()) {
+            let found = match judge.tenant.reload(conversation, selector.clone()) {
                 Err(error) if error.kind == ErrorKind::NotFound => None,
                 other => Some(other.unwrap()),
             };

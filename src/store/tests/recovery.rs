@@ -26,7 +26,7 @@ fn a_missing_ledger_is_counted_and_written_again() {
         assert_eq!(it.tenant.verify(None).unwrap().checked, 1);
         assert!(it.store.gauges().damage_found > 0);
         assert_eq!(
-            (it.files("conversations").len(), it.tenant.restore("c", turn(1))),
+            (it.files("conversations").len(), it.tenant.reload("c", turn(1))),
             (1, Ok(saved.state))
         );
     }
@@ -48,7 +48,7 @@ fn an_older_index_loses_no_save_and_brings_back_no_conversation() {
     fs::write(&index, older).unwrap();
 
     reopen_and_collect(&mut it);
-    assert_eq!([1, 2].map(|n| it.tenant.restore("c", turn(n))), [Ok(cached), Ok(new.state)]);
+    assert_eq!([1, 2].map(|n| it.tenant.reload("c", turn(n))), [Ok(cached), Ok(new.state)]);
     assert_eq!(it.store.gauges().conversations, 1);
 }
 
@@ -60,7 +60,7 @@ fn an_index_with_wrong_rows_loses_no_save() {
         "DELETE FROM objects",
         "DELETE FROM groups",
         "DELETE FROM states",
-        "UPDATE states SET kept = 0, heads = 0, rank = 0",
+        "UPDATE states SET saves = 0, turns = 0, lines = 0, rank = 0",
         "DELETE FROM pages",
         "DELETE FROM ledgers",
     ] {
@@ -75,7 +75,7 @@ fn an_index_with_wrong_rows_loses_no_save() {
 
         reopen_and_collect(&mut it);
         for snapshot in saved {
-            assert_eq!(it.tenant.restore("c", snapshot.selector), Ok(snapshot.state), "{harm}");
+            assert_eq!(it.tenant.reload("c", snapshot.selector), Ok(snapshot.state), "{harm}");
         }
     }
 }
@@ -92,5 +92,5 @@ fn stray_entries_are_ignored() {
     }
     it.reopen();
     it.tick(Timestamp::now()).and_then(|()| it.disk().sweep(&Default::default())).unwrap();
-    assert_eq!(it.tenant.restore("c", turn(1)), Ok(saved.state));
+    assert_eq!(it.tenant.reload("c", turn(1)), Ok(saved.state));
 }

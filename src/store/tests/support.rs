@@ -16,7 +16,10 @@ use crate::store::disk::{Disk, Files, RealFiles};
 use crate::store::open::set_up;
 use crate::store::standalone::Standalone;
 use crate::store::upkeep;
-use crate::store::{PinnedState, SaveAs, Store, TenantStore, TurnEnd, WritePolicy};
+use crate::store::{
+    self, ForkTo, NewTurn, PendingTurn, PinnedState, SaveAs, Store, TenantStore, Tip, ToSave,
+    TurnEnd, WritePolicy,
+};
 
 pub const BYTES_A_TOKEN: usize = 512;
 
@@ -167,11 +170,11 @@ pub fn branch(name: &str) -> Selector {
 }
 
 pub fn at(selector: Selector) -> SaveAs {
-    SaveAs { selector: Some(selector), ..SaveAs::default() }
+    SaveAs { selector: Some(selector), names_its_state: true, ..SaveAs::default() }
 }
 
 pub fn listed_turn() -> TurnEnd {
-    TurnEnd { listed: true, ..TurnEnd::default() }
+    TurnEnd { may_be_picked: true, ..TurnEnd::default() }
 }
 
 pub fn prefix(tokens: &[Token]) -> PrefixKey {
@@ -189,7 +192,8 @@ fn span_bytes(tokens: &[Token], start: u32) -> Vec<u8> {
     bytes
 }
 
-/// The state after `text` follows `from`, one token a byte, and its one new piece.
+/// The state after `text` follows `from`, one token a byte, and its one new piece. Its id
+/// follows from its text and its owner, so that two runs can be compared.
 pub fn extend(from: Option<&State>, owner: Option<&str>, text: &str) -> (State, Vec<Piece>) {
     let mut body = from.map(|state| state.body.clone()).unwrap_or_else(|| StateBody {
         fingerprint: Fingerprint {
@@ -204,7 +208,8 @@ pub fn extend(from: Option<&State>, owner: Option<&str>, text: &str) -> (State, 
         sampling: Sampling::default(),
         spans: Vec::new(),
         checkpoints: Vec::new(),
-        owner: None,
+        owner: (&name("none")).into(),
+        created: Timestamp(0),
         salt: None,
         confined: false,
         keys: Vec::new(),
@@ -218,12 +223,35 @@ pub fn extend(from: Option<&State>, owner: Option<&str>, text: &str) -> (State, 
     body.keys = vec![prefix(tokens)];
     body.spans.push(Span { end, piece: piece.reference() });
     body.evaluated = end;
-    body.owner = owner.map(name);
-    (State::new(body, from.map(|state| state.id)), vec![piece])
+    let id = id_of(&body.transcript, owner);
+    let anonymous = Owner::Request(RequestId::from_random("", id.0));
+    body.owner = owner.map_or(anonymous, |owner| (&name(owner)).into());
+    (State { id, parent: from.map(|state| state.id), body }, vec![piece])
+}
+
+fn id_of(transcript: &Transcript, owner: Option<&str>) -> StateId {
+    blake3::hash(format!("{transcript:?} {owner:?}").as_bytes()).into()
 }
 
 /// What the service does with a store, in short.
 pub trait Drive {
+    fn put_as(&self, state: State, fresh: Vec<Piece>, policy: WritePolicy) -> Result<PinnedState>;
+    fn begin(&self, conversation: &str) -> Result<PendingTurn>;
+    fn finish(&self, turn: &PendingTurn, state: &PinnedState, end: TurnEnd) -> Result<u32>;
+    fn head_of(&self, conversation: &str) -> Option<PinnedState>;
+    /// Gives the bytes written too.
+    fn keep(&self, conversation: &str, state: &PinnedState, how: SaveAs)
+    -> Result<(Snapshot, u64)>;
+    fn forked(
+        &self,
+        from: &str,
+        selector: Selector,
+        to: &str,
+        branch: Option<&str>,
+    ) -> Result<Snapshot>;
+    fn delete(&self, conversation: &str, selector: Selector) -> Result<Selector>;
+    fn respond(&self, id: &str, state: &PinnedState) -> Result<()>;
+    fn stored(&self, response: &str) -> Option<PinnedState>;
     fn cache(&self, from: Option<&PinnedState>, owner: Option<&str>, text: &str) -> PinnedState;
     /// A whole turn, on top of the head if that has its pieces.
     fn chat(&self, conversation: &str, text: &str) -> PinnedState;
@@ -239,19 +267,76 @@ pub trait Drive {
     fn listed(&self, conversation: &str) -> String;
     /// Reads every piece, and panics if one has bytes other than those that were put.
     fn read_back(&self, state: &PinnedState) -> Result<Tier>;
-    fn restore(&self, conversation: &str, selector: Selector) -> Result<StateId>;
+    fn reload(&self, conversation: &str, selector: Selector) -> Result<StateId>;
     fn exported(&self, conversation: &str, selector: Option<Selector>) -> Vec<u8>;
     fn imported(&self, conversation: &str, file: &[u8]) -> Result<Vec<Snapshot>>;
 }
 
 impl Drive for TenantStore {
+    fn put_as(&self, state: State, fresh: Vec<Piece>, policy: WritePolicy) -> Result<PinnedState> {
+        let arrival = self.arrive(state.owner.clone());
+        self.put(state, fresh, policy, &arrival)
+    }
+
+    fn begin(&self, conversation: &str) -> Result<PendingTurn> {
+        self.begin_turn(&self.arrive((&name(conversation)).into()), Line::Head)
+    }
+
+    fn finish(&self, turn: &PendingTurn, state: &PinnedState, end: TurnEnd) -> Result<u32> {
+        self.finish_turn(turn, state, &NewTurn { end, has_reply: true, response: None })
+    }
+
+    fn head_of(&self, conversation: &str) -> Option<PinnedState> {
+        self.head(&name(conversation)).unwrap().0.map(|tip| tip.state)
+    }
+
+    fn keep(
+        &self,
+        conversation: &str,
+        state: &PinnedState,
+        how: SaveAs,
+    ) -> Result<(Snapshot, u64)> {
+        let tip = Tip { turn: state.id, state: state.clone() };
+        let what = ToSave { tip, is_turn: false, request: None };
+        self.save(&name(conversation), &what, &how).map(|it| (it.snapshot, it.written_bytes))
+    }
+
+    fn forked(
+        &self,
+        from: &str,
+        selector: Selector,
+        to: &str,
+        branch: Option<&str>,
+    ) -> Result<Snapshot> {
+        let (source, state) = self.snapshot(&name(from), &selector.into())?;
+        let branch = branch.map(|name| name.parse().unwrap());
+        self.fork(&source, state, &ForkTo { conversation: name(to), branch, if_new: false })
+    }
+
+    fn delete(&self, conversation: &str, selector: Selector) -> Result<Selector> {
+        Ok(self.delete_turn(&name(conversation), &selector.into(), None, false)?.selector)
+    }
+
+    fn respond(&self, id: &str, state: &PinnedState) -> Result<()> {
+        let id: RequestId = id.parse().unwrap();
+        let owner = state.owner.conversation().map_or(Owner::Response(id.clone()), Into::into);
+        self.store_response(&id, &self.arrive(owner), state, b"a document")
+    }
+
+    fn stored(&self, response: &str) -> Option<PinnedState> {
+        match self.response(&response.parse().unwrap()) {
+            Err(error) if error.kind == ErrorKind::NotFound => None,
+            found => Some(found.unwrap().0),
+        }
+    }
+
     fn cache(&self, from: Option<&PinnedState>, owner: Option<&str>, text: &str) -> PinnedState {
         let (state, fresh) = extend(from.map(|pinned| &**pinned), owner, text);
-        self.put(state, fresh, WritePolicy::Behind, None).unwrap()
+        self.put_as(state, fresh, WritePolicy::Behind).unwrap()
     }
 
     fn chat(&self, conversation: &str, text: &str) -> PinnedState {
-        let head = self.head(&name(conversation)).unwrap().filter(|head| !head.is_text_only());
+        let head = self.head_of(conversation).filter(|head| !head.is_text_only());
         self.chat_from(head.as_ref(), conversation, text, listed_turn())
     }
 
@@ -262,14 +347,14 @@ impl Drive for TenantStore {
         text: &str,
         end: TurnEnd,
     ) -> PinnedState {
-        let turn = self.begin_turn(self.arrive(&name(conversation))).unwrap();
+        let turn = self.begin(conversation).unwrap();
         let state = self.cache(from, Some(conversation), text);
-        self.finish_turn(&turn, &state, end).unwrap();
+        self.finish(&turn, &state, end).unwrap();
         state
     }
 
     fn save_as(&self, conversation: &str, state: &PinnedState, selector: Selector) -> Snapshot {
-        self.save(&name(conversation), state, at(selector)).unwrap().0
+        self.keep(conversation, state, at(selector)).unwrap().0
     }
 
     fn listed(&self, conversation: &str) -> String {
@@ -296,23 +381,28 @@ impl Drive for TenantStore {
         Ok(tier)
     }
 
-    fn restore(&self, conversation: &str, selector: Selector) -> Result<StateId> {
+    fn reload(&self, conversation: &str, selector: Selector) -> Result<StateId> {
         let (_, state) = self.snapshot(&name(conversation), &selector.clone().into())?;
-        assert_eq!(State::new(state.body.clone(), None).id, state.id, "the text changed");
+        let owner = state.owner.conversation().map(ConversationId::as_str);
+        assert!(state.confined || id_of(&state.transcript, owner) == state.id, "the text changed");
         self.read_back(&state).map(|_| state.id)
     }
 
     fn exported(&self, conversation: &str, selector: Option<Selector>) -> Vec<u8> {
         let mut file = Vec::new();
-        self.export(&name(conversation), &selector.map(Into::into).unwrap_or_default())
-            .unwrap()
-            .write_to(&mut file)
-            .unwrap();
+        self.export(
+            &name(conversation),
+            &selector.map(Into::into).unwrap_or_default(),
+            store::Contents::Whole,
+        )
+        .unwrap()
+        .write_to(&mut file)
+        .unwrap();
         file
     }
 
     fn imported(&self, conversation: &str, mut file: &[u8]) -> Result<Vec<Snapshot>> {
-        self.import(Some(&name(conversation)), &mut file, &|_| Ok(()))
+        self.import(Some(&name(conversation)), &mut file, &|_, _| Ok(true)).map(|it| it.snapshots)
     }
 }
 

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use super::faulty::{Fault, Faulty};
 use super::support::*;
-use crate::domain::{ConversationId, ErrorKind, Tenant, Timestamp};
+use crate::domain::{ErrorKind, Tenant, Timestamp};
 use crate::store::disk::RealFiles;
 use crate::store::open::set_up;
 use crate::store::source::Setup;
 use crate::store::standalone::Standalone;
-use crate::store::{SaveAs, Store, Turn};
+use crate::store::{PendingTurn, SaveAs, Store, Tip};
 
-fn begin(it: &Fixture) -> Turn {
-    it.tenant.begin_turn(it.tenant.arrive(&name("c"))).unwrap()
+fn begin(it: &Fixture) -> PendingTurn {
+    it.tenant.begin("c").unwrap()
 }
 
 #[test]
@@ -31,14 +31,13 @@ fn a_turn_whose_pieces_a_crash_took_stays_listed_until_it_is_computed_again() {
     assert_eq!((snapshot.selector, snapshot.tier, text.state()), (turn(2), None, lost.clone()));
     let copy = Fixture::new();
     copy.tenant.imported("c", &it.tenant.exported("c", None)).unwrap();
-    assert_eq!(copy.tenant.head(&name("c")).unwrap().unwrap().transcript, lost.transcript);
+    assert_eq!(copy.tenant.head_of("c").unwrap().transcript, lost.transcript);
 
     let again = it.tenant.cache(Some(&it.tenant.pin(first).unwrap()), Some("c"), "TWO");
-    it.tenant.replace_state(&begin(&it), lost.id, &again).unwrap();
-    it.kill();
-    it.reopen();
-    assert_eq!(it.tenant.restore("c", turn(2)), Ok(again.id));
-    assert_eq!(begin(&it).head().unwrap().id, again.id);
+    it.tenant.replace_state(&begin(&it), &Tip { turn: lost.id, state: lost.id }, &again).unwrap();
+    it.restart();
+    assert_eq!(it.tenant.reload("c", turn(2)), Ok(again.id));
+    assert_eq!(begin(&it).tip.map(|tip| (tip.turn, tip.state.id)), Some((lost.id, again.id)));
     it.assert_empties();
 }
 
@@ -51,15 +50,15 @@ fn after_an_unrecorded_turn_the_head_takes_no_append_until_a_turn_or_a_save_is_r
         it.flush();
         let (running, second) = (begin(&it), it.tenant.cache(Some(&first), Some("c"), "two"));
         files.arm(if disk_is_dead { Fault::From(0) } else { Fault::Once(0) });
-        it.tenant.finish_turn(&running, &second, listed_turn()).unwrap_err();
+        it.tenant.finish(&running, &second, listed_turn()).unwrap_err();
         it.tenant.note_unrecorded(&running, second.id).unwrap();
         drop(running);
         files.disarm();
         assert_eq!(kind(begin(&it).confirm_latest()), ErrorKind::Conflict);
-        assert_eq!(it.tenant.latest_turn(&name("c")).unwrap().unwrap().id, second.id);
+        assert_eq!(it.tenant.latest_turn(&name("c")).unwrap().unwrap().tip.turn, second.id);
 
         if by_save {
-            it.tenant.save(&name("c"), &second, SaveAs::default()).unwrap();
+            it.tenant.keep("c", &second, SaveAs::default()).unwrap();
         } else {
             it.tick(Timestamp::now()).unwrap();
             it.kill();
@@ -128,8 +127,7 @@ fn retention_ends_idle_conversations_but_none_that_has_a_save_or_a_running_turn(
 #[test]
 fn a_conversations_responses_go_with_it() {
     let it = Fixture::new();
-    let response = ConversationId::of_response(&"resp_1".parse().unwrap());
-    it.tenant.set_head(&response, &it.tenant.chat("c", "secret"), None).unwrap();
+    it.tenant.respond("resp_1", &it.tenant.chat("c", "secret")).unwrap();
     it.tenant.delete_conversation(&name("c")).unwrap();
-    assert!(it.tenant.head(&response).unwrap().is_none() && !it.holds(b"secret"));
+    assert!(it.tenant.stored("resp_1").is_none() && !it.holds(b"secret"));
 }

@@ -1,7 +1,7 @@
 use super::*;
 
 #[test]
-fn an_append_continues_its_branch_and_moves_the_head_only_if_it_was_there() {
+fn a_turn_on_a_branch_moves_that_branch_alone() {
     for model in [Model::Llama, Model::Hybrid] {
         let mut server = Server::start(model);
         let [one, _, three] = begin(&server, ["one", "two", "three"]);
@@ -26,12 +26,17 @@ fn an_append_continues_its_branch_and_moves_the_head_only_if_it_was_there() {
 
         server.post("/restore_snapshot", about(alt.clone())).ok();
         server.chat(turn("on", alt.clone()));
-        assert_eq!([head(&server), asked(&server, alt)], ["one aside further on"; 2]);
-
-        server.post("/delete_snapshot", about(json!({"turn_number": 1}))).ok();
+        server.chat(turn("anew", json!({"branch_name": "new", "history": "full"})));
         assert_eq!(
-            restore(&server, about(json!({"state_id": one}))).0["branch_name"],
-            format!("alt@{:.8}", one.as_str().unwrap())
+            [head(&server), asked(&server, alt), asked(&server, json!({"branch_name": "new"}))],
+            ["one aside further", "one aside further on", "anew"]
+        );
+        let listing = server.post("/list_snapshots", about(json!({}))).ok()["snapshots"].take();
+        assert_eq!(listing.as_array().unwrap().iter().filter(|it| it["head"] == true).count(), 1);
+
+        assert_eq!(
+            asked(&server, json!({"branch_name": format!("alt@{:.8}", one.as_str().unwrap())})),
+            "one"
         );
     }
 }

@@ -14,7 +14,8 @@ const THEIRS: &str = "messages tools tool_choice parallel_tool_calls chat_templa
     system stop_sequences thinking output_config output_format continue_final_message \
     add_generation_prompt suffix model prompt_cache_options thread";
 /// They change no conversation. A count takes a response's whole body, and reads what makes its prompt.
-const ELSEWHERE: [&str; 7] = [
+const ELSEWHERE: [&str; 8] = [
+    "/delete_cached_states",
     "_tokens",
     "_session",
     "okenize",
@@ -23,14 +24,16 @@ const ELSEWHERE: [&str; 7] = [
     "/abort_request",
     "/recent_requests",
 ];
+/// It is cached already, so that a salt shows as a miss.
+const TEXT: &str = "Hi, this is long enough to be looked for";
 /// What differs between two runs of the same request.
 const VOLATILE: &str = "id created created_at updated_at timestamp restore_time_ms expires_at tier \
-    source written_bytes ram disk resident pending_bytes timings";
+    source written_bytes ram disk resident pending_bytes timings owners";
 
 /// What both runs send, and the value that only one of them adds.
 fn row(field: &str, path: &str, first: &Value) -> Option<(Value, Value)> {
     let (none, append) = (json!({}), json!({"history": "append"}));
-    let generates = !path.contains("_snapshot") && !path.contains("get_messages");
+    let generates = !["_snapshot", "get_messages", "list_turns"].iter().any(|it| path.contains(it));
     let selecting = if generates { append.clone() } else { none.clone() };
     Some(match field {
         "conversation_id" | "if_state" if path == "/delete_snapshot" => {
@@ -45,19 +48,28 @@ fn row(field: &str, path: &str, first: &Value) -> Option<(Value, Value)> {
         "branch_name" => (none, json!("b")),
         "snapshot_id" => (selecting, json!("c-t1")),
         "state_id" => (selecting, first.clone()),
-        // The head is not the highest turn, and not what a branch's append or a rid's save takes.
+        // The head is not the first turn, and not what a branch's append takes.
         "head" if generates => (with(append, json!({"branch_name": "b"})), json!(true)),
-        "head" if path == "/save_snapshot" => (json!({"state_id": first}), json!(true)),
-        "head" => (none, json!(true)),
+        "head" => (json!({"state_id": first}), json!(true)),
         "if_state" => (none, json!("0".repeat(32))),
         "history" => (none, json!("append")),
-        "cache_salt" => (append, json!("salt")),
+        "cache_salt" => (none, json!("salt")),
         "reuse" => (append, json!("off")),
+        // Beside a chat, an embedding is only cached.
+        "store" if ["/v1/embeddings", "/encode"].contains(&path) => {
+            (json!({"branch_name": "b"}), json!(false))
+        }
         "store" => (none, json!(false)),
         "rebuild" => (with(append, json!({"conversation_id": "stale"})), json!(true)),
         "truncation" => (json!({"conversation_id": "full", "history": "append"}), json!("auto")),
         "metadata" => (none, json!({"a": "b"})),
         "ttl_seconds" => (none, json!(1e-6)),
+        "if_new" if path == "/fork_snapshot" => {
+            (json!({"to_conversation_id": "fork"}), json!(true))
+        }
+        "if_new" => (json!({"conversation_id": "c", "session_id": "s"}), json!(true)),
+        "recursive" => (json!({"turn_number": 1}), json!(true)),
+        "text_only" => (none, json!(true)),
         "limit" | "last" => (none, json!(1)),
         "cursor" => (none, json!("ff".repeat(8))),
         "session_id" => (none, json!("unknown")),
@@ -78,6 +90,12 @@ fn steady(mut value: Value) -> Value {
                 .retain(|name, it| !VOLATILE.split(' ').any(|word| word == name) || it == "named");
             fields.retain(|name, it| name != "rid" || it == "c");
             fields.values_mut().for_each(|it| *it = steady(it.take()));
+        }
+        // A `state_id` is drawn at random, and may stand in a message or a branch's name.
+        Value::String(text) => {
+            let is_id =
+                |word: &&str| word.len() >= 8 && word.bytes().all(|it| it.is_ascii_hexdigit());
+            *text = text.split([' ', '@', ',', ';']).filter(|word| !is_id(word)).collect();
         }
         Value::Array(items) => items.iter_mut().for_each(|it| *it = steady(it.take())),
         _ => {}
@@ -100,8 +118,8 @@ fn observe(server: &Server, path: &str, request: impl FnOnce(&Value) -> Value) -
     server.chat(turn("two", json!({"snapshot_id": "c-t1", "turn_number": 2})));
 
     let base = about(json!({
-        "messages": matches!(path, CHAT | "/v1/messages").then(|| [user("Hi")]), "prompt": (path == "/v1/completions").then_some("Hi"),
-        "input": "Hi", "text": matches!(path, "/generate" | "/encode").then_some("Hi"),
+        "messages": matches!(path, CHAT | "/v1/messages").then(|| [user(TEXT)]), "prompt": (path == "/v1/completions").then_some(TEXT),
+        "input": TEXT, "text": matches!(path, "/generate" | "/encode").then_some(TEXT),
         "max_tokens": 2, "temperature": 0, "sampling_params": {"max_new_tokens": 2, "temperature": 0},
         "to_branch_name": "made",
     }));
@@ -118,6 +136,8 @@ fn every_field_of_ours_has_its_effect_or_is_refused_on_every_route() {
     server.chat(turn("old", json!({"conversation_id": "stale", "history": "full"})));
     server.launch = launch;
     server.restart();
+    server.chat(json!({"messages": [user(TEXT)], "max_tokens": 1, "prompt_cache_key": "s"}));
+    server.post("/v1/completions", json!({"prompt": TEXT, "max_tokens": 2})).ok();
     let stale =
         server.post("/get_snapshot_info", json!({"conversation_id": "stale"})).ok()["state_id"]
             .clone();

@@ -3,6 +3,7 @@
 mod branches;
 mod choices;
 mod fields;
+mod histories;
 mod items;
 mod retries;
 mod selecting;

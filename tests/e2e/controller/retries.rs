@@ -56,7 +56,7 @@ fn assert_repeats(first: &mut Server, other: impl FnOnce(&mut Server) -> Client)
     assert_eq!(send_all(&other), replies);
     assert_eq!(
         [head(&other), listed(&other, "c"), listed(&other, "gone")],
-        ["one two on last", "2 3 4 5 b", "1"]
+        ["one two on last", "2 3 4 6 b", "1"]
     );
     for (path, body) in [
         (CHAT, turn("other", json!({"conversation_id": "f"}))),

@@ -103,7 +103,7 @@ fn a_saves_metadata_outlives_a_kill_and_an_export() {
     );
 
     let file = server.post("/export_snapshot", about(json!({}))).bytes;
-    assert!(file.starts_with(b"SNAPSERV\x02"));
+    assert!(file.starts_with(b"SNAPSERV\x03"));
     let import = server.request(Method::POST, "/import_snapshot?conversation_id=d").body(file);
     assert_eq!(Reply::of(import).ok()["snapshots"][0]["metadata"], metadata);
 }

@@ -176,7 +176,8 @@ fn a_running_request_is_saved_as_far_as_it_has_come_and_goes_on() {
         let early = save(1);
         wait_for("it to go on", || (save(2) > early + 8).then_some(()));
         drop(stream);
-        let later = head_tokens(&server, "r");
+        let info = server.post("/get_snapshot_info", json!({"rid": "r", "turn_number": 2})).ok();
+        let later = &info["metadata"]["fill_ids"];
         let (rest, _) =
             restore(&server, json!({"rid": "r", "turn_number": 1, "max_new_tokens": 1}));
         assert_eq!(rest["output_ids"][0], later[early], "{model:?}");
@@ -229,7 +230,7 @@ fn saving_a_running_turn_neither_fails_it_nor_makes_it_the_head() {
     server.post("/pause_generation", json!({"mode": "in_place"})).ok();
     server.post("/save_snapshot", json!({"rid": "r", "branch_name": "half"})).ok();
     server.post("/continue_generation", json!({})).ok();
-    assert!(stream.any(|chunk| chunk["turn_number"] == 2));
+    assert!(stream.any(|chunk| chunk["turn_number"] == 3));
 }
 
 #[test]

@@ -76,15 +76,14 @@ impl Traffic {
     }
 }
 
-/// A cold turn's reply, and the id of its state, which is a hash of its pieces.
+/// A cold turn's reply, and its state.
 fn cold_turn(client: &Client, length: usize) -> Value {
     let request = json!({
         "conversation_id": "c", "prompt": tokens(99, length), "reuse": "off",
         "max_tokens": 1, "temperature": 0, "logprobs": 3,
     });
     let reply = client.post(COMPLETIONS, request).ok();
-    assert!(reply["state_id"].is_string(), "{reply}");
-    json!([reply["choices"], reply["state_id"]])
+    json!([reply["choices"], computed_state(client, "c")])
 }
 
 fn no_traffic_changes_a_state(launch: Launch) {

@@ -56,8 +56,10 @@ fn rows_moved_in_place_are_those_of_the_engines_own_save_and_load() {
             for (topic, (who, step)) in steps.iter().enumerate() {
                 let mut say = |dialogue: &mut Dialogue, extra| {
                     let turn = dialogue.send(&server, extra);
-                    // A state's id is a hash of its pieces.
-                    seen.push(json!([turn.output(), turn.reply["state_id"]]));
+                    seen.push(json!([
+                        turn.output(),
+                        computed_state(&server, dialogue.id.as_deref().unwrap())
+                    ]));
                     assert!(turn.reply["state_id"].is_string(), "{}", turn.reply);
                 };
                 match *step {

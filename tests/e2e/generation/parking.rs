@@ -19,8 +19,10 @@ fn wait_for_metric(server: &Server, name: &str, least: u64) {
 }
 
 /// Each token of a stream with its log-probabilities, and the state that it left.
-fn told(chunks: impl Iterator<Item = Value>) -> Vec<Value> {
-    chunks.map(|chunk| json!([chunk["choices"], chunk["state_id"]])).collect()
+fn told(client: &Client, request: &Value, chunks: impl Iterator<Item = Value>) -> Vec<Value> {
+    let mut told = Vec::from_iter(chunks.map(|mut chunk| chunk["choices"].take()));
+    told.extend(request["conversation_id"].as_str().map(|id| computed_state(client, id).into()));
+    told
 }
 
 /// Tenant `a` streams `request` in the only slot. Once it has begun, `b` takes that slot for a turn.
@@ -41,7 +43,7 @@ fn interrupted(server: &Server, request: &Value) -> Option<Vec<Value>> {
         wait_for("the slot", || (was_parked() || !is_one_waiting()).then_some(()));
         server.admin().post("/continue_generation", json!({})).ok();
     });
-    let chunks = told(opening.into_iter().chain(stream));
+    let chunks = told(&a, request, opening.into_iter().chain(stream));
     was_parked().then_some(chunks)
 }
 
@@ -53,7 +55,8 @@ fn parking_changes_nothing(launch: Launch, extra: Value) {
         "seed": 5, "temperature": 1, "frequency_penalty": 0.1, "logprobs": true, "top_logprobs": 2,
     });
     let request = with(request, extra);
-    let unbroken = told(server.tenants()[0].stream(CHAT, request.clone()));
+    let [a, _] = server.tenants();
+    let unbroken = told(&a, &request, a.stream(CHAT, request.clone()));
     assert!(unbroken.len() > 1000, "only {} chunks", unbroken.len());
     let parked = wait_for("a reply to be parked", || interrupted(&server, &request));
     assert!(parked == unbroken, "{:?}", server.launch.command());

@@ -29,7 +29,8 @@ const SETTINGS: &str = "/get_server_info /server_info";
 const SNAPSHOT: &str = "/save_snapshot /list_snapshots /get_snapshot_info /restore_snapshot \
     /delete_snapshot /fork_snapshot /list_conversations /delete_conversation /export_snapshot \
     /import_snapshot /verify_snapshots /snapshot_stats /tokenize_chat /get_messages \
-    /list_sessions /delete_session /list_session_states /get_session_messages /recent_requests";
+    /list_sessions /delete_session /list_session_states /get_session_messages /recent_requests \
+    /list_turns /delete_cached_states";
 const OPERATOR: &str = "/flush_cache /pause_generation /continue_generation \
     /release_memory_occupation /resume_memory_occupation";
 

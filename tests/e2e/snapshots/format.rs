@@ -5,6 +5,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use reqwest::Method;
 
@@ -72,12 +73,12 @@ fn send(server: &Server, call: &Value) -> Value {
 }
 
 /// Lists, reads, verifies, restores and continues, with the tokens and the reuse of the recording.
-fn replay(server: &Server, name: &str) {
+fn replay(server: &Server, calls: Vec<Value>) {
     let mut reused = 0;
-    for call in recording(name) {
+    for call in calls {
         let reply = send(server, &call);
         assert!(reply["damaged"].as_array().is_none_or(Vec::is_empty), "{reply}");
-        assert!(fits(&call["reply"], &reply), "{name}: the call\n{call}\nnow gets\n{reply}");
+        assert!(fits(&call["reply"], &reply), "the call\n{call}\nnow gets\n{reply}");
         reused += reply["reuse"]["reused_tokens"].as_u64().unwrap_or(0);
     }
     assert!(reused > 500, "the recording reuses only {reused} tokens");
@@ -104,16 +105,64 @@ fn build_on(server: &mut Server) {
     assert_eq!(admin.post("/snapshot_stats", json!({})).ok()["damage_found"], 0);
 }
 
-fn export(server: &Server) -> Vec<u8> {
-    server.with_key(ADMIN).post("/export_snapshot", json!({"conversation_id": "trip"})).bytes
+/// Each turn's number, and its parent's.
+fn ancestry(server: &Server, conversation: &str) -> String {
+    let listing =
+        server.with_key(ADMIN).post("/list_turns", json!({"conversation_id": conversation})).ok();
+    let turns = listing["turns"].as_array().unwrap();
+    assert!(turns.iter().all(|turn| turn["excerpt"] != ""), "{listing}");
+    let describe = |turn: &Value| match turns.iter().find(|it| it["state_id"] == turn["parent"]) {
+        Some(parent) => format!("{}<{}", turn["turn_number"], parent["turn_number"]),
+        None => turn["turn_number"].to_string(),
+    };
+    Vec::from_iter(turns.iter().map(describe)).join(" ")
+}
+
+/// Each conversation is converted by its first change, in one rename.
+#[test]
+fn kills_during_the_migration_lose_nothing() {
+    for delay in [0, 5, 15, 40, 80] {
+        let mut server = open(launch(), "plain", true);
+        server.kill9();
+        // Without an index, the next start reads every ledger again.
+        fs::remove_file(server.launch.store().join("index.sqlite")).unwrap();
+        let mut starting = server.launch.spawn();
+        std::thread::sleep(Duration::from_millis(delay));
+        starting.kill9();
+
+        server.restart();
+        let admin = server.with_key(ADMIN);
+        let change = json!({"conversation_id": "long", "branch_name": "brief"});
+        let save = admin.request(Method::POST, "/save_snapshot").json(&change);
+        let saving = std::thread::spawn(|| save.send().ok());
+        std::thread::sleep(Duration::from_millis(delay / 4));
+        server.kill9();
+        saving.join().unwrap();
+        server.restart();
+        let undone = server.with_key(ADMIN).post("/delete_snapshot", change);
+        assert!([200, 404].contains(&undone.status));
+        // The conversation has a new time.
+        let mut calls = recording("plain");
+        calls.retain(|call| call["path"] != "/list_conversations");
+        replay(&server, calls);
+    }
+}
+
+/// An older release refuses a folder whose `format` file has a newer version, before it writes.
+#[test]
+fn an_opened_folder_says_that_older_releases_cannot_read_it() {
+    let server = open(launch(), "plain", true);
+    for file in ["format", "format.copy"] {
+        assert!(fs::read(server.launch.store().join(file)).unwrap().starts_with(b"SNAPSERV\x03"));
+    }
 }
 
 #[test]
 fn a_folder_opens_whole_with_its_index_and_without() {
     for with_index in [true, false] {
         let mut server = open(launch(), "plain", with_index);
-        assert!(export(&server) == fs::read(fixture("trip.export")).unwrap(), "the export differs");
-        replay(&server, "plain");
+        assert_eq!(ancestry(&server, "trip"), "1 2<1 4<2 5<2");
+        replay(&server, recording("plain"));
         build_on(&mut server);
     }
 }
@@ -126,7 +175,7 @@ fn an_encrypted_folder_that_lost_power_opens_whole_with_either_of_its_keys() {
         let file = launch.path("key");
         fs::write(&file, key).unwrap();
         let mut server = open(launch.set("--encryption-key-file", file), "encrypted", with_index);
-        replay(&server, "encrypted");
+        replay(&server, recording("encrypted"));
         build_on(&mut server);
     }
 }
@@ -136,7 +185,7 @@ fn a_bucket_opens_whole() {
     let bucket = Seaweed::start();
     contents("bucket").for_each(|(path, bytes)| bucket.put(&format!("old/{path}"), bytes));
     let mut server = bucket.join(launch(), "old").start();
-    replay(&server, "bucket");
+    replay(&server, recording("bucket"));
     build_on(&mut server);
 }
 
@@ -145,11 +194,14 @@ fn an_exported_file_imports_whole() {
     let server = launch().start();
     let import = server.with_key(ADMIN).request(Method::POST, "/import_snapshot");
     Reply::of(import.body(fs::read(fixture("trip.export")).unwrap())).ok();
-    replay(&server, "export");
+    // The file does not say which number its head had.
+    assert_eq!(ancestry(&server, "trip"), "1 2<1 3<2 4<2");
+    replay(&server, recording("export"));
 
     // The control: the same question after another state is beyond rounding.
     let mut call = recording("export").pop().unwrap();
     call["body"]["branch_name"] = Value::Null;
+    call["body"]["turn_number"] = 1.into();
     assert!(!fits(&call["reply"]["logprobs"], &send(&server, &call)["logprobs"]));
 }
 

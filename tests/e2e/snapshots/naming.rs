@@ -43,7 +43,7 @@ fn the_table_of_turns_holds_warm_and_with_a_restart_between_steps() {
             expect(&mut server, "1 2 7 b");
         }
         assert_eq!(save(&server, json!({}))["token_count"], chat.tokens + 1 + 8);
-        expect(&mut server, "1 2 7 8 b");
+        expect(&mut server, "1 2 7 9 b");
     }
 }
 
@@ -80,9 +80,7 @@ fn time_removes_what_may_expire_and_keeps_the_conversations_messages() {
         )
         .ok();
     idle.say(&server, filler(2, 100));
-    wait_for("expiry", || {
-        (listed(&server, "kept") == "1" && listed(&server, "idle").is_empty()).then_some(())
-    });
+    wait_for("expiry", || (listed(&server, "kept") == "1").then_some(()));
 
     let append = json!({"conversation_id": "idle", "history": "append", "messages": [user("More")], "max_tokens": 1, "store": false});
     let next = wait_for("the idle state to go", || {
@@ -92,6 +90,7 @@ fn time_removes_what_may_expire_and_keeps_the_conversations_messages() {
     });
     assert_eq!(next["reuse"]["miss_reason"], "evicted");
     assert!(next["usage"]["prompt_tokens"].as_u64().unwrap() > idle.tokens);
+    assert_eq!(listed(&server, "idle"), "1");
     restore(&server, json!({"conversation_id": "kept"}));
 }
 

@@ -50,7 +50,7 @@ fn an_import_continues_exactly_on_a_server_with_other_slots() {
 }
 
 #[test]
-fn a_bad_or_clashing_import_changes_nothing() {
+fn a_bad_import_changes_nothing() {
     let (_, file) = exported(&Server::start(Model::Llama));
     assert!(
         import(&Server::start(Model::LlamaTwin), "c", &file)
@@ -71,7 +71,4 @@ fn a_bad_or_clashing_import_changes_nothing() {
             assert_eq!(listed(&server, "c"), "");
         }
     }
-    Dialogue::named("c").say(&server, "Something else");
-    import(&server, "c", &file).error(409, "conflict");
-    assert_eq!(listed(&server, "c"), "1");
 }

@@ -165,3 +165,16 @@ pub fn listed(client: &Client, conversation: &str) -> String {
     };
     list["snapshots"].as_array().unwrap().iter().map(name).collect::<Vec<_>>().join(" ")
 }
+
+/// A hash of the computed state at a conversation's head, from the middle of its export.
+#[track_caller]
+pub fn computed_state(client: &Client, conversation: &str) -> String {
+    let choice = json!({"conversation_id": conversation, "head": true});
+    let file = client.post("/export_snapshot", choice).bytes;
+    let find = |frame: &[u8]| file.windows(frame.len()).rposition(|it| it == frame).unwrap() - 4;
+    let (state, turn) = (find(b"\x81\xa5state"), find(b"\x81\xa4turn"));
+    let manifest = u32::from_le_bytes(file[state..][..4].try_into().unwrap()) as usize;
+    let pieces = &file[state + 4 + manifest + 32..turn];
+    assert!(!pieces.is_empty());
+    blake3::hash(pieces).to_string()
+}

@@ -63,6 +63,25 @@ pub fn items(messages: &[Message]) -> Vec<OutputItem> {
     messages.iter().flat_map(bodies).map(item).collect()
 }
 
+/// Which message has the item at `position`, and what is left of it without that.
+pub fn without_item(messages: &[Message], position: usize) -> (usize, Option<Message>) {
+    let parts = messages.iter().enumerate().flat_map(|(index, message)| {
+        let bodies = bodies(message);
+        let count = bodies.len();
+        bodies.into_iter().enumerate().map(move |(part, body)| (index, count - part, count, body))
+    });
+    let (index, from_end, count, body) = { parts }.nth(position).expect("the item was found");
+    let mut rest = messages[index].clone();
+    match body {
+        ItemBody::Reasoning { .. } => rest.reasoning = None,
+        ItemBody::FunctionCall { .. } => {
+            drop(rest.tool_calls.remove(rest.tool_calls.len() - from_end))
+        }
+        _ => rest.content.clear(),
+    }
+    (index, Some(rest).filter(|_| count > 1))
+}
+
 /// A stored response, and the messages that it followed.
 pub async fn response(
     snapshots: &Snapshots,

@@ -1,21 +1,21 @@
-//! OpenAI's conversations. Each is one of ours, with a random name. Adding or deleting items is a
-//! turn that generates nothing.
+//! OpenAI's conversations. Each is one of ours, with a random name. Adding items is a turn that
+//! generates nothing.
 
 use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::input::{self, InputItem};
+use super::input::InputItem;
 use super::items::{self, ItemPage, ItemQuery, position};
 use super::output::OutputItem;
 use super::stored::ResponseDeleted;
 use super::toolset::Toolset;
 use crate::domain::{ConversationId, MAX_METADATA_BYTES};
-use crate::http::body::{Call, FromFields, request};
+use crate::http::body::{Call, request};
 use crate::http::error::ApiResult;
 use crate::http::routes::{PathId, SnapshotCall, once};
 use crate::http::wire::check::{ensure, json_at_most, required};
@@ -188,7 +188,7 @@ pub async fn add_items(
         ]
         .concat();
         let added = items::items(&messages).split_off(before.len());
-        snapshots.set_messages(turn, open.id, messages).await?;
+        snapshots.extend(turn, messages).await?;
         Ok(ItemPage::of(added, false))
     })
     .await
@@ -211,7 +211,8 @@ pub async fn get_item(
 
 /// Delete an item
 ///
-/// Later turns leave it out. Earlier turns and responses keep it until they are deleted.
+/// It is erased from every turn and response of the conversation. A response whose output it was is
+/// deleted.
 #[utoipa::path(
     delete, path = "/v1/conversations/{id}/items/{item_id}", tag = "Conversations",
     params(("id" = String, Path, example = "conv_0123456789abcdef0123456789abcdef"), ("item_id" = String, Path, example = "msg_0123456789abcdef01234567_0")),
@@ -225,21 +226,11 @@ pub async fn delete_item(
     once(&service, caller, async move |snapshots| {
         let turn = snapshots.begin_turn(&id).await?;
         let open = snapshots.conversation(id.clone()).await?;
-        let mut all = items::items(&open.messages);
-        all.remove(position(&snapshots, &all, &item).await?);
-        let rest = Vec::<InputItem>::from_fields(&json!(all))?;
-        snapshots
-            .set_messages(
-                turn,
-                id,
-                input::messages(
-                    "items",
-                    rest,
-                    &Toolset::default(),
-                    &mut OmittedContent::default(),
-                )?,
-            )
-            .await?;
+        if !snapshots.is_repeat(&id).await? {
+            let at = position(&snapshots, &items::items(&open.messages), &item).await?;
+            let (message, rest) = items::without_item(&open.messages, at);
+            snapshots.erase_message(turn, &open, message, rest).await?;
+        }
         Ok(ConversationObject::from(open))
     })
     .await

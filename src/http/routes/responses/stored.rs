@@ -66,7 +66,7 @@ pub async fn delete(
     Call(caller, _): Call<IgnoredAny>,
 ) -> ApiResult<Response> {
     once(&service, caller, async move |snapshots| {
-        snapshots.delete_response(&id).await?;
+        snapshots.delete_response(id.clone()).await?;
         Ok(ResponseDeleted { id: id.to_string(), object: "response", deleted: true })
     })
     .await

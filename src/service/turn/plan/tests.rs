@@ -1,13 +1,13 @@
 use super::*;
-use crate::domain::{Chat, SessionId, Tenant};
+use crate::domain::{Chat, ConversationId, ErrorKind, Selector, SessionId, StateId, Tenant};
 use crate::service::reuse::test_state;
-use crate::service::{Caching, ResponseOptions};
+use crate::service::{Caching, ResponseOptions, ReusePolicy, TurnOptions};
 
 fn state_of(model: &str, is_chat: bool) -> Arc<State> {
     let mut body = test_state(vec![1], Vec::new(), &[]);
     body.fingerprint.layout = model.into();
     body.transcript.chat = is_chat.then(Chat::default);
-    Arc::new(State::new(body, None))
+    Arc::new(State { id: StateId::from(blake3::hash(model.as_bytes())), parent: None, body })
 }
 
 /// Plans the request that `words` describe, and tells the plan in words.
@@ -29,7 +29,7 @@ fn planned(words: &str) -> Result<String> {
         rebuild: is("rebuild").then_some(true),
         response: is("response")
             .then(|| ResponseOptions { opens_conversation: true, ..Default::default() }),
-        selector: None,
+        selector: is("branch").then(|| Selector::Branch("b".parse().unwrap())),
         follows: Default::default(),
     };
     let reuse = if is("reuse=off") { ReusePolicy::Off } else { ReusePolicy::Auto };
@@ -39,6 +39,7 @@ fn planned(words: &str) -> Result<String> {
         reuse,
         store_nothing: is("store=false"),
     };
+    let tip = |state: &Arc<State>| Tip { turn: state.id, state: state.clone() };
     let facts = Facts {
         fingerprint: &served.fingerprint,
         default_sampling: Default::default(),
@@ -46,79 +47,89 @@ fn planned(words: &str) -> Result<String> {
         unstored_state: words.rsplit(' ').next().unwrap().parse().unwrap_or(UnstoredState::Ram),
         rebuild_by_default: false,
         has_store: !is("storeless"),
-        head: is("known").then(|| state.clone()),
-        head_confirmed: fails("outage", ErrorKind::Unavailable),
-        head_is_latest: fails("unrecorded", ErrorKind::Conflict),
+        tip: is("known").then(|| tip(&state)),
+        tip_confirmed: fails("outage", ErrorKind::Unavailable),
+        tip_is_latest: fails("unrecorded", ErrorKind::Conflict),
         is_open: is("open"),
-        branch: Ok(is("branch").then(|| served.clone())),
-        chosen: Ok(is("chosen").then(|| served.clone())),
-        staged: is("staged"),
+        chosen: Ok(is("chosen").then(|| tip(&served))),
+        is_restored: is("staged") || is("restored"),
+        is_staged: is("staged"),
         previous: fails("expired", ErrorKind::NotFound)
             .map(|()| is("previous").then_some(state.clone())),
         guess: Ok(History::Append),
     };
     let (tenant, rebuild) = (Tenant::default(), turn.rebuild);
     let request = match words.split(' ').next() {
-        Some("continue") => Request::Continue { id, state, input, output: output.into(), rebuild },
-        Some("repair") => Request::Repair(id, state),
-        Some("rewrite") => Request::Rewrite(id, Vec::new()),
-        Some("load") => Request::Load(id, state),
-        Some("recompute") => Request::Recompute(turn.conversation, state),
+        Some("continue") => {
+            Request::Continue { tip: tip(&state), input, output: output.into(), rebuild }
+        }
+        Some("repair") => Request::Repair { tip: tip(&state), rebuild },
+        Some("extend") => Request::Extend(Vec::new()),
+        Some("load") => Request::Load(tip(&state)),
+        Some("recompute") => Request::Recompute(state),
         _ => Request::Generate(
             GenerateRequest { tenant, rid: None, input, output, turn, caching, key: None }.into(),
         ),
     };
-    let TurnPlan { prompt, base, work, commit, settings, .. } = plan(request, facts)?;
-    let guard = match &commit {
-        Commit::Turn(next) if next.advances_from.is_some() => "+same_branch",
-        Commit::Turn(next) | Commit::Response(Some(next), _) => {
-            ["+any_head", "+same_head"][usize::from(next.builds_on_head)]
-        }
-        _ => "",
+    let TurnPlan { prompt, base, intent, .. } = plan(request, &facts)?;
+    let Intent { work, settings, commit, .. } = intent;
+    let stored = match (&commit.response, commit.record) {
+        (Some(_), record) => format!("Response{}", record.map_or("", |_| "+Turn")),
+        (None, Some(record)) => <&str>::from(record).to_owned(),
+        (None, None) => format!("{:?}", commit.keep),
     };
-    let [prompt, base, commit]: [&str; 3] = [prompt.into(), base.into(), commit.into()];
-    Ok(format!("{prompt} {base} {work:?} {commit}{guard} {:?}", settings.history))
+    let guard = match (commit.holds_line, commit.is_required) {
+        (true, _) => "+same_line",
+        (false, true) => "+required",
+        (false, false) => "",
+    };
+    let [prompt, base]: [&str; 2] = [prompt.into(), base.into()];
+    Ok(format!("{prompt} {base} {work:?} {stored}{guard} {:?}", settings.history))
 }
 
 #[test]
 fn every_kind_of_request_has_its_plan_or_its_refusal() {
     for (request, expected) in [
-        ("anonymous", "Whole Search Generate Cache Full"),
-        ("anonymous max_tokens=0", "Whole Search Ingest Cache Full"),
-        ("anonymous embed", "Whole Search Embed Cache Full"),
-        ("anonymous reuse=off", "Whole Cold Generate Cache Full"),
-        ("new", "Whole Search Generate Turn+any_head Full"),
-        ("known outage", "Whole Search Generate Turn+any_head Full"),
+        ("anonymous", "Whole Search Generate Cached Full"),
+        ("anonymous max_tokens=0", "Whole Search Ingest Cached Full"),
+        ("anonymous embed", "Whole Search Embed Cached Full"),
+        ("anonymous reuse=off", "Whole Cold Generate Cached Full"),
+        ("new", "Whole Search Generate Turn Full"),
+        ("known outage", "Whole Search Generate Turn Full"),
         ("known store=false", "Whole Search Generate Nothing Full"),
-        ("anonymous store=false session", "Whole Search Generate Volatile Full"),
+        ("anonymous store=false session", "Whole Search Generate InRam Full"),
         ("known store=false session", "Whole Search Generate Nothing Full"),
         ("response previous store=false session", "Whole Search Generate Nothing Append"),
-        ("response store=false session disk", "Whole Search Generate Cache Full"),
+        ("response store=false session disk", "Whole Search Generate Cached Full"),
         ("anonymous store=false session none", "Whole Search Generate Nothing Full"),
-        ("known session none", "Whole Search Generate Turn+any_head Full"),
-        ("rewrite known chat", "Whole Search Ingest Turn+same_head Append"),
-        ("known if_state", "Whole Search Generate Turn+same_head Full"),
-        ("known append", "After Named Generate Turn+same_head Append"),
-        ("known append stale rebuild", "After Cold Generate Turn+same_head Append"),
-        ("known staged keyless", "After Named Generate Turn+same_head Append"),
-        ("known staged full", "Whole Search Generate Turn+any_head Full"),
-        ("known single_user", "After Named Generate Turn+same_head Append"),
-        ("known single_user keyless", "Whole Search Generate Turn+any_head Full"),
-        ("response", "Whole Search Generate Response Full"),
-        ("response previous", "Whole Search Generate Response Append"),
-        ("response known staged", "Whole Search Generate Response+any_head Full"),
-        ("load", "After Exactly Load Head Full"),
-        ("recompute known stale", "Again Cold Ingest Head Full"),
-        ("continue", "After Named Generate Head Append"),
-        ("recompute", "Again Cold Ingest Cache Full"),
-        ("repair", "Again Named Ingest Replace Append"),
-        ("known unrecorded", "Whole Search Generate Turn+any_head Full"),
+        ("known session none", "Whole Search Generate Turn Full"),
+        ("extend known chat", "Whole Search Ingest Turn+same_line Append"),
+        ("known if_state", "Whole Search Generate Turn+same_line Full"),
+        ("known append", "After Named Generate Turn+same_line Append"),
+        ("known append stale rebuild", "After Rebuilt Generate Turn+same_line Append"),
+        ("known staged keyless", "After Named Generate Turn+same_line Append"),
+        ("known staged full", "Whole Search Generate Turn Full"),
+        ("known single_user", "After Named Generate Turn+same_line Append"),
+        ("known single_user keyless", "Whole Search Generate Turn Full"),
+        ("response", "Whole Search Generate Response+required Full"),
+        ("response previous", "Whole Search Generate Response+required Append"),
+        ("response known staged", "Whole Search Generate Response+Turn+required Full"),
+        ("load", "After Exactly Load Restore Full"),
+        ("repair stale rebuild", "Again Rebuilt Ingest Replace+required Full"),
+        ("continue", "After Named Generate Turn Append"),
+        ("recompute", "Again Cold Ingest Cached Full"),
+        ("repair", "Again Search Ingest Replace+required Full"),
+        ("known unrecorded", "Whole Search Generate Turn Full"),
         ("known append unrecorded", "conflict"),
-        ("known append chat", "Whole Named Generate Turn+same_head Append"),
-        ("known append stale branch if_state", "After Named Generate Turn+same_branch Append"),
-        ("known append stale unrecorded chosen", "After Named Generate Turn+same_head Append"),
-        ("response known append chat", "Whole Named Generate Response+same_head Append"),
-        ("response new append open keyless", "Whole Search Generate Response+same_head Full"),
+        ("known append chat", "Whole Named Generate Turn+same_line Append"),
+        ("known branch", "Whole Search Generate Turn+required Full"),
+        ("known chat embed restored", "Whole Search Embed Cached Full"),
+        ("known embed", "Whole Search Embed Turn Full"),
+        ("known restored", "After Named Generate Turn+same_line Append"),
+        ("known restored keyless", "unauthorized"),
+        ("known append stale unrecorded chosen", "After Named Generate Turn+same_line Append"),
+        ("response known append chat", "Whole Named Generate Response+Turn+same_line Append"),
+        ("response new append open keyless", "Whole Search Generate Response+Turn+same_line Full"),
         ("response known append chat keyless", "not_found"),
         ("response known append", "conflict"),
         ("new if_state", "conflict"),

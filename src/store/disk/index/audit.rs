@@ -46,10 +46,11 @@ pub(super) fn counts_agree(db: &Connection) -> Sql<bool> {
     })?;
     each("SELECT * FROM states", |sum, row| {
         let StateRow { key, names, texts, pieces, .. } = StateRow::parse(row)?;
-        sum.add(key, Link::Kept as u64, -names.kept);
-        sum.add(key, Link::Listed as u64, -names.listed);
-        sum.add(key, Link::Head as u64, -names.heads);
-        sum.refer(&[texts.keys, pieces.keys].concat(), 1, i64::from(names.kept > 0));
+        sum.add(key, Link::Saved as u64, -names.saves);
+        sum.add(key, Link::Turn as u64, -names.turns);
+        sum.add(key, Link::Line as u64, -names.lines);
+        sum.refer(&texts.keys, 1, i64::from(names.any()));
+        sum.refer(&pieces.keys, 1, i64::from(names.saves > 0));
         Ok(())
     })?;
     each(

@@ -7,21 +7,21 @@ use rusqlite::{Connection, params};
 
 use super::counts::Counts;
 use super::lists::List;
-use super::rows::{self, LedgerRow, StateRow, Totals, pack_links};
+use super::rows::{self, LedgerRow, Presence, StateRow, Totals, pack_links};
 use super::sql::{Sql, first, one, pack_keys, run};
-use crate::domain::Timestamp;
+use crate::domain::{OwnerKind, Timestamp};
+use crate::store::eviction::{Guarantee, Names, score};
 use crate::store::format::{Key, Link};
-use crate::store::policy::eviction::{Guarantee, Names, Rank, score};
-use crate::store::state::Life;
 
 pub struct Change<'a> {
     db: &'a Connection,
+    guarantee: Guarantee,
     counts: Counts,
 }
 
 impl<'a> Change<'a> {
-    pub(super) fn new(db: &'a Connection) -> Self {
-        Self { db, counts: Counts::default() }
+    pub(super) fn new(db: &'a Connection, guarantee: Guarantee) -> Self {
+        Self { db, guarantee, counts: Counts::default() }
     }
 
     /// Records a file's size on disk. Zero forgets the file.
@@ -63,8 +63,8 @@ impl<'a> Change<'a> {
             if old.is_whole() {
                 return self.touch(new.key, new.used);
             }
-            (new.names, new.children) = (old.names, old.children);
-            new.owner = new.owner.or(old.owner);
+            new.names = old.names;
+            new.children = old.children;
         }
         if let Some(parent) = new.parent.filter(|_| new.is_whole()) {
             self.amend(parent, |row| row.children += 1)?;
@@ -83,8 +83,11 @@ impl<'a> Change<'a> {
         let Some(key) = old.or(new).map(|row| row.key) else { return Ok(()) };
         for (row, sign) in [(old, -1), (new, 1)] {
             let Some(row) = row else { continue };
-            for list in [&row.texts, &row.pieces] {
-                self.counts.refer(row.tenant, list, sign, sign * i64::from(row.names.kept > 0));
+            let Self { counts, .. } = self;
+            counts.refer(row.tenant, &row.texts, sign, sign * i64::from(row.names.any()));
+            counts.refer(row.tenant, &row.pieces, sign, sign * i64::from(row.names.saves > 0));
+            if let Some(kind) = row.holder() {
+                counts.hold(row.tenant, kind, sign, sign * row.size);
             }
         }
         let [before, after] = [old, new].map(|row| row.map_or(&[][..], |row| &row.prefixes));
@@ -94,26 +97,37 @@ impl<'a> Change<'a> {
             before.iter().try_for_each(|prefix| run(self.db, sql, (prefix, key)))?;
         }
         let Some(new) = new else { return run(self.db, "DELETE FROM states WHERE key = ?", [key]) };
-        run(
-            self.db,
-            "INSERT INTO states VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14,
-                                        ?15, ?16)
-             ON CONFLICT (key) DO UPDATE SET masked_id = ?3, owner = ?4, parent = ?5, children = ?6, used = ?7, life = ?8, kept = ?9, listed = ?10, heads = ?11, rank = ?12,
-                 score = ?13, texts = ?14, pieces = ?15, prefixes = ?16",
-            params![
-                key,
-                new.tenant,
-                new.masked_id,
-                new.owner,
-                new.parent,
-                new.children, new.used.0, new.life as u8,
-                new.names.kept,
-                new.names.listed,
-                new.names.heads,
-                new.rank() as i64, new.is_evictable().then(|| score(new.used, new.rank(), new.children)), new.texts.pack(), new.pieces.pack(),
-                pack_keys(&new.prefixes),
-            ],
-        )?;
+        let score =
+            new.is_evictable(self.guarantee).then(|| score(new.used, new.rank(), new.children));
+        // An update keeps the rowid, which the prefixes refer to.
+        let sql = "INSERT INTO states VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13,
+                ?14, ?15, ?16, ?17, ?18, ?19)
+            ON CONFLICT (key) DO UPDATE SET masked_id = ?3, owner = ?4, owner_kind = ?5, parent = ?6,
+                children = ?7, created = ?8, used = ?9, presence = ?10, size = ?11, saves = ?12,
+                turns = ?13, lines = ?14, rank = ?15, score = ?16, texts = ?17, pieces = ?18,
+                prefixes = ?19";
+        let values = params![
+            key,
+            new.tenant,
+            new.masked_id,
+            new.owner.map(|(key, _)| key),
+            new.owner.map(|(_, kind)| kind as u8),
+            new.parent,
+            new.children,
+            new.created.0,
+            new.used.0,
+            new.presence as u8,
+            new.size,
+            new.names.saves,
+            new.names.turns,
+            new.names.lines,
+            new.rank() as i64,
+            score,
+            new.texts.pack(),
+            new.pieces.pack(),
+            pack_keys(&new.prefixes),
+        ];
+        run(self.db, sql, values)?;
         if before != after {
             let sql = "INSERT OR IGNORE INTO prefixes SELECT ?, rowid FROM states WHERE key = ?";
             after.iter().try_for_each(|prefix| run(self.db, sql, (prefix, key)))?;
@@ -127,22 +141,15 @@ impl<'a> Change<'a> {
         run(self.db, sql, (key, used.0))
     }
 
-    /// Takes a state's pieces from it, and gives the bytes that this made garbage. A head's text
-    /// stays, and its record too unless it `is_cold`. On a disk that has the only copy, so does an earlier turn's until its record goes.
-    pub fn evict(&mut self, old: &StateRow, guarantee: Guarantee, is_cold: bool) -> Sql<i64> {
-        let text =
-            |life| StateRow { life, pieces: List::default(), prefixes: Vec::new(), ..old.clone() };
-        let left = match old.names {
-            Names { heads: 1.., listed: 1.., .. } if is_cold && guarantee.keeps_saves() => {
-                text(Life::Evicted)
-            }
-            Names { heads: 1.., .. } => text(Life::TextOnly),
-            _ if guarantee.keeps_saves() => text(Life::Evicted),
-            names => StateRow { names, ..StateRow::absent(old.tenant, old.key) },
+    /// Takes a state's pieces from it, and its text unless that must stay. Gives the bytes that
+    /// this made garbage.
+    pub fn evict(&mut self, old: &StateRow) -> Sql<i64> {
+        let left = if self.guarantee.keeps_text(old.names) {
+            let (pieces, prefixes) = Default::default();
+            StateRow { presence: Presence::Text, size: 0, pieces, prefixes, ..old.clone() }
+        } else {
+            StateRow { names: old.names, ..StateRow::absent(old.tenant, old.key) }
         };
-        if let Some(owner) = left.owner.filter(|_| left.life == Life::Evicted && old.names.any()) {
-            self.set_due(owner, Some(Timestamp(0)))?;
-        }
         self.replace_state(Some(old), Some(&left).filter(|_| old.names.any()))?;
         self.counts.settle(self.db)
     }
@@ -183,15 +190,16 @@ impl<'a> Change<'a> {
             let (position, copy, packed) = (&new.position, &new.copy, pack_links(&new.links));
             run(
                 self.db,
-                "INSERT INTO ledgers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO ledgers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 (
                     key,
                     tenant,
                     position,
-                    new.origin,
+                    new.origin.map(|(key, _)| key),
+                    new.origin.map(|(_, kind)| kind),
                     new.response,
-                    new.has_saves,
-                    new.ahead,
+                    new.has_names,
+                    new.is_ahead,
                     updated,
                     due,
                     bytes,
@@ -231,24 +239,21 @@ impl<'a> Change<'a> {
         for ((state, link), by) in links.into_iter().filter(|(_, by)| *by != 0) {
             let names = changes.entry(state).or_default();
             match link {
-                Link::Kept => names.kept += by,
-                Link::Listed => names.listed += by,
-                Link::Head | Link::Page => names.heads += by,
+                Link::Saved => names.saves += by,
+                Link::Turn => names.turns += by,
+                Link::Line | Link::Page => names.lines += by,
             }
         }
         let mut unnamed = Vec::new();
         for (state, by) in changes {
             let old = self.state(state)?;
             let mut new = old.clone().unwrap_or_else(|| StateRow::absent(tenant, state));
-            new.names.kept += by.kept;
-            new.names.listed += by.listed;
-            new.names.heads += by.heads;
-            if new.life == Life::Evicted && new.rank() > Rank::Listed {
-                new.life = Life::TextOnly;
-            }
+            new.names.saves += by.saves;
+            new.names.turns += by.turns;
+            new.names.lines += by.lines;
             if !new.names.any() {
-                // It stays cached, and deleting this conversation must still find it.
-                new.owner = Some(ledger).filter(|_| new.owner.is_none()).or(new.owner);
+                // Whoever made it, the delete that took its last name must find it, even after a crash.
+                new.owner = Some((ledger, new.owner.map_or(OwnerKind::Request, |(_, kind)| kind)));
                 unnamed.push(state);
             }
             self.replace_state(

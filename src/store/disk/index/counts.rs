@@ -8,6 +8,7 @@ use rusqlite::Connection;
 use super::lists::List;
 use super::rows::Totals;
 use super::sql::{Sql, one, run};
+use crate::domain::OwnerKind;
 use crate::store::format::Key;
 
 #[derive(Default)]
@@ -16,6 +17,8 @@ pub struct Counts {
     changes: BTreeMap<(u8, Key), Delta>,
     new_groups: HashMap<Key, List>,
     totals: HashMap<Key, Totals>,
+    /// States and their size, by tenant and kind of owner.
+    holdings: HashMap<(Key, OwnerKind), (i64, i64)>,
 }
 
 struct Delta {
@@ -64,6 +67,12 @@ impl Counts {
     pub fn add_totals(&mut self, tenant: Key, change: Totals) {
         let totals = self.totals.entry(tenant).or_default();
         *totals = totals.plus(change);
+    }
+
+    pub fn hold(&mut self, tenant: Key, kind: OwnerKind, states: i64, size: i64) {
+        let holding = self.holdings.entry((tenant, kind)).or_default();
+        holding.0 += states;
+        holding.1 += size;
     }
 
     /// Applies the changes so far, and gives the bytes that they made garbage.
@@ -118,6 +127,12 @@ impl Counts {
 
     pub fn finish(mut self, db: &Connection) -> Sql<()> {
         self.settle(db)?;
+        let sql = "INSERT INTO holdings VALUES (?1, ?2, ?3, ?4)
+            ON CONFLICT DO UPDATE SET states = states + ?3, size = size + ?4";
+        for (&(tenant, kind), &(states, size)) in self.holdings.iter().filter(|it| *it.1 != (0, 0))
+        {
+            run(db, sql, (tenant, kind as u8, states, size))?;
+        }
         let sql = "INSERT INTO totals VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE SET
             bytes = bytes + ?2, kept = kept + ?3, garbage = garbage + ?4,
             snapshots = snapshots + ?5, conversations = conversations + ?6";

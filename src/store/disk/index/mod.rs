@@ -17,24 +17,26 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode};
 
-pub use rows::{LedgerRow, StateRow, Totals};
+pub use rows::{LedgerRow, Presence, StateRow, Totals};
 
 use self::change::Change;
 use self::sql::Sql;
 use super::files::private;
 use super::folder::failed;
 use crate::domain::{Error, ErrorKind, Result};
+use crate::store::eviction::Guarantee;
 use crate::store::format::Key;
 use crate::store::locks::{PATIENCE, closed, lock, stalled};
 
 /// To be raised with any change to the tables or to what they mean. Any other version is rebuilt.
-const SCHEMA_VERSION: i64 = 3;
+const SCHEMA_VERSION: i64 = 4;
 /// Small, because a commit changes a few bytes in each of many scattered pages.
 const PAGE_BYTES: u64 = 1024;
 
 pub struct Index {
     path: PathBuf,
     log_bytes: u64,
+    guarantee: Guarantee,
     /// Readers have their own connection, so a look-up never waits for a write.
     reader: Mutex<Option<Connection>>,
     writer: Mutex<Option<Connection>>,
@@ -51,10 +53,11 @@ struct Sizes {
 
 impl Index {
     /// One that is absent, unfinished, unreadable or at odds with itself opens as broken, to be rebuilt.
-    pub fn open(folder: &Path, log_bytes: u64) -> Self {
+    pub fn open(folder: &Path, log_bytes: u64, guarantee: Guarantee) -> Self {
         let index = Self {
             path: folder.join("index.sqlite"),
             log_bytes,
+            guarantee,
             reader: Mutex::default(),
             writer: Mutex::default(),
             sizes: Mutex::default(),
@@ -156,7 +159,7 @@ impl Index {
     ) -> Result<T> {
         self.with(&self.writer, |db| {
             let transaction = db.transaction()?;
-            let mut change = Change::new(&transaction);
+            let mut change = Change::new(&transaction, self.guarantee);
             let outcome = work(&mut change)?;
             change.finish()?;
             let tenants = rows::totals(&transaction)?;

@@ -1,13 +1,13 @@
 //! Questions to the index. Each costs in proportion to its answer, not to the store.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use super::Index;
 use super::rows::{self, StateRow};
 use super::sql::{all, first, one};
-use crate::domain::{Result, Timestamp};
+use crate::domain::{Holding, OwnerKind, Result, Timestamp};
+use crate::store::eviction::Rank;
 use crate::store::format::Key;
-use crate::store::policy::eviction::Rank;
 
 /// A conversation's key, position and sealed ledger.
 type Listed = (Key, Vec<u8>, Vec<u8>);
@@ -37,16 +37,7 @@ impl Index {
     pub fn missing(&self, keys: impl IntoIterator<Item = Key>) -> Result<HashSet<Key>> {
         let sql = "SELECT 1 FROM objects WHERE key = ?1 AND bytes > 0
                    AND NOT EXISTS (SELECT 1 FROM damaged WHERE key = ?1)";
-        self.read(|db| {
-            let mut present = db.prepare_cached(sql)?;
-            let mut missing = HashSet::new();
-            for key in keys {
-                if !present.exists([key])? {
-                    missing.insert(key);
-                }
-            }
-            Ok(missing)
-        })
+        self.without_a_row(sql, keys)
     }
 
     /// What a file takes on disk, if the index knows it.
@@ -55,8 +46,26 @@ impl Index {
         self.read(|db| Ok(one::<i64>(db, sql, [key], first)?.map(|bytes| bytes as u64)))
     }
 
-    pub fn has_page(&self, key: Key) -> Result<bool> {
-        self.read(|db| db.prepare_cached("SELECT 1 FROM pages WHERE key = ?")?.exists([key]))
+    /// Those of these pages whose links the index does not have.
+    pub fn unknown_pages(&self, keys: impl IntoIterator<Item = Key>) -> Result<HashSet<Key>> {
+        self.without_a_row("SELECT 1 FROM pages WHERE key = ?", keys)
+    }
+
+    fn without_a_row(
+        &self,
+        sql: &str,
+        keys: impl IntoIterator<Item = Key>,
+    ) -> Result<HashSet<Key>> {
+        self.read(|db| {
+            let mut present = db.prepare_cached(sql)?;
+            let mut absent = HashSet::new();
+            for key in keys {
+                if !present.exists([key])? {
+                    absent.insert(key);
+                }
+            }
+            Ok(absent)
+        })
     }
 
     /// Whole states under a prefix, newest first, less those with a damaged file.
@@ -109,42 +118,82 @@ impl Index {
         Ok(found.into_iter().skip(skip as usize).take(64).map(|(_, key)| key).collect())
     }
 
-    /// States unused since `since`. An automatic turn lasts while its conversation is in use.
+    /// States unused since `since`. A turn's pieces last while its conversation is in use.
     pub fn idle(&self, since: Timestamp, up_to: Rank, skip: u32) -> Result<Vec<Key>> {
         // A score is never after the last use, which spares a scan of the young.
-        let sql = "SELECT key FROM states WHERE rank IN (0, 1, 2, 3, 4) AND rank <= ?2
+        let sql = "SELECT key FROM states WHERE rank IN (0, 1, 2, 3) AND rank <= ?2
                    AND score < ?1 AND used < ?1 AND (
-                       rank < 2 OR NOT EXISTS (
+                       rank = 0 OR NOT EXISTS (
                            SELECT 1 FROM ledgers WHERE ledgers.key = owner AND updated >= ?1))
                    ORDER BY rank, score LIMIT 64 OFFSET ?3";
         self.read(|db| all(db, sql, (since.0, up_to as i64, skip), first))
     }
 
-    pub fn owned_by(&self, conversation: Key) -> Result<Vec<Key>> {
-        self.read(|db| all(db, "SELECT key FROM states WHERE owner = ?", [conversation], first))
+    /// An owner's states that have no name, and were made by then.
+    pub fn cached_by(&self, owner: Key, until: Timestamp) -> Result<Vec<Key>> {
+        let sql = "SELECT key FROM states WHERE owner = ? AND rank = 0 AND created <= ?";
+        self.read(|db| all(db, sql, (owner, until.0), first))
     }
 
-    /// A tenant's whole states whose owner has no ledger, as a session has none.
+    /// The same of all a tenant's owners but its conversations.
+    pub fn outside_conversations(&self, tenant: Key, until: Timestamp) -> Result<Vec<Key>> {
+        let sql = "SELECT key FROM states
+            WHERE score IS NOT NULL AND rank = 0 AND tenant = ? AND owner_kind != ? AND created <= ?";
+        self.read(|db| all(db, sql, (tenant, OwnerKind::Conversation as u8, until.0), first))
+    }
+
+    /// The receipts of a tenant's sessions and anonymous requests.
+    pub fn receipts_outside_conversations(&self, tenant: Key) -> Result<Vec<Key>> {
+        let sql = "SELECT key FROM ledgers WHERE origin IS NOT NULL AND tenant = ?
+            AND origin_kind IN (?, ?) AND position IS NULL AND response IS NULL";
+        let kinds = [OwnerKind::Session, OwnerKind::Request].map(|kind| kind as u8);
+        self.read(|db| all(db, sql, (tenant, kinds[0], kinds[1]), first))
+    }
+
+    pub fn holdings(&self, tenant: Key) -> Result<HashMap<OwnerKind, Holding>> {
+        let sql = "SELECT owner_kind, states, size FROM holdings WHERE tenant = ?";
+        let rows: Vec<(u8, i64, i64)> =
+            self.read(|db| all(db, sql, [tenant], |row| row.try_into()))?;
+        let holding = |(kind, states, size): (u8, i64, i64)| {
+            Some((
+                OwnerKind::from_repr(kind)?,
+                Holding { states: states as u64, size_bytes: size as u64 },
+            ))
+        };
+        Ok(rows.into_iter().filter_map(holding).collect())
+    }
+
+    /// The whole states of a tenant's sessions, or of one.
     pub fn of_sessions(&self, tenant: Key, owner: Option<Key>) -> Result<Vec<StateRow>> {
         let sql = "SELECT * FROM states INDEXED BY owners
-            WHERE owner BETWEEN ?2 AND ?3 AND tenant = ?1 AND length(prefixes) > 0
-            AND NOT EXISTS (SELECT 1 FROM ledgers WHERE ledgers.key = owner) ";
+            WHERE owner BETWEEN ?2 AND ?3 AND tenant = ?1 AND length(prefixes) > 0 AND owner_kind = ?4";
         let [first, last] = [0, 0xff].map(|byte| owner.unwrap_or(Key([byte; 16])));
-        self.read(|db| all(db, sql, (tenant, first, last), StateRow::parse))
+        let values = (tenant, first, last, OwnerKind::Session as u8);
+        self.read(|db| all(db, sql, values, StateRow::parse))
     }
 
     /// The latest heads that have their pieces, newest first.
     pub fn latest_heads(&self, limit: u32) -> Result<Vec<Key>> {
-        let sql = "SELECT key FROM states WHERE heads > 0 AND score IS NOT NULL ORDER BY rowid DESC LIMIT ?";
+        let sql = "SELECT key FROM states WHERE lines > 0 AND score IS NOT NULL ORDER BY rowid DESC LIMIT ?";
         self.read(|db| all(db, sql, [limit], first))
     }
 
-    /// The conversations that hold no save, and have not changed since `since`.
+    /// The conversations that hold no save or branch, and have not changed since `since`.
     pub fn unsaved(&self, since: Timestamp) -> Result<Vec<Key>> {
         let sql =
-            "SELECT key FROM ledgers WHERE position IS NOT NULL AND NOT has_saves AND updated < ?
+            "SELECT key FROM ledgers WHERE position IS NOT NULL AND NOT has_names AND updated < ?
             ORDER BY updated LIMIT 256";
         self.read(|db| all(db, sql, [since.0], first))
+    }
+
+    /// The stored responses that nobody has used since `since`. Those that are a
+    /// conversation's turn count only `with_turns`.
+    pub fn idle_responses(&self, since: Timestamp, with_turns: bool) -> Result<Vec<Key>> {
+        let sql = "SELECT ledgers.key FROM ledgers INDEXED BY responses_by_age
+            JOIN states ON states.key = response
+            WHERE response IS NOT NULL AND updated < ?1 AND used < ?1 AND (?2 OR owner_kind IS NOT ?3)
+            LIMIT 256";
+        self.read(|db| all(db, sql, (since.0, with_turns, OwnerKind::Conversation as u8), first))
     }
 
     /// The ledgers that are ahead of their source of truth.
@@ -152,7 +201,8 @@ impl Index {
         self.read(|db| all(db, "SELECT key FROM ledgers INDEXED BY unsent WHERE ahead", [], first))
     }
 
-    /// The hidden ledgers that go with a conversation: its stored responses, and its receipts.
+    /// The stored responses and the receipts that go with an owner. Before version 3 only a
+    /// response's state said whose it was.
     pub fn dependants(&self, conversation: Key) -> Result<Vec<Key>> {
         let sql =
             "SELECT ledgers.key FROM states JOIN ledgers ON response = states.key WHERE owner = ?1

@@ -6,10 +6,9 @@ use rusqlite::{Connection, Row};
 
 use super::lists::List;
 use super::sql::{Sql, all, one, unpack_keys};
-use crate::domain::{State, Timestamp};
+use crate::domain::{OwnerKind, State, Timestamp};
+use crate::store::eviction::{Guarantee, Names, Rank};
 use crate::store::format::{Key, Link, Scope};
-use crate::store::policy::eviction::{Names, Rank};
-use crate::store::state::Life;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
@@ -43,22 +42,35 @@ pub(super) fn totals(db: &Connection) -> Sql<HashMap<Key, Totals>> {
     Ok(rows.into_iter().collect())
 }
 
+/// How much of a state this disk has. One without a name is forgotten when it is evicted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+#[repr(u8)]
+pub enum Presence {
+    Whole = 0,
+    /// Its messages and tokens, but not its pieces: they were evicted, or a crash came before them.
+    Text = 1,
+    /// A ledger names it, but this disk cannot give its text.
+    Absent = 2,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct StateRow {
     pub key: Key,
     pub tenant: Key,
     pub masked_id: [u8; 16],
-    pub owner: Option<Key>,
+    pub owner: Option<(Key, OwnerKind)>,
     pub parent: Option<Key>,
     /// How many stored states have continued it.
     pub children: u32,
+    pub created: Timestamp,
     pub used: Timestamp,
-    /// `Stored`, `TextOnly`, `Evicted` or `Absent`.
-    pub life: Life,
+    pub presence: Presence,
+    /// Of its pieces, shared or not.
+    pub size: i64,
     pub names: Names,
     /// Its manifest and chunks.
     pub texts: List,
-    /// Empty unless it is `Stored`, and so are its prefixes.
+    /// Empty unless it is whole, and so are its prefixes.
     pub pieces: List,
     pub prefixes: Vec<Key>,
     /// The groups of a new row's lists, which the index may lack.
@@ -66,7 +78,7 @@ pub struct StateRow {
 }
 
 impl StateRow {
-    /// With the keys of its `pieces` it is `Stored`, and otherwise `TextOnly`.
+    /// With the keys of its `pieces` it is whole, and otherwise text.
     pub fn of(
         scope: &Scope,
         state: &State,
@@ -79,10 +91,12 @@ impl StateRow {
         let prefixes = state.keys.iter().filter(|_| pieces.is_some());
         Self {
             masked_id: scope.mask(key, state.id.0),
-            owner: state.owner.as_ref().map(|owner| scope.conversation(owner)),
+            owner: Some((scope.owner(&state.owner), state.owner.kind())),
             parent: state.parent.map(|parent| scope.state(parent)),
             used,
-            life: if pieces.is_some() { Life::Stored } else { Life::TextOnly },
+            created: state.created,
+            presence: if pieces.is_some() { Presence::Whole } else { Presence::Text },
+            size: if pieces.is_some() { state.size_bytes() as i64 } else { 0 },
             prefixes: prefixes.map(|&prefix| scope.prefix(prefix)).collect(),
             texts: List::of(texts, &mut groups),
             pieces: List::of(pieces.unwrap_or_default(), &mut groups),
@@ -101,7 +115,9 @@ impl StateRow {
             parent: None,
             children: 0,
             used: Timestamp(0),
-            life: Life::Absent,
+            created: Timestamp(0),
+            presence: Presence::Absent,
+            size: 0,
             names: Names::default(),
             texts: List { depth: 0, keys: vec![key] },
             pieces: List::default(),
@@ -111,34 +127,42 @@ impl StateRow {
     }
 
     pub fn is_whole(&self) -> bool {
-        self.life == Life::Stored
+        self.presence == Presence::Whole
     }
 
     pub fn rank(&self) -> Rank {
-        self.names.rank(self.owner.is_some())
+        self.names.rank()
     }
 
-    /// It has pieces to lose, or is text that only an automatic turn names.
-    pub fn is_evictable(&self) -> bool {
-        self.is_whole() || (self.life, self.rank()) == (Life::TextOnly, Rank::Listed)
+    pub fn is_evictable(&self, guarantee: Guarantee) -> bool {
+        self.is_whole() || self.presence == Presence::Text && !guarantee.keeps_text(self.names)
+    }
+
+    /// The kind of owner that it counts towards. A save moves a request into its conversation.
+    pub(super) fn holder(&self) -> Option<OwnerKind> {
+        match self.owner.filter(|_| self.presence != Presence::Absent)? {
+            (_, OwnerKind::Request) if self.names.any() => Some(OwnerKind::Conversation),
+            (_, kind) => Some(kind),
+        }
     }
 
     pub(super) fn parse(row: &Row) -> Sql<Self> {
-        let life: u8 = row.get(7)?;
-        let lives = [Life::Stored, Life::TextOnly, Life::Evicted];
+        let owner_kind = row.get::<_, Option<u8>>(4)?.and_then(OwnerKind::from_repr);
         Ok(Self {
             key: row.get(0)?,
             tenant: row.get(1)?,
             masked_id: row.get(2)?,
-            owner: row.get(3)?,
-            parent: row.get(4)?,
-            children: row.get(5)?,
-            used: Timestamp(row.get(6)?),
-            life: lives.into_iter().find(|&it| it as u8 == life).unwrap_or(Life::Absent),
-            names: Names { kept: row.get(8)?, listed: row.get(9)?, heads: row.get(10)? },
-            texts: row.get(13)?,
-            pieces: row.get(14)?,
-            prefixes: unpack_keys(&row.get::<_, Vec<u8>>(15)?),
+            owner: row.get::<_, Option<Key>>(3)?.zip(owner_kind),
+            parent: row.get(5)?,
+            children: row.get(6)?,
+            created: Timestamp(row.get(7)?),
+            used: Timestamp(row.get(8)?),
+            presence: Presence::from_repr(row.get(9)?).unwrap_or(Presence::Absent),
+            size: row.get(10)?,
+            names: Names { saves: row.get(11)?, turns: row.get(12)?, lines: row.get(13)? },
+            texts: row.get(16)?,
+            pieces: row.get(17)?,
+            prefixes: unpack_keys(&row.get::<_, Vec<u8>>(18)?),
             groups: Vec::new(),
         })
     }
@@ -150,12 +174,12 @@ pub(super) fn state(db: &Connection, key: Key) -> Sql<Option<StateRow>> {
 
 pub struct LedgerRow {
     pub position: Option<Vec<u8>>,
-    pub origin: Option<Key>,
+    pub origin: Option<(Key, u8)>,
     /// The state of a stored response.
     pub response: Option<Key>,
-    pub has_saves: bool,
+    pub has_names: bool,
     /// It has turns that its source of truth has not seen.
-    pub ahead: bool,
+    pub is_ahead: bool,
     pub updated: Timestamp,
     pub due: Option<Timestamp>,
     pub bytes: u64,
@@ -169,7 +193,7 @@ pub(super) fn pack_links(links: &[(Key, Link)]) -> Vec<u8> {
 }
 
 pub(super) fn unpack_links(bytes: &[u8]) -> Vec<(Key, Link)> {
-    let kinds = [Link::Kept, Link::Listed, Link::Head, Link::Page];
+    let kinds = [Link::Saved, Link::Turn, Link::Line, Link::Page];
     let link = |&[key @ .., kind]: &[u8; 17]| (Key(key), kinds[usize::from(kind) % kinds.len()]);
     bytes.as_chunks().0.iter().map(link).collect()
 }

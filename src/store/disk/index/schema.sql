@@ -9,6 +9,14 @@ CREATE TABLE totals (
     conversations INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
 
+CREATE TABLE holdings (
+    tenant BLOB,
+    owner_kind INTEGER,
+    states INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    PRIMARY KEY (tenant, owner_kind)
+) WITHOUT ROWID;
+
 -- Files in objects/. One that is referred to but absent has no bytes.
 CREATE TABLE objects (
     key BLOB PRIMARY KEY,
@@ -31,14 +39,17 @@ CREATE TABLE states (
     key BLOB NOT NULL UNIQUE,
     tenant BLOB NOT NULL,
     masked_id BLOB NOT NULL,
-    owner BLOB,
+    owner BLOB,  -- absent, as its kind is, until the manifest has been read
+    owner_kind INTEGER,
     parent BLOB,
     children INTEGER NOT NULL,
+    created INTEGER NOT NULL,
     used INTEGER NOT NULL,
-    life INTEGER NOT NULL,
-    kept INTEGER NOT NULL,
-    listed INTEGER NOT NULL,
-    heads INTEGER NOT NULL,
+    presence INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    saves INTEGER NOT NULL,
+    turns INTEGER NOT NULL,
+    lines INTEGER NOT NULL,
     rank INTEGER NOT NULL,
     score INTEGER,  -- absent when there is nothing to evict
     texts BLOB NOT NULL,
@@ -56,10 +67,11 @@ CREATE TABLE pages (key BLOB NOT NULL UNIQUE, links BLOB NOT NULL);
 CREATE TABLE ledgers (
     key BLOB NOT NULL UNIQUE,
     tenant BLOB NOT NULL,
-    position BLOB,  -- its place in a listing; a stored response has none
+    position BLOB,  -- its place in a listing; only a conversation has one
     origin BLOB,
+    origin_kind INTEGER,
     response BLOB,  -- the state of a stored response
-    has_saves INTEGER NOT NULL,
+    has_names INTEGER NOT NULL,
     ahead INTEGER NOT NULL,
     updated INTEGER NOT NULL,
     due INTEGER,    -- when something in it next expires
@@ -71,7 +83,8 @@ CREATE TABLE ledgers (
 CREATE INDEX listing ON ledgers (tenant, position) WHERE position IS NOT NULL;
 CREATE INDEX forks ON ledgers (origin) WHERE origin IS NOT NULL;
 CREATE INDEX responses ON ledgers (response) WHERE response IS NOT NULL;
-CREATE INDEX unsaved ON ledgers (updated) WHERE position IS NOT NULL AND NOT has_saves;
+CREATE INDEX responses_by_age ON ledgers (updated) WHERE response IS NOT NULL;
+CREATE INDEX unsaved ON ledgers (updated) WHERE position IS NOT NULL AND NOT has_names;
 CREATE INDEX unsent ON ledgers (key) WHERE ahead;
 CREATE INDEX dues ON ledgers (due) WHERE due IS NOT NULL;
 

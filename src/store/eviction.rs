@@ -1,18 +1,13 @@
-//! The order in which states leave a full disk, and how a budget is divided.
+//! The order in which states leave a full disk, and how a budget is divided. Pure.
 
 use std::time::Duration;
 
-use crate::domain::{ConversationId, Timestamp};
+use crate::domain::Timestamp;
 
 /// A stored response goes this long after its last use.
-const RESPONSE_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+pub const RESPONSE_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
 
 pub const KEY_LIFE: Duration = Duration::from_secs(24 * 3600);
-
-/// How long a hidden conversation lasts.
-pub fn life_of(id: &ConversationId) -> Option<Duration> {
-    id.is_hidden().then(|| if id.is_of_key() { KEY_LIFE } else { RESPONSE_LIFE })
-}
 
 /// What a disk must keep of the states that have a name.
 #[derive(Clone, Copy, Debug)]
@@ -24,31 +19,35 @@ pub struct Guarantee {
 }
 
 impl Guarantee {
-    pub const ONLY_COPY: Self = Self { evicts_up_to: Rank::Head, yields_up_to: Rank::Owned };
-    pub const SECOND_COPY: Self = Self { evicts_up_to: Rank::Kept, yields_up_to: Rank::Kept };
+    pub const ONLY_COPY: Self = Self { evicts_up_to: Rank::Line, yields_up_to: Rank::Turn };
+    pub const SECOND_COPY: Self = Self { evicts_up_to: Rank::Saved, yields_up_to: Rank::Saved };
 
     /// Whether a save has all its files here for as long as it has its name.
     pub fn keeps_saves(self) -> bool {
-        self.evicts_up_to < Rank::Kept
+        self.evicts_up_to < Rank::Saved
+    }
+
+    /// Whether an evicted state leaves its text. A cache keeps that of lines, to go on in an outage.
+    pub fn keeps_text(self, names: Names) -> bool {
+        if self.keeps_saves() { names.any() } else { names.lines > 0 }
     }
 }
 
 /// How strongly a state is named.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
-    Anonymous = 0,
-    Owned = 1,
-    Listed = 2,
-    Head = 3,
-    Kept = 4,
+    Cached = 0,
+    Turn = 1,
+    Line = 2,
+    Saved = 3,
 }
 
-/// How many names of each kind point at a state.
+/// How many links of each kind point at a state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Names {
-    pub kept: i64,
-    pub listed: i64,
-    pub heads: i64,
+    pub saves: i64,
+    pub turns: i64,
+    pub lines: i64,
 }
 
 impl Names {
@@ -56,13 +55,12 @@ impl Names {
         self != Self::default()
     }
 
-    pub fn rank(self, owned: bool) -> Rank {
+    pub fn rank(self) -> Rank {
         match self {
-            Self { kept: 1.., .. } => Rank::Kept,
-            Self { heads: 1.., .. } => Rank::Head,
-            Self { listed: 1.., .. } => Rank::Listed,
-            _ if owned => Rank::Owned,
-            _ => Rank::Anonymous,
+            Self { saves: 1.., .. } => Rank::Saved,
+            Self { lines: 1.., .. } => Rank::Line,
+            Self { turns: 1.., .. } => Rank::Turn,
+            _ => Rank::Cached,
         }
     }
 }
@@ -70,7 +68,7 @@ impl Names {
 /// The lowest score goes first, whatever its rank. A state that just one other has continued is
 /// superseded, and counts as an hour older: its conversation has moved on.
 pub fn score(used: Timestamp, rank: Rank, children: u32) -> i64 {
-    let is_superseded = children == 1 && rank < Rank::Head;
+    let is_superseded = children == 1 && rank < Rank::Line;
     used.before(Duration::from_secs(if is_superseded { 3600 } else { 0 })).0
 }
 
