@@ -7,12 +7,14 @@ Replies narrow a set, and a reply that fits none of its members is a violation.
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+from ..process import Failure
+
 # A conversation's questions, in order. Every reply is forced to be the same text.
 History = tuple[str, ...]
 Fits = Callable[[History], bool]
 
 
-class Violation(Exception):
+class Violation(Failure):
     def __init__(self, kind: str, detail: object) -> None:
         super().__init__(f"{kind}: {detail}")
         self.kind = kind

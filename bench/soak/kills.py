@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from random import Random
@@ -14,6 +15,7 @@ from ..lab import Lab
 from ..page import table
 from ..process import Failure
 from .caller import Caller, Replica
+from .explorer import Explorer
 from .history import Violation
 from .keyed import KeyedCaller
 from .proxy import Proxy
@@ -31,7 +33,8 @@ KILLED_STARTS, START_SECONDS = 0.1, 0.05
 # How long replicas get to send what they hold, once the faults are over.
 SETTLE_SECONDS = 30
 FLAGS = ["--context-length", "2048", "--max-running-requests", "2"]
-FLAGS += ["--snapshot-retention-count", "1000"]
+RETENTION, EXPLORERS = 1000, 2
+FLAGS += ["--snapshot-retention-count", str(RETENTION)]
 # Without a bucket, each start draws one of these budgets. The clients' saves alone overfill the
 # least, so that turns are refused too.
 BUDGETS_GB, AMPLE_GB = ["0.002", "0.004", "0.004", "0.006"], "20"
@@ -84,10 +87,10 @@ class Fleet:
             replica.up.set()
 
 
-def strike(fleet: Fleet, clients: list[Witness], kills: int) -> None:
+def strike(fleet: Fleet, clients: Sequence[Witness | Explorer], kills: int) -> None:
     over, random, began = Event(), fleet.random, time.monotonic()
 
-    def keep_acting(client: Witness) -> None:
+    def keep_acting(client: Witness | Explorer) -> None:
         try:
             while not over.wait(PAUSE_SECONDS):
                 client.act()
@@ -140,13 +143,19 @@ def check(lab: Lab, setup: str, kills: int, seed: int) -> int:
         name, given = f"client{n}", (key, fleet.replicas, Random(random.random()))
         caller = Caller(*given) if n < PLAIN_CLIENTS else KeyedCaller(name, *given)
         clients.append(Witness(name, caller))
-    strike(fleet, clients, kills)
+    # A bucket's replicas encrypt their files, so no marker could be found there.
+    folder = None if fleet.proxies else fleet.replicas[0].server.folder
+    callers = [Caller(keys[0], fleet.replicas, Random(random.random())) for _ in range(EXPLORERS)]
+    explorers = [Explorer(f"tree{n}", it, RETENTION, folder) for n, it in enumerate(callers)]
+    strike(fleet, [*clients, *explorers], kills)
     for replica in fleet.replicas:
         fleet.kill(replica, AMPLE_GB)
     with ThreadPoolExecutor(len(clients)) as pool:
         list(pool.map(settle, clients))
+        list(pool.map(Explorer.finish, explorers))
 
-    tally = sum([it.tally for it in clients] + [it.tally for it in fleet.proxies], Counter[str]())
+    tallies = [it.tally for it in clients] + [it.tally for it in callers]
+    tally = sum(tallies + [it.tally for it in fleet.proxies], Counter[str]())
     violations = [violation for it in clients for violation in it.caller.violations]
     kinds = Counter(f"- {violation.kind}" for violation in violations)
     rows = [
@@ -160,7 +169,11 @@ def check(lab: Lab, setup: str, kills: int, seed: int) -> int:
     (lab.scratch / f"{setup}-violations.log").write_text("".join(f"{it}\n" for it in violations))
 
     needed = ["answered turns", "answered responses", "answered saves", "restores", "unanswered"]
-    needed += ["keyed calls that needed a retry", "keyed replies given again"]
+    needed += [
+        "keyed calls that needed a retry",
+        "keyed replies given again",
+        "calls left in doubt",
+    ]
     needed.append("refused with 503" if fleet.proxies else "refused with 507")
     if not violations and (unseen := [event for event in needed if not tally[event]]):
         raise Failure(f"the run was too short to see any of: {', '.join(unseen)}")

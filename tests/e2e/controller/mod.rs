@@ -5,6 +5,7 @@ mod choices;
 mod fields;
 mod histories;
 mod items;
+mod model;
 mod retries;
 mod selecting;
 mod truncation;
