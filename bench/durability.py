@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -95,7 +96,30 @@ def long_conversation(lab: Lab, turns: int, rounds: int) -> Samples:
 
     samples |= interleave({name: partial(trial, name) for name in lengths}, rounds)
     late, early = (statistics.median(samples[name]) for name in ("late", "early"))
-    return samples | {"ratio": [late / early]}
+    page = partial(timed, server.call, "/list_turns", {"conversation_id": "late"})
+    return samples | {"ratio": [late / early]} | interleave({"a page of turns": page}, rounds)
+
+
+def changing_prompt(lab: Lab, counts: list[int]) -> Samples:
+    """Stored bytes for each turn of a client that resends its history under a new system prompt.
+    The context is short and the state is evicted, so that only the text counts."""
+    server = replace(lab, threads=1).ours(lab.tiny_hybrid(vocabulary=49_152))
+    flags = ["--context-length", "256", "--conversation-cold-retention", "0.01"]
+    history: list[Json] = []
+    samples: Samples = {}
+    for count in counts:
+        server.start(*flags, "--tier-cleanup-interval", "1")
+        while len(history) < 2 * count:
+            history.append({"role": "user", "content": lab.prose(20)})
+            system = {"role": "system", "content": f"It is {len(history)} o'clock."}
+            body = {"conversation_id": "c", "messages": [system, *history], "max_tokens": 1}
+            reply = server.call(CHAT, body | GREEDY | {"truncation": "auto"})
+            history.append(reply["choices"][0]["message"])
+        time.sleep(3)
+        server.stop()
+        files = (server.folder / "objects").iterdir()
+        samples[f"bytes a turn at {count}"] = [sum(file.stat().st_size for file in files) / count]
+    return samples
 
 
 def crowded_disk(lab: Lab, clients: int, follow_ups: int) -> Samples:

@@ -73,6 +73,7 @@ def capped(lab: Lab) -> Results:
 PRINTED: dict[str, Callable[[Lab], Results]] = {
     "baseline": against_baseline,
     "long": lambda lab: iter([("long", durability.long_conversation(lab, 2000, rounds=21))]),
+    "resent": lambda lab: iter([("resent", durability.changing_prompt(lab, [200, 2000]))]),
     "idle": lambda lab: iter([("idle", durability.crowded_disk(lab, clients=60, follow_ups=5))]),
     "footprint": lambda lab: iter([("footprint", memory.footprint(lab, lab.smollm2, LENGTH))]),
     "keeping": lambda lab: iter([("keeping", memory.keeping(lab, lab.smollm2, (500, 16_000), 15))]),
@@ -81,7 +82,16 @@ PRINTED: dict[str, Callable[[Lab], Results]] = {
 }
 
 NAMES = [*FOR_THE_PAGE, *PRINTED]
-WITHOUT_LLAMA_SERVER = {"baseline", "long", "idle", "checkpoints", "footprint", "keeping", "capped"}
+WITHOUT_LLAMA_SERVER = {
+    "baseline",
+    "long",
+    "resent",
+    "idle",
+    "checkpoints",
+    "footprint",
+    "keeping",
+    "capped",
+}
 
 
 def run(lab: Lab, wanted: list[str]) -> Results:
