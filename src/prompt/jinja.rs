@@ -1,8 +1,10 @@
 //! Jinja as transformers sets it up. The output depends on the chat alone, never on the clock.
 
+use std::sync::Arc;
+
 use jiff::civil::Date;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Serde, ValueKind};
+use minijinja::value::{Enumerator, Object, Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, Value};
 
 use super::list::{self, with_changing_lists};
@@ -98,14 +100,33 @@ impl Jinja {
                 Value::from_iter([Value::from_pairs([("type", "text".into()), ("text", content)])]);
         }
         let fields = [
-            ("role", Some(Value::from(Serde(message.role)))),
+            ("role", Some(Value::from(<&str>::from(message.role)))),
             ("content", Some(content)),
             ("name", message.name.as_ref().map(Value::from)),
             (self.reasoning_field, message.reasoning.as_ref().map(Value::from)),
             ("tool_calls", (!calls.is_empty()).then(|| calls.iter().map(call_value).collect())),
             ("tool_call_id", message.tool_call_id.as_ref().map(Value::from)),
         ];
-        Value::from_pairs(fields.into_iter().filter_map(|(name, value)| Some((name, value?))))
+        Value::from_object(MessageFields(fields))
+    }
+}
+
+/// A mapping that is cheaper to make than a hash table, since each request makes one a message.
+#[derive(Debug)]
+struct MessageFields([(&'static str, Option<Value>); 6]);
+
+impl Object for MessageFields {
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        self.get_value_by_str(key.as_str()?)
+    }
+
+    fn get_value_by_str(self: &Arc<Self>, key: &str) -> Option<Value> {
+        self.0.iter().find(|(name, _)| *name == key)?.1.clone()
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        let present = self.0.iter().filter(|(_, value)| value.is_some());
+        Enumerator::Values(present.map(|(name, _)| Value::from(*name)).collect())
     }
 }
 

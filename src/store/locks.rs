@@ -56,7 +56,8 @@ pub struct Locks {
 
 #[derive(Default)]
 struct Table {
-    pins: HashMap<Key, u32>,
+    /// A long state has thousands of keys, which are keyed hashes already, so a quick hasher does.
+    pins: HashMap<Key, u32, hashlink::DefaultHashBuilder>,
     claims: HashSet<Key>,
 }
 

@@ -233,7 +233,7 @@ impl Outcome {
         replies.push(prompt_tokens..end.map_or(0, |last| last as u32 + 1));
         replies.retain(|reply| !reply.is_empty() && reply.end <= length);
 
-        let mut chat = prompt.chat.clone().filter(|_| length >= prompt_tokens);
+        let mut chat = prompt.chat.as_deref().filter(|_| length >= prompt_tokens).cloned();
         if let Some(chat) = chat.as_mut().filter(|_| self.run.intent.work == Work::Generate) {
             let continues = prompt.rendered.as_ref().is_some_and(|it| it.continues);
             match chat.messages.last_mut().filter(|_| continues) {

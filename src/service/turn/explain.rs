@@ -16,7 +16,7 @@ pub fn find_change(run: &Acquired, reuse: ReuseReport) -> Option<Change> {
     let sent = SentPrompt {
         tokens: &prompt.tokens,
         respell: prompt.respell,
-        chat: prompt.chat.as_ref(),
+        chat: prompt.chat.as_deref(),
         reused: reuse.reused_tokens,
     };
     let compare = |state: &State| Change::between(state, sent, &model.vocabulary);

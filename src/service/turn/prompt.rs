@@ -24,7 +24,7 @@ pub struct Prompt {
     /// Present when the reply is a chat message.
     pub rendered: Option<Rendered>,
     /// The messages, if they tell the whole prompt. They are whole even where it is truncated.
-    pub chat: Option<Chat>,
+    pub chat: Option<Arc<Chat>>,
     pub checkpoints: CheckpointPositions,
     /// How many messages `tokens` leave out, if they were allowed to.
     pub truncated: Option<u32>,
@@ -33,7 +33,7 @@ pub struct Prompt {
 /// What the reply's parser and constraint need.
 #[derive(Clone)]
 pub struct Rendered {
-    pub chat: Chat,
+    pub chat: Arc<Chat>,
     pub text: String,
     /// The reply goes on from the chat's last message.
     pub continues: bool,
@@ -103,7 +103,7 @@ impl Preparer {
                 self.model.vocabulary.check(&tokens).map(|()| Prompt::raw(tokens, false))
             }
             Input::Text(text) => Ok(Prompt::raw(self.tokenize(text, true).await?, true)),
-            Input::Chat(chat) => self.chat(chat, known).await,
+            Input::Chat(chat) => self.chat(chat.into(), known).await,
         }
     }
 
@@ -112,7 +112,8 @@ impl Preparer {
             Input::Chat(chat) => {
                 let continues = self.continues(&chat);
                 let text = self.model.template()?.render_continuation(&chat, continues)?;
-                (self.tokenize_rendered(&text).await?, Some(Rendered { chat, text, continues }))
+                let tokens = self.tokenize_rendered(&text).await?;
+                (tokens, Some(Rendered { chat: chat.into(), text, continues }))
             }
             Input::Text(text) => (self.tokenize(text, false).await?, None),
             Input::Tokens(tokens) => (self.model.vocabulary.check(&tokens).map(|()| tokens)?, None),
@@ -141,7 +142,7 @@ impl Preparer {
                 self.tokenize_rendered(&self.model.template()?.render(messages, false)?).await?;
             replies.clear();
         }
-        Ok(Prompt { replies, chat, ..Prompt::raw(tokens, false) })
+        Ok(Prompt { replies, chat: chat.map(Arc::new), ..Prompt::raw(tokens, false) })
     }
 
     /// Whether a request that may be either is the whole history or follows `state`.
@@ -159,7 +160,7 @@ impl Preparer {
         Ok(if repeats { History::Full } else { History::Append })
     }
 
-    pub async fn chat(&self, chat: Chat, known: Option<Arc<State>>) -> Result<Prompt> {
+    pub async fn chat(&self, chat: Arc<Chat>, known: Option<Arc<State>>) -> Result<Prompt> {
         let (model, continues) = (self.model.clone(), self.continues(&chat));
         let (chat, text, landmarks, known) = blocking(move || {
             let template = model.template()?;

@@ -84,7 +84,7 @@ pub async fn truncate(
         let whole = chat.clone();
         let kept = blocking(move || Ok(from(&whole, system, cut))).await?;
         let left_out = (chat.messages.len() - kept.messages.len()) as u32;
-        let prompt = preparer.chat(kept, known.clone()).await?;
+        let prompt = preparer.chat(kept.into(), known.clone()).await?;
         Ok(Prompt { truncated: Some(left_out), ..prompt })
     };
     let last = all.last().map_or(0, |cut| cut.0);
@@ -118,7 +118,7 @@ pub async fn truncate(
         Some(prompt) => prompt,
         None => prepare(last).await?,
     };
-    Ok(Prompt { chat: Some(Arc::unwrap_or_clone(chat)), ..prompt })
+    Ok(Prompt { chat: Some(chat), ..prompt })
 }
 
 /// The weight of two thirds of what the system prompt leaves of the context, going by how the
@@ -136,7 +136,7 @@ async fn step(
         return Ok(usize::MAX);
     };
     let count = async |cut: usize| match preparer
-        .chat(with_messages(chat, chat.messages[..=system + cut].iter()), None)
+        .chat(with_messages(chat, chat.messages[..=system + cut].iter()).into(), None)
         .await
     {
         Err(error) if error.kind == ErrorKind::ContextLengthExceeded => Ok(usize::MAX),
