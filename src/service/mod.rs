@@ -26,6 +26,6 @@ pub use task::{blocking, joined};
 pub use turn::{count_tokens, generate};
 
 pub use crate::store::{
-    Contents, ConversationSummary, Damaged, DeletedTurn, Fork, ForkTo, Imported, SaveAs,
-    SessionState, SessionSummary, key_reused,
+    Contents, ConversationSummary, Damaged, DeletedTurn, Fork, ForkTo, Imported, ListOrder,
+    NameFilter, SaveAs, SessionState, SessionSummary, key_reused,
 };

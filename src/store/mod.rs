@@ -42,7 +42,7 @@ pub use open::Store;
 pub use state::PinnedState;
 pub use tenant::{
     Attempt, Claim, Contents, ConversationSummary, Damaged, Deleted, DeletedTurn, Fork, ForkTo,
-    Imported, Listing, NewTurn, PendingTurn, Redaction, Saved, SessionState, SessionSummary,
-    Shield, TenantStore, Tip, ToSave, Verified, key_reused,
+    Imported, ListOrder, Listing, NameFilter, NewTurn, PendingTurn, Redaction, Saved, SessionState,
+    SessionSummary, Shield, TenantStore, Tip, ToSave, Verified, key_reused,
 };
 pub use tree::{Advance, SaveAs, TurnEnd};

@@ -25,6 +25,32 @@ pub struct Listed {
     pub ledger: Option<StoredLedger>,
 }
 
+/// When a ledger was last written, and its key to break a tie. The latest is the greatest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Recency {
+    pub written: Timestamp,
+    pub key: Key,
+}
+
+impl Recency {
+    /// Later than every ledger.
+    const START: Self = Self { written: Timestamp(i64::MAX), key: Key([0; 16]) };
+
+    pub fn position(self) -> Vec<u8> {
+        [&self.written.0.to_be_bytes()[..], &self.key.0].concat()
+    }
+
+    /// The empty position is the start of the listing.
+    pub fn at(position: &[u8]) -> Option<Self> {
+        if position.is_empty() {
+            return Some(Self::START);
+        }
+        let (written, key) = position.split_first_chunk()?;
+        let written = Timestamp(i64::from_be_bytes(*written));
+        Some(Self { written, key: Key(key.try_into().ok()?) })
+    }
+}
+
 /// What either source is opened with.
 pub struct Setup {
     pub config: StoreConfig,
@@ -94,6 +120,9 @@ pub trait Source: Send + Sync {
 
     /// Up to `limit` of a tenant's conversations after a position, without its stored responses.
     fn list(&self, tenant: Key, after: &[u8], limit: usize) -> Result<Vec<Listed>>;
+
+    /// As `list`, of those that were written before a position, the latest first.
+    fn list_latest(&self, tenant: Key, before: Recency, limit: usize) -> Result<Vec<Listed>>;
 
     /// Tells other replicas that a tenant's cached states were deleted.
     fn announce_cache_deleted(&self, tenant: Key) -> Result<()>;

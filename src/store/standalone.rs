@@ -10,7 +10,7 @@ use super::disk::{Disk, Purpose};
 use super::eviction::{Guarantee, KEY_LIFE, RESPONSE_LIFE};
 use super::format::{Identity, Key, Scope};
 use super::locks::PATIENCE;
-use super::source::{Job, Listed, Setup, Source};
+use super::source::{Job, Listed, Recency, Setup, Source};
 use super::state::PinnedState;
 use super::tree::Content;
 use crate::domain::{ErrorKind, Owner, PieceRef, Result, Tier, Timestamp};
@@ -136,15 +136,17 @@ impl Source for Standalone {
     }
 
     fn list(&self, tenant: Key, after: &[u8], limit: usize) -> Result<Vec<Listed>> {
-        let disk = self.disk();
-        let read = |(key, position, copy)| {
-            let found = match disk.open_ledger(key, copy) {
-                Ok(Ok(found)) => Some(found),
-                _ => disk.read_ledger(key)?,
-            };
-            Ok(Listed { position, ledger: found.map(|it| it.ledger) })
+        let rows = self.disk().index().listing(tenant, after, limit)?;
+        let read = |(key, position, copy)| read_listed(self.disk(), key, position, copy);
+        rows.into_iter().map(read).collect()
+    }
+
+    fn list_latest(&self, tenant: Key, before: Recency, limit: usize) -> Result<Vec<Listed>> {
+        let rows = self.disk().index().latest(tenant, (before.written, before.key), limit)?;
+        let read = |(key, written, copy)| {
+            read_listed(self.disk(), key, Recency { written, key }.position(), copy)
         };
-        disk.index().listing(tenant, after, limit)?.into_iter().map(read).collect()
+        rows.into_iter().map(read).collect()
     }
 
     fn announce_cache_deleted(&self, _: Key) -> Result<()> {
@@ -206,4 +208,13 @@ impl Source for Standalone {
     fn close(&self) -> Result<()> {
         self.conversations.flush()
     }
+}
+
+/// Reads the index's copy of a ledger, or the file if that copy is unsound.
+fn read_listed(disk: &Disk, key: Key, position: Vec<u8>, copy: Vec<u8>) -> Result<Listed> {
+    let found = match disk.open_ledger(key, copy) {
+        Ok(Ok(found)) => Some(found),
+        _ => disk.read_ledger(key)?,
+    };
+    Ok(Listed { position, ledger: found.map(|it| it.ledger) })
 }

@@ -13,15 +13,20 @@ use crate::http::limits;
 use crate::http::wire::check::at_most;
 use crate::http::wire::record::{PageFields, rfc3339};
 use crate::http::wire::turn::ConversationFields;
-use crate::service::{ConversationSummary, Service};
+use crate::service::{ConversationSummary, ListOrder, NameFilter, Service};
 
 #[derive(Deserialize, ToSchema)]
-struct PrefixField {
+struct SearchFields {
     /// Only the conversations whose names start with this.
     prefix: Option<String>,
+    /// Only those that have this anywhere in their names, in either case.
+    contains: Option<String>,
+    /// The one that changed last comes first. One that changes between two pages moves to the front,
+    /// so leave this out to go through all of them.
+    latest_first: Option<bool>,
 }
 
-request!(ListConversationsRequest { page: PageFields, own: PrefixField });
+request!(ListConversationsRequest { page: PageFields, own: SearchFields });
 
 #[derive(Serialize, ToSchema)]
 pub struct ConversationPage {
@@ -42,6 +47,8 @@ struct Conversation {
     timestamp: f64,
     /// The same instant in RFC 3339.
     updated_at: String,
+    /// Up to 80 characters of the head's last message that is no reply.
+    excerpt: String,
 }
 
 impl From<ConversationSummary> for Conversation {
@@ -53,6 +60,7 @@ impl From<ConversationSummary> for Conversation {
             token_count: summary.token_count,
             timestamp: summary.updated.as_secs_f64(),
             updated_at: rfc3339(summary.updated),
+            excerpt: summary.excerpt,
         }
     }
 }
@@ -69,7 +77,14 @@ pub async fn list(
     let (limit, cursor) = body.page.page()?;
     let prefix = body.own.prefix.unwrap_or_default();
     at_most("prefix", prefix.len(), limits::LABEL_BYTES, "bytes")?;
-    let page = snapshots.conversations(prefix, limit, cursor).await?;
+    let part = body.own.contains.unwrap_or_default();
+    at_most("contains", part.len(), limits::LABEL_BYTES, "bytes")?;
+    let order = match body.own.latest_first {
+        Some(true) => ListOrder::LatestFirst,
+        _ => ListOrder::Fixed,
+    };
+    let filter = NameFilter::new(&prefix, &part);
+    let page = snapshots.conversations(filter, order, limit, cursor).await?;
     let conversations = page.items.into_iter().map(Conversation::from).collect();
     Ok(Json(ConversationPage { success: true, conversations, next_cursor: page.next_cursor }))
 }

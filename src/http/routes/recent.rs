@@ -32,6 +32,8 @@ pub struct RecentRequestsRequest {
 #[derive(Serialize, ToSchema)]
 pub struct RecentRequests {
     success: bool,
+    /// Whose requests these are. Null for the server's own.
+    tenant: Option<String>,
     /// Newest first.
     requests: Vec<RecentRequest>,
     /// The 20 costliest, in that order.
@@ -64,7 +66,7 @@ struct RecentRequest {
     miss_reason: Option<&'static str>,
     /// The miss in words.
     cause: Option<String>,
-    /// Null unless it missed because it differs from a stored state.
+    /// Null unless its prompt is recognisably a changed version of a stored one.
     change: Option<PromptChange>,
 }
 
@@ -79,7 +81,7 @@ struct PromptChange {
     index: Option<usize>,
     /// Tokens that were computed although the stored state has them too.
     recomputed_tokens: u32,
-    /// The stored text around the difference, as the model reads it. It starts with `before` and `was`.
+    /// The stored text around the difference, with `¶` for a control token. It starts with `before` and `was`.
     stored: Option<String>,
     /// The sent text around it. It starts with `before` and `now`.
     sent: Option<String>,
@@ -161,6 +163,7 @@ pub async fn list(
     let hits = |tier| totals.hits.get(&tier).copied().unwrap_or(0);
     Ok(Json(RecentRequests {
         success: true,
+        tenant: Some(snapshots.tenant.to_string()).filter(|name| !name.is_empty()),
         causes: causes.collect(),
         requests: requests.into_iter().take(limit).map(Into::into).collect(),
         totals: ReuseTotals {
@@ -185,6 +188,7 @@ impl From<recent::RecentRequest> for RecentRequest {
         let reuse = request.reuse;
         Self {
             cause: recent::describe(&request),
+            change: request.change().cloned().map(Into::into),
             rid: request.rid.to_string(),
             conversation_id: request.conversation.map(|it| it.to_string()),
             session_id: request.session.map(|it| it.to_string()),
@@ -199,7 +203,6 @@ impl From<recent::RecentRequest> for RecentRequest {
             generated_tokens: request.generated_tokens,
             timings: Timings::new(request.timings, reuse, request.generated_tokens),
             miss_reason: reuse.miss_reason.map(Into::into),
-            change: request.change.map(Into::into),
         }
     }
 }

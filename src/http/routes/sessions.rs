@@ -11,14 +11,16 @@ use crate::domain::SessionId;
 use crate::http::body::Call;
 use crate::http::error::ApiResult;
 use crate::http::limits;
-use crate::http::wire::check::within;
+use crate::http::wire::check::{at_most, within};
 use crate::http::wire::record::rfc3339;
-use crate::service::{Service, SessionState, SessionSummary};
+use crate::service::{NameFilter, Service, SessionState, SessionSummary};
 
 #[derive(Deserialize, ToSchema)]
 pub struct ListSessionsRequest {
     #[schema(minimum = 1, maximum = 10000, default = 1000)]
     limit: Option<usize>,
+    /// Only the sessions that have this anywhere in their names, in either case.
+    contains: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -37,17 +39,19 @@ struct Session {
     timestamp: f64,
     /// The same instant in RFC 3339.
     last_used_at: String,
+    /// Up to 80 characters of that state's last message that is no reply.
+    excerpt: String,
 }
 
 impl From<SessionSummary> for Session {
-    fn from(SessionSummary { id, main, states, used }: SessionSummary) -> Self {
+    fn from(SessionSummary { id, main, states, used, excerpt }: SessionSummary) -> Self {
         Self {
             session_id: id.to_string(),
-
             token_count: main.transcript.tokens.len(),
             state_count: states,
             timestamp: used.as_secs_f64(),
             last_used_at: rfc3339(used),
+            excerpt,
         }
     }
 }
@@ -64,7 +68,10 @@ pub async fn list(
     SnapshotCall(snapshots, body): SnapshotCall<ListSessionsRequest>,
 ) -> ApiResult<Json<SessionList>> {
     let limit = within("limit", body.limit, 1..=limits::PAGE)?.unwrap_or(limits::PAGE_DEFAULT);
-    let sessions = snapshots.sessions(limit).await?.into_iter().map(Session::from).collect();
+    let part = body.contains.unwrap_or_default();
+    at_most("contains", part.len(), limits::LABEL_BYTES, "bytes")?;
+    let found = snapshots.sessions(NameFilter::new("", &part), limit).await?;
+    let sessions = found.into_iter().map(Session::from).collect();
     Ok(Json(SessionList { success: true, sessions }))
 }
 
@@ -89,6 +96,8 @@ struct CachedState {
     token_count: usize,
     /// Its last use, in Unix seconds.
     timestamp: f64,
+    /// Up to 80 characters of its last message that is no reply.
+    excerpt: String,
 }
 
 /// List a session's states
@@ -105,11 +114,12 @@ pub async fn states(
     let limit = within("limit", body.limit, 1..=limits::SESSION_STATES)?;
     let limit = limit.unwrap_or(limits::SHORT_PAGE_DEFAULT);
     let states = snapshots.session_states(SessionId::of(&body.session_id), limit).await?;
-    let describe = |SessionState { id, parent, tokens, used }| CachedState {
+    let describe = |SessionState { id, parent, tokens, used, excerpt }| CachedState {
         state_id: id.to_string(),
         parent_state_id: parent.map(|it| it.to_string()),
         token_count: tokens,
         timestamp: used.as_secs_f64(),
+        excerpt,
     };
     Ok(Json(SessionStateList { success: true, states: states.into_iter().map(describe).collect() }))
 }

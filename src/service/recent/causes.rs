@@ -5,10 +5,14 @@ use std::collections::HashSet;
 
 use hashlink::LinkedHashMap;
 
-use super::change::{Change, Part};
+use super::change::{Blame, Change, Part};
 use super::list::RecentRequest;
 use crate::domain::{RequestId, Role};
 use crate::service::MissReason;
+
+/// Any two chats share about this many tokens of their template, so losing fewer is no cause.
+const TEMPLATE_TOKENS: u32 = 64;
+const TRUNCATION: &str = "truncation: the oldest messages were left out, which moved the rest";
 
 /// The misses that one fix would end.
 pub struct Cause {
@@ -23,8 +27,10 @@ pub struct Cause {
 
 /// Why a request reused no more. Nothing, if it reused a whole state.
 pub fn describe(request: &RecentRequest) -> Option<String> {
-    let Some(Change { part, excerpts, .. }) = blamed_change(request) else {
-        return request.reuse.miss_reason.map(|reason| explain(reason).to_owned());
+    let Change { part, excerpts, .. } = match blame(request) {
+        Some(Blame::Change(change)) => change,
+        Some(Blame::Truncation { .. }) => return Some(TRUNCATION.to_owned()),
+        None => return request.reuse.miss_reason.map(|reason| explain(reason).to_owned()),
     };
     let place = name(*part);
     let quoted = |text: &str| format!("`{}`", text.replace('\n', "\\n"));
@@ -56,24 +62,32 @@ pub fn rank(newest_first: &[RecentRequest]) -> Vec<Cause> {
 }
 
 /// A request that keeps nothing differs from whatever others left, and that is not why it missed.
-fn blamed_change(request: &RecentRequest) -> Option<&Change> {
-    request.change.as_ref().filter(|_| request.reuse.miss_reason != Some(MissReason::NotStored))
+fn blame(request: &RecentRequest) -> Option<&Blame> {
+    request.blame.as_ref().filter(|_| request.reuse.miss_reason != Some(MissReason::NotStored))
 }
 
 fn cost(request: &RecentRequest) -> u32 {
-    match (blamed_change(request), request.reuse.miss_reason) {
-        (Some(change), _) => change.recomputed_tokens,
+    let reuse = request.reuse;
+    match (blame(request), reuse.miss_reason) {
+        (Some(Blame::Change(change)), _) => change.recomputed_tokens,
+        (Some(Blame::Truncation { moved_tokens }), _) => *moved_tokens,
+        (None, Some(MissReason::NoCheckpoint)) => {
+            let shared = reuse.diverged_at.unwrap_or(reuse.reused_tokens + reuse.computed_tokens);
+            let lost = shared.saturating_sub(reuse.reused_tokens);
+            if lost > TEMPLATE_TOKENS { lost } else { 0 }
+        }
         (None, None | Some(MissReason::NoState | MissReason::Diverged)) => 0,
-        (None, Some(_)) => request.reuse.computed_tokens,
+        (None, Some(_)) => reuse.computed_tokens,
     }
 }
 
 /// What misses of one cause share. A clock in a system prompt changes to another text each time,
 /// but always after the same words. Other messages differ anew in each turn, and count as one place.
 fn place(request: &RecentRequest) -> (&'static str, Option<&str>) {
-    match blamed_change(request) {
+    match blame(request) {
         None => (request.reuse.miss_reason.map_or("", explain), None),
-        Some(Change { part, excerpts, .. }) => {
+        Some(Blame::Truncation { .. }) => (TRUNCATION, None),
+        Some(Blame::Change(Change { part, excerpts, .. })) => {
             let is_fixed = matches!(part, Part::Tools | Part::Message { role: Role::System, .. });
             (name(*part), excerpts.as_ref().filter(|_| is_fixed).map(|it| &*it.before))
         }
@@ -95,7 +109,7 @@ fn name(part: Part) -> &'static str {
 fn explain(reason: MissReason) -> &'static str {
     match reason {
         MissReason::NoState => "nothing stored starts as this prompt does",
-        MissReason::Diverged => "the prompt departs from the closest stored state",
+        MissReason::Diverged => "the rest of the prompt is new",
         MissReason::NoCheckpoint => "the model cannot rewind, and had no nearer checkpoint",
         MissReason::Evicted => "the state was evicted, had expired, or was lost in a crash",
         MissReason::Incompatible => "the stored state is another model's",

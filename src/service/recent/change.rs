@@ -5,14 +5,12 @@
 
 use std::collections::HashSet;
 
-use crate::domain::{Chat, Message, Role, State, StateId, Token, Vocabulary};
+use super::excerpts::{ALIKE_CHARS, CONTEXT, Excerpts, common_start};
+use super::likeness::{is_version_of_chat, is_version_of_text};
+use crate::domain::{Chat, Message, Role, State, StateId, Token, TokenKind, Vocabulary};
 use crate::service::reuse::fit;
 
-/// Characters of an excerpt on each side of what changed, and the most that it shows of that.
-const CONTEXT: usize = 60;
-/// The texts are alike again once this many characters in a row are equal.
-const ALIKE_CHARS: usize = 12;
-/// The same in tokens. Fewer would match on the template's markers alone.
+/// Tokens in a row that count as a repeat. Fewer would match on the template's markers alone.
 const ALIKE_TOKENS: usize = 8;
 /// Tokens after the difference that are spelled out, which is enough for any excerpt.
 const SPELLED: usize = 12 * CONTEXT;
@@ -28,11 +26,23 @@ pub struct SentPrompt<'a> {
     pub reused: u32,
 }
 
+/// What a caller did that made a prompt miss.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Blame {
+    Change(Change),
+    /// The chat's oldest messages were left out, so the later ones had to be computed again.
+    Truncation {
+        moved_tokens: u32,
+    },
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Change {
     /// The stored state that the prompt differs from.
     pub state: StateId,
     pub part: Part,
+    /// The first token that differs.
+    pub at: u32,
     /// Tokens that were computed although that state has them too.
     pub recomputed_tokens: u32,
     pub excerpts: Option<Excerpts>,
@@ -51,45 +61,59 @@ pub enum Part {
     Prompt,
 }
 
-/// The stored text is `before + was + after_was`, and the sent one `before + now + after_now`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Excerpts {
-    pub before: String,
-    pub was: String,
-    pub now: String,
-    pub after_was: String,
-    pub after_now: String,
+impl Blame {
+    /// For a truncated chat. Nothing, if no message before its last had to be computed.
+    pub fn truncation(sent: SentPrompt, vocabulary: &Vocabulary) -> Option<Self> {
+        let (last, earlier) = sent.chat?.messages.split_last()?;
+        let mut said = earlier.iter().map(|message| message.content.trim());
+        let previous = said.rfind(|content| !content.is_empty())?;
+        let computed = sent.tokens.get(sent.reused as usize..)?;
+        let text = spell(computed, vocabulary);
+        let moved = &text[..text.rfind(last.content.trim()).unwrap_or(text.len())];
+        let moved_tokens = (computed.len() * moved.len() / text.len().max(1)) as u32;
+        moved.contains(previous).then_some(Self::Truncation { moved_tokens })
+    }
 }
 
 impl Change {
-    /// Nothing, if the one only goes on from the other.
+    /// Nothing, if the one only goes on from the other, or is not recognisably a version of it.
     pub fn between(state: &State, sent: SentPrompt, vocabulary: &Vocabulary) -> Option<Self> {
         let fit = fit(state, sent.tokens, sent.respell, vocabulary);
         let (stored, at) = (&state.transcript.tokens, fit.diverged_at? as usize);
-        let spell = |tokens: &[Token]| {
-            let bytes = vocabulary.spell(&tokens[..tokens.len().min(at + SPELLED)]);
-            String::from_utf8_lossy(&bytes).into_owned()
-        };
-        let (old, new) = (spell(stored), spell(&fit.tokens));
+        let opening =
+            |tokens: &[Token]| spell(&tokens[..tokens.len().min(at + SPELLED)], vocabulary);
+        let old = opening(stored);
+        let new = opening(&fit.tokens);
         let (common, sent_rest) = new.split_at(common_start(&old, &new).len());
-        let part = match state.transcript.chat.as_ref().zip(sent.chat) {
-            Some((stored, sent)) => locate(stored, sent, common, sent_rest),
-            None => Part::Prompt,
+        let chats = state.transcript.chat.as_ref().zip(sent.chat);
+        let part =
+            chats.map_or(Part::Prompt, |(stored, sent)| locate(stored, sent, common, sent_rest));
+        let is_version = match chats {
+            Some((stored, sent)) => part == Part::Template || is_version_of_chat(stored, sent),
+            None => is_version_of_text(&spell(stored, vocabulary), &spell(&fit.tokens, vocabulary)),
         };
+        if !is_version {
+            return None;
+        }
         let from = at.min(sent.reused as usize);
         let computed = fit.tokens.get(sent.reused as usize..).unwrap_or_default();
         Some(Self {
             state: state.id,
             part,
+            at: at as u32,
             recomputed_tokens: count_repeated(&stored[from..], computed),
             excerpts: Some(Excerpts::around(common, &old[common.len()..], sent_rest)),
         })
     }
 }
 
-fn common_start<'a>(a: &'a str, b: &str) -> &'a str {
-    let length = a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count();
-    &a[..a.floor_char_boundary(length)]
+/// The text of some tokens as a person reads it.
+fn spell(tokens: &[Token], vocabulary: &Vocabulary) -> String {
+    let spelling = |&token: &Token| match vocabulary.kind(token) {
+        TokenKind::Control | TokenKind::EndOfTurn => "¶".as_bytes(),
+        TokenKind::Text | TokenKind::Marker => vocabulary.spelling(token),
+    };
+    String::from_utf8_lossy(&Vec::from_iter(tokens.iter().map(spelling)).concat()).into_owned()
 }
 
 /// The part in which the rendered prompts, equal through `common`, go separate ways.
@@ -126,83 +150,11 @@ fn count_repeated(stored: &[Token], sent: &[Token]) -> u32 {
     count as u32
 }
 
-impl Excerpts {
-    /// Both texts start with `common`. What changed is widened to whole words.
-    fn around(common: &str, stored_rest: &str, sent_rest: &str) -> Self {
-        let start = common.char_indices().nth_back(CONTEXT + CONTEXT / 2).map_or(0, |it| it.0);
-        let text = |rest: &str| Vec::from_iter(common[start..].chars().chain(rest.chars()));
-        let (old, new, at) = (text(stored_rest), text(sent_rest), common[start..].chars().count());
-
-        let splits_word = |i, j| is_inside_word(&old, i) || is_inside_word(&new, j);
-        let from =
-            (at.saturating_sub(CONTEXT / 2)..=at).rfind(|&i| !splits_word(i, i)).unwrap_or(at);
-        let (i, j) = alike_again(&old[at..], &new[at..]);
-        let more = (0..ALIKE_CHARS * 2).find(|more| !splits_word(at + i + more, at + j + more));
-        let split = |text: &[char], length: usize| {
-            let end = (at + length + more.unwrap_or(0)).min(text.len());
-            let mut changed = String::from_iter(&text[from..end.min(from + CONTEXT)]);
-            if end > from + CONTEXT {
-                changed.push('…');
-            }
-            (changed, String::from_iter(text[end..].iter().take(CONTEXT)))
-        };
-        let ((was, after_was), (now, after_now)) = (split(&old, i), split(&new, j));
-        let before = String::from_iter(&old[from.saturating_sub(CONTEXT)..from]);
-        Self { before, was, now, after_was, after_now }
-    }
-}
-
-/// A time, a date and a path each count as one word.
-fn is_inside_word(text: &[char], at: usize) -> bool {
-    let is_letter = |at: usize| text.get(at).is_some_and(|it| it.is_alphanumeric());
-    let joins = |at: usize| text.get(at).is_some_and(|it| ":-./_".contains(*it));
-    let is_word =
-        |at: usize| is_letter(at) || joins(at) && at > 0 && is_letter(at - 1) && is_letter(at + 1);
-    at > 0 && is_word(at - 1) && is_word(at)
-}
-
-/// The fewest characters to skip in each text until they are alike, or else all of both.
-fn alike_again(old: &[char], new: &[char]) -> (usize, usize) {
-    fn next(text: &[char], at: usize) -> Option<&[char]> {
-        text.get(at..text.len().min(at + ALIKE_CHARS))
-    }
-    let mut skips = (0..=4 * CONTEXT).flat_map(|sum| (0..=sum).map(move |i| (i, sum - i)));
-    let found = skips.find(|&(i, j)| next(old, i).is_some_and(|it| Some(it) == next(new, j)));
-    found.unwrap_or((old.len(), new.len()))
-}
-
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
-
-    fn excerpts(stored: &str, sent: &str) -> Excerpts {
-        let at = common_start(stored, sent).len();
-        Excerpts::around(&stored[..at], &stored[at..], &sent[at..])
-    }
-
-    #[test]
-    fn a_change_is_told_in_whole_words() {
-        for (was, now) in [
-            ("Monday", "Friday"),
-            ("12:01:33", "12:07:45"),
-            ("2026-01-09", "2026-01-10"),
-            ("home/ada/x.rs", "home/bob/x.rs"),
-            ("cat", "cats"),
-            ("é", "è"),
-            ("red fox", "blue whale"),
-        ] {
-            let text = |word| format!("It is {word}. You are a helpful assistant.");
-            let found = excerpts(&text(was), &text(now));
-            assert_eq!((&*found.before, &*found.was, &*found.now), ("It is ", was, now));
-            assert_eq!(found.after_was, ". You are a helpful assistant.");
-        }
-        let added =
-            excerpts("Be brief. Answer in English.", "Be brief. No lists. Answer in English.");
-        assert_eq!((&*added.was, &*added.now), ("", "No lists. "));
-    }
 
     #[test]
     fn a_difference_that_the_template_leaves_out_is_not_blamed() {
@@ -228,20 +180,5 @@ mod tests {
         let stored = Vec::from_iter(0..100);
         let sent = Vec::from_iter((50..70).chain(200..300).chain(0..30).chain(90..93));
         assert_eq!(count_repeated(&stored, &sent), 50);
-    }
-
-    proptest! {
-        #[test]
-        fn excerpts_are_short_and_come_from_their_texts(
-            common in "[aé. ]{0,200}", old in "[abé: ]{0,200}", new in "[abé: ]{0,200}",
-        ) {
-            let (stored, sent) = (format!("{common}{old}"), format!("{common}{new}"));
-            let Excerpts { before, was, now, after_was, after_now } = excerpts(&stored, &sent);
-            for (whole, changed, after) in [(stored, was, after_was), (sent, now, after_now)] {
-                let excerpt = format!("{before}{changed}{after}");
-                prop_assert!(excerpt.chars().count() <= 3 * CONTEXT + 1);
-                prop_assert!(excerpt.split('…').all(|part| whole.contains(part)));
-            }
-        }
     }
 }

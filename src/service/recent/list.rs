@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use parking_lot::Mutex;
 
-use super::change::Change;
+use super::change::{Blame, Change};
 use crate::domain::{
     ConversationId, Owner, RequestId, SessionId, StateId, Tenant, Tier, Timestamp,
 };
@@ -31,7 +31,7 @@ pub struct RecentRequest {
     pub generated_tokens: u32,
     pub reuse: ReuseReport,
     pub timings: Timings,
-    pub change: Option<Change>,
+    pub blame: Option<Blame>,
 }
 
 /// Of all a tenant's requests since the server started, listed or not.
@@ -114,14 +114,23 @@ impl RecentRequests {
 }
 
 impl RecentRequest {
+    pub fn change(&self) -> Option<&Change> {
+        match &self.blame {
+            Some(Blame::Change(change)) => Some(change),
+            Some(Blame::Truncation { .. }) | None => None,
+        }
+    }
+
     /// The states that it shows text of.
     fn quotes(&self) -> impl Iterator<Item = StateId> + use<> {
-        let quoted = self.change.as_ref().filter(|it| it.excerpts.is_some());
+        let quoted = self.change().filter(|it| it.excerpts.is_some());
         quoted.map(|it| [Some(it.state), self.state]).into_iter().flatten().flatten()
     }
 
     fn drop_text(&mut self) {
-        self.change.iter_mut().for_each(|change| change.excerpts = None);
+        if let Some(Blame::Change(change)) = &mut self.blame {
+            change.excerpts = None;
+        }
     }
 
     fn belongs_to(&self, owner: &Owner) -> bool {

@@ -2,8 +2,10 @@
 
 mod causes;
 mod change;
+mod excerpts;
+mod likeness;
 mod list;
 
 pub use causes::{describe, rank};
-pub use change::{Change, Part, SentPrompt};
+pub use change::{Blame, Change, Part, SentPrompt};
 pub use list::{KEPT, RecentRequest, RecentRequests, Totals};

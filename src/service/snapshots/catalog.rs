@@ -11,8 +11,8 @@ use crate::service::recent::{RecentRequest, Totals};
 use crate::service::turn::{KeyedCall, Ticket, mint};
 use crate::service::{IdempotencyKey, Service, blocking};
 use crate::store::{
-    Claim, ConversationSummary, Fork, Listing, PinnedState, SessionState, SessionSummary,
-    TenantStore, Verified,
+    Claim, ConversationSummary, Fork, ListOrder, Listing, NameFilter, PinnedState, SessionState,
+    SessionSummary, TenantStore, Verified,
 };
 
 pub struct Stats {
@@ -131,11 +131,15 @@ impl Snapshots {
 
     pub async fn conversations(
         &self,
-        prefix: String,
+        filter: NameFilter,
+        order: ListOrder,
         limit: usize,
         cursor: Option<String>,
     ) -> Result<Listing<ConversationSummary>> {
-        self.in_store(move |store| store.conversations(&prefix, limit, cursor.as_deref())).await
+        self.in_store(move |store| {
+            store.find_conversations(&filter, order, limit, cursor.as_deref())
+        })
+        .await
     }
 
     pub async fn turns(
@@ -158,8 +162,8 @@ impl Snapshots {
         blocking(move || Ok(service.recent.read(&tenant, store.as_ref()))).await
     }
 
-    pub async fn sessions(&self, limit: usize) -> Result<Vec<SessionSummary>> {
-        self.in_store(move |store| store.sessions(limit)).await
+    pub async fn sessions(&self, filter: NameFilter, limit: usize) -> Result<Vec<SessionSummary>> {
+        self.in_store(move |store| store.sessions(&filter, limit)).await
     }
 
     pub async fn session_states(&self, id: SessionId, limit: usize) -> Result<Vec<SessionState>> {

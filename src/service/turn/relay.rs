@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 
 use super::acquire::{Acquired, GROWTH};
 use super::commit::{Committed, Outcome};
-use super::explain::find_change;
+use super::explain::find_blame;
 use super::parking::Parking;
 use super::registry::{CaptureRequest, InFlight};
 use super::ticket::Ticket;
@@ -191,8 +191,8 @@ async fn finish(
     let finish = if is_lost { FinishReason::Aborted } else { reason };
     run.resumption.lease.grow_for_pieces().await;
     let outcome = Outcome { run, progress, message: message.clone(), finish: Some(finish.clone()) };
-    let (change, committed) =
-        blocking(move || Ok((find_change(&outcome.run, reuse), outcome.commit()))).await?;
+    let (blame, committed) =
+        blocking(move || Ok((find_blame(&outcome.run, reuse), outcome.commit()))).await?;
 
     if outlet.choice == 0 {
         let state = committed
@@ -212,7 +212,7 @@ async fn finish(
             generated_tokens: output_ids.len() as u32,
             reuse,
             timings,
-            change,
+            blame,
         };
         service.recent.add(&tenant, request);
     }

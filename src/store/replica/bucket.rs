@@ -1,7 +1,7 @@
 //! What the store asks of an object store. Every call blocks, and fails if it stalls. A call
 //! that fails may still have taken effect.
 
-use crate::domain::Result;
+use crate::domain::{Result, Timestamp};
 
 /// An object's version: its ETag.
 pub type Tag = String;
@@ -18,6 +18,8 @@ pub struct Entry {
     pub path: String,
     pub bytes: u64,
     pub tag: Tag,
+    /// By the bucket's clock, which may count whole seconds.
+    pub written: Timestamp,
 }
 
 pub trait Bucket: Send + Sync {

@@ -1,5 +1,6 @@
 //! Ledgers in the bucket. Each changes only by a conditional write, and this disk's copy follows.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use crate::store::conversations::{Change, Conversation, Current, Delete, Relativ
 use crate::store::disk::Purpose;
 use crate::store::format::{Flaw, HEADER_BYTES, Header, Key, Kind, StoredLedger};
 use crate::store::ledger::Ledger;
-use crate::store::source::{Listed, Source};
+use crate::store::source::{Listed, Recency, Source};
 use crate::store::state::PinnedState;
 use crate::sys::{in_parallel, random_bytes};
 
@@ -267,24 +268,55 @@ impl Replica {
         after: &[u8],
         limit: usize,
     ) -> Result<Vec<Listed>> {
+        let entries = self.ledger_entries(tenant, after, limit)?;
+        let place = |(recency, path): (Recency, String)| (recency.key.0.to_vec(), path);
+        self.fetch_listed(entries.into_iter().take(limit).map(place).collect())
+    }
+
+    /// A bucket lists only by name, so this goes through all the names and fetches `limit` ledgers.
+    pub(super) fn list_latest_in_bucket(
+        &self,
+        tenant: Key,
+        before: Recency,
+        limit: usize,
+    ) -> Result<Vec<Listed>> {
+        let mut entries = self.ledger_entries(tenant, &[], usize::MAX)?;
+        entries.retain(|(recency, _)| *recency < before);
+        entries.sort_unstable_by_key(|(recency, _)| Reverse(*recency));
+        let place = |(recency, path): (Recency, String)| (recency.position(), path);
+        self.fetch_listed(entries.into_iter().take(limit).map(place).collect())
+    }
+
+    /// The paths of a tenant's ledgers after the key `after`: `enough` or more, if it has as many.
+    fn ledger_entries(
+        &self,
+        tenant: Key,
+        after: &[u8],
+        enough: usize,
+    ) -> Result<Vec<(Recency, String)>> {
         let start = format!("{CONVERSATIONS}/{tenant}-");
-        let mut paths = Vec::new();
+        let mut entries = Vec::new();
         self.client.each_page(CONVERSATIONS, format!("{start}{}", hex::encode(after)), |page| {
             let within = page.last().is_some_and(|last| last.path.starts_with(&start));
             let own =
                 page.into_iter().filter(|it| it.path.starts_with(&start) && !is_tombstone(it));
-            paths.extend(own.filter_map(|entry| Some((key_in(&entry.path)?, entry.path))));
-            Ok(within && paths.len() < limit)
+            entries.extend(own.filter_map(|Entry { path, written, .. }| {
+                Some((Recency { written, key: key_in(&path)? }, path))
+            }));
+            Ok(within && entries.len() < enough)
         })?;
-        paths.truncate(limit);
-        let found = Mutex::new(
-            paths
-                .iter()
-                .map(|(key, _)| Listed { position: key.0.to_vec(), ledger: None })
-                .collect::<Vec<_>>(),
-        );
+        Ok(entries)
+    }
+
+    /// Each of `places` is a position in a listing, and a ledger's path.
+    fn fetch_listed(&self, places: Vec<(Vec<u8>, String)>) -> Result<Vec<Listed>> {
+        let (unread, paths): (Vec<_>, Vec<_>) = places
+            .into_iter()
+            .map(|(position, path)| (Listed { position, ledger: None }, path))
+            .unzip();
+        let found = Mutex::new(unread);
         in_parallel(CONNECTIONS, paths.len(), |at| -> Result<()> {
-            if let Some((Stored::Ledger(_, ledger), _)) = self.fetch_stored(&paths[at].1)? {
+            if let Some((Stored::Ledger(_, ledger), _)) = self.fetch_stored(&paths[at])? {
                 found.lock()[at].ledger = Some(*ledger);
             }
             Ok(())

@@ -17,7 +17,7 @@ use parking_lot::RwLock;
 use tokio::runtime::{Builder, Runtime};
 
 use super::bucket::{Bucket, Condition, Entry, Tag};
-use crate::domain::{Error, ErrorKind, Result};
+use crate::domain::{Error, ErrorKind, Result, Timestamp};
 use crate::sys::read_text;
 
 /// How long the bucket may be silent.
@@ -267,6 +267,7 @@ impl Bucket for S3 {
                 path: about.location.into(),
                 bytes: about.size,
                 tag: about.e_tag.unwrap_or_default(),
+                written: Timestamp(about.last_modified.timestamp_micros()),
             });
             entries.try_collect().await.map_err(explain)
         })

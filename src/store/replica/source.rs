@@ -14,7 +14,7 @@ use crate::store::conversations::{Change, Conversation, Conversations, Relative}
 use crate::store::disk::Purpose;
 use crate::store::format::{Key, Scope};
 use crate::store::locks::Signal;
-use crate::store::source::{Job, Listed, Source, report};
+use crate::store::source::{Job, Listed, Recency, Source, report};
 use crate::store::state::PinnedState;
 use crate::store::tree::Content;
 
@@ -113,6 +113,10 @@ impl Source for Replica {
 
     fn list(&self, tenant: Key, after: &[u8], limit: usize) -> Result<Vec<Listed>> {
         self.list_bucket(tenant, after, limit)
+    }
+
+    fn list_latest(&self, tenant: Key, before: Recency, limit: usize) -> Result<Vec<Listed>> {
+        self.list_latest_in_bucket(tenant, before, limit)
     }
 
     fn announce_cache_deleted(&self, tenant: Key) -> Result<()> {

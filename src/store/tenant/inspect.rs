@@ -1,12 +1,16 @@
 //! Looking over a tenant's conversations: what there is, and what it takes.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use super::{Listing, TenantStore, bad_cursor};
 use crate::domain::{ConversationId, Holding, OwnerKind, Result, StateId, Timestamp, Usage};
 use crate::store::format::{StoredLedger, Summary};
+use crate::store::source::{Listed, Recency};
 
 pub(super) const BATCH: usize = 256;
+/// A search reads ever more ledgers at a time, because each read may list a whole bucket.
+const LARGEST_BATCH: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConversationSummary {
@@ -15,35 +19,91 @@ pub struct ConversationSummary {
     pub head: Option<StateId>,
     pub token_count: u32,
     pub updated: Timestamp,
+    /// The head's.
+    pub excerpt: String,
+}
+
+/// Which names a listing keeps. The default keeps all.
+#[derive(Default)]
+pub struct NameFilter {
+    prefix: String,
+    lowercase_part: String,
+}
+
+impl NameFilter {
+    /// `part` may lie anywhere in a name, in either case.
+    pub fn new(prefix: &str, part: &str) -> Self {
+        Self { prefix: prefix.to_owned(), lowercase_part: lowercase(part) }
+    }
+
+    pub(super) fn keeps(&self, name: &str) -> bool {
+        name.starts_with(&self.prefix) && lowercase(name).contains(&self.lowercase_part)
+    }
+}
+
+/// Letter by letter: `str::to_lowercase` would spell the sigma at a part's end as a word's last.
+fn lowercase(text: &str) -> String {
+    text.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase).collect()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ListOrder {
+    /// No change moves a conversation, so paging meets each one once.
+    Fixed,
+    LatestFirst,
 }
 
 impl TenantStore {
-    /// Those whose names start with `prefix`.
+    /// Those whose names start with `prefix`, in the fixed order.
     pub fn conversations(
         &self,
         prefix: &str,
         limit: usize,
         cursor: Option<&str>,
     ) -> Result<Listing<ConversationSummary>> {
-        let mut after = hex::decode(cursor.unwrap_or_default()).map_err(|_| bad_cursor())?;
-        let (limit, mut rows) = (limit.max(1), Vec::new());
-        // Under encryption or in a bucket, names are in no order.
-        let batch = limit.saturating_add(1).max(if prefix.is_empty() { 0 } else { BATCH });
+        self.find_conversations(&NameFilter::new(prefix, ""), ListOrder::Fixed, limit, cursor)
+    }
+
+    pub fn find_conversations(
+        &self,
+        filter: &NameFilter,
+        order: ListOrder,
+        limit: usize,
+        cursor: Option<&str>,
+    ) -> Result<Listing<ConversationSummary>> {
+        let mut position = hex::decode(cursor.unwrap_or_default()).map_err(|_| bad_cursor())?;
+        let limit = limit.max(1);
+        let mut batch = limit.saturating_add(1);
+        let mut rows = Vec::new();
+        // Under encryption or in a bucket, only a ledger itself tells its name.
         while rows.len() <= limit {
-            let page = self
-                .disk()
-                .enter()
-                .and_then(|_open| self.source.list(self.scope.tenant, &after, batch))?;
+            let page = self.list_from(order, &position, batch)?;
             let next = page.last().filter(|_| page.len() == batch).map(|it| it.position.clone());
             let readable =
                 page.into_iter().filter_map(|it| Some((it.position, summarise(it.ledger?)?)));
-            rows.extend(readable.filter(|(_, it)| it.conversation.as_str().starts_with(prefix)));
+            rows.extend(readable.filter(|(_, it)| filter.keeps(it.conversation.as_str())));
             let Some(next) = next else { break };
-            after = next;
+            position = next;
+            batch = batch.saturating_mul(2).clamp(BATCH, LARGEST_BATCH);
         }
         let next_cursor = (rows.len() > limit).then(|| hex::encode(&rows[limit - 1].0));
-        let items = rows.into_iter().take(limit).map(|(_, summary)| summary).collect();
+        let mut items = Vec::from_iter(rows.into_iter().take(limit).map(|(_, summary)| summary));
+        if order == ListOrder::LatestFirst {
+            // A bucket's clock is coarser than the ledgers' own.
+            items.sort_by_key(|summary| Reverse(summary.updated));
+        }
         Ok(Listing { items, next_cursor })
+    }
+
+    fn list_from(&self, order: ListOrder, position: &[u8], limit: usize) -> Result<Vec<Listed>> {
+        let _open = self.disk().enter()?;
+        match order {
+            ListOrder::Fixed => self.source.list(self.scope.tenant, position, limit),
+            ListOrder::LatestFirst => {
+                let before = Recency::at(position).ok_or_else(bad_cursor)?;
+                self.source.list_latest(self.scope.tenant, before, limit)
+            }
+        }
     }
 
     /// What this tenant uses, or one of its conversations with all that it shares.
@@ -76,7 +136,8 @@ fn summarise(ledger: StoredLedger) -> Option<ConversationSummary> {
         conversation: ledger.owner.0.conversation()?.clone(),
         snapshots,
         head: head.as_ref().map(|head| head.turn),
-        token_count: head.map_or(0, |head| head.token_count),
+        token_count: head.as_ref().map_or(0, |head| head.token_count),
+        excerpt: head.and_then(|head| head.excerpt).unwrap_or_default(),
         updated: ledger.updated,
     })
 }

@@ -24,7 +24,7 @@ pub use attempt::Attempt;
 pub use deletes::{Deleted, DeletedTurn};
 pub use export::Contents;
 pub use import::Imported;
-pub use inspect::ConversationSummary;
+pub use inspect::{ConversationSummary, ListOrder, NameFilter};
 pub use reading::{Fork, Tip};
 pub use receipts::{Claim, key_reused};
 pub use redaction::Redaction;

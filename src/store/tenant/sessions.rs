@@ -5,13 +5,14 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{TenantStore, Tip};
+use super::{NameFilter, TenantStore, Tip};
 use crate::domain::{
     ConversationId, Error, ErrorKind, Owner, Result, SessionId, State, StateBody, StateId,
     Timestamp,
 };
 use crate::store::cache::WritePolicy;
 use crate::store::format::Key;
+use crate::store::tree::Draft;
 use crate::sys::random_bytes;
 
 /// How far back from its last use a session's states are recent, in time and in number.
@@ -23,6 +24,8 @@ pub struct SessionSummary {
     pub main: Arc<State>,
     pub states: usize,
     pub used: Timestamp,
+    /// That state's.
+    pub excerpt: String,
 }
 
 pub struct SessionState {
@@ -30,6 +33,7 @@ pub struct SessionState {
     pub parent: Option<StateId>,
     pub tokens: usize,
     pub used: Timestamp,
+    pub excerpt: String,
 }
 
 struct Cached {
@@ -40,11 +44,12 @@ struct Cached {
 
 impl TenantStore {
     /// Those that were used last, newest first.
-    pub fn sessions(&self, limit: usize) -> Result<Vec<SessionSummary>> {
+    pub fn sessions(&self, filter: &NameFilter, limit: usize) -> Result<Vec<SessionSummary>> {
         let _open = self.disk().enter()?;
         let mut all = self.owned(None)?;
         all.sort_by_key(|states| Reverse(states[0].used));
-        Ok(all.into_iter().filter_map(|it| self.summary(it)).take(limit).collect())
+        let summaries = all.into_iter().filter_map(|it| self.summary(it));
+        Ok(summaries.filter(|it| filter.keeps(it.id.as_str())).take(limit).collect())
     }
 
     /// The states of a session that were used last, newest first.
@@ -52,8 +57,13 @@ impl TenantStore {
         let _open = self.disk().enter()?;
         let describe = |cached: Cached| {
             let state = self.text(cached.key)?;
-            let (id, parent, tokens) = (state.id, state.parent, state.transcript.tokens.len());
-            Some(SessionState { id, parent, tokens, used: cached.used })
+            Some(SessionState {
+                id: state.id,
+                parent: state.parent,
+                tokens: state.transcript.tokens.len(),
+                used: cached.used,
+                excerpt: Draft::excerpt(&state),
+            })
         };
         Ok(self.owned(Some(id))?.into_iter().flatten().filter_map(describe).take(limit).collect())
     }
@@ -133,7 +143,9 @@ impl TenantStore {
             .take(RECENT.1)
             .filter_map(|it| self.text(it.key));
         let main = recent.min_by_key(|it| Reverse(it.transcript.tokens.len()))?;
-        Some(SessionSummary { id: main.owner.session()?.clone(), main, states: states.len(), used })
+        let id = main.owner.session()?.clone();
+        let excerpt = Draft::excerpt(&main);
+        Some(SessionSummary { id, main, states: states.len(), used, excerpt })
     }
 }
 

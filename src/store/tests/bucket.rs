@@ -103,6 +103,7 @@ impl Bucket for FakeBucket {
                 path: path.clone(),
                 bytes: bytes.len() as u64,
                 tag: tag(bytes),
+                written: crate::domain::Timestamp(0),
             };
             found.take(limit).map(entry).collect()
         })

@@ -47,6 +47,61 @@ fn a_miss_is_told_in_words_and_ranked_by_its_cost() {
     }
 }
 
+fn instructed(system: &str, question: &str) -> Value {
+    json!({"messages": [{"role": "system", "content": system}, user(question)], "max_tokens": 2})
+}
+
+fn causes(client: &Client) -> Vec<String> {
+    let all = recent(client, json!({}));
+    let words = |cause: &Value| cause["cause"].as_str().unwrap().to_owned();
+    all["causes"].as_array().unwrap().iter().map(words).collect()
+}
+
+#[test]
+fn unrelated_prompts_are_no_cause_and_quote_nothing_of_each_other() {
+    for model in [Model::Llama, Model::Hybrid] {
+        let server = Server::start(model);
+        server.chat(instructed("You are a pirate.", "Where is the treasure?"));
+        server.chat(instructed("You translate to French.", "Good morning"));
+        server.chat(instructed("You translate to French.", "Where is the station?"));
+        for topic in ["Cats", "Dogs"] {
+            let input = format!("{topic} are kept as pets in most countries of the world.");
+            server.post("/v1/embeddings", json!({"input": input, "conversation_id": topic})).ok();
+        }
+        assert_eq!(causes(&server), [""; 0]);
+        assert!(!server.get("/recent_requests").text().contains("pirate"));
+    }
+}
+
+#[test]
+fn a_changed_date_is_quoted_whole_wherever_it_is_and_whatever_is_asked() {
+    let server = Server::start(Model::Llama);
+    for (opening, other_question) in [("", false), ("", true), ("Today is ", true)] {
+        let salt = json!({"cache_salt": format!("{opening}{other_question}")});
+        for (topic, day) in [(1, "January 2"), (2, "January 3")] {
+            let system = format!("{opening}{day}. You are a helpful assistant.");
+            let question = if other_question { filler(topic, 200 * topic) } else { "Hi".into() };
+            server.chat(with(instructed(&system, &question), salt.clone()));
+        }
+        let request = latest(&server);
+        assert_eq!(request["cause"], "system prompt: `January 2` became `January 3`", "{request}");
+        assert!(!request.to_string().contains("<|"), "{request}");
+    }
+    assert_eq!(causes(&server).len(), 2);
+}
+
+#[test]
+fn truncation_is_a_cause_of_its_own() {
+    let server = Launch::new(Model::Llama).set("--context-length", "1024").start();
+    for turn in 0..16 {
+        let history = if turn == 0 { "full" } else { "append" };
+        let fields = json!({"conversation_id": "c", "history": history, "truncation": "auto", "max_tokens": 2});
+        server.chat(with(json!({"messages": [user(filler(turn, 100))]}), fields));
+    }
+    let all = causes(&server);
+    assert!(all.len() == 1 && all[0].starts_with("truncation: "), "{all:?}");
+}
+
 #[test]
 fn a_changed_tool_is_blamed_on_the_tools() {
     let server = Server::start(Model::Qwen3);

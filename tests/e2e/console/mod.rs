@@ -1,6 +1,7 @@
 //! What the server tells of its reuse: in replies, in the terminal and in the console.
 
 mod browser;
+mod lists;
 mod misses;
 mod terminal;
 

@@ -73,7 +73,9 @@ fn row(field: &str, path: &str, first: &Value) -> Option<(Value, Value)> {
         "limit" | "last" => (none, json!(1)),
         "cursor" => (none, json!("ff".repeat(8))),
         "session_id" => (none, json!("unknown")),
-        "prefix" => (none, json!("st")),
+        "prefix" | "contains" => (none, json!("st")),
+        // These conversations come in the same order either way, but a cursor belongs to one.
+        "latest_first" => (json!({"cursor": "61"}), json!(true)),
         "forks" | "create_new_request" => (json!({"max_new_tokens": 2}), json!(true)),
         "to_conversation_id" | "to_branch_name" => (none, json!("new")),
         "continuation_ids" => {

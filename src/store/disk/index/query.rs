@@ -228,6 +228,21 @@ impl Index {
         self.read(|db| all(db, sql, (tenant, after, limit), |row| row.try_into()))
     }
 
+    /// A tenant's conversations before a time and key, the latest first, each with its sealed ledger.
+    pub fn latest(
+        &self,
+        tenant: Key,
+        (updated, key): (Timestamp, Key),
+        limit: usize,
+    ) -> Result<Vec<(Key, Timestamp, Vec<u8>)>> {
+        let sql = "SELECT key, updated, copy FROM ledgers
+                   WHERE tenant = ? AND position IS NOT NULL AND (updated, key) < (?, ?)
+                   ORDER BY updated DESC, key DESC LIMIT ?";
+        let limit = i64::try_from(limit).unwrap_or(i64::MAX);
+        let read = |row: &rusqlite::Row| Ok((row.get(0)?, Timestamp(row.get(1)?), row.get(2)?));
+        self.read(|db| all(db, sql, (tenant, updated.0, key, limit), read))
+    }
+
     /// The conversations that were forked from one.
     pub fn forks(&self, origin: Key) -> Result<Vec<Key>> {
         let sql =

@@ -81,6 +81,7 @@ CREATE TABLE ledgers (
     links BLOB NOT NULL
 );
 CREATE INDEX listing ON ledgers (tenant, position) WHERE position IS NOT NULL;
+CREATE INDEX latest ON ledgers (tenant, updated, key) WHERE position IS NOT NULL;
 CREATE INDEX forks ON ledgers (origin) WHERE origin IS NOT NULL;
 CREATE INDEX responses ON ledgers (response) WHERE response IS NOT NULL;
 CREATE INDEX responses_by_age ON ledgers (updated) WHERE response IS NOT NULL;
