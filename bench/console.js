@@ -29,7 +29,7 @@ const browser = await launchBrowser();
 const page = await browser.newPage();
 /** @param {string} hash */
 const open = (hash) => page.evaluate((it) => location.replace(`#${it}`), hash);
-const MESSAGES = ".messages:not([aria-busy]) article";
+const MESSAGES = ".messages:not([aria-busy]) .transcript article";
 
 /** Each step: its name, what the user does, and what is on the page once it is done.
  * @type {[string, () => Promise<unknown>, string][]} */
@@ -61,6 +61,8 @@ async function clocks() {
 
 const samples = steps.map(() => /** @type {number[][]} */ ([]));
 for (let round = 0; round < ROUNDS; round++) {
+  // The tab would remember the last round's search.
+  if (round > 0) await page.evaluate(() => sessionStorage.clear());
   await page.goto(server.url);
   await page.waitForSelector(".figure");
   for (const [index, [, act, done]] of steps.entries()) {

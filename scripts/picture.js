@@ -31,7 +31,6 @@ await append("What can I do if it rains?", {
   branch_name: "rain",
   state_id: (await append("Name one museum.")).state_id,
 });
-await server.post("/restore_snapshot", { conversation_id: "lisbon", turn_number: 3 });
 await server.post("/save_snapshot", { conversation_id: "lisbon" });
 await server.post("/fork_snapshot", {
   conversation_id: "lisbon",
@@ -49,7 +48,6 @@ const page = await browser.newPage({
 });
 await page.goto(`${server.url}/#conversations?id=lisbon`);
 await page.waitForSelector("article");
-await page.waitForSelector("[role=treeitem]:last-child .excerpt bdi");
 await page.screenshot({ path: fileURLToPath(new URL("../docs/console.png", import.meta.url)) });
 await browser.close();
 await server.stop();

@@ -1,97 +1,190 @@
-// The box that sends a message. The server holds the history, so only the new message is sent.
+// The box that a message is typed in, and the exchanges that are not turns yet.
 
-import { chat } from "./api.js";
-import { button, failure, h } from "./dom.js";
+import { send } from "./api.js";
+import { button, fill, h, redraw, toast } from "./dom.js";
+import { alert, canRebuild, explain, keyForm } from "./failure.js";
 import { message } from "./transcript.js";
 
-/** @typedef {() => Promise<import("./browser.js").Place>} Target */
+/** @typedef {import("./conversation.js").Conversation} Conversation */
+/** @typedef {import("./lines.js").LineName} LineName */
+/** @typedef {import("./exchange.js").Exchange} Exchange */
 
-const MAX_TOKENS = 1024;
+/** @param {Conversation} conversation */
+export function composer(conversation) {
+  /** @type {HTMLTextAreaElement} */
+  const system = h("textarea", {
+    rows: "1",
+    class: "system",
+    placeholder: "System prompt (optional)",
+    "aria-label": "System prompt",
+    input: () => conversation.write({ system: system.value }),
+  });
+  const input = h("textarea", { rows: "2", "aria-label": "Message", input: typed, keydown });
+  /** @type {HTMLSelectElement} */
+  const line = h("select", {
+    change: () => conversation.pickLine(/** @type {LineName} */ (line.value)),
+  });
+  const target = h("label", { class: "check muted" }, "Send on", line);
+  const editing = h("p", { class: "editing muted" });
+  const warning = h("p", { class: "cause" }, "This text is too long to outlast a reload.");
+  // Stop never takes the place of Send, where the second click of a double click would land.
+  const stop = button("Stop", () => conversation.stop());
+  const submitter = h("button", { class: "primary" }, "Send");
+  const row = h("div", { class: "row" }, input, stop, submitter);
+  const element = h("form", { class: "composer", submit }, warning, system, editing, target, row);
 
-/** @param {HTMLElement} messages @param {import("./browser.js").Changed} changed */
-export function composer(messages, changed) {
-  const words = { placeholder: "System prompt (optional)", "aria-label": "System prompt" };
-  const system = h("textarea", { rows: "1", ...words });
-  const input = h("textarea", { rows: "2", required: true, "aria-label": "Message", keydown });
-  const [problem, send] = [h("div"), h("button", { class: "primary" }, "Send")];
-  const stop = button("Stop", () => running?.abort());
-  const form = h("form", { submit }, system, input, send, stop);
-  const element = h("div", { class: "composer", hidden: true }, problem, form);
-  /** @type {Target | undefined} */
-  let target;
-  /** @type {AbortController | undefined} */
-  let running;
-  stop.hidden = true;
+  function typed() {
+    const { edit } = conversation.draft;
+    if (edit) edit.messages[0].content = input.value;
+    conversation.write(edit ? { edit } : { text: input.value });
+  }
 
   /** @param {KeyboardEvent} event */
   function keydown(event) {
-    if (event.key === "Escape") running?.abort();
+    if (event.key === "Escape") conversation.stop();
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    form.requestSubmit();
+    submit(event);
   }
 
   /** @param {Event} event */
-  async function submit(event) {
+  function submit(event) {
     event.preventDefault();
-    if (running || !target) return;
-    const content = input.value;
-    const [asked, reply] = [message({ role: "user", content }), message({ role: "assistant" })];
-    running = new AbortController();
-    [send.hidden, stop.hidden, input.value, reply.ariaBusy] = [true, false, "", "true"];
-    problem.replaceChildren();
-    messages.append(asked, reply);
-    messages.scrollTop = messages.scrollHeight;
-    try {
-      const place = await target();
-      const state = await stream(place, content, reply, running.signal);
-      // The next message may come before the tree has been drawn again.
-      if (state) target = async () => ({ ...place, state_id: state });
-      changed(state ? "" : "The store could not record this turn.", place.conversation_id, state);
-    } catch (error) {
-      // The turn was not recorded, so the message goes back to be sent again.
-      asked.remove();
-      reply.remove();
-      input.value = [content, input.value].filter(Boolean).join("\n");
-      if (!running.signal.aborted) problem.append(failure(error, () => form.requestSubmit()));
-    }
-    if (form.contains(document.activeElement)) input.focus();
-    [send.hidden, stop.hidden, running] = [false, true, undefined];
+    conversation.send();
+    input.focus();
   }
 
-  /**
-   * Gives the state that the turn ended with.
-   * @param {import("./browser.js").Place} place @param {string} content
-   * @param {HTMLElement} reply @param {AbortSignal} signal
-   */
-  async function stream(place, content, reply, signal) {
-    const [reasoning, text] = [h("p", { class: "text muted" }), h("p", { class: "text" })];
-    reply.append(reasoning, text);
-    const prompt = place.state_id ? "" : system.value;
-    /** @type {import("./api.js").Body<"/v1/chat/completions">} */
-    const request = {
-      ...place,
-      if_state: place.branch_name && place.state_id,
-      history: place.state_id ? "append" : "full",
-      messages: [{ role: "user", content }],
-      max_tokens: MAX_TOKENS,
-      truncation: "auto",
+  /** @param {LineName} name */
+  function option(name) {
+    const head = conversation.turn?.head ? "the head" : "the head, which moves here";
+    const words = new Map([
+      ["head", head],
+      ["new", "a new branch"],
+    ]);
+    return h("option", { value: name }, words.get(name) ?? name);
+  }
+
+  function draw() {
+    const { draft, turn, tree, lines, exchanges } = conversation;
+    const { edit } = draft;
+    setValue(input, edit ? (edit.messages[0].content ?? "") : draft.text);
+    setValue(system, draft.system);
+    input.placeholder = turn ? `Continue from turn ${turn.turn_number}` : "Message";
+    system.hidden = tree?.turns.length !== 0;
+    warning.hidden = conversation.isKept;
+    target.hidden = !turn || !!edit;
+    redraw(line, [lines, turn?.head], () => lines.map(option));
+    line.value = conversation.line;
+    editing.hidden = !edit;
+    redraw(editing, !!edit, () => [
+      "Sending this edit makes a branch.",
+      button("Cancel the edit", () => conversation.write({ edit: undefined }), "quiet"),
+    ]);
+    stop.hidden = exchanges.every((exchange) => exchange.outcome);
+    submitter.ariaDisabled = conversation.canSend ? null : "true";
+  }
+
+  return { element, draw, focus: () => input.focus() };
+}
+
+/** Setting it needlessly would move the caret. @param {HTMLTextAreaElement} field @param {string} value */
+function setValue(field, value) {
+  if (field.value !== value) field.value = value;
+}
+
+/** They are shown under whichever turn is in view. @param {Conversation} conversation */
+export function pending(conversation) {
+  const element = h("div", { class: "pending" });
+  /** @type {WeakMap<Exchange, Record<"whole" | "asked" | "reply" | "ending", HTMLElement>>} */
+  const views = new WeakMap();
+
+  /** @param {Exchange} exchange */
+  function view(exchange) {
+    const parts = { asked: h("div"), reply: h("div"), ending: h("div") };
+    const boxes = views.get(exchange) ?? {
+      ...parts,
+      whole: h("section", {}, Object.values(parts)),
     };
-    if (prompt) request.messages?.unshift({ role: "system", content: prompt });
-    const last = await chat(request, signal, (delta) => {
-      const isAtEnd = messages.scrollHeight - messages.scrollTop - messages.clientHeight < 40;
-      if (delta.reasoning_content) reasoning.append(delta.reasoning_content);
-      if (delta.content) text.append(delta.content);
-      if (isAtEnd) messages.scrollTop = messages.scrollHeight;
-    });
-    return last.state_id ?? undefined;
+    views.set(exchange, boxes);
+    const { messages, content, reasoning, outcome } = exchange;
+    const place = placeOf(conversation, exchange);
+    redraw(boxes.asked, [place, messages], () => [
+      place && h("p", { class: "muted" }, place),
+      ...messages.map((it) => message(it)),
+    ]);
+    redraw(boxes.reply, [content, reasoning, !outcome], () => reply(exchange));
+    const problem = outcome && !("state" in outcome) ? outcome : undefined;
+    redraw(boxes.ending, problem, () => problem && ending(conversation, exchange, problem));
+    return boxes.whole;
   }
 
-  /** @param {Target | undefined} next @param {string} [title] Of the node. A new chat has none. */
-  function follow(next, title) {
-    [target, element.hidden, system.hidden] = [next, !next, title !== undefined];
-    input.placeholder = title ? `Continue from ${title}` : "Message";
+  function draw() {
+    const sections = conversation.exchanges.map(view);
+    const isSame =
+      sections.length === element.childElementCount && sections.every((it) => it.parentNode);
+    if (!isSame) fill(element, sections);
   }
 
-  return { element, follow, focus: () => input.focus() };
+  return { element, draw };
+}
+
+/** Nothing, if it simply follows the turn in view. @param {Conversation} conversation @param {Exchange} exchange */
+function placeOf(conversation, { from, keep, line }) {
+  if (!from || (from === conversation.chosen && keep === undefined)) return "";
+  const number = conversation.find(from)?.turn_number;
+  const turn = number === undefined ? "a turn that was deleted" : `turn ${number}`;
+  const where = keep === undefined ? `After ${turn}` : `After message ${keep} of ${turn}`;
+  return `${keep === 0 ? "From the start" : where}${line.branch_name ? `, on branch ${line.branch_name}` : ""}:`;
+}
+
+/** @param {Exchange} exchange */
+function reply({ content, reasoning, outcome }) {
+  if (outcome && !content && !reasoning) return null;
+  const article = message({ role: "assistant", content });
+  if (reasoning) article.lastChild?.before(h("p", { class: "text muted", dir: "auto" }, reasoning));
+  article.ariaBusy = outcome ? null : "true";
+  return article;
+}
+
+/**
+ * How a reply ended that is no turn, and what can be done about it.
+ * @param {Conversation} conversation @param {Exchange} exchange
+ * @param {import("./failure.js").Problem} problem
+ */
+function ending(conversation, exchange, problem) {
+  const { code, keyKind = "admin" } = problem;
+  /** @param {string} label @param {Parameters<Conversation["retry"]>[1]} how */
+  const retry = (label, how) => button(label, () => conversation.retry(exchange, how));
+  async function resume() {
+    try {
+      await send("/continue_generation", { body: {} });
+      conversation.retry(exchange, "same");
+    } catch (error) {
+      const { code, words } = explain(error);
+      toast(code === "unauthorized" ? "Only the server's operator can resume it." : words);
+    }
+  }
+
+  const isOvertaken = code === "conflict" || code === "not_found";
+  const isAppend = exchange.keep === undefined;
+  const canContinue =
+    exchange.content !== "" && exchange.wants === "reply" && code !== "unrecorded";
+  const steps = [
+    canRebuild(problem) && retry("Rebuild and send", "rebuilt"),
+    code === "paused" && button("Resume the server and send", resume),
+    isOvertaken && isAppend && retry("Send after the latest turn", "latest"),
+    code === "conflict" && retry("Send on a new branch", "branch"),
+    !isOvertaken && !canRebuild(problem) && retry("Send again", "same"),
+    !isOvertaken && canContinue && retry("Keep it and go on", "continued"),
+    exchange.messages.some((it) => it.role !== "assistant" || exchange.wants === "nothing") &&
+      button("Edit the message", () => conversation.takeBack(exchange)),
+    button("Discard", () => conversation.discard(exchange)),
+  ];
+  if (code === "unauthorized") {
+    const form = keyForm(keyKind, () => conversation.retry(exchange, "same"));
+    return [form, h("div", { class: "buttons" }, steps)];
+  }
+  return alert(
+    { ...problem, words: `${problem.words} This is not in the conversation yet.` },
+    ...steps,
+  );
 }

@@ -1,7 +1,5 @@
 // Makes elements. Strings only ever become text nodes, and the page's policy forbids any other way.
 
-import { keys, Refusal } from "./api.js";
-
 /** @typedef {Node | string | false | null | undefined} Child */
 
 /**
@@ -42,106 +40,32 @@ export function address(screen, parameters) {
   return `#${screen}?${new URLSearchParams(parameters)}`;
 }
 
-/** A name for a conversation that the user has not named. */
-export function newName() {
-  return `chat-${crypto.getRandomValues(new Uint32Array(1))[0].toString(36)}`;
-}
-
-/** @type {WeakMap<Element, unknown>} */
-const latestLoads = new WeakMap();
+/** @type {WeakMap<Element, string>} */
+const drawnFacts = new WeakMap();
 
 /**
- * Fills `box` with what `build` makes, or with its failure. False if it failed, or was overtaken.
- * @param {HTMLElement} box @param {() => Promise<Child | Child[]>} build
- * @param {() => unknown} retry
- * @returns {Promise<boolean>}
+ * Fills `box` unless it already shows these `facts`, so that focus and selected text stay.
+ * @param {Element} box @param {unknown} facts @param {() => Child | Child[]} draw
  */
-export async function load(box, build, retry = () => load(box, build)) {
-  const ticket = {};
-  latestLoads.set(box, ticket);
-  box.ariaBusy = "true";
-  if (!box.hasChildNodes()) box.append(note("Loading…"));
-  const [outcome] = await Promise.allSettled([build()]);
-  if (latestLoads.get(box) !== ticket) return false;
-  box.ariaBusy = null;
-  fill(box, outcome.status === "fulfilled" ? outcome.value : failure(outcome.reason, retry));
-  box.querySelector("input[type=password]")?.closest("label")?.focus();
-  return outcome.status === "fulfilled";
+export function redraw(box, facts, draw) {
+  const key = JSON.stringify([facts]);
+  if (drawnFacts.get(box) === key) return;
+  drawnFacts.set(box, key);
+  fill(box, draw());
 }
 
-/** Says what went wrong, or asks for the key that is missing. @param {unknown} error @param {() => unknown} retry */
-export function failure(error, retry) {
-  if (error instanceof Refusal && error.status === 401) return keyForm(error, retry);
-  const message = h("span", {}, messageOf(error));
-  return h("p", { class: "failure", role: "alert" }, message, button("Try again", retry));
-}
-
-/** @param {unknown} error */
-function messageOf(error) {
-  return error instanceof Error ? error.message : String(error);
-}
-
-/** @param {Refusal} refusal @param {() => unknown} retry */
-function keyForm({ keyKind, message }, retry) {
-  const isAdmin = keyKind === "admin";
-  const input = h("input", { type: "password", required: true, autocomplete: "off" });
-  /** @param {Event} event */
-  function submit(event) {
+/** A listener with which the arrow keys move the focus among a box's controls. @param {string} selector */
+export function arrowsAmong(selector) {
+  return (/** @type {KeyboardEvent} */ event) => {
+    const box = /** @type {HTMLElement} */ (event.currentTarget);
+    const all = /** @type {HTMLElement[]} */ ([...box.querySelectorAll(selector)]);
+    const at = all.indexOf(/** @type {HTMLElement} */ (event.target));
+    const targets = { ArrowUp: at - 1, ArrowDown: at + 1, Home: 0, End: all.length - 1 };
+    const next = all[new Map(Object.entries(targets)).get(event.key) ?? -1];
+    if (at < 0 || !next) return;
     event.preventDefault();
-    keys.set(keyKind, input.value.trim());
-    // The admin key decides the tenant, so nothing that the last one showed may stay.
-    if (isAdmin) location.reload();
-    else retry();
-  }
-  const wanted = isAdmin
-    ? "Enter a tenant's key, or the admin key. If the server has only an API key, enter that."
-    : "A new conversation takes the API key, which this server keeps apart from the admin key.";
-  return h(
-    "form",
-    { class: "card key", submit },
-    h("h2", {}, isAdmin ? "This server needs a key" : "This needs the API key"),
-    h("p", {}, wanted, " The key is kept in this tab alone."),
-    isAdmin && keys.get(keyKind) && h("p", { class: "failure", role: "alert" }, message),
-    h("label", {}, "Key", input),
-    h("button", { class: "primary" }, "Use key"),
-  );
-}
-
-/**
- * A dialog that stays open until `act` has succeeded, or it is cancelled.
- * @param {{title: string, text: string, verb: string, fields?: Child[]}} words
- * @param {() => Promise<unknown>} act
- */
-export function ask({ title, text, verb, fields = [] }, act) {
-  const problem = h("p", { class: "failure", role: "alert", hidden: true });
-  const confirm = h("button", { class: verb === "Delete" ? "danger" : "primary" }, verb);
-  /** @param {Event} event */
-  async function submit(event) {
-    event.preventDefault();
-    confirm.disabled = true;
-    try {
-      await act();
-      dialog.close();
-    } catch (error) {
-      problem.textContent = messageOf(error);
-      problem.hidden = confirm.disabled = false;
-    }
-  }
-  const cancel = button("Cancel", () => dialog.close());
-  const buttons = h("div", { class: "buttons" }, cancel, confirm);
-  const form = h(
-    "form",
-    { submit },
-    h("h2", {}, title),
-    h("p", {}, text),
-    fields,
-    problem,
-    buttons,
-  );
-  const dialog = h("dialog", { "aria-label": title }, form);
-  dialog.addEventListener("close", () => dialog.remove());
-  document.body.append(dialog);
-  dialog.showModal();
+    next.focus();
+  };
 }
 
 /** Says for a few seconds what was done. @param {string} text */
@@ -149,14 +73,20 @@ export function toast(text) {
   document.querySelector("#toast")?.replaceChildren(h("span", {}, text));
 }
 
+const POLL_MS = 2000;
+/** A step that is slow waits so many times as long, so that a large store is not kept busy. */
+const POLL_REST = 20;
+
 /**
  * Runs `step` every few seconds, while `element` is on the page and the page is seen.
  * @param {Element} element @param {() => Promise<unknown>} step
  */
-export function poll(element, step) {
+export function poll(element, step, wait = POLL_MS) {
   setTimeout(async () => {
     if (!element.isConnected) return;
+    const began = performance.now();
     if (!document.hidden) await step();
-    poll(element, step);
-  }, 3000);
+    const rest = POLL_REST * (performance.now() - began);
+    poll(element, step, Math.min(Math.max(POLL_MS, rest), 15 * POLL_MS));
+  }, wait);
 }

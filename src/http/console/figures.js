@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 
 const NUMBER = new Intl.NumberFormat("en");
 const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+const DAY = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
 
 /** @param {number} value */
 export function number(value) {
@@ -28,9 +29,22 @@ export function duration(seconds) {
   return seconds < 7200 ? `${number(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-/** An imported time can lie past the calendar's end. @param {number} unixSeconds */
+/** How long ago, or the date if that is over a day. @param {number} unixSeconds */
+export function ago(unixSeconds) {
+  const minutes = Math.floor((Date.now() / 1000 - unixSeconds) / 60);
+  if (Math.abs(minutes) >= 24 * 60) return DAY.format(milliseconds(unixSeconds));
+  if (minutes < 1) return "just now";
+  return minutes < 60 ? `${minutes} min ago` : `${Math.floor(minutes / 60)} h ago`;
+}
+
+/** @param {number} unixSeconds */
 export function date(unixSeconds) {
-  return DATE.format(Math.min(Math.max(unixSeconds * 1000, 0), 8.64e15));
+  return DATE.format(milliseconds(unixSeconds));
+}
+
+/** An imported time can lie past the calendar's end. @param {number} unixSeconds */
+function milliseconds(unixSeconds) {
+  return Math.min(Math.max(unixSeconds * 1000, 0), 8.64e15);
 }
 
 /** The text beside a bar says the same, so it is hidden from screen readers.

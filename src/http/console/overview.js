@@ -1,7 +1,8 @@
 // The overview: what reuse saved, where states came from, and how full each tier is.
 
 import { call, send } from "./api.js";
-import { failure, fill, h, note, poll } from "./dom.js";
+import { fill, h, note, poll, redraw } from "./dom.js";
+import { failure } from "./failure.js";
 import { bar, bytes, count, duration, number } from "./figures.js";
 import { causeList } from "./requests.js";
 
@@ -35,13 +36,13 @@ export function overview() {
  */
 function live(read, draw) {
   const box = h("div", { class: "live" }, note("Loading…"));
-  let last = "";
   async function update() {
-    const [outcome] = await Promise.allSettled([read()]);
-    const isRead = outcome.status === "fulfilled";
-    const next = isRead ? JSON.stringify(outcome.value) : String(outcome.reason);
-    if (next !== last) fill(box, isRead ? draw(outcome.value) : failure(outcome.reason, update));
-    last = next;
+    try {
+      const reply = await read();
+      redraw(box, reply, () => draw(reply));
+    } catch (error) {
+      redraw(box, String(error), () => failure(error, update));
+    }
   }
   update();
   poll(box, update);

@@ -1,14 +1,15 @@
 // Recent requests, and each miss with its two texts side by side.
 
 import { call } from "./api.js";
-import { address, button, h, load, note } from "./dom.js";
+import { address, button, h, note } from "./dom.js";
+import { load } from "./failure.js";
 import { count, date, duration, reuse } from "./figures.js";
 
 /** @typedef {import("./api.js").Schemas} Schemas */
 
 const PAGE = 100;
 /** The most that the server keeps. */
-export const KEPT = 1000;
+const KEPT = 1000;
 
 /** @returns {import("./main.js").Screen} */
 export function requests() {

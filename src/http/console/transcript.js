@@ -1,48 +1,55 @@
-// A state's messages. Only the last ones are fetched, and a long one is cut, until more is asked for.
+// A state's messages. Only the last ones are fetched, and a long input is cut, until more is asked for.
 
-import { button, h, load, note } from "./dom.js";
+import { button, h, note } from "./dom.js";
 import { count, reuse } from "./figures.js";
+import { markdown } from "./markdown.js";
 
 /** @typedef {import("./api.js").Schemas} Schemas */
+/** @typedef {import("./dom.js").Child} Child */
+/** @typedef {Schemas["StoredMessage"]} Message */
+/** @typedef {Pick<Schemas["Messages"], "messages" | "text" | "message_count" | "tools">} Said */
 
-const MESSAGES = 40;
+/** How many of the last messages are fetched at first. */
+export const MESSAGES = 40;
 const CHARACTERS = 1500;
 
 /**
- * @param {HTMLElement} box @param {(last: number) => Promise<import("./browser.js").Said>} read
- * @param {Map<unknown, Schemas["RecentRequest"]>} requests By the index of the message that each wrote.
+ * @param {Said} said @param {() => unknown} showEarlier
+ * @param {(message: Message, index: number | null) => Child[]} footer A raw text has no index.
  */
-export async function transcript(box, read, requests, last = MESSAGES) {
-  const fromEnd = last > MESSAGES ? box.scrollHeight - box.scrollTop : 0;
-  async function build() {
-    const { messages, message_count, text, tools } = await read(last);
-    if (!messages) return message({ role: "text", content: text ?? "" }, requests.get(null));
-    const first = (message_count ?? 0) - messages.length;
-    const showEarlier = () => transcript(box, read, requests, last * 5);
-    return [
-      first > 0 && button(`Show earlier messages (${count(first, "more message")})`, showEarlier),
-      first === 0 &&
-        !!tools?.length &&
-        note(`The model was offered ${count(tools.length, "tool")}.`),
-      ...messages.map((it, index) => message(it, requests.get(first + index))),
-    ];
+export function transcript({ messages, message_count, text, tools }, showEarlier, footer) {
+  if (!messages) {
+    const raw = { role: "text", content: text ?? "" };
+    return [message(raw, footer(raw, null))];
   }
-  if (await load(box, build)) box.scrollTop = box.scrollHeight - fromEnd;
+  const first = (message_count ?? 0) - messages.length;
+  const offered = first === 0 ? (tools?.length ?? 0) : 0;
+  return [
+    first > 0 && button(`Show earlier messages (${count(first, "more message")})`, showEarlier),
+    offered > 0 && note(`The model was offered ${count(offered, "tool")}.`),
+    ...messages.map((it, index) => message(it, footer(it, first + index))),
+  ];
 }
 
-/** @param {Schemas["StoredMessage"]} said @param {Schemas["RecentRequest"]} [request] */
-export function message({ role, name, content, reasoning_content, tool_calls = [] }, request) {
+/** @param {Message} said @param {Child[]} footer */
+export function message({ role, name, content, reasoning_content, tool_calls = [] }, footer = []) {
   return h(
     "article",
     { "data-role": role },
-    h("h4", {}, role, name && h("bdi", {}, name)),
+    h("h4", { class: "author" }, role, name && h("bdi", {}, name)),
     reasoning_content &&
       h("details", {}, h("summary", {}, "Reasoning"), text(reasoning_content, "muted")),
-    content != null && text(content),
+    content != null && (role === "assistant" ? markdown(content) : text(content)),
     tool_calls.map((it) => text(`${it.function.name}(${it.function.arguments})`, "call")),
-    request && reuse(request),
-    !!request?.change?.recomputed_tokens && h("p", { class: "cause" }, h("bdi", {}, request.cause)),
+    footer,
   );
+}
+
+/** What a reply reused, and what change broke the cache. @param {Schemas["RecentRequest"]} [request] */
+export function reuseReport(request) {
+  if (!request) return [];
+  const cause = request.change?.recomputed_tokens ? request.cause : undefined;
+  return [reuse(request), cause && h("p", { class: "cause" }, h("bdi", {}, cause))];
 }
 
 /** @param {string} whole */

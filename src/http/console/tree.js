@@ -1,4 +1,4 @@
-// Draws how states descend from each other. The longest line runs straight down and the others go
+// Draws how states descend from each other. The head's line runs straight down and the others go
 // aside, so even thousands of turns stay narrow.
 
 import { h } from "./dom.js";
@@ -7,17 +7,12 @@ import { count } from "./figures.js";
 /**
  * @typedef {object} TreeNode
  * @property {string} key Unique in its tree, and part of the page's address.
- * @property {string} [name] What its children call it. Callers choose these, so they may repeat or loop.
- * @property {string | null} [parent] The `name` of the node that it continues.
+ * @property {string | null} [parent] The key of the node that it continues. That may be gone.
  * @property {string} title
+ * @property {string} excerpt
  * @property {string[]} marks
- * @property {() => string[]} facts
- * @property {boolean} [isDefault]
- * @property {string} [state]
+ * @property {string[]} [branches]
  * @property {number} [tokens]
- * @property {{turn_number?: number | null, branch_name?: string | null}} [selector]
- * @property {string} [fork] The conversation that it stands for.
- * @property {TreeNode} [above] Its parent, once it is laid out.
  */
 /**
  * @typedef {object} Row
@@ -35,49 +30,35 @@ const SPARE_ROWS = 4;
 
 /** Each node gets exactly one row. @param {TreeNode[]} nodes */
 function layOut(nodes) {
-  const named = new Map(nodes.map((it) => [it.name, it]));
-  const parentOf = (/** @type {TreeNode} */ it) => (it.parent ? named.get(it.parent) : undefined);
-  const all = new Map(nodes.map((it) => [it, /** @type {TreeNode[]} */ ([])]));
-  for (const node of nodes) all.get(parentOf(node) ?? node)?.push(node);
+  const children = new Map(nodes.map((node) => [node.key, /** @type {TreeNode[]} */ ([])]));
+  /** @type {TreeNode[]} */
+  const roots = [];
+  for (const node of nodes) (children.get(node.parent ?? "") ?? roots).push(node);
+  const childrenOf = (/** @type {TreeNode} */ node) => children.get(node.key) ?? [];
 
-  // What no true root reaches is part of a loop, and becomes a root itself.
-  const [reached, roots] = [new Set(), /** @type {TreeNode[]} */ ([])];
-  for (const root of [...nodes.filter((it) => !parentOf(it)), ...nodes]) {
-    if (reached.has(root)) continue;
-    roots.push(root);
-    reached.add(root);
-    for (const queue = [root]; queue.length > 0; ) {
-      const above = queue.pop();
-      for (const child of (above && all.get(above)) ?? []) {
-        if (reached.has(child)) continue;
-        child.above = above;
-        reached.add(child);
-        queue.push(child);
-      }
-    }
+  const parentsFirst = [...roots];
+  for (const node of parentsFirst) parentsFirst.push(...childrenOf(node));
+  /** How many nodes each one leads to. The head outweighs all others. */
+  const weights = new Map();
+  for (const node of parentsFirst.reverse()) {
+    const own = node.marks.includes("head") ? nodes.length : 1;
+    const below = childrenOf(node).reduce((sum, child) => sum + weights.get(child), 0);
+    weights.set(node, own + below);
   }
-  const sizes = new Map();
-  for (const node of [...reached].reverse()) {
-    sizes.set(node, (sizes.get(node) ?? 0) + 1);
-    sizes.set(node.above, (sizes.get(node.above) ?? 0) + sizes.get(node));
-  }
-  /** Among equals, a turn goes straight on before a branch does. @param {TreeNode} it */
-  const weight = (it) => sizes.get(it) - (it.selector?.branch_name ? 0.5 : 0);
 
   /** @type {Row[]} */
   const rows = [];
   /** @param {TreeNode | undefined} node @param {boolean[]} rails @param {Row["from"]} from */
   function line(node, rails, from) {
     while (node) {
-      const children = (all.get(node) ?? []).filter((it) => it.above === node);
-      rows.push({ node, rails, from, hasChildren: children.length > 0 });
-      const next = children
-        .filter((it) => !it.fork)
-        .sort((a, b) => weight(a) - weight(b))
-        .pop();
-      const aside = children.filter((it) => it !== next);
+      const all = childrenOf(node);
+      rows.push({ node, rails, from, hasChildren: all.length > 0 });
+      const own = all.filter((child) => !child.marks.includes("fork"));
+      const next = own.sort((a, b) => weights.get(b) - weights.get(a)).at(0);
+      const aside = all.filter((child) => child !== next);
       for (const child of aside) line(child, [...rails, !!next || child !== aside.at(-1)], "left");
-      [node, from] = [next, "above"];
+      node = next;
+      from = "above";
     }
   }
   for (const root of roots) line(root, [], "none");
@@ -86,7 +67,8 @@ function layOut(nodes) {
 
 /** @param {Row} row */
 function graph({ rails, from, hasChildren }) {
-  const [x, y] = [(rails.length + 0.5) * COLUMN, COLUMN];
+  const x = (rails.length + 0.5) * COLUMN;
+  const y = COLUMN;
   const lines = rails.map((passes, at) => (passes ? `M${(at + 0.5) * COLUMN} 0v${HEIGHT}` : ""));
   if (from === "above") lines.push(`M${x} 0V${y}`);
   if (from === "left") lines.push(`M${x - COLUMN} 0q0 ${y} ${COLUMN} ${y}`);
@@ -104,100 +86,91 @@ function graph({ rails, from, hasChildren }) {
 
 /** @param {Row} row @param {number} index */
 function drawRow(row, index) {
-  const { title, marks, tokens } = row.node;
+  const { title, marks, branches = [], tokens, excerpt } = row.node;
   const level = `${row.rails.length + 1}`;
-  return h(
+  const item = h(
     "div",
     { id: `node-${index}`, role: "treeitem", "aria-level": level, class: marks.join(" ") },
     graph(row),
     h(
       "p",
       {},
-      h("bdi", {}, title),
-      marks.map((it) => h("span", { class: "mark" }, it)),
+      h("bdi", { class: "title" }, title),
+      marks.map((mark) => h("span", { class: "mark" }, mark)),
+      branches.map((name) => h("bdi", { class: "mark branch", title: `branch ${name}` }, name)),
       tokens !== undefined && h("span", { class: "muted" }, count(tokens, "token")),
     ),
-    h("p", { class: "excerpt muted" }),
+    h("p", { class: "excerpt muted" }, h("bdi", {}, excerpt)),
   );
+  item.style.top = `${index * HEIGHT}px`;
+  return item;
 }
 
-/**
- * @param {TreeNode[]} nodes
- * @param {(node: TreeNode) => Promise<import("./browser.js").Said>} readEnd A node's last messages.
- * @param {(node: TreeNode) => void} onChoice
- */
-export function tree(nodes, readEnd, onChoice) {
-  const rows = layOut(nodes);
+/** @param {(key: string) => void} onChoice */
+export function tree(onChoice) {
   const attributes = { role: "tree", "aria-label": "Turns, branches and forks", tabindex: "0" };
   const element = h("div", { ...attributes, keydown, scroll: draw });
-  element.style.setProperty("--height", `${rows.length * HEIGHT}px`);
   new ResizeObserver(draw).observe(element);
+  /** @type {TreeNode[]} */
+  let nodes = [];
+  /** @type {Row[]} */
+  let rows = [];
   /** @type {Map<number, HTMLElement>} */
   let items = new Map();
-  let [chosen, excerpts] = [-1, Promise.resolve()];
+  let chosen = -1;
 
   /** Only the rows in sight are on the page, and the chosen one. */
   function draw() {
     const first = Math.floor(element.scrollTop / HEIGHT) - SPARE_ROWS;
     const length = Math.ceil(element.clientHeight / HEIGHT) + 2 * SPARE_ROWS;
-    const wanted = [...Array.from({ length }, (_, at) => first + at), chosen].filter(
-      (it) => rows[it],
-    );
+    const near = Array.from({ length }, (_, at) => first + at);
+    const wanted = [...near, chosen].filter((index) => rows[index]).sort((a, b) => a - b);
     const before = items;
     items = new Map();
-    for (const index of new Set(wanted.sort((a, b) => a - b))) {
+    for (const index of new Set(wanted)) {
       const item = before.get(index) ?? newItem(index);
       item.ariaSelected = index === chosen ? "true" : null;
       items.set(index, item);
     }
-    if (`${[...items.keys()]}` !== `${[...before.keys()]}`)
-      element.replaceChildren(...items.values());
-  }
-
-  /** An excerpt costs a request, so they come one at a time, and not for a row that has left.
-   * @param {number} index */
-  function newItem(index) {
-    const [item, { node }] = [drawRow(rows[index], index), rows[index]];
-    item.style.top = `${index * HEIGHT}px`;
-    item.addEventListener("click", () => chooseRow(index));
-    excerpts = excerpts.then(async () => {
-      if (!item.isConnected || node.fork) return;
-      const { messages, text } = (await readEnd(node).catch(() => undefined)) ?? {};
-      const said = messages?.find((it) => it.role !== "system")?.content ?? text?.slice(-80);
-      item.lastChild?.appendChild(h("bdi", {}, said?.slice(0, 200)));
-    });
-    return item;
+    const isSame = `${[...items.keys()]}` === `${[...before.keys()]}`;
+    if (!isSame || items.size === 0) element.replaceChildren(...items.values());
   }
 
   /** @param {number} index */
-  function chooseRow(index) {
-    if (index === chosen) return;
-    chosen = index;
-    onChoice(rows[index].node);
-    const lowest = (index + 1) * HEIGHT - element.clientHeight;
-    element.scrollTop = Math.min(Math.max(element.scrollTop, lowest), index * HEIGHT);
-    draw();
-    element.setAttribute("aria-activedescendant", `node-${index}`);
+  function newItem(index) {
+    const { key } = rows[index].node;
+    const item = drawRow(rows[index], index);
+    item.addEventListener("click", () => onChoice(key));
+    return item;
   }
 
   /** @param {KeyboardEvent} event */
   function keydown(event) {
     const moves = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10, Home: -1e9, End: 1e9 };
     const move = new Map(Object.entries(moves)).get(event.key);
-    if (move === undefined) return;
+    if (move === undefined || rows.length === 0) return;
     event.preventDefault();
-    chooseRow(Math.min(Math.max(chosen + move, 0), rows.length - 1));
+    onChoice(rows[Math.min(Math.max(chosen + move, 0), rows.length - 1)].node.key);
   }
 
-  /** @param {string} key A node's key or state. */
-  function choose(key) {
-    const found = [
-      rows.findIndex((it) => it.node.key === key),
-      rows.findIndex((it) => it.node.state === key),
-      rows.findIndex((it) => it.node.isDefault),
-    ];
-    chooseRow(found.find((it) => it >= 0) ?? 0);
+  /** Scrolls only if the choice has changed. @param {TreeNode[]} next @param {string} key */
+  function show(next, key) {
+    const isNewChoice = rows[chosen]?.node.key !== key;
+    if (next === nodes && !isNewChoice) return;
+    if (next !== nodes) {
+      nodes = next;
+      rows = layOut(nodes);
+      items = new Map();
+      element.style.setProperty("--height", `${rows.length * HEIGHT}px`);
+    }
+    chosen = rows.findIndex((row) => row.node.key === key);
+    if (isNewChoice) {
+      const lowest = (chosen + 1) * HEIGHT - element.clientHeight;
+      element.scrollTop = Math.min(Math.max(element.scrollTop, lowest), chosen * HEIGHT);
+    }
+    draw();
+    element.setAttribute("aria-activedescendant", `node-${chosen}`);
   }
 
-  return { element, choose };
+  return { element, show };
 }

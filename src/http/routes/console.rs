@@ -12,18 +12,21 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     require-trusted-types-for 'script'; trusted-types 'none'";
 
 macro_rules! files {
-    ($($kind:literal: $($name:literal)+,)+) => {
-        &[$($((concat!("/console/", $name), $kind, include_str!(concat!("../console/", $name))),)+)+]
+    ($($kind:literal in $folder:literal: $($name:literal)+,)+) => {
+        &[$($((concat!("/console/", $name), $kind, include_str!(concat!($folder, $name))),)+)+]
     };
 }
 
 /// Each file's path, type and text.
 const FILES: &[(&str, &str, &str)] = files! {
-    "image/svg+xml": "icon.svg",
-    "text/css; charset=utf-8": "base.css" "screens.css",
-    "text/javascript; charset=utf-8": "api.js" "browser.js" "chat.js" "conversations.js" "detail.js"
-        "dom.js" "figures.js" "main.js" "overview.js" "requests.js" "sessions.js" "transcript.js"
-        "tree.js",
+    "image/svg+xml" in "../console/": "icon.svg",
+    "text/css; charset=utf-8" in "../console/": "base.css" "screens.css",
+    "text/javascript; charset=utf-8" in "../console/": "actions.js" "api.js" "browser.js" "chat.js"
+        "conversation.js" "conversations.js" "detail.js" "dialog.js" "dom.js" "exchange.js"
+        "failure.js" "figures.js" "frame.js" "lines.js" "main.js" "markdown.js" "memory.js"
+        "overview.js" "requests.js" "sessions.js" "transcript.js" "tree.js",
+    "text/javascript; charset=utf-8" in "../console/vendor/": "markdown-it.js",
+    "text/plain; charset=utf-8" in "../console/vendor/": "markdown-it.LICENSE",
 };
 
 /// The console
