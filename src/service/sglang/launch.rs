@@ -7,7 +7,6 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use secrecy::{ExposeSecret, SecretString};
 use tempfile::TempDir;
@@ -43,8 +42,6 @@ pub struct Launch {
     for_capture: bool,
     pub memory_saver: bool,
     pub forward_pass_metrics: bool,
-    /// SGLang knows no admin's key before 0.5.8, and since 1.0 pauses and releases only for one.
-    knows_admin_key: AtomicBool,
 }
 
 /// How to start one server.
@@ -70,7 +67,6 @@ impl Launch {
             for_capture: config.control_dir.is_some(),
             memory_saver: config.engine.memory_saver,
             forward_pass_metrics: config.engine.forward_pass_metrics,
-            knows_admin_key: AtomicBool::new(true),
         }
     }
 
@@ -82,9 +78,8 @@ impl Launch {
         // Any user can read a process's arguments, so the key goes by file. JSON is YAML.
         let mut options = self.asked.file.clone();
         options.insert("api-key".into(), key.expose_secret().into());
-        if self.knows_admin_key.load(Relaxed) {
-            options.insert("admin-api-key".into(), key.expose_secret().into());
-        }
+        // It pauses and releases only for an admin.
+        options.insert("admin-api-key".into(), key.expose_secret().into());
         // Our own log has a line for each request already.
         options.entry("log-level-http").or_insert("warning".into());
         let file = folder.path().join(CONFIG_FILE);
@@ -139,14 +134,6 @@ impl Launch {
         inherited.chain(ours.map(|(name, value)| (name.into(), value.into()))).collect()
     }
 
-    /// Whether a start failed over the admin's key, which later ones then leave out.
-    pub fn drops_admin_key(&self, ending: &Ending) -> bool {
-        let said = |words| ending.last_words.contains(words);
-        said("unrecognized arguments")
-            && said("--admin-api-key")
-            && self.knows_admin_key.swap(false, Relaxed)
-    }
-
     /// Why a start failed, with the way out where the cause is one that we know.
     pub fn explain(&self, ending: &Ending) -> String {
         let said = ending.last_words.as_str();
@@ -156,6 +143,8 @@ impl Launch {
              GPU driver, and snapshot mode cannot do without it"
         } else if says(&["No module named 'sglang'"]) {
             "; install SGLang, or name a Python that has it in --worker-command"
+        } else if says(&["unrecognized arguments: --admin-api-key"]) {
+            "; upgrade it to 0.5.8 or later"
         } else if self.for_capture && says(&["offline", "OFFLINE", "cached files"]) {
             "; in snapshot mode it runs offline, so download the model beforehand"
         } else {

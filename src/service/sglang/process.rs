@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use reqwest::header::{CONNECTION, CONTENT_TYPE};
 use reqwest::{Client, RequestBuilder, Response, StatusCode, redirect};
 use secrecy::{ExposeSecret, SecretString};
@@ -81,10 +81,7 @@ impl Process {
 
         tokio::select! {
             () = link.until_warm() => {}
-            ending = tree.ended() => {
-                ensure!(launch.drops_admin_key(&ending), "{}", launch.explain(&ending));
-                return Box::pin(Self::spawn(launch)).await;
-            }
+            ending = tree.ended() => bail!(launch.explain(&ending)),
         }
         std::fs::remove_file(key_file).context("cannot remove the file with SGLang's key")?;
         match link.check(launch).await {

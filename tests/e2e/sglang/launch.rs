@@ -155,12 +155,10 @@ fn a_worker_that_does_not_run_as_it_was_told_is_fatal() {
 }
 
 #[test]
-fn an_sglang_that_knows_no_admins_key_starts_without_one() {
+fn an_sglang_that_knows_no_admins_key_must_be_upgraded() {
     let launch = stand_in::launch();
     set_quirk(&launch, "before-0.5.8");
-    let server = launch.start();
-    server.post("/generate", stand_in::generation(2)).ok();
-    assert!(!started(&launch)["config"].as_str().unwrap().contains("admin"));
+    assert!(launch.fails().contains("upgrade it to 0.5.8 or later"));
 }
 
 #[test]
