@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU64;
 use tokio::sync::Semaphore;
 
 use super::builtin::Builtin;
+use super::gaps::Gaps;
 use super::lifecycle::Control;
 use super::model::ModelInfo;
 use super::recent::RecentRequests;
@@ -30,6 +31,7 @@ pub struct Shared {
     pub(super) builtin: Arc<Builtin>,
     pub(super) registry: Registry,
     pub(super) recent: RecentRequests,
+    pub(super) gaps: Gaps,
     pub(super) locks: ConversationLocks,
     pub(super) queue: Queue,
     /// For requests that run or wait for a slot.
@@ -72,6 +74,7 @@ impl Service {
             builtin,
             registry: Registry::default(),
             recent: RecentRequests::default(),
+            gaps: Gaps::default(),
             locks: ConversationLocks::default(),
             queue,
             room: Room::new(config.engine.slots as usize + config.service.max_queued),

@@ -1,6 +1,7 @@
 //! What the server does, in the domain's terms. No file here imports another in a circle.
 
 mod builtin;
+mod gaps;
 mod handle;
 mod lifecycle;
 mod model;

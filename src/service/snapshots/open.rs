@@ -29,6 +29,21 @@ pub struct OpenConversation {
 pub struct OpenTurn(Ticket, ConversationLock);
 
 impl Snapshots {
+    /// `ids` are those of the conversation's items before the one at `position` was deleted.
+    pub fn note_gap(&self, conversation: &ConversationId, ids: &[&str], position: usize) {
+        let item = (self.tenant.clone(), conversation.clone(), ids[position].to_owned());
+        self.service.gaps.note(item, ids[..position].last().copied());
+    }
+
+    pub fn find_gap(
+        &self,
+        conversation: &ConversationId,
+        ids: &[&str],
+        deleted: &str,
+    ) -> Option<usize> {
+        self.service.gaps.find((self.tenant.clone(), conversation.clone(), deleted.to_owned()), ids)
+    }
+
     pub async fn open_conversation(
         &self,
         metadata: String,

@@ -67,3 +67,30 @@ fn an_item_is_told_from_its_twin_and_an_edit_keeps_the_salt() {
     let unsalted = server.chat(json!({"messages": [user(filler(0, 200))], "max_tokens": 1}));
     assert_eq!(unsalted["reuse"]["reused_tokens"], 0);
 }
+
+#[test]
+fn a_client_that_deletes_while_it_pages_sees_each_item_once() {
+    let server = Server::start(Model::Llama);
+    for (order, expected) in [("asc", "abcdefg"), ("desc", "gfedcba")] {
+        let texts = "abcdefg".chars().map(|letter| user(letter.to_string()));
+        let (_, path) = open(&server, texts.collect());
+        let mut seen = String::new();
+        let mut query = format!("{path}?order={order}&limit=2");
+        loop {
+            let page = server.get(&query).ok();
+            for item in page["data"].as_array().unwrap().iter().rev() {
+                if item["content"][0]["text"] != "c" {
+                    delete(&server, &path, item).ok();
+                }
+            }
+            let data = page["data"].as_array().unwrap();
+            seen.extend(data.iter().map(|item| item["content"][0]["text"].as_str().unwrap()));
+            if page["has_more"] == false {
+                break;
+            }
+            let last = page["last_id"].as_str().unwrap();
+            query = format!("{path}?order={order}&limit=2&after={last}");
+        }
+        assert_eq!((seen.as_str(), items(&server, &path).len()), (expected, 1));
+    }
+}

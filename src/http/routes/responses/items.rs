@@ -14,7 +14,7 @@ use super::assembler::Assembler;
 use super::input::{self, InputItem};
 use super::output::{ItemBody, OutputItem, OutputPart, ResponseObject, Status};
 use super::toolset::Toolset;
-use crate::domain::{ErrorKind, Message, RequestId, Role};
+use crate::domain::{ConversationId, ErrorKind, Message, RequestId, Role};
 use crate::http::body::FromFields;
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
@@ -61,6 +61,10 @@ pub fn items(messages: &[Message]) -> Vec<OutputItem> {
         OutputItem { id: format!("msg_{hash:.24}_{earlier}"), status: Status::Completed, body }
     };
     messages.iter().flat_map(bodies).map(item).collect()
+}
+
+pub fn ids(items: &[OutputItem]) -> Vec<&str> {
+    items.iter().map(|item| item.id.as_str()).collect()
 }
 
 /// Which message has the item at `position`, and what is left of it without that.
@@ -192,22 +196,27 @@ impl ItemPage {
 }
 
 impl ItemQuery {
+    /// Only a `conversation`'s items can be deleted.
     pub async fn page(
         self,
         snapshots: &Snapshots,
+        conversation: Option<&ConversationId>,
         mut all: Vec<OutputItem>,
     ) -> ApiResult<ItemPage> {
         let limit = within("limit", self.limit, 1..=limits::ITEMS)?.unwrap_or(20);
         let is_ascending = self.order == Some(Order::Asc);
         if let Some(after) = self.after {
-            let at =
-                position(snapshots, &all, &after).await.map_err(|error| match error.status {
-                    StatusCode::NOT_FOUND => {
-                        ApiError::invalid("after", "it is none of these items")
-                    }
-                    _ => error,
-                })?;
-            if is_ascending { drop(all.drain(..=at)) } else { all.truncate(at) }
+            let cursor = match position(snapshots, &all, &after).await {
+                Ok(at) => at..at + 1,
+                Err(error) if error.status == StatusCode::NOT_FOUND => {
+                    let gap =
+                        conversation.and_then(|id| snapshots.find_gap(id, &ids(&all), &after));
+                    let unknown = || ApiError::invalid("after", "it is none of these items");
+                    gap.map(|at| at..at).ok_or_else(unknown)?
+                }
+                Err(error) => return Err(error),
+            };
+            if is_ascending { drop(all.drain(..cursor.end)) } else { all.truncate(cursor.start) }
         }
         if !is_ascending {
             all.reverse();

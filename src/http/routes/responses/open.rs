@@ -153,8 +153,8 @@ pub async fn list_items(
     PathId(id, _): PathId<ConversationId>,
     SnapshotCall(snapshots, query): SnapshotCall<ItemQuery>,
 ) -> ApiResult<Json<ItemPage>> {
-    let all = items::items(&snapshots.conversation(id).await?.messages);
-    query.page(&snapshots, all).await.map(Json)
+    let all = items::items(&snapshots.conversation(id.clone()).await?.messages);
+    query.page(&snapshots, Some(&id), all).await.map(Json)
 }
 
 /// Add items to a conversation
@@ -227,9 +227,11 @@ pub async fn delete_item(
         let turn = snapshots.begin_turn(&id).await?;
         let open = snapshots.conversation(id.clone()).await?;
         if !snapshots.is_repeat(&id).await? {
-            let at = position(&snapshots, &items::items(&open.messages), &item).await?;
+            let all = items::items(&open.messages);
+            let at = position(&snapshots, &all, &item).await?;
             let (message, rest) = items::without_item(&open.messages, at);
             snapshots.erase_message(turn, &open, message, rest).await?;
+            snapshots.note_gap(&id, &items::ids(&all), at);
         }
         Ok(ConversationObject::from(open))
     })

@@ -44,7 +44,7 @@ pub async fn input_items(
     SnapshotCall(snapshots, query): SnapshotCall<ItemQuery>,
 ) -> ApiResult<Json<ItemPage>> {
     let all = items::items(&snapshots.response(&id).await?.input);
-    query.page(&snapshots, all).await.map(Json)
+    query.page(&snapshots, None, all).await.map(Json)
 }
 
 #[derive(Serialize, ToSchema)]
