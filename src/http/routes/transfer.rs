@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use axum::body::Body;
+use axum::body::{Body, BodyDataStream};
 use axum::extract::{Request, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
@@ -11,6 +11,7 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncRead;
+use tokio::time::timeout;
 use tokio_util::io::{InspectReader, StreamReader};
 use utoipa::ToSchema;
 
@@ -135,13 +136,26 @@ pub async fn import(State(service): State<Service>, request: Request) -> ApiResu
     Ok(json_bytes(reply))
 }
 
+/// An upload is read to its end even if it is refused, or its sender would see a broken connection
+/// in place of the reason.
+struct Upload(BodyDataStream);
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        let mut rest = std::mem::replace(&mut self.0, Body::empty().into_data_stream());
+        tokio::spawn(async move {
+            while let Ok(Some(Ok(_))) = timeout(limits::STALL_TIME, rest.next()).await {}
+        });
+    }
+}
+
 fn reader(body: Body) -> impl AsyncRead + Send + Unpin {
-    let chunks = stream::unfold(body.into_data_stream(), |mut chunks| async move {
-        let chunk = match tokio::time::timeout(limits::STALL_TIME, chunks.next()).await {
+    let chunks = stream::unfold(Upload(body.into_data_stream()), |mut upload| async move {
+        let chunk = match timeout(limits::STALL_TIME, upload.0.next()).await {
             Ok(chunk) => chunk?.map_err(io::Error::other),
             Err(_) => Err(io::Error::new(io::ErrorKind::TimedOut, "the upload stalled")),
         };
-        Some((chunk, chunks))
+        Some((chunk, upload))
     });
     StreamReader::new(chunks.fuse().boxed())
 }
