@@ -262,7 +262,9 @@ class Explorer:
 
         def change(tree: Tree, _: str) -> int | None:
             holder = tree.saves.get(given, (turn.id,))[0] if isinstance(given, int) else turn.id
-            if holder != turn.id and not by_id:
+            unsaved = tree.branches.get(str(given)) if given not in tree.saves else None
+            strands = unsaved and unsaved not in tree.ancestry(turn.id)
+            if (holder != turn.id or strands) and not by_id:
                 return 409
             tree.save(turn.id, given or turn.number, note)
             return None

@@ -299,7 +299,7 @@ pub struct SnapshotDeleted {
     success: bool,
     deleted: bool,
     erased_turns: u32,
-    /// The turns that continue the deleted one, and so still hold its text.
+    /// The turns that continue the deleted one, and so may hold its text.
     later_turns: u32,
     message: String,
 }
@@ -330,7 +330,7 @@ pub async fn delete(
         let mut message = format!("deleted {selector}");
         if later_turns > 0 {
             message +=
-                "; later turns still hold its text, which `recursive: true` would have erased";
+                "; later turns may still hold its text, which `recursive: true` would have erased";
         }
         Ok(SnapshotDeleted { success: true, deleted: true, erased_turns, later_turns, message })
     })

@@ -3,13 +3,15 @@
 use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::{SnapshotCall, once};
 use crate::domain::OwnerKind;
 use crate::http::body::Call;
 use crate::http::error::ApiResult;
+use crate::http::wire::check::ensure;
 use crate::http::wire::record::Place;
 use crate::http::wire::turn::ConversationFields;
 use crate::service::{Control, Damaged, Service};
@@ -132,7 +134,7 @@ pub async fn stats(
     }))
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(ToSchema)]
 pub struct DeleteCachedRequest {}
 
 #[derive(Serialize, ToSchema)]
@@ -152,8 +154,12 @@ pub struct CachedDeleted {
 )]
 pub async fn delete_cached(
     State(service): State<Service>,
-    Call(caller, _): Call<DeleteCachedRequest>,
+    Call(caller, fields): Call<Map<String, Value>>,
 ) -> ApiResult<Response> {
+    // Whoever sends a name expects less to go.
+    for name in fields.keys() {
+        ensure(name == "tenant", name, "this route erases all cached states, and takes no field")?;
+    }
     once(&service, caller, async |snapshots| {
         Ok(CachedDeleted { success: true, deleted_states: snapshots.delete_cached_states().await? })
     })

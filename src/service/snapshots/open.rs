@@ -117,9 +117,7 @@ impl Snapshots {
         position: usize,
         rest: Option<Message>,
     ) -> Result<()> {
-        let message = open.messages[position].clone();
-        let occurrence = open.messages[..position].iter().filter(|it| **it == message).count();
-        let redaction = Redaction { message, occurrence, rest };
+        let redaction = Redaction::new(&open.messages, position, rest);
         let id = open.id.clone();
         self.delete(None, move |store| (store.redact(&id, &redaction), turn).0).await
     }

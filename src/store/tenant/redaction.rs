@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::TenantStore;
 use super::staging::Staging;
 use crate::domain::{
-    ConversationId, ErrorKind, Message, Owner, Result, State, StateBody, StateId, Transcript,
+    ConversationId, ErrorKind, Message, Owner, Result, Role, State, StateBody, StateId, Transcript,
 };
 use crate::store::conversations::Conversation;
 use crate::store::disk::Purpose;
@@ -15,23 +15,42 @@ use crate::store::ledger::Ledger;
 use crate::store::tree::Content;
 
 pub struct Redaction {
-    pub message: Message,
-    /// How many equal messages come before it.
-    pub occurrence: usize,
+    message: Message,
+    place: Place,
     /// What is left of it, if only a part goes.
-    pub rest: Option<Message>,
+    rest: Option<Message>,
+}
+
+/// Tells a message from its equals, on its own line and on others.
+#[derive(Clone, Copy, PartialEq)]
+struct Place {
+    equals_before: usize,
+    /// System messages do not count, because each response may have its own instructions.
+    messages_before: usize,
+}
+
+impl Place {
+    fn of(messages: &[Message], position: usize) -> Self {
+        let before = messages[..position].iter();
+        Self {
+            equals_before: before.clone().filter(|it| **it == messages[position]).count(),
+            messages_before: before.filter(|message| message.role != Role::System).count(),
+        }
+    }
 }
 
 /// A turn's former state, and what takes its place.
 type Replacements = HashMap<StateId, (StateId, Content)>;
 
 impl Redaction {
+    pub fn new(messages: &[Message], position: usize, rest: Option<Message>) -> Self {
+        Self { message: messages[position].clone(), place: Place::of(messages, position), rest }
+    }
+
     fn position(&self, state: &State) -> Option<usize> {
-        let messages = state.transcript.chat.as_ref()?.messages.iter().enumerate();
-        messages
-            .filter(|(_, message)| **message == self.message)
-            .nth(self.occurrence)
-            .map(|it| it.0)
+        let messages = &state.transcript.chat.as_ref()?.messages;
+        let mut equals = (0..messages.len()).filter(|&at| messages[at] == self.message);
+        equals.nth(self.place.equals_before).filter(|&at| Place::of(messages, at) == self.place)
     }
 
     fn apply(&self, state: &State) -> Option<StateBody> {

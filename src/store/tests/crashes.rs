@@ -130,8 +130,8 @@ fn deleting_a_snapshot_is_all_or_nothing() {
 
 #[test]
 fn erasing_a_message_is_all_or_nothing() {
-    let redaction =
-        Redaction { message: Message::new(Role::User, "turn"), occurrence: 4, rest: None };
+    let texts = ["other", "turn", "turn", "turn", "turn", "turn"];
+    let redaction = Redaction::new(&texts.map(|text| Message::new(Role::User, text)), 5, None);
     sweep(|it| it.tenant.redact(&name("c"), &redaction));
 }
 

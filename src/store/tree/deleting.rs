@@ -8,7 +8,7 @@ use crate::domain::{Selector, StateId, Timestamp};
 #[derive(Default)]
 pub struct Deletion {
     pub erased: Vec<Turn>,
-    /// The turns that stay although they continue the deleted one, and so hold its text.
+    /// The turns that stay although they continue the deleted one, and so may hold its text.
     pub later_turns: u32,
 }
 
@@ -115,7 +115,9 @@ impl Tree {
             }
         }
         if let Some(heir) = self.head.and_then(|head| heirs.get(&head)) {
+            let is_restored = self.is_restored && heir.is_some();
             self.move_head(*heir);
+            self.is_restored = is_restored;
         }
         erased
     }

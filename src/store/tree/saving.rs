@@ -14,7 +14,7 @@ pub struct SaveAs {
     pub if_state: Option<StateId>,
     /// The conversation must not exist yet.
     pub if_new: bool,
-    /// The caller said which state it means, so the save may take the number of another.
+    /// The caller said which state it means, so the save may take the name of another.
     pub names_its_state: bool,
     pub advance: Advance,
 }
@@ -95,15 +95,21 @@ impl Tree {
         if !is_repeat {
             self.guard(&Line::Head, how.if_state)?;
         }
-        let Some(wanted @ Selector::Turn(_)) = &how.selector else { return Ok(()) };
-        let is_taken = self.is_saved_as(wanted) && !known.is_some_and(|it| it.answers_to(wanted));
-        if is_taken && !how.names_its_state && how.if_state.is_none() {
-            return Err(ErrorKind::Conflict.because(format!(
-                "{wanted} is another turn, which was saved; to take its number, say what to save \
-                 with `rid`, `state_id` or `if_state`"
-            )));
-        }
-        Ok(())
+        let is_explicit = how.names_its_state || how.if_state.is_some();
+        let Some(wanted) = how.selector.as_ref().filter(|_| !is_explicit) else { return Ok(()) };
+        let Some(holder) = self.named(wanted).filter(|turn| turn.id != id) else { return Ok(()) };
+        let problem = match wanted {
+            Selector::Turn(_) if holder.is_saved_as(wanted) => {
+                "is another turn, which was saved; to take its number, say what to save with \
+                 `rid`, `state_id` or `if_state`"
+            }
+            Selector::Branch(_) if !holder.is_saved_as(wanted) && !self.descends(id, holder.id) => {
+                "has turns that the head lacks; give the `state_id` of its turn to save that, or \
+                 of the head to move the branch there"
+            }
+            Selector::Turn(_) | Selector::Branch(_) => return Ok(()),
+        };
+        Err(ErrorKind::Conflict.because(format!("{wanted} {problem}")))
     }
 
     fn adopt(&mut self, draft: &Draft, how: &SaveAs, now: Timestamp) {

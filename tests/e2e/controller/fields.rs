@@ -57,7 +57,7 @@ fn row(field: &str, path: &str, first: &Value) -> Option<(Value, Value)> {
         "reuse" => (append, json!("off")),
         // Beside a chat, an embedding is only cached.
         "store" if ["/v1/embeddings", "/encode"].contains(&path) => {
-            (json!({"branch_name": "b"}), json!(false))
+            (json!({"conversation_id": "other"}), json!(false))
         }
         "store" => (none, json!(false)),
         "rebuild" => (with(append, json!({"conversation_id": "stale"})), json!(true)),

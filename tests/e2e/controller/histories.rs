@@ -171,3 +171,43 @@ fn reuse_off_keeps_the_date_that_the_conversation_began_with() {
     begin(&server, ["one"]);
     assert_ne!(ids(&server), before);
 }
+
+#[test]
+fn neither_a_save_nor_an_embedding_takes_a_branch_off_its_turns() {
+    let server = Server::start(Model::Llama);
+    let [one] = begin(&server, ["one"]);
+    let branch = json!({"branch_name": "b"});
+    server.chat(turn("aside", branch.clone()));
+    server.post("/save_snapshot", about(branch.clone())).error(409, "conflict");
+    let embedding = about(with(branch.clone(), json!({"input": "a query"})));
+    server.post("/v1/embeddings", embedding).error(400, "invalid_request");
+    assert_eq!(asked(&server, branch.clone()), "one aside");
+
+    server.post("/save_snapshot", about(with(branch.clone(), json!({"state_id": one})))).ok();
+    assert_eq!(asked(&server, branch), "one");
+}
+
+#[test]
+fn a_restored_head_that_is_deleted_still_takes_an_append() {
+    let server = Server::start(Model::Llama);
+    begin(&server, ["one", "two"]);
+    server.post("/restore_snapshot", about(json!({"turn_number": 2}))).ok();
+    server.post("/delete_snapshot", about(json!({"turn_number": 2}))).ok();
+    server.chat(turn("again", json!({"history": null})));
+    assert_eq!(head(&server), "one again");
+}
+
+#[test]
+fn a_delete_of_all_cached_states_takes_no_name() {
+    let server = Server::start(Model::Llama);
+    server.post("/delete_cached_states", about(json!({}))).error(400, "invalid_request");
+}
+
+#[test]
+fn a_refused_import_gives_its_reason_to_a_client_that_is_still_sending() {
+    let server = Server::start(Model::Llama);
+    for _ in 0..5 {
+        let import = server.request(Method::POST, "/import_snapshot").body(vec![0; 32 << 20]);
+        Reply::of(import).error(400, "invalid_request");
+    }
+}

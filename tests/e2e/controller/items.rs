@@ -94,3 +94,15 @@ fn a_client_that_deletes_while_it_pages_sees_each_item_once() {
         assert_eq!((seen.as_str(), items(&server, &path).len()), (expected, 1));
     }
 }
+
+#[test]
+fn an_items_delete_spares_an_equal_message_on_another_branch() {
+    let server = Server::start(Model::Llama);
+    let (id, path) = open(&server, json!([user("question"), user("yes")]));
+    let branch = json!({"conversation_id": id, "branch_name": "b"});
+    let messages = ["question", "another", "yes"].map(user);
+    server.chat(with(branch.clone(), json!({"messages": messages, "max_tokens": 1})));
+    delete(&server, &path, &items(&server, &path)[1]).ok();
+    assert_eq!(items(&server, &path).len(), 1);
+    assert_eq!(asked(&server, branch), "question another yes");
+}

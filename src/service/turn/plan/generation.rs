@@ -16,15 +16,13 @@ impl<S: Stored> Facts<'_, S> {
     pub fn needs_guess(&self, GenerateRequest { turn, output, .. }: &GenerateRequest) -> bool {
         let is_unsaid = turn.history.is_none() && turn.response.is_none() && self.tip.is_some();
         let may_be_append = self.is_restored || self.single_user && turn.may_read_stored;
-        is_unsaid && may_be_append && !self.is_aside(turn, output)
+        is_unsaid && may_be_append && !self.is_aside(output)
     }
 
-    /// An embedding never moves a head that holds messages.
-    fn is_aside(&self, turn: &TurnOptions, output: &Output) -> bool {
+    /// An embedding never moves a line that holds messages.
+    fn is_aside(&self, output: &Output) -> bool {
         let holds_messages = |tip: &Tip<S>| tip.state.transcript.chat.is_some();
-        output.embedding
-            && Line::of(turn.selector.as_ref()) == Line::Head
-            && self.tip.as_ref().is_some_and(holds_messages)
+        output.embedding && self.tip.as_ref().is_some_and(holds_messages)
     }
 }
 
@@ -40,10 +38,11 @@ pub fn plan<S: Stored>(request: GenerateRequest, facts: &Facts<'_, S>) -> Result
     check_guard(&turn, facts)?;
     let follows = conversation.map(|id| turn_to_follow(id, &turn, facts)).transpose()?.flatten();
 
-    let is_aside = facts.is_aside(&turn, &output);
+    let is_aside = facts.is_aside(&output);
     if is_aside && turn.selector.is_some() {
         return Err(ErrorKind::InvalidRequest.because(
-            "an embedding is no turn of a chat, so it takes no `turn_number`; send a `branch_name`",
+            "an embedding is no turn of a chat, so it takes no `turn_number` or `branch_name`; \
+             save it by its `rid`",
         ));
     }
     let mut plan =
@@ -178,6 +177,6 @@ fn turn_to_follow<S: Clone>(
 pub fn no_head(conversation: &ConversationId) -> Error {
     let name = conversation.as_str();
     ErrorKind::NotFound.because(format!(
-        "conversation {name:?} has no finished turn; send one with its whole history"
+        "conversation {name:?} has no finished turn at its head; send one with its whole history"
     ))
 }
