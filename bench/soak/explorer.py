@@ -274,7 +274,8 @@ class Explorer:
 
     def expire(self, name: str) -> None:
         turn, note = self.any_turn(name), self.marker()
-        given: Name = self.random.choice([turn.number, "brief"])
+        names: list[Name] = [turn.number, "brief"]
+        given = self.random.choice(names)
         body = {"conversation_id": name, "state_id": turn.id, "ttl_seconds": TTL_SECONDS}
 
         def save_and_wait() -> Json:

@@ -141,6 +141,27 @@ fn deleting_a_conversation_is_all_or_nothing() {
 }
 
 #[test]
+fn a_delete_that_is_repeated_after_a_crash_takes_the_responses_text() {
+    for failing in 0.. {
+        let files = Arc::<Faulty>::default();
+        let it = Fixture::on(scratch(), files.clone(), |_| {});
+        it.tenant.respond("r", &it.tenant.chat("c", "a secret")).unwrap();
+        it.store.empty_ram().unwrap();
+        files.arm(Fault::From(failing));
+        it.tenant.delete_conversation(&name("c")).ok();
+        let struck = files.disarm();
+        for cut in CUTS {
+            let after = Fixture::on(files.image(it.dir.path(), cut), Arc::new(RealFiles), |_| {});
+            after.tenant.delete_conversation(&name("c")).unwrap();
+            assert!(!after.holds(b"a secret"), "{failing}, {cut:?}");
+        }
+        if !struck {
+            return assert!(failing > 3);
+        }
+    }
+}
+
+#[test]
 fn an_import_is_all_or_nothing() {
     let source = Fixture::new();
     source.tenant.chat("c", "one");

@@ -48,9 +48,8 @@ fn row(field: &str, path: &str, first: &Value) -> Option<(Value, Value)> {
         "branch_name" => (none, json!("b")),
         "snapshot_id" => (selecting, json!("c-t1")),
         "state_id" => (selecting, first.clone()),
-        // The head is not the first turn, and not what a branch's append takes.
-        "head" if generates => (with(append, json!({"branch_name": "b"})), json!(true)),
-        "head" => (json!({"state_id": first}), json!(true)),
+        // The head is not the first turn.
+        "head" => (with(selecting, json!({"state_id": first})), json!(true)),
         "if_state" => (none, json!("0".repeat(32))),
         "history" => (none, json!("append")),
         "cache_salt" => (none, json!("salt")),

@@ -178,9 +178,13 @@ impl<'a> Change<'a> {
                 );
             };
         let sql = "DELETE FROM ledgers WHERE key = ?
-                   RETURNING bytes, snapshots, position IS NOT NULL, links";
-        let old: Option<(i64, i64, i64, Vec<u8>)> = one(self.db, sql, [key], |row| row.try_into())?;
-        if let Some((bytes, snapshots, listed, packed)) = old {
+                   RETURNING bytes, snapshots, position IS NOT NULL, links,
+                             iif(response IS NULL, NULL, origin)";
+        let old: Option<(i64, i64, i64, Vec<u8>, Option<Key>)> =
+            one(self.db, sql, [key], |row| row.try_into())?;
+        // A response's conversation or session cannot find it again once its ledger is gone.
+        let heir = old.as_ref().and_then(|(.., origin)| *origin).unwrap_or(key);
+        if let Some((bytes, snapshots, listed, packed, _)) = old {
             weigh(self, -1, (bytes, snapshots, listed), &rows::unpack_links(&packed));
         }
         if let Some(new) = new {
@@ -226,13 +230,14 @@ impl<'a> Change<'a> {
             };
             inside.into_iter().for_each(|link| *links.entry(link).or_default() += sign);
         }
-        self.rename_states(tenant, key, links)
+        self.rename_states(tenant, heir, links)
     }
 
+    /// Those that lose their last name belong to `heir`.
     fn rename_states(
         &mut self,
         tenant: Key,
-        ledger: Key,
+        heir: Key,
         links: HashMap<(Key, Link), i64>,
     ) -> Sql<Vec<Key>> {
         let mut changes: HashMap<Key, Names> = HashMap::new();
@@ -253,7 +258,7 @@ impl<'a> Change<'a> {
             new.names.lines += by.lines;
             if !new.names.any() {
                 // Whoever made it, the delete that took its last name must find it, even after a crash.
-                new.owner = Some((ledger, new.owner.map_or(OwnerKind::Request, |(_, kind)| kind)));
+                new.owner = Some((heir, new.owner.map_or(OwnerKind::Request, |(_, kind)| kind)));
                 unnamed.push(state);
             }
             self.replace_state(
