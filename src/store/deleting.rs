@@ -26,9 +26,11 @@ impl dyn Source + '_ {
             Err(error) if error.kind == ErrorKind::Corrupt => Vec::new(),
             ledger => belongings(&ledger?),
         };
+        let mut theirs = Vec::new();
         for owner in known {
-            self.unlink(&self.conversations().get(target.scope, &owner), states)?;
+            self.unlink(&self.conversations().get(target.scope, &owner), &mut theirs)?;
         }
+        self.cache().delete(theirs, Ancestors::Stay)?;
         states.extend(self.disk().with_ballast(|| self.erase(target))?);
         states.extend(self.cache().owned_by(target.key)?);
         self.unlink_dependants(target, states)

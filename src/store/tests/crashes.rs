@@ -141,7 +141,7 @@ fn deleting_a_conversation_is_all_or_nothing() {
 }
 
 #[test]
-fn a_delete_that_is_repeated_after_a_crash_takes_the_responses_text() {
+fn a_delete_that_is_repeated_after_a_crash_takes_its_responses_text() {
     for failing in 0.. {
         let files = Arc::<Faulty>::default();
         let it = Fixture::on(scratch(), files.clone(), |_| {});
