@@ -153,7 +153,11 @@ fn reader(body: Body) -> impl AsyncRead + Send + Unpin {
     let chunks = stream::unfold(Upload(body.into_data_stream()), |mut upload| async move {
         let chunk = match timeout(limits::STALL_TIME, upload.0.next()).await {
             Ok(chunk) => chunk?.map_err(io::Error::other),
-            Err(_) => Err(io::Error::new(io::ErrorKind::TimedOut, "the upload stalled")),
+            Err(_) => {
+                // Nobody waits for the rest a second time.
+                upload.0 = Body::empty().into_data_stream();
+                Err(io::Error::new(io::ErrorKind::TimedOut, "the upload stalled"))
+            }
         };
         Some((chunk, upload))
     });
