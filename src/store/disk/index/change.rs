@@ -180,8 +180,8 @@ impl<'a> Change<'a> {
         let sql = "DELETE FROM ledgers WHERE key = ?
                    RETURNING bytes, snapshots, position IS NOT NULL, links,
                              iif(response IS NULL, NULL, origin)";
-        let old: Option<(i64, i64, i64, Vec<u8>, Option<Key>)> =
-            one(self.db, sql, [key], |row| row.try_into())?;
+        type Former = (i64, i64, i64, Vec<u8>, Option<Key>);
+        let old: Option<Former> = one(self.db, sql, [key], |row| row.try_into())?;
         // A response's conversation or session cannot find it again once its ledger is gone.
         let heir = old.as_ref().and_then(|(.., origin)| *origin).unwrap_or(key);
         if let Some((bytes, snapshots, listed, packed, _)) = old {
