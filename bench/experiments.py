@@ -37,10 +37,10 @@ def ladder(lab: Lab, name: str, model: Path, settings: list[str]) -> Results:
 
 FOR_THE_PAGE: dict[str, Callable[[Lab], Results]] = {
     "speed-f16": lambda lab: speed.measure(lab, "speed-f16", lab.smollm2),
-    "speed-q4": lambda lab: speed.measure(lab, "speed-q4", lab.quantised),
+    "speed-q4": lambda lab: speed.measure(lab, "speed-q4", lab.qwen3),
     "speed-hybrid": lambda lab: speed.measure(lab, "speed-hybrid", lab.hybrid),
     "smollm2": lambda lab: ladder(lab, "smollm2", lab.smollm2, list(PEER_SETTINGS)),
-    "quantised": lambda lab: ladder(lab, "quantised", lab.quantised, ["default"]),
+    "quantised": lambda lab: ladder(lab, "quantised", lab.qwen3, ["default"]),
     "hybrid": lambda lab: ladder(lab, "hybrid", lab.hybrid, ["default"]),
     "regenerate": lambda lab: iter([("regenerate", turns.regenerate(lab, LENGTH))]),
     "fleet": lambda lab: iter([("fleet", fleet.costs(lab, LENGTH, rounds=5))]),

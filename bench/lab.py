@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from random import Random
 
@@ -104,31 +104,35 @@ class Lab:
         server.stop()
         return max(self.cache.glob("converted/*.gguf"), key=lambda path: path.stat().st_mtime)
 
+    def written(self, name: str, write: Callable[[Path, Path], None]) -> Path:
+        """A random-weight model. `write` gets its path, and that of its tokenizer's donor."""
+        path = self.cache / f"{name}.gguf"
+        if not path.exists():
+            write(path, self.smollm2)
+        return path
+
     @property
     def hybrid(self) -> Path:
-        path = self.cache / "hybrid.gguf"
-        if not path.exists():
-            models.write_hybrid(path, self.smollm2)
-        return path
+        return self.written("granite-q4_k_m", partial(models.write_hybrid, mix=models.q4_k_m))
 
     @property
-    def quantised(self) -> Path:
-        path = self.cache / "quantised.gguf"
-        if not path.exists():
-            models.write_quantised(path, self.smollm2)
-        return path
+    def qwen35(self) -> Path:
+        return self.written("qwen35-q4_k_m", models.write_qwen35)
+
+    @property
+    def qwen3(self) -> Path:
+        return self.written("qwen3-iq4_xs", partial(models.write_qwen3, mix=models.iq4_xs))
+
+    @property
+    def experts(self) -> Path:
+        return self.written("experts-mxfp4", models.write_experts)
 
     def tiny_hybrid(self, vocabulary: int = models.TINY.vocabulary) -> Path:
-        path = self.cache / f"tiny-hybrid-{vocabulary}.gguf"
-        if not path.exists():
-            models.write_hybrid(path, self.smollm2, replace(models.TINY, vocabulary=vocabulary))
-        return path
+        shape = replace(models.TINY, vocabulary=vocabulary)
+        return self.written(f"tiny-hybrid-{vocabulary}", partial(models.write_hybrid, shape=shape))
 
     def small(self, heads: int) -> Path:
-        path = self.cache / f"small-{heads}.gguf"
-        if not path.exists():
-            models.write_small(path, self.smollm2, heads)
-        return path
+        return self.written(f"small-{heads}", partial(models.write_small, heads=heads))
 
     def prose(self, words: int) -> str:
         return " ".join(self.random.choices((ROOT / "LICENSE").read_text().split(), k=words))
