@@ -24,6 +24,9 @@ pub const MAX_CHUNK: u32 = 512;
 /// The most tokens in a pass that embeds. The engine computes logits for each of them too.
 pub const MAX_EMBEDDED: u32 = 32;
 
+/// The most tokens, of all slots together, in a pass that is tried out.
+pub const MAX_TRIED: u32 = 32;
+
 /// The engine sizes a slot in steps of 256 tokens.
 pub fn slot_cells(context_length: u32) -> u32 {
     context_length.next_multiple_of(256)
@@ -41,6 +44,14 @@ pub struct Chunk<'a> {
     pub slot: u32,
     pub position: u32,
     pub tokens: &'a [Token],
+}
+
+/// What a pass gives for each chunk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Output {
+    LastLogits,
+    AllLogits,
+    HiddenStates,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +84,7 @@ impl Context {
         params.n_seq_max = config.slots;
         params.n_batch = MAX_CHUNK + config.slots;
         params.n_ubatch = MAX_CHUNK;
-        params.n_outputs_max = config.slots.max(MAX_EMBEDDED);
+        params.n_outputs_max = config.slots.max(MAX_EMBEDDED).max(MAX_TRIED);
         params.n_threads = config.threads as i32;
         params.n_threads_batch = config.threads as i32;
         params.pooling_type = ffi::LLAMA_POOLING_TYPE_NONE;
@@ -126,19 +137,45 @@ impl Context {
     /// Runs one pass, and returns the logits of each chunk's last token. With `embed` there is one
     /// chunk, whose output is the hidden state of each of its tokens.
     pub fn evaluate(&mut self, chunks: &[Chunk<'_>], embed: bool) -> anyhow::Result<Vec<&[f32]>> {
-        let (mut tokens, mut positions, mut slots, mut wanted) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        self.pass(chunks, if embed { Output::HiddenStates } else { Output::LastLogits })
+    }
+
+    /// Whether passes can be tried out.
+    pub fn can_take_back(&self) -> bool {
+        let model = self.model.raw.as_ptr();
+        // SAFETY: the model is live.
+        unsafe { !ffi::llama_model_is_recurrent(model) && !ffi::llama_model_is_hybrid(model) }
+    }
+
+    /// Runs a pass that can be taken back, and returns the logits of every token of each chunk. The
+    /// chunks have one length, so the engine splits none of them. The next call that concerns one
+    /// of their slots must be `keep`.
+    pub fn try_out(&mut self, chunks: &[Chunk<'_>]) -> anyhow::Result<Vec<&[f32]>> {
+        self.pass(chunks, Output::AllLogits)
+    }
+
+    /// Leaves the slot with `length` tokens: none, some or all of the chunk that was tried out.
+    pub fn keep(&mut self, slot: u32, length: u32) -> anyhow::Result<()> {
+        self.truncate(slot, length)
+    }
+
+    fn pass(&mut self, chunks: &[Chunk<'_>], output: Output) -> anyhow::Result<Vec<&[f32]>> {
+        let mut tokens = Vec::new();
+        let mut positions = Vec::new();
+        let mut slots = Vec::new();
+        let mut wanted = Vec::new();
         let mut outputs = Vec::new();
         for chunk in chunks {
             for (position, &token) in (chunk.position..).zip(chunk.tokens) {
                 tokens.push(token as i32);
                 positions.push(position as i32);
                 slots.push(chunk.slot as i32);
-                wanted.push(embed.into());
+                wanted.push(0);
             }
-            let last = tokens.len() - 1;
-            wanted[last] = 1;
-            outputs.push(last as i32);
+            let count = if output == Output::LastLogits { 1 } else { chunk.tokens.len() };
+            let rows = tokens.len() - count..tokens.len();
+            wanted[rows.clone()].fill(1);
+            outputs.push(rows);
         }
         let mut ones = vec![1; tokens.len()];
         let mut slot_lists: Vec<*mut i32> = slots.iter_mut().map(ptr::from_mut).collect();
@@ -152,6 +189,7 @@ impl Context {
             logits: wanted.as_mut_ptr(),
         };
         let raw = self.raw.as_ptr();
+        let embed = output == Output::HiddenStates;
         // SAFETY: the batch's arrays all have `n_tokens` entries and outlive the call.
         let status = unsafe {
             ffi::llama_set_embeddings(raw, embed);
@@ -159,20 +197,22 @@ impl Context {
         };
         ensure!(status == 0, "a forward pass failed with status {status}: {}", log::complaints());
 
-        let row = |index: i32| {
-            // SAFETY: a row has the model's width, and stays until the next call, which needs `&mut self`.
+        let read = |rows: Range<usize>| {
+            // SAFETY: a row has the model's width, and rows lie in the batch's order. They stay
+            // until the next call, which needs `&mut self`.
             unsafe {
-                let (row, width) = if embed {
+                let (first, width) = if embed {
                     let width = ffi::llama_model_n_embd_out(self.model.raw.as_ptr());
-                    (ffi::llama_get_embeddings(raw), width as usize * tokens.len())
+                    (ffi::llama_get_embeddings(raw), width as usize)
                 } else {
-                    (ffi::llama_get_logits_ith(raw, index), self.model.vocabulary_size())
+                    let first = ffi::llama_get_logits_ith(raw, rows.start as i32);
+                    (first, self.model.vocabulary_size())
                 };
-                ensure!(!row.is_null(), "a forward pass gave no output: {}", log::complaints());
-                Ok(std::slice::from_raw_parts(row, width))
+                ensure!(!first.is_null(), "a forward pass gave no output: {}", log::complaints());
+                Ok(std::slice::from_raw_parts(first, width * rows.len()))
             }
         };
-        outputs.into_iter().map(row).collect()
+        outputs.into_iter().map(read).collect()
     }
 
     /// Drops every token from `length` on, and checks that exactly `length` are left.

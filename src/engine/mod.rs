@@ -18,7 +18,9 @@ mod sampler;
 mod stand_ins;
 mod syntax;
 
-pub use context::{Chunk, Context, MAX_CHUNK, MAX_EMBEDDED, Part, STATE_VERSION, slot_cells};
+pub use context::{
+    Chunk, Context, MAX_CHUNK, MAX_EMBEDDED, MAX_TRIED, Part, STATE_VERSION, slot_cells,
+};
 pub use cpu::{cpu_features, unused_cpu_features};
 pub use formats::{Formats, Parser};
 pub use grammar::{Grammar, Grammars, Mask};
