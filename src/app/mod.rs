@@ -111,7 +111,7 @@ async fn serve_site(
     if let Some(store) = site.store.clone() {
         let quotas =
             keys.tenants.iter().filter_map(|key| Some((key.tenant.clone(), key.max_disk_bytes?)));
-        usage = worker.control().backend.open_store(store, quotas.collect()).await?;
+        usage = Some(worker.control().storage.open(store, quotas.collect()).await?);
     }
     let listener = bind(site).await?;
     let address = listener.local_addr()?;

@@ -1,4 +1,4 @@
-//! What the requests to the built-in worker share, and the calls that need no slot and no store.
+//! What requests share, and the calls that need no slot and no store.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -6,17 +6,20 @@ use std::sync::atomic::AtomicU64;
 
 use tokio::sync::Semaphore;
 
+use super::any_worker::AnyWorker;
 use super::builtin::Builtin;
 use super::gaps::Gaps;
 use super::lifecycle::Control;
 use super::model::ModelInfo;
 use super::recent::RecentRequests;
+use super::reply_memory::ReplyBudget;
 use super::room::Room;
 use super::task::blocking;
 use super::turn::{ConversationLocks, Queue, Registry};
 use crate::config::{Config, ServiceConfig};
 use crate::domain::{Chat, ErrorKind, RequestId, Result, Tenant, Token};
 use crate::model::ModelFile;
+use crate::store::TenantStore;
 use crate::telemetry::ForwardPasses;
 
 const TRANSFERS: usize = 16;
@@ -28,7 +31,10 @@ pub struct Service(Arc<Shared>);
 pub struct Shared {
     pub control: Control,
     pub(super) config: ServiceConfig,
-    pub(super) builtin: Arc<Builtin>,
+    pub(super) worker: AnyWorker,
+    /// How many requests the worker runs at a time.
+    pub(super) slots: u32,
+    pub(super) replies: ReplyBudget,
     pub(super) registry: Registry,
     pub(super) recent: RecentRequests,
     pub(super) gaps: Gaps,
@@ -71,7 +77,9 @@ impl Service {
         Ok(Self(Arc::new(Shared {
             control: Control::start(builtin.clone(), config, instance_id),
             config: config.service.clone(),
-            builtin,
+            slots: config.engine.slots,
+            replies: ReplyBudget::new(builtin.reply_budget),
+            worker: AnyWorker::Builtin(builtin),
             registry: Registry::default(),
             recent: RecentRequests::default(),
             gaps: Gaps::default(),
@@ -85,7 +93,11 @@ impl Service {
     }
 
     pub fn model(&self) -> &Arc<ModelInfo> {
-        &self.builtin.model
+        self.worker.model()
+    }
+
+    pub(super) fn store(&self, tenant: &Tenant) -> Result<TenantStore> {
+        self.control.storage.of(tenant)
     }
 
     /// Ends a request that runs or waits, as if its client had left.
@@ -98,12 +110,12 @@ impl Service {
     }
 
     pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {
-        self.model().tokenize(&self.builtin.worker(), text, add_special).await
+        self.model().tokenize(&*self.worker.tokenizer(), text, add_special).await
     }
 
     pub async fn detokenize(&self, tokens: Vec<Token>, skip_special: bool) -> Result<String> {
         self.model().vocabulary.check(&tokens)?;
-        self.builtin.worker().detokenize(tokens, skip_special).await
+        self.worker.tokenizer().detokenize(tokens, skip_special).await
     }
 
     /// The tokens of a cold chat, and the name of the template.
@@ -118,7 +130,7 @@ impl Service {
             template.set_date(&mut chat, None);
             template.check(&chat).and_then(|()| template.render(&chat, for_reply))
         });
-        let tokens = self.model().tokenize_rendered(&self.builtin.worker(), text.await?).await?;
+        let tokens = self.model().tokenize_rendered(&*self.worker.tokenizer(), text.await?).await?;
         Ok((tokens, self.model().template()?.name().to_owned()))
     }
 }

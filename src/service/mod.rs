@@ -1,5 +1,6 @@
 //! What the server does, in the domain's terms. No file here imports another in a circle.
 
+mod any_worker;
 mod builtin;
 mod gaps;
 mod handle;
@@ -14,6 +15,7 @@ mod room;
 pub mod sglang;
 mod snapshots;
 mod task;
+mod tokenizer;
 mod turn;
 
 pub use handle::Service;

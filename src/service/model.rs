@@ -14,7 +14,7 @@ use crate::model::{AddedTokens, GenerationConfig, ModelFile};
 use crate::prompt::{Escaper, Template};
 use crate::protocol::Ready;
 use crate::service::blocking;
-use crate::service::builtin::Worker;
+use crate::service::tokenizer::Tokenizer;
 use crate::supervisor::is_cache_unrotated;
 use crate::sys::read_text;
 
@@ -108,26 +108,26 @@ impl ModelInfo {
     /// The tokens of a text that is no chat.
     pub(super) async fn tokenize(
         &self,
-        worker: &Worker,
+        tokenizer: &dyn Tokenizer,
         text: String,
         add_special: bool,
     ) -> Result<Vec<Token>> {
         match self.added_tokens.as_ref().filter(|_| add_special) {
             Some(AddedTokens { before, after }) => {
-                Ok([&before[..], &worker.tokenize(text, false).await?, after].concat())
+                Ok([&before[..], &tokenizer.tokenize(text, false).await?, after].concat())
             }
-            None => worker.tokenize(text, add_special).await,
+            None => tokenizer.tokenize(text, add_special).await,
         }
     }
 
     /// The tokens of what the template printed.
     pub(super) async fn tokenize_rendered(
         self: &Arc<Self>,
-        worker: &Worker,
+        tokenizer: &dyn Tokenizer,
         text: String,
     ) -> Result<Vec<Token>> {
         let (model, has_escapes) = (self.clone(), Escaper::has_escapes(&text));
-        let tokens = worker.tokenize(text, false).await?;
+        let tokens = tokenizer.tokenize(text, false).await?;
         if !has_escapes {
             return Ok(tokens);
         }

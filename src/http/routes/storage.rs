@@ -180,6 +180,6 @@ pub struct Flushed {
     responses((status = 200, description = "Emptied.", body = Flushed))
 )]
 pub async fn flush(State(control): State<Control>) -> ApiResult<Json<Flushed>> {
-    control.backend.flush_cache().await?;
+    control.flush_cache().await?;
     Ok(Json(Flushed { success: true, message: "the resident slots and the RAM tier are empty" }))
 }

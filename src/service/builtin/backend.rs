@@ -10,17 +10,15 @@ use tokio::time::timeout;
 
 use super::slots::Demand;
 use super::worker::Worker;
-use crate::config::{Config, StoreConfig};
-use crate::domain::{Error, ErrorKind, Result, Tenant, Token, Usage};
+use crate::config::Config;
+use crate::domain::{Error, ErrorKind, Result, Tenant, Token};
 use crate::model::{ModelFile, Note};
 use crate::protocol::{Launch, Memory, Signal};
 use crate::service::lifecycle::{
     Admission, Backend, MemoryTag, PauseMode, SAMPLE_TOKENS, Tags, WorkerFacts,
 };
 use crate::service::model::chosen_template;
-use crate::service::reply_memory::ReplyBudget;
-use crate::service::{ModelInfo, blocking, joined, no_store};
-use crate::store::{Store, TenantStore};
+use crate::service::{ModelInfo, blocking, joined};
 use crate::supervisor::{PassObserver, Spawned, spawn};
 use crate::sys::trim_heap;
 use crate::telemetry::{Gauges, Metrics};
@@ -34,15 +32,14 @@ pub struct Builtin {
     pub model: Arc<ModelInfo>,
     pub launch: Launch,
     pub last_token: watch::Sender<Option<Instant>>,
-    pub replies: ReplyBudget,
+    /// The bytes that all replies may take together.
+    pub reply_budget: u64,
     file: ModelFile,
     batch_variance: Option<String>,
     watchdog: Duration,
     on_pass: PassObserver,
     /// The present process, and the vector instructions that it reported.
     worker: RwLock<(Arc<Worker>, Vec<String>)>,
-    /// Empty until the site is bound, and for good if persistence is off.
-    store: RwLock<Option<Store>>,
 }
 
 impl Builtin {
@@ -61,7 +58,7 @@ impl Builtin {
             launch.batching = Some(ready.batching.clone());
         }
         Ok(Self {
-            replies: ReplyBudget::new(ready.sizes.reply_budget),
+            reply_budget: ready.sizes.reply_budget,
             worker: RwLock::new((Worker::new(link, &memory, &ready)?, ready.cpu_features.clone())),
             batch_variance: ready.batching.variance.clone(),
             model: Arc::new(ModelInfo::new(config, file.clone(), ready)?),
@@ -70,16 +67,11 @@ impl Builtin {
             file,
             watchdog: config.watchdog,
             on_pass,
-            store: RwLock::default(),
         })
     }
 
     pub fn worker(&self) -> Arc<Worker> {
         self.worker.read().0.clone()
-    }
-
-    pub fn store(&self, tenant: &Tenant) -> Result<TenantStore> {
-        Ok(self.store.read().as_ref().ok_or_else(no_store)?.tenant(tenant))
     }
 
     /// States are stamped with the digest taken at launch, so no other weights may be loaded.
@@ -111,15 +103,6 @@ impl Backend for Builtin {
         }
     }
 
-    async fn open_store(
-        &self,
-        config: StoreConfig,
-        quotas: Vec<(Tenant, u64)>,
-    ) -> Result<Option<Usage>> {
-        let store = blocking(move || Store::open(&config, quotas)).await?;
-        Ok(Some(self.store.write().insert(store).gauges()))
-    }
-
     async fn died(&self) -> Error {
         self.worker().link.died().await
     }
@@ -148,17 +131,16 @@ impl Backend for Builtin {
         };
         if to.is_subset(from) {
             self.check_model().await?;
-        } else if let Err(error) = self.flush_cache().await {
-            tracing::warn!(%error, "state that cannot be written stays in RAM during the release");
+        } else {
+            self.flush_cache().await?;
         }
         self.worker().link.call(memory).next().await.map(|()| trim_heap())
     }
 
-    /// Empties the slots and the RAM tier. Every resident state is in the store already.
+    /// Every resident state is in the store already.
     async fn flush_cache(&self) -> Result<()> {
         self.worker().slots.forget(|_| true);
-        let store = self.store.read().clone();
-        blocking(move || store.map_or(Ok(()), |store| store.empty_ram())).await
+        Ok(())
     }
 
     async fn sample(&self, greedy: bool) -> Result<Vec<Token>> {
@@ -195,15 +177,12 @@ impl Backend for Builtin {
     }
 
     async fn metrics_text(&self, metrics: &Metrics, gauges: Gauges) -> String {
-        let usage = self.store.read().as_ref().map(Store::gauges).unwrap_or_default();
         let running = u64::from(self.launch.engine.slots) - self.worker().slots.free() as u64;
         let queued = gauges.running.saturating_sub(running);
-        metrics.encode(Gauges { running, queued, usage, ..gauges })
+        metrics.encode(Gauges { running, queued, ..gauges })
     }
 
-    async fn stop(&self) -> Result<()> {
+    async fn stop(&self) {
         self.worker().link.stop().await;
-        let store = self.store.write().take();
-        blocking(move || store.map_or(Ok(()), |store| store.close())).await
     }
 }

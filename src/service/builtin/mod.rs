@@ -1,4 +1,4 @@
-//! The built-in worker as the server sees it: its process, its slots and its store.
+//! The built-in worker as the server sees it: its process and its slots.
 
 mod backend;
 mod budget;

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Context;
+use async_trait::async_trait;
 use tokio::sync::Mutex;
 
 use super::memory::SlotMemory;
@@ -16,6 +17,7 @@ use crate::protocol::{
 use crate::service::joined;
 use crate::service::lifecycle::{SAMPLE_PROMPT, SAMPLE_TOKENS};
 use crate::service::room::Place;
+use crate::service::tokenizer::Tokenizer;
 use crate::store::TenantStore;
 use crate::supervisor::Link;
 use crate::sys::{SharedMemory, random_bytes};
@@ -56,14 +58,6 @@ impl Worker {
         gone.retain(|state| store.pin(state.id).is_err());
         self.slots
             .forget(|it| it.tenant == *tenant && gone.iter().any(|state| state.id == it.state.id));
-    }
-
-    pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {
-        self.translate(text.len(), Tokenize { text, add_special }).await
-    }
-
-    pub async fn detokenize(&self, tokens: Vec<Token>, skip_special: bool) -> Result<String> {
-        self.translate(tokens.len(), Detokenize { tokens, skip_special }).await
     }
 
     /// Long texts go one at a time, so the worker has a thread free for short ones, and those whose
@@ -129,5 +123,16 @@ impl Worker {
             }
         }
         Ok(likeliest.into_iter().flat_map(|it| it.top).map(|(token, _)| token).collect())
+    }
+}
+
+#[async_trait]
+impl Tokenizer for Worker {
+    async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {
+        self.translate(text.len(), Tokenize { text, add_special }).await
+    }
+
+    async fn detokenize(&self, tokens: Vec<Token>, skip_special: bool) -> Result<String> {
+        self.translate(tokens.len(), Detokenize { tokens, skip_special }).await
     }
 }

@@ -4,8 +4,7 @@ use async_trait::async_trait;
 
 use super::admission::Admission;
 use super::phase::{MemoryTag, PauseMode, Tags};
-use crate::config::StoreConfig;
-use crate::domain::{Error, Result, Tenant, Token, Usage};
+use crate::domain::{Error, Result, Token};
 use crate::telemetry::{Gauges, Metrics};
 
 pub const SAMPLE_PROMPT: &str = "Once upon a time";
@@ -14,14 +13,6 @@ pub const SAMPLE_TOKENS: u32 = 8;
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {
     fn facts(&self) -> WorkerFacts;
-    /// Gives what the store holds. A worker that keeps its state by itself has none of ours to open.
-    async fn open_store(
-        &self,
-        _: StoreConfig,
-        _quotas: Vec<(Tenant, u64)>,
-    ) -> Result<Option<Usage>> {
-        Ok(None)
-    }
     /// Resolves when the present process is gone.
     async fn died(&self) -> Error;
     /// Starts a new process, with nothing paused or released.
@@ -29,6 +20,7 @@ pub trait Backend: Send + Sync + 'static {
     async fn set_paused(&self, mode: Option<PauseMode>) -> Result<()>;
     /// Called only while no request runs.
     async fn set_released(&self, from: &Tags, to: &Tags) -> Result<()>;
+    /// Drops the states that the worker holds.
     async fn flush_cache(&self) -> Result<()>;
     /// Generates a few tokens from a fixed prompt, and stores nothing.
     async fn sample(&self, greedy: bool) -> Result<Vec<Token>>;
@@ -36,8 +28,7 @@ pub trait Backend: Send + Sync + 'static {
     async fn health_generate(&self, admission: &Admission) -> Result<()>;
     /// `gauges` counts every request in flight as running.
     async fn metrics_text(&self, metrics: &Metrics, gauges: Gauges) -> String;
-    /// Ends the process. Fails if any conversation's head could not be written.
-    async fn stop(&self) -> Result<()>;
+    async fn stop(&self);
 }
 
 #[derive(Clone, Debug)]

@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::admission::{Admission, Admitted};
 use super::backend::{Backend, WorkerFacts};
 use super::phase::{Change, Lifecycle, MemoryTag, PauseMode, Phase, Tags};
+use super::storage::Storage;
 use crate::config::Config;
 use crate::domain::{ErrorKind, Result};
 use crate::service::joined;
@@ -31,6 +32,7 @@ pub struct Control {
     pub metrics: Arc<Metrics>,
     /// Only `Control` may pause, release, restart or stop it.
     pub backend: Arc<dyn Backend>,
+    pub storage: Storage,
     admission: Admission,
     operation: Arc<Mutex<()>>,
     instance_id: Arc<str>,
@@ -50,8 +52,8 @@ impl Control {
         let control = Self {
             metrics: Arc::new(Metrics::new()),
             backend,
+            storage: Storage::default(),
             admission: Admission::default(),
-
             operation: Arc::default(),
             instance_id: instance_id.into(),
             clone_id: Arc::default(),
@@ -93,10 +95,19 @@ impl Control {
     }
 
     pub async fn metrics_text(&self) -> String {
-        let (ready, running) = (self.ready().is_ok(), self.in_flight() as u64);
-        self.backend
-            .metrics_text(&self.metrics, Gauges { ready, running, ..Gauges::default() })
-            .await
+        let gauges = Gauges {
+            ready: self.ready().is_ok(),
+            running: self.in_flight() as u64,
+            usage: self.storage.usage(),
+            ..Gauges::default()
+        };
+        self.backend.metrics_text(&self.metrics, gauges).await
+    }
+
+    /// Empties the worker's cache and the RAM tier.
+    pub async fn flush_cache(&self) -> Result<()> {
+        self.backend.flush_cache().await?;
+        self.storage.empty_ram().await
     }
 
     /// Runs an operation alone, in a task of its own so that a caller who leaves cannot cut it short.
@@ -167,6 +178,11 @@ impl Control {
 
     async fn settle(&self, mut outcome: Result<()>, from: Tags, to: Tags) -> Result<()> {
         if outcome.is_ok() && from != to {
+            if !to.is_subset(&from)
+                && let Err(error) = self.storage.empty_ram().await
+            {
+                tracing::warn!(%error, "state that cannot be written stays in RAM during the release");
+            }
             outcome = self.backend.set_released(&from, &to).await;
         }
         self.admission.change(Change::Settle(if outcome.is_ok() { to } else { from }));
@@ -240,9 +256,11 @@ impl Control {
         self.drain().await
     }
 
+    /// Fails if any conversation's head could not be written.
     pub async fn stop(&self) -> Result<()> {
         self.stopped.cancel();
-        self.backend.stop().await
+        self.backend.stop().await;
+        self.storage.close().await
     }
 }
 

@@ -4,6 +4,7 @@ mod admission;
 mod backend;
 mod control;
 mod phase;
+mod storage;
 
 pub use admission::{Admission, Admitted, queue_is_full};
 pub use backend::{Backend, SAMPLE_PROMPT, SAMPLE_TOKENS, WorkerFacts};

@@ -5,6 +5,7 @@ mod keys;
 mod matching;
 mod resume;
 mod search;
+mod shortlist;
 pub mod spacing;
 
 pub use capture::{Capture, Cut};
@@ -12,5 +13,6 @@ pub use keys::keys;
 #[cfg(test)]
 pub use matching::tests::state as test_state;
 pub use matching::{Fit, fit, shared_length};
-pub use resume::{Base, Resumer, Resumption};
+pub use resume::{Filled, Resumer};
 pub use search::{Candidate, Search};
+pub use shortlist::{Base, Resumption, Shortlist};

@@ -233,9 +233,8 @@ impl Backend for Sglang {
         page
     }
 
-    async fn stop(&self) -> Result<()> {
+    async fn stop(&self) {
         self.process().tree.stop().await;
-        Ok(())
     }
 }
 

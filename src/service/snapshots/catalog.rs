@@ -81,7 +81,7 @@ impl Snapshots {
         &self,
         work: impl FnOnce(TenantStore) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let store = self.service.builtin.store(&self.tenant)?;
+        let store = self.service.store(&self.tenant)?;
         let store = self.keyed.as_ref().map_or(store.clone(), |it| store.keyed(&it.attempt));
         let permit = self.service.store_calls.clone().acquire_owned().await;
         blocking(move || (work(store), permit).0).await
@@ -89,7 +89,7 @@ impl Snapshots {
 
     /// Corrects the tier of snapshots that a slot holds, which the store cannot know.
     fn locate(&self, snapshots: &mut [Snapshot]) {
-        let residents = self.service.builtin.worker().slots.residents(&self.tenant);
+        let residents = self.service.worker.residents(&self.tenant);
         for snapshot in snapshots {
             if residents.iter().any(|state| state.id == snapshot.state) {
                 snapshot.tier = snapshot.tier.and(Some(Tier::Resident));
@@ -158,7 +158,7 @@ impl Snapshots {
     /// Newest first. A server without a store has them too.
     pub async fn recent_requests(&self) -> Result<(Vec<RecentRequest>, Totals)> {
         let (service, tenant) = (self.service.clone(), self.tenant.clone());
-        let store = service.builtin.store(&tenant).ok();
+        let store = service.store(&tenant).ok();
         blocking(move || Ok(service.recent.read(&tenant, store.as_ref()))).await
     }
 
@@ -175,7 +175,7 @@ impl Snapshots {
     }
 
     pub async fn stats(&self, conversation: Option<ConversationId>) -> Result<Stats> {
-        let mut residents = self.service.builtin.worker().slots.residents(&self.tenant);
+        let mut residents = self.service.worker.residents(&self.tenant);
         if let Some(conversation) = &conversation {
             residents.retain(|state| state.owner.conversation() == Some(conversation));
         }
@@ -184,7 +184,7 @@ impl Snapshots {
             Ok((store.usage(conversation.as_ref())?, holdings))
         };
         let (usage, holdings) = self.in_store(read).await?;
-        let slots = self.service.builtin.launch.engine.slots;
+        let slots = self.service.slots;
         Ok(Stats { usage, holdings, resident_slots: residents.len() as u32, slots })
     }
 }

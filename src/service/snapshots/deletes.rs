@@ -73,7 +73,7 @@ impl Snapshots {
         let Self { service, tenant, .. } = self.clone();
         self.in_store(move |store| {
             let deleted = delete(&store);
-            service.builtin.worker().forget_deleted(&tenant, &store);
+            service.worker.forget_deleted(&tenant, &store);
             service.recent.forget(&tenant, &store, owner.as_ref());
             deleted
         })

@@ -129,6 +129,6 @@ async fn load_turn(ticket: &Ticket, lock: ConversationLock, tip: Tip) -> Result<
     let state = tip.state.clone();
     let mut lock = Some(lock);
     let acquire = plan_and_acquire(ticket, Request::Load(tip), &mut lock);
-    let (run, job) = ticket.admitted.unless_aborted(acquire).await?;
-    joined(tokio::spawn(load(run, job, state))).await
+    let (run, acquired) = ticket.admitted.unless_aborted(acquire).await?;
+    joined(tokio::spawn(load(run, acquired, state))).await
 }

@@ -44,7 +44,7 @@ impl Subject {
 impl Snapshots {
     /// Also says whether only its text was left, so that its state was computed again.
     pub async fn save(&self, request: SaveRequest) -> Result<(Saved, bool)> {
-        let began = self.service.builtin.store(&self.tenant).map(|_| Instant::now())?;
+        let began = self.service.store(&self.tenant).map(|_| Instant::now())?;
         let SaveRequest { rid, conversation: asked, choice, session, mut how } = request;
         let namesake = session.as_ref().map(|id| id.as_str().parse()).transpose()?;
         let named =

@@ -4,19 +4,18 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::acquire::Acquired;
 use super::plan::{Intent, Keep, Record, Work};
 use super::record::Recorder;
 use super::registry::Finished;
+use super::run::Run;
 use crate::config::HealthFailurePolicy;
 use crate::domain::{
     ErrorKind, FinishReason, Message, Owner, Result, State, StateBody, StateId, TokenKind,
     Transcript,
 };
-use crate::layout::Size;
-use crate::protocol::{CHECKPOINTS, Progress};
+use crate::protocol::Progress;
 use crate::service::builtin::Resident;
-use crate::service::reuse::{Candidate, Capture, Cut, keys};
+use crate::service::reuse::{Candidate, Cut, keys};
 use crate::store::{Advance, PinnedState, Shield, WritePolicy};
 use crate::sys::random_bytes;
 
@@ -26,9 +25,18 @@ const PROBE_TOKENS: usize = 64;
 /// Its messages stay in memory, and may hold text that the template does not print.
 const PROBE_BYTES: usize = 2 << 10;
 
+/// What a job has computed, where its worker holds it. Dropping it lets that go.
+pub trait Computed: Send + 'static {
+    /// Gives the state as pieces. A worker that has less than `progress` says corrects that.
+    fn cut(&self, run: &Run, progress: &mut Progress, check_health: bool) -> Result<Cut>;
+    /// The job has ended, and this is the state that it leaves in the worker.
+    fn leave(&mut self, resident: Resident);
+}
+
 /// What a job has done.
-pub struct Outcome {
-    pub run: Acquired,
+pub struct Outcome<C> {
+    pub computed: C,
+    pub run: Run,
     pub progress: Progress,
     pub message: Message,
     /// Absent while the job is still running.
@@ -42,21 +50,15 @@ pub struct Committed {
     pub recorder: Result<Option<Recorder>>,
 }
 
-pub fn commit_load(mut run: Acquired, state: PinnedState) -> Result<()> {
-    let tenant = run.ticket.tenant.clone();
-    run.resumption.lease.resident =
-        Some(Resident { tenant, state: state.state(), probe: false, is_only_copy: false });
-    Recorder::new(run, state, None)?.restore()
-}
-
-impl Outcome {
+impl<C: Computed> Outcome<C> {
     /// Stores a running job as far as it has come, for a save.
-    pub fn store_unfinished(&self) -> Result<PinnedState> {
+    pub fn store_unfinished(&mut self) -> Result<PinnedState> {
         if !self.keep().outlives_request() {
             return Err(ErrorKind::NotFound
                 .because("the request was sent with `store: false`, so it has no state"));
         }
-        Ok(self.put(self.cut()?)?.0)
+        let cut = self.cut()?;
+        Ok(self.put(cut)?.0)
     }
 
     /// The slot is released as it returns. The recorder keeps the conversation's lock.
@@ -99,9 +101,7 @@ impl Outcome {
                     }
                 }
             };
-        // Few prompts take more checkpoints than a turn does.
-        let usual = Size { tokens: u32::MAX, checkpoints: *CHECKPOINTS.start() };
-        self.run.resumption.lease.memory.shrink(usual);
+        drop(self.computed);
         let recorder = kept.and_then(|(state, shield)| Recorder::new(self.run, state, shield));
         Committed { saveable, recorder: recorder.map(Some) }
     }
@@ -115,7 +115,7 @@ impl Outcome {
     }
 
     fn finished(&self, state: StateId) -> Finished {
-        let Acquired { ticket, intent: Intent { work, output, .. }, .. } = &self.run;
+        let Run { ticket, intent: Intent { work, output, .. }, .. } = &self.run;
         let conversation = ticket.owner.conversation().cloned();
         let advance = match work {
             _ if !self.is_complete() => Advance::Never,
@@ -130,7 +130,7 @@ impl Outcome {
     }
 
     fn is_probe(&self) -> bool {
-        let Acquired { prompt, ticket, .. } = &self.run;
+        let Run { prompt, ticket, .. } = &self.run;
         let is_brief = self.progress.tokens.len() <= PROBE_TOKENS.min(prompt.tokens.len() + 1);
         let is_small = || prompt.chat.as_ref().is_none_or(|chat| chat.bytes() <= PROBE_BYTES);
         let is_anonymous = matches!(ticket.owner, Owner::Request(_));
@@ -147,25 +147,15 @@ impl Outcome {
         let is_only_copy = self.keep() == Keep::InRam && !state.confined && is_lost();
         let resident =
             Resident { tenant: ticket.tenant.clone(), state, probe: self.is_probe(), is_only_copy };
-        self.run.resumption.lease.resident = Some(resident);
+        self.computed.leave(resident);
     }
 
-    fn cut(&self) -> Result<Cut> {
-        let (service, resumption) = (&self.run.ticket.service, &self.run.resumption);
+    fn cut(&mut self) -> Result<Cut> {
+        let service = &self.run.ticket.service;
         let interval = service.config.health_check_interval;
-        // Without a store a piece is only a name, by which a slot is known to hold it.
-        let base = resumption.from.as_ref();
-        let base = base.filter(|(base, _)| base.pinned.is_some() || self.run.store().is_err());
-        let capture = Capture {
-            layout: &service.model().layout,
-            memory: &resumption.lease.memory,
-            progress: &self.progress,
-            base: base.map(|(base, _)| (&*base.state, base.fit.at)),
-            wanted: (&self.run.wanted_checkpoints, service.model().most_checkpoints),
-            check_health: interval > 0
-                && (service.captures.fetch_add(1, Relaxed) + 1) % interval == 0,
-        };
-        let cut = capture.cut();
+        let check_health =
+            interval > 0 && (service.captures.fetch_add(1, Relaxed) + 1) % interval == 0;
+        let cut = self.computed.cut(&self.run, &mut self.progress, check_health)?;
         if cut.has_zero_piece {
             service.control.metrics.unhealthy_state();
             let message = "the state failed its health check: it is all zeros";

@@ -2,44 +2,39 @@
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::acquire::{Acquired, acquire};
-use super::commit::commit_load;
+use super::dispatch::{Acquired, Submitted, acquire};
+use super::finish::Outlet;
 use super::plan::{Commit, Intent, Keep};
 use super::prepare::Prepared;
 use super::prompt::Prompt;
 use super::record::Recorder;
 use super::registry::{Finished, InFlight};
-use super::relay::{Outlet, relay};
+use super::run::Run;
 use super::ticket::Ticket;
 use crate::domain::{FinishReason, Result};
-use crate::protocol::Job;
 use crate::service::reply::{Events, Recording};
 use crate::service::reuse::Base;
 use crate::service::{Completion, Event, Generation, ReuseReport, blocking};
 use crate::store::PinnedState;
-use crate::supervisor::Replies;
 
 /// Puts `state` in its slot and makes it the head. It holds a lease, so it must not be cancelled.
-pub async fn load(mut run: Acquired, job: Job, state: PinnedState) -> Result<ReuseReport> {
-    let start = run.resumption.start;
-    let tokens = job.tokens[..=start.at as usize].to_vec();
-    let job = Job { tokens, checkpoints: Vec::new(), ..job };
-    submit(&mut run, job).await?.next().await?;
-    let report = run.resumption.report(start.at, 0, run.intent.settings.history);
-    blocking(move || commit_load(run, state)).await?;
+pub async fn load(run: Run, acquired: Acquired, state: PinnedState) -> Result<ReuseReport> {
+    acquired.load(&run, &state).await?;
+    let report = run.resumption.report(run.resumption.at(), 0, run.intent.settings.history);
+    blocking(move || Recorder::new(run, state, None)?.restore()).await?;
     Ok(ReuseReport { diverged_at: None, miss_reason: None, ..report })
 }
 
 pub async fn execute(
-    mut run: Acquired,
-    job: Job,
+    run: Run,
+    acquired: Acquired,
     mut in_flight: InFlight,
     answer: oneshot::Sender<Result<Generation>>,
 ) {
     let (rid, metrics) = (run.ticket.rid.clone(), run.ticket.service.control.metrics.clone());
     let (created, prompt) = (run.ticket.created, run.ticket.prompt.clone());
-    prompt.set(job.tokens.len() as u32, job.start.at);
-    let job = match submit(&mut run, job).await {
+    prompt.set(run.prompt.tokens.len() as u32, run.resumption.at());
+    let job = match acquired.submit().await {
         Ok(job) => job,
         Err(error) => {
             drop((run, in_flight));
@@ -68,22 +63,16 @@ pub async fn execute(
     outlet.events.send(completion.map(|completion| Event::Done(Box::new(completion)))).ok();
 }
 
-async fn submit(run: &mut Acquired, job: Job) -> Result<Replies<Job>> {
-    run.resumption.lease.begin(run.demand);
-    let mut job = run.worker.link.call(job);
-    job.next().await.map(|_| job)
-}
-
 async fn complete(
-    run: Acquired,
-    job: Replies<Job>,
+    run: Run,
+    job: Submitted,
     in_flight: &mut InFlight,
     outlet: &mut Outlet,
 ) -> Result<Completion> {
     let ticket = run.ticket.clone();
     let other_choices = run.intent.output.other_choices;
     let again = (other_choices > 0).then(|| (run.prompt.clone(), run.intent.clone()));
-    let (mut first, committed) = relay(run, job, in_flight, outlet).await?;
+    let (mut first, committed) = job.relay(run, in_flight, outlet).await?;
     in_flight.stop_leading();
     let recorder = committed.recorder?;
 
@@ -136,9 +125,9 @@ async fn complete_other(
     let place =
         ticket.service.room.enter(&ticket.tenant, true).expect("one that has waited gets in");
     let acquired = acquire(ticket.clone(), place, prepared);
-    let (mut run, job) = ticket.admitted.unless_aborted(acquired).await?;
-    let job = submit(&mut run, job).await?;
-    let (completion, committed) = relay(run, job, in_flight, outlet).await?;
+    let (run, acquired) = ticket.admitted.unless_aborted(acquired).await?;
+    let job = acquired.submit().await?;
+    let (completion, committed) = job.relay(run, in_flight, outlet).await?;
     in_flight.stop_leading();
     blocking(move || Ok((completion, committed).0)).await
 }

@@ -1,6 +1,6 @@
 //! Finds the stored state that a prompt which missed was meant to continue, and what changed since.
 
-use super::acquire::Acquired;
+use super::run::Run;
 use crate::domain::State;
 use crate::service::recent::{Blame, Change, Part, SentPrompt};
 use crate::service::{MissReason, ReuseReport};
@@ -11,7 +11,7 @@ const EARLIER_STATES: usize = 8;
 const CHANCE_TOKENS: u32 = 16;
 
 /// This blocks.
-pub fn find_blame(run: &Acquired, reuse: ReuseReport) -> Option<Blame> {
+pub fn find_blame(run: &Run, reuse: ReuseReport) -> Option<Blame> {
     use MissReason::{Diverged, NoCheckpoint, NoState, NotStored};
     reuse.miss_reason.filter(|it| matches!(it, NoState | Diverged | NoCheckpoint | NotStored))?;
     // Texts that are embedded are meant to differ.
@@ -35,7 +35,7 @@ pub fn find_blame(run: &Acquired, reuse: ReuseReport) -> Option<Blame> {
     }
 }
 
-fn find_change(run: &Acquired, sent: SentPrompt, reuse: ReuseReport) -> Option<Change> {
+fn find_change(run: &Run, sent: SentPrompt, reuse: ReuseReport) -> Option<Change> {
     let ticket = &run.ticket;
     let model = ticket.service.model();
     let compare = |state: &State| Change::between(state, sent, &model.vocabulary);

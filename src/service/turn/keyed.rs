@@ -30,7 +30,7 @@ impl KeyedCall {
         key: IdempotencyKey,
     ) -> Result<Arc<Self>> {
         let (store, attempt) =
-            (service.builtin.store(tenant)?, Arc::new(Attempt::new(key.key, key.request)));
+            (service.store(tenant)?, Arc::new(Attempt::new(key.key, key.request)));
         let _alone =
             service.locks.lock(tenant, &Owner::Receipt(key.key), service.room.capacity).await?;
         // Another replica's lease has lapsed once it has not changed for long, by our own clock.

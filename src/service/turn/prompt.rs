@@ -9,8 +9,8 @@ use super::plan::PromptPlan;
 use super::seams::{known_start, seam_before};
 use crate::domain::{Chat, ErrorKind, Result, State, Token, TokenKind, Transcript};
 use crate::prompt::Landmarks;
-use crate::service::builtin::Worker;
-use crate::service::reuse::{Fit, shared_length};
+use crate::service::reuse::{Fit, Resumption, shared_length};
+use crate::service::tokenizer::Tokenizer;
 use crate::service::{History, Input, ModelInfo, Service, blocking};
 use crate::store::PinnedState;
 
@@ -47,6 +47,13 @@ impl Prompt {
         }
     }
 
+    /// Takes the sampled tokens of the state that it starts from.
+    pub fn resume(&mut self, resumption: &Resumption) {
+        if let Some((candidate, _)) = &resumption.from {
+            self.adopt(&candidate.fit);
+        }
+    }
+
     fn raw(tokens: Vec<Token>, respell: bool) -> Self {
         // One checkpoint before the last token lets the same prompt be sent again.
         let checkpoints = CheckpointPositions { from_start: None, from_end: vec![1] };
@@ -64,15 +71,15 @@ impl Prompt {
 
 pub struct Preparer {
     pub model: Arc<ModelInfo>,
-    pub worker: Arc<Worker>,
+    pub tokenizer: Arc<dyn Tokenizer>,
     /// A chat that ends with part of a reply is left open there.
     pub continues_reply: bool,
 }
 
 impl Preparer {
     pub fn new(service: &Service) -> Self {
-        let (model, worker) = (service.model().clone(), service.builtin.worker());
-        Self { model, worker, continues_reply: false }
+        let model = service.model().clone();
+        Self { model, tokenizer: service.worker.tokenizer(), continues_reply: false }
     }
 
     /// What a chat has in common with the `known` state is not tokenised again.
@@ -214,11 +221,11 @@ impl Preparer {
 
     async fn tokenize_rendered(&self, text: &str) -> Result<Vec<Token>> {
         self.model.check_text_length(text)?;
-        self.model.tokenize_rendered(&self.worker, text.to_owned()).await
+        self.model.tokenize_rendered(&*self.tokenizer, text.to_owned()).await
     }
 
     async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {
         self.model.check_text_length(&text)?;
-        self.model.tokenize(&self.worker, text, add_special).await
+        self.model.tokenize(&*self.tokenizer, text, add_special).await
     }
 }

@@ -1,9 +1,9 @@
 //! Names a finished request's state durably, as its plan's `Commit` says. The slot is free by now,
 //! so nobody waits for a sync or an upload but the caller. Every call blocks.
 
-use super::acquire::Acquired;
 use super::lock::ConversationLock;
 use super::plan::{Commit, Record, Work};
+use super::run::Run;
 use super::ticket::Ticket;
 use crate::domain::{Error, ErrorKind, Line, Owner, Result};
 use crate::service::TurnReport;
@@ -29,15 +29,15 @@ impl Drop for Recorder {
     fn drop(&mut self) {
         self.shield = None;
         if self.arrival.has_met_a_delete() {
-            self.ticket.service.builtin.worker().forget_deleted(&self.ticket.tenant, &self.store);
+            self.ticket.service.worker.forget_deleted(&self.ticket.tenant, &self.store);
         }
     }
 }
 
 impl Recorder {
-    pub fn new(run: Acquired, state: PinnedState, shield: Option<Shield>) -> Result<Self> {
+    pub fn new(run: Run, state: PinnedState, shield: Option<Shield>) -> Result<Self> {
         let (store, arrival) = run.store()?;
-        let Acquired { intent, lock, ticket, .. } = run;
+        let Run { intent, lock, ticket, .. } = run;
         let keyed = ticket.keyed.as_ref().map_or(store.clone(), |it| store.keyed(&it.attempt));
         let has_reply = intent.work == Work::Generate;
         let commit = intent.commit;
@@ -60,8 +60,7 @@ impl Recorder {
     /// The end of a plain restore.
     pub fn restore(self) -> Result<()> {
         self.change_conversation(false).map(drop).inspect_err(|error| {
-            let slots = &self.ticket.service.builtin.worker().slots;
-            slots.forget(|resident| resident.state.id == self.state.id);
+            self.ticket.service.worker.forget(self.state.id);
             self.ticket.report_unrecorded(error);
         })
     }

@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::acquire::{Acquired, acquire};
+use super::dispatch::{Acquired, acquire};
 use super::execute::execute;
 use super::keyed::KeyedCall;
 use super::lock::ConversationLock;
@@ -15,9 +15,9 @@ use super::plan::{Facts, Request, TurnPlan, plan};
 use super::prepare::prepare;
 use super::prompt::Preparer;
 use super::registry::mint;
+use super::run::Run;
 use super::ticket::Ticket;
 use crate::domain::{ConversationId, Error, Line, Owner, RequestId, Result, Tenant};
-use crate::protocol::Job;
 use crate::service::lifecycle::queue_is_full;
 use crate::service::reply::{Events, Recording};
 use crate::service::{GenerateRequest, Generation, History, Service, blocking};
@@ -29,12 +29,11 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub async fn generate(service: &Service, mut request: GenerateRequest) -> Result<Generation> {
     let GenerateRequest { tenant, rid, turn, key, caching, .. } = &mut request;
     let is_named = rid.is_some() || turn.conversation.is_some() || turn.response.is_some();
-    let keyed = match key
-        .filter(|_| is_named && !caching.store_nothing && service.builtin.store(tenant).is_ok())
-    {
-        Some(key) => Some(KeyedCall::begin(service, tenant, key).await?),
-        None => None,
-    };
+    let keyed =
+        match key.filter(|_| is_named && !caching.store_nothing && service.store(tenant).is_ok()) {
+            Some(key) => Some(KeyedCall::begin(service, tenant, key).await?),
+            None => None,
+        };
     if let (None, None, Some(rid)) = (&turn.conversation, &turn.response, &rid) {
         turn.conversation = restored_under(service, tenant, rid).await?;
     }
@@ -65,7 +64,7 @@ async fn restored_under(
     rid: &RequestId,
 ) -> Result<Option<ConversationId>> {
     let namesake = ConversationId::from(rid);
-    match (service.registry.staged(tenant, &namesake), service.builtin.store(tenant)) {
+    match (service.registry.staged(tenant, &namesake), service.store(tenant)) {
         (None, Ok(store)) => {
             blocking(move || Ok(Some(namesake).filter(|id| store.is_restored(id)))).await
         }
@@ -86,7 +85,7 @@ pub fn replay(keyed: Option<&KeyedCall>) -> Option<Result<Generation>> {
 pub async fn count_tokens(service: &Service, request: GenerateRequest) -> Result<usize> {
     let tenant = request.tenant.clone();
     let line = Line::of(request.turn.selector.as_ref());
-    let turn = match (service.builtin.store(&tenant), &request.turn.conversation) {
+    let turn = match (service.store(&tenant), &request.turn.conversation) {
         (Ok(store), Some(id)) => {
             let arrival = store.arrive(id.into());
             Some(blocking(move || store.begin_turn(&arrival, line)).await?)
@@ -143,7 +142,7 @@ fn launch(
         };
         drop(ticket);
         match acquired {
-            Ok((run, job)) => execute(run, job, in_flight, answer).await,
+            Ok((run, acquired)) => execute(run, acquired, in_flight, answer).await,
             Err(error) => {
                 drop((lock, in_flight));
                 answer.send(Err(error)).ok();
@@ -160,7 +159,7 @@ pub async fn plan_and_acquire(
     ticket: &Ticket,
     request: Request<PinnedState>,
     lock: &mut Option<ConversationLock>,
-) -> Result<(Acquired, Job)> {
+) -> Result<(Run, Acquired)> {
     let (service, tenant) = (&ticket.service, &ticket.tenant);
     if let Request::Generate(request) = &request
         && request.turn.conversation.is_some()
@@ -174,9 +173,9 @@ pub async fn plan_and_acquire(
     if let Some(turn) = turn.filter(|_| plan.intent.commit.holds_line) {
         turn.hold_line(None)?;
     }
-    let (mut run, job) = acquire(ticket.clone(), place, prepare(service, plan).await?).await?;
+    let (mut run, acquired) = acquire(ticket.clone(), place, prepare(service, plan).await?).await?;
     run.lock = lock.take();
-    Ok((run, job))
+    Ok((run, acquired))
 }
 
 async fn gather_and_plan(
@@ -185,7 +184,7 @@ async fn gather_and_plan(
     request: Request<PinnedState>,
     begun: Option<&PendingTurn>,
 ) -> Result<TurnPlan<PinnedState>> {
-    let store = service.builtin.store(tenant);
+    let store = service.store(tenant);
     let mut facts = Facts {
         fingerprint: &service.model().fingerprint,
         default_sampling: service.model().generation.sampling,

@@ -36,7 +36,7 @@ impl Ticket {
             service: service.clone(),
             tenant: tenant.clone(),
             rid,
-            arrival: service.builtin.store(tenant).ok().map(|store| store.arrive(owner.clone())),
+            arrival: service.store(tenant).ok().map(|store| store.arrive(owner.clone())),
             owner,
             arrived: Instant::now(),
             created: Timestamp::now(),
@@ -48,7 +48,7 @@ impl Ticket {
     }
 
     pub fn store(&self) -> Result<TenantStore> {
-        self.service.builtin.store(&self.tenant)
+        self.service.store(&self.tenant)
     }
 
     pub fn report_unrecorded(&self, error: &Error) {

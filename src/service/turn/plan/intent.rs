@@ -86,6 +86,13 @@ pub enum Record {
     Replace(Tip<StateId>),
 }
 
+impl Intent {
+    /// Tokens that must fit after the prompt.
+    pub fn room(&self) -> u32 {
+        u32::from(self.work == Work::Generate)
+    }
+}
+
 impl Keep {
     pub fn outlives_request(self) -> bool {
         matches!(self, Self::InRam | Self::Cached)

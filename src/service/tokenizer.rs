@@ -1,0 +1,12 @@
+//! Text to tokens and back, which each worker does for its own model.
+
+use async_trait::async_trait;
+
+use crate::domain::{Result, Token};
+
+#[async_trait]
+pub trait Tokenizer: Send + Sync {
+    /// Special tokens in the text are recognised, as templates need.
+    async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>>;
+    async fn detokenize(&self, tokens: Vec<Token>, skip_special: bool) -> Result<String>;
+}
