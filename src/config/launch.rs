@@ -133,6 +133,7 @@ fn engine(s: &Settings, host: &Host) -> EngineConfig {
         cache_type: s.kv_cache_dtype.value,
         memory_saver: s.enable_memory_saver.value,
         forward_pass_metrics: s.enable_forward_pass_metrics.value,
+        speculation: s.speculation.value,
     }
 }
 

@@ -80,6 +80,8 @@ pub struct EngineConfig {
     pub cache_type: CacheType,
     pub memory_saver: bool,
     pub forward_pass_metrics: bool,
+    /// Guess replies ahead, if that changes no bit.
+    pub speculation: bool,
 }
 
 /// What is asked of SGLang, beside the model and the two switches of `EngineConfig`.

@@ -145,6 +145,8 @@ settings! {
             bounds: (-1, 65535), source: Source::Host;
         /// The attention cache's number format, which is part of a state's fingerprint
         kv_cache_dtype: CacheType = CacheType::F16;
+        /// Guess replies ahead where the server is batch-invariant, which changes only their speed
+        speculation: bool = true;
     }
     "Access" => {
         /// The key for ordinary routes, and for admin routes if they have none

@@ -24,7 +24,7 @@ pub use reply::{
     Arguments, CallSyntax, ChatTraits, Constraint, Form, Onset, Part, ReplyFormat, Strings, Tag,
     Tags,
 };
-pub use sampling::{FinishReason, Pooling, Sampling, TokenLogprob};
+pub use sampling::{DraftCounts, FinishReason, Pooling, Sampling, TokenLogprob};
 pub use snapshot::{Choice, Line, MAX_METADATA_BYTES, Selector, Snapshot, Tier, TurnSummary};
 pub use state::{Checkpoint, Fingerprint, Piece, PieceRef, Span, State, StateBody, Transcript};
 pub use time::{Clock, Timestamp};

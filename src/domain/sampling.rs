@@ -49,6 +49,13 @@ pub struct TokenLogprob {
     pub top: Vec<(Token, f32)>,
 }
 
+/// How many of a reply's tokens were guessed ahead, and how many of those rightly.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DraftCounts {
+    pub drafted: u32,
+    pub accepted: u32,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FinishReason {
     /// The model ended its turn, or wrote one of the request's stop tokens.

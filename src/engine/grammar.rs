@@ -12,6 +12,9 @@ use crate::domain::{Error, ErrorKind, Result, Token, Vocabulary};
 /// The library takes a token with this byte for a special one. No UTF-8 has it.
 const SPECIAL: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
 
+/// More than a draft holds.
+const MOST_FORCED_BYTES: usize = 256;
+
 /// Compiles grammars for one vocabulary.
 pub struct Grammars(ParserFactory);
 
@@ -43,8 +46,8 @@ impl Grammars {
 
     pub fn compile(&self, lark: String) -> Result<Grammar> {
         let parser = self.0.create_parser(TopLevelGrammar::from_lark(lark)).map_err(refusal)?;
-        let mut grammar =
-            Grammar { matcher: Matcher::new(Ok(parser)), tokens: self.0.tok_env().clone() };
+        let matcher = Matcher::new(Ok(parser));
+        let mut grammar = Grammar { matcher, tokens: self.0.tok_env().clone(), forced: Vec::new() };
         // A grammar that cannot even begin is refused before its reply does.
         grammar.mask()?;
         Ok(grammar)
@@ -55,6 +58,7 @@ impl Grammars {
 pub struct Grammar {
     matcher: Matcher,
     tokens: TokEnv,
+    forced: Vec<u8>,
 }
 
 /// The tokens with text that may come next.
@@ -73,10 +77,19 @@ impl Grammar {
     }
 
     pub fn advance(&mut self, bytes: &[u8]) -> Result<()> {
-        match self.spell(bytes).ok_or_else(Error::internal)? {
-            none if none.is_empty() => Ok(()),
-            tokens => self.matcher.consume_tokens(&tokens).map_err(refusal),
+        let tokens = self.spell(bytes).ok_or_else(Error::internal)?;
+        if !tokens.is_empty() {
+            self.matcher.consume_tokens(&tokens).map_err(refusal)?;
+            // This spends of the matcher's limits, so it is done after every token, drafts or not.
+            self.forced = self.matcher.compute_ff_bytes();
+            self.forced.truncate(MOST_FORCED_BYTES);
         }
+        Ok(())
+    }
+
+    /// One way to spell the bytes that must come next.
+    pub fn forced(&self) -> Vec<Token> {
+        self.spell(&self.forced).unwrap_or_default()
     }
 
     pub fn is_complete(&mut self) -> Result<bool> {

@@ -21,6 +21,7 @@ pub const SCHEMA_BYTES: usize = 256 << 10;
 /// up to fifty times its bytes, and are copied on their way to the template.
 pub const ALL_TOOLS_BYTES: usize = 2 << 20;
 pub const FREE_FORM_BYTES: usize = 1 << 20;
+pub const PREDICTION_BYTES: usize = 1 << 20;
 pub const STOP_STRINGS: usize = 64;
 pub const STOP_STRING_BYTES: usize = 1024;
 /// `stop_token_ids`, and `logit_bias`.

@@ -35,6 +35,7 @@ pub fn engine() -> EngineConfig {
         cache_type: CacheType::F16,
         memory_saver: false,
         forward_pass_metrics: true,
+        speculation: true,
     }
 }
 
@@ -62,6 +63,7 @@ fn ready() -> Ready {
         infill: None,
         cpu_features: vec!["AVX2".into()],
         batching: Batching::default(),
+        speculates: true,
         rope_factors: None,
     }
 }
@@ -74,6 +76,7 @@ fn commands() -> impl Iterator<Item = Command> {
         logit_bias: vec![(1, -2.0)],
         stop: vec!["\n".into()],
         guide: Some(CallId(0)),
+        guesses: vec![vec![1, 2]],
         ..Decoding::default()
     }));
     let calls = [
@@ -109,6 +112,7 @@ fn events() -> impl Iterator<Item = Event> {
         computed: 1,
         prefill: Duration::from_millis(20),
         decode: Duration::ZERO,
+        drafts: Default::default(),
         progress: progress(),
     };
     let replies = [

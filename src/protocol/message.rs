@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::EngineConfig;
 use crate::domain::{
-    ChatTraits, Constraint, FinishReason, Infill, Pooling, Result, Sampling, Token, TokenLogprob,
-    Vocabulary,
+    ChatTraits, Constraint, DraftCounts, FinishReason, Infill, Pooling, Result, Sampling, Token,
+    TokenLogprob, Vocabulary,
 };
 use crate::layout::{Footprint, Layout, Rows};
 use crate::prompt::{Fragment, Reading};
@@ -36,6 +36,8 @@ pub struct Batching {
     pub variance: Option<String>,
     /// Requests that share a pass get wrong results, so each has passes of its own.
     pub runs_alone: bool,
+    /// Drafted tokens can be evaluated and taken back without changing a bit.
+    pub takes_drafts: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -54,6 +56,8 @@ pub struct Ready {
     pub infill: Option<Infill>,
     pub cpu_features: Vec<String>,
     pub batching: Batching,
+    /// Whether replies are guessed ahead.
+    pub speculates: bool,
     /// Which of LongRoPE's two sets of factors this context's length has chosen.
     pub rope_factors: Option<String>,
 }
@@ -228,6 +232,8 @@ pub struct Decoding {
     pub reading: Reading,
     /// A `Guide` call that has been answered.
     pub guide: Option<CallId>,
+    /// Texts that the reply may resemble, the likeliest last. They change only its speed.
+    pub guesses: Vec<Vec<Token>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -296,6 +302,7 @@ pub struct Finish {
     /// From the start to the first token, and from there on.
     pub prefill: Duration,
     pub decode: Duration,
+    pub drafts: DraftCounts,
     pub progress: Progress,
 }
 

@@ -11,8 +11,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::request::History;
 use crate::domain::{
-    ConversationId, Error, ErrorKind, FinishReason, Message, RequestId, Result, StateId, Tier,
-    Timestamp, Token, TokenLogprob,
+    ConversationId, DraftCounts, Error, ErrorKind, FinishReason, Message, RequestId, Result,
+    StateId, Tier, Timestamp, Token, TokenLogprob,
 };
 use crate::prompt::Fragment;
 
@@ -168,6 +168,8 @@ pub struct Timings {
     pub decode: Duration,
     /// What its reused tokens would have taken to compute, if the server's speed is known.
     pub estimated_saved: Option<Duration>,
+    #[serde(default)]
+    pub drafts: DraftCounts,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -1,5 +1,7 @@
 //! What a caller may ask the service to generate. Values are in range by the time they are here.
 
+use std::sync::Arc;
+
 use super::reply_memory::ReplyMemory;
 use crate::domain::{
     Chat, Choice, ConversationId, Digest, Error, ErrorKind, KeyId, RequestId, Sampling, Selector,
@@ -57,6 +59,8 @@ pub struct Output {
     pub truncate: bool,
     /// If the chat ends with an assistant's message that has no calls, go on from its text.
     pub continues_reply: bool,
+    /// A text that the reply is expected to resemble.
+    pub prediction: Option<Arc<str>>,
     /// Where the reply's memory is counted, with that of the call's other replies.
     pub memory: ReplyMemory,
 }

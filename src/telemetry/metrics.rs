@@ -12,7 +12,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
 use super::prefill_speed::PrefillSpeed;
-use crate::domain::{ErrorKind, FinishReason, Tier, Usage};
+use crate::domain::{DraftCounts, ErrorKind, FinishReason, Tier, Usage};
 
 const PREFIX: &str = "snapserve";
 
@@ -31,6 +31,8 @@ pub struct Metrics {
     reused_tokens: Counters,
     computed_tokens: Counter,
     generated_tokens: Counter,
+    drafted_tokens: Counter,
+    accepted_tokens: Counter,
     hits: Counters,
     misses: Counters,
     first_token: Histogram,
@@ -81,6 +83,8 @@ impl Metrics {
             reused_tokens: count(r, "reused_tokens", "Prompt tokens not computed, by tier"),
             computed_tokens: count(r, "computed_tokens", "Prompt tokens computed"),
             generated_tokens: count(r, "generated_tokens", "Tokens generated"),
+            drafted_tokens: count(r, "drafted_tokens", "Tokens guessed ahead"),
+            accepted_tokens: count(r, "accepted_draft_tokens", "Tokens guessed rightly"),
             hits: count(r, "reuse_hits", "Requests that reused state, by tier"),
             misses: count(r, "reuse_misses", "Requests that could not reuse more, by reason"),
             first_token: add(r, "first_token_seconds", "Time to the first token", latency()),
@@ -131,6 +135,11 @@ impl Metrics {
         self.finished.get_or_create(&[("reason", reason.name())]).inc();
         self.generated_tokens.inc_by(generated_tokens.into());
         self.request.observe(since_arrival.as_secs_f64());
+    }
+
+    pub fn drafted(&self, drafts: DraftCounts) {
+        self.drafted_tokens.inc_by(drafts.drafted.into());
+        self.accepted_tokens.inc_by(drafts.accepted.into());
     }
 
     pub fn saved(&self, took: Duration, written_bytes: u64) {

@@ -1,5 +1,5 @@
 //! Measures how a model's results depend on what else is in a pass. The same few tokens run singly,
-//! in one chunk, and beside a neighbour in two different places.
+//! in one chunk, beside a neighbour in two different places, and among wrong drafts.
 
 use std::iter::zip;
 
@@ -52,7 +52,28 @@ pub fn measure(context: &mut Context, vocabulary_size: u32) -> anyhow::Result<Ba
             None => !same_bits(&beside, &alone),
             Some(_) => distance(&beside, &alone) > ROUNDING,
         };
-    Ok(Batching { variance, runs_alone })
+    let takes_drafts = variance.is_none()
+        && context.can_take_back()
+        && among_drafts(context, tokens, others).is_ok_and(|drafted| same_bits(&drafted, &singly));
+    Ok(Batching { variance, runs_alone, takes_drafts })
+}
+
+/// The logits of the last of `tokens`, whose second half is tried out in pairs, before wrong ones.
+fn among_drafts(
+    context: &mut Context,
+    tokens: &[Token],
+    wrong: &[Token],
+) -> anyhow::Result<Vec<f32>> {
+    logits(context, &[Run { slot: 0, tokens, cuts: &[TOKENS / 2] }])?;
+    let mut last = Vec::new();
+    for position in (TOKENS / 2..TOKENS).step_by(2) {
+        let tried = [&tokens[position as usize..][..2], &wrong[..2]].concat();
+        let rows = context.try_out(&[Chunk { slot: 0, position, tokens: &tried }])?[0];
+        let width = rows.len() / tried.len();
+        last = rows[width..][..width].to_vec();
+        context.keep(0, position + 2)?;
+    }
+    Ok(last)
 }
 
 /// Those of the first run's last token.

@@ -6,8 +6,9 @@
 use std::iter::zip;
 use std::mem;
 use std::sync::mpsc::{Receiver, Sender};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use super::drafts::{Drafter, Load, Pace};
 use super::pooling::Pool;
 use super::schedule::{Want, leave_one, schedule};
 use super::scribe::Scribe;
@@ -16,7 +17,8 @@ use super::setup::Runtime;
 use super::slots::Slots;
 use super::writer::Writer;
 use super::{ENGINE, Outbox, released};
-use crate::domain::{Error, ErrorKind, Result};
+use crate::domain::{Error, ErrorKind, Result, Token};
+use crate::engine::{Chunk, MAX_TRIED};
 use crate::protocol::{CallId, Decoding, Event, ForwardPass, Goal, Job, JobEvent, Memory, Signal};
 
 pub enum Input {
@@ -38,6 +40,7 @@ struct Loop<'a> {
     frozen: bool,
     passes: u64,
     last_pass_embedded: bool,
+    pace: Pace,
 }
 
 pub fn run(
@@ -55,6 +58,7 @@ pub fn run(
         frozen: false,
         passes: 0,
         last_pass_embedded: false,
+        pace: Pace::default(),
     };
     loop {
         ENGINE.beat();
@@ -64,9 +68,9 @@ pub fn run(
         for input in inputs.try_iter() {
             this.obey(input)?;
         }
-        this.pass()?;
-        this.collect()?;
+        this.advance()?;
         this.settle()?;
+        this.park()?;
     }
 }
 
@@ -74,7 +78,7 @@ fn fault(error: anyhow::Error) -> Error {
     ErrorKind::Unavailable.because(format!("{error:#}"))
 }
 
-impl Loop<'_> {
+impl<'a> Loop<'a> {
     fn wants(&self) -> Vec<Want> {
         self.sequences
             .iter()
@@ -104,7 +108,7 @@ impl Loop<'_> {
             Input::Signal(Signal::Allow(id, tokens)) => {
                 self.change(id, |sequence| sequence.allowed = tokens)
             }
-            Input::Signal(Signal::Park(id)) => self.park(id)?,
+            Input::Signal(Signal::Park(id)) => self.ask_to_leave(id)?,
             Input::Signal(Signal::Unpark(id, slot)) => self.unpark(id, slot)?,
             Input::Wake => {}
             Input::Signal(Signal::Forget(id)) => drop(self.runtime.workshop.take(id)),
@@ -124,9 +128,10 @@ impl Loop<'_> {
         }
     }
 
-    fn admit(&mut self, id: CallId, job: Job) -> Result<()> {
+    fn admit(&mut self, id: CallId, mut job: Job) -> Result<()> {
         let model = self.runtime.model().ok_or_else(released)?;
-        let task = match &job.goal {
+        let mut drafter = None;
+        let task = match &mut job.goal {
             Goal::Ingest => Task::Ingest,
             Goal::Embed(pooling) if model.gives_embeddings() => Task::Embed(Pool::new(*pooling)),
             Goal::Embed(_) => {
@@ -134,11 +139,15 @@ impl Loop<'_> {
                     "the engine gives no embeddings for this model's architecture; embed with another model",
                 ));
             }
-            Goal::Generate(settings) => Task::Generate(self.scribe(Decoding::clone(settings))?),
+            Goal::Generate(settings) => {
+                let guesses = mem::take(&mut settings.guesses);
+                drafter = self.runtime.speculates.then(|| Drafter::new(job.tokens.len(), guesses));
+                Task::Generate(self.scribe(Decoding::clone(settings))?)
+            }
         };
         let mut slots = self.runtime.slots().ok_or_else(released)?;
         slots.start(job.start, &job.tokens).map_err(fault)?;
-        self.seat(Sequence::new(id, job, task));
+        self.seat(Sequence::new(id, job, task, drafter));
         Ok(())
     }
 
@@ -160,20 +169,28 @@ impl Loop<'_> {
         self.sequences.insert(place.expect_err("the server leases a slot once"), sequence);
     }
 
-    fn park(&mut self, id: CallId) -> anyhow::Result<()> {
-        let can_leave = |sequence: &Sequence| !sequence.paused && !sequence.is_done();
-        let found = self.sequences.iter().position(|sequence| sequence.id == id);
-        let Some(index) = found.filter(|&index| can_leave(&self.sequences[index])) else {
-            return Ok(());
-        };
-        let mut slots = self.runtime.slots().ok_or_else(released)?;
-        let mut sequence = self.sequences.remove(index);
-        let parked = sequence.park(&mut slots)?;
-        if slots.is_poisoned(sequence.slot) {
-            return fail(&sequence, sequence.poisoned(), &mut slots, self.outbox);
+    fn ask_to_leave(&mut self, id: CallId) -> anyhow::Result<()> {
+        if let Some(sequence) = self.sequences.iter_mut().find(|sequence| sequence.id == id) {
+            sequence.must_leave = sequence.may_leave();
         }
-        self.outbox.reply::<Job>(id, Ok(JobEvent::Parked(parked)));
-        self.parked.push(sequence);
+        self.park()
+    }
+
+    /// Parks those that must leave, unless they are finishing or paused for a capture.
+    fn park(&mut self) -> anyhow::Result<()> {
+        let Some(mut slots) = self.runtime.slots() else { return Ok(()) };
+        let leaves = |sequence: &mut Sequence| {
+            !sequence.is_on_trial() && mem::take(&mut sequence.must_leave) && sequence.may_leave()
+        };
+        for mut sequence in self.sequences.extract_if(.., leaves) {
+            let parked = sequence.park(&mut slots)?;
+            if slots.is_poisoned(sequence.slot) {
+                fail(&sequence, sequence.poisoned(), &mut slots, self.outbox)?;
+            } else {
+                self.outbox.reply::<Job>(sequence.id, Ok(JobEvent::Parked(parked)));
+                self.parked.push(sequence);
+            }
+        }
         Ok(())
     }
 
@@ -186,31 +203,100 @@ impl Loop<'_> {
         Ok(())
     }
 
-    fn pass(&mut self) -> anyhow::Result<()> {
+    /// Runs what is scheduled. If the replies have drafts, they have a pass of their own, which costs
+    /// no more: the engine cuts a pass where its chunks' lengths differ.
+    fn advance(&mut self) -> anyhow::Result<()> {
         let wants = self.wants();
         let mut counts = schedule(&wants, self.last_pass_embedded);
         if self.runtime.batching.runs_alone {
             let served = Vec::from_iter(self.sequences.iter().map(|sequence| sequence.served));
             leave_one(&mut counts, &served);
         }
-        let reports = self.runtime.launch.engine.forward_pass_metrics;
-        let Some(mut slots) =
-            self.runtime.slots().filter(|_| counts.iter().any(|&count| count > 0))
-        else {
+        let scheduled = Vec::from_iter((0..counts.len()).filter(|&index| counts[index] > 0));
+        if scheduled.is_empty() {
+            return self.collect();
+        }
+        self.passes += 1;
+        for &index in &scheduled {
+            self.sequences[index].served = self.passes;
+        }
+        let embeds = scheduled.iter().any(|&index| wants[index].embeds());
+        self.last_pass_embedded = embeds;
+        let mut replies = scheduled.clone();
+        replies.retain(|&index| wants[index] == Want::Decode);
+        let held = replies.iter().map(|&index| self.sequences[index].evaluated()).sum();
+        let load = Load::new(replies.len(), held);
+        let trial = self.choose_trial(&replies, load);
+
+        let began = Instant::now();
+        if let Some(trial) = &trial {
+            self.try_out(&replies, trial)?;
+            replies.iter().for_each(|&index| counts[index] = 0);
+        }
+        self.pass(&counts, embeds)?;
+        self.collect()?;
+        if replies == scheduled {
+            self.pace.record(load, trial.map_or(1, |trial| trial[0].len()), began.elapsed());
+        } else {
+            self.pace.interrupt();
+        }
+        Ok(())
+    }
+
+    /// The tokens to try out for each of the `replies`, if drafts are worth their cost.
+    fn choose_trial(&mut self, replies: &[usize], load: Load) -> Option<Vec<Vec<Token>>> {
+        let room = replies.iter().map(|&index| self.sequences[index].room()).min()?;
+        let most = (room as usize).min(MAX_TRIED as usize / replies.len());
+        let vocabulary = &self.runtime.workshop.vocabulary;
+        let mut drafts = Vec::new();
+        for &index in replies {
+            drafts.push(self.sequences[index].draft(most.checked_sub(1)?, vocabulary)?);
+        }
+        let width = self.pace.width(load, &drafts, most);
+        let to_try =
+            |(&index, draft): (&usize, _)| self.sequences[index].tokens_to_try(draft, width);
+        (width > 1).then(|| zip(replies, &drafts).map(to_try).collect())
+    }
+
+    fn try_out(&mut self, replies: &[usize], trial: &[Vec<Token>]) -> anyhow::Result<()> {
+        let mut counts = vec![0; self.sequences.len()];
+        let mut chunks = Vec::new();
+        for (&index, tokens) in zip(replies, trial) {
+            counts[index] = tokens.len() as u32;
+            chunks.push(Chunk { tokens, ..self.sequences[index].chunk(1) });
+        }
+        let report = self.reporter(&counts);
+        let slots = self.runtime.slots().ok_or_else(released)?;
+        let began = Instant::now();
+        let outputs = slots.context.try_out(&chunks)?;
+        report(began.elapsed());
+        for ((&index, tokens), logits) in zip(replies, trial).zip(outputs) {
+            let are_sound = logits.chunks(logits.len() / tokens.len()).all(is_sound);
+            self.sequences[index].apply_trial(tokens, are_sound.then_some(logits));
+        }
+        Ok(())
+    }
+
+    /// Tells the server of a pass that is about to run, once its time is known.
+    fn reporter(&self, counts: &[u32]) -> impl FnOnce(Duration) + use<'a> {
+        let outbox = self.outbox;
+        let shares = zip(&self.sequences, counts).map(|(sequence, &count)| sequence.share(count));
+        let jobs = self.runtime.launch.engine.forward_pass_metrics.then(|| shares.collect());
+        move |wall_time| {
+            if let Some(jobs) = jobs {
+                outbox.send(&Event::ForwardPass(ForwardPass { wall_time, jobs }));
+            }
+        }
+    }
+
+    /// Evaluates this many known tokens of each sequence.
+    fn pass(&mut self, counts: &[u32], embeds: bool) -> anyhow::Result<()> {
+        let report = self.reporter(counts);
+        let shares = zip(&mut self.sequences, counts.iter().copied());
+        let mut running = Vec::from_iter(shares.filter(|(_, count)| *count > 0));
+        let Some(mut slots) = self.runtime.slots().filter(|_| !running.is_empty()) else {
             return Ok(());
         };
-        self.passes += 1;
-        let embeds = zip(&wants, &counts).any(|(want, &count)| want.embeds() && count > 0);
-        self.last_pass_embedded = embeds;
-        let jobs = self
-            .sequences
-            .iter()
-            .zip(&counts)
-            .map(|(sequence, &count)| sequence.share(count))
-            .collect();
-        let mut running: Vec<_> =
-            self.sequences.iter_mut().zip(counts).filter(|(_, count)| *count > 0).collect();
-
         running
             .iter_mut()
             .try_for_each(|(sequence, count)| sequence.prepare(*count, &mut slots))?;
@@ -218,13 +304,10 @@ impl Loop<'_> {
             running.iter().map(|(sequence, count)| sequence.chunk(*count)).collect();
         let began = Instant::now();
         let outputs = slots.context.evaluate(&chunks, embeds)?;
-        if reports {
-            self.outbox.send(&Event::ForwardPass(ForwardPass { wall_time: began.elapsed(), jobs }));
-        }
+        report(began.elapsed());
 
         let mut written = Vec::new();
         for ((sequence, count), output) in running.into_iter().zip(outputs) {
-            sequence.served = self.passes;
             let output = Some(output).filter(|output| is_sound(output));
             written.push((sequence.slot, sequence.next(count), output.is_some()));
             sequence.apply(count, output);
@@ -239,9 +322,13 @@ impl Loop<'_> {
     fn collect(&mut self) -> anyhow::Result<()> {
         let Some(mut slots) = self.runtime.slots() else { return Ok(()) };
         for mut sequence in mem::take(&mut self.sequences) {
-            match sequence.collect() {
-                Ok(sampled) => {
-                    if let Some(sampled) = sampled {
+            let collected = sequence.collect();
+            if let Some(tried) = sequence.end_trial() {
+                slots.keep(sequence.slot, tried, sequence.evaluated())?;
+            }
+            match collected {
+                Ok(all) => {
+                    for sampled in all {
                         self.outbox.reply::<Job>(sequence.id, Ok(JobEvent::Sampled(sampled)));
                     }
                     self.sequences.push(sequence);
@@ -257,7 +344,7 @@ impl Loop<'_> {
         let Some(mut slots) = self.runtime.slots() else { return Ok(()) };
         for mut sequence in mem::take(&mut self.sequences) {
             let mut progress = None;
-            if !slots.is_poisoned(sequence.slot) {
+            if !slots.is_poisoned(sequence.slot) && !sequence.is_on_trial() {
                 sequence.settle(&mut slots)?;
                 if sequence.pause_for_capture() || sequence.is_done() {
                     progress = Some(sequence.progress(&mut slots)?);

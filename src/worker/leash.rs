@@ -1,6 +1,6 @@
 //! Holds a reply to its grammar, from where that begins.
 
-use crate::domain::{Onset, Result};
+use crate::domain::{Onset, Result, Token};
 use crate::engine::{Grammar, Mask};
 
 pub struct Leash {
@@ -35,6 +35,10 @@ impl Leash {
     /// It tells only once the leash is taut.
     pub fn mask(&mut self) -> Result<Mask> {
         self.grammar.mask()
+    }
+
+    pub fn forced(&self) -> Vec<Token> {
+        self.grammar.forced()
     }
 
     pub fn advance(&mut self, bytes: &[u8]) -> Result<()> {

@@ -5,6 +5,7 @@
 //! reply with a grammar or the engine's parser has a thread of its own.
 
 mod batching;
+mod drafts;
 mod engine_loop;
 mod guides;
 mod leash;

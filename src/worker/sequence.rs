@@ -3,17 +3,23 @@
 //! However it ends (in prefill, as an embedding, in decode, aborted), it ends through `end` and
 //! `finish`, with its last token unevaluated: a state holds no logits, so whoever continues it
 //! needs that token to make them.
+//!
+//! A reply's last token may be tried out together with a draft. Of those, `tokens` and `evaluated`
+//! only ever count what has been sampled, so nothing else here sees a difference.
 
 use std::mem;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use super::drafts::{Draft, Drafter};
 use super::pooling::Pool;
 use super::schedule::Want;
 use super::scribe::{Scribe, Step};
 use super::slots::{Slots, Taken};
 use super::writer::{Cut, Ending};
-use crate::domain::{Error, ErrorKind, FinishReason, Result, Token};
+use crate::domain::{
+    DraftCounts, Error, ErrorKind, FinishReason, Result, Token, TokenKind, Vocabulary,
+};
 use crate::engine::Chunk;
 use crate::layout::Extent;
 use crate::prompt::Fragment;
@@ -30,6 +36,8 @@ pub struct Sequence {
     pub capture_at: Option<u32>,
     /// The tokens that the slot has memory for.
     pub allowed: u32,
+    /// The server wants its slot, and gets it once no trial is open.
+    pub must_leave: bool,
     /// The last pass that it took part in.
     pub served: u64,
     tokens: Vec<Token>,
@@ -41,6 +49,12 @@ pub struct Sequence {
     /// Where it is going. Once it has ended, the slot only catches up with the final tokens.
     target: u32,
     task: Task,
+    /// Absent if it gets no drafts.
+    pub drafter: Option<Drafter>,
+    /// What its grammar demands next.
+    forced: Vec<Token>,
+    trial: Option<Trial>,
+    drafts: DraftCounts,
     ended: Option<FinishReason>,
     /// An abort came while a token was being sampled.
     must_abort: bool,
@@ -58,6 +72,13 @@ pub struct Sequence {
     logged: Instant,
 }
 
+/// A pass with a draft, until the slot has been told how much of it to keep.
+struct Trial {
+    positions: Range<u32>,
+    /// Its tokens have been sampled.
+    is_judged: bool,
+}
+
 pub enum Task {
     Ingest,
     Embed(Pool),
@@ -65,7 +86,7 @@ pub enum Task {
 }
 
 impl Sequence {
-    pub fn new(id: CallId, job: Job, task: Task) -> Self {
+    pub fn new(id: CallId, job: Job, task: Task, drafter: Option<Drafter>) -> Self {
         let prompt_tokens = job.tokens.len() as u32;
         let ingests = matches!(task, Task::Ingest);
         Self {
@@ -77,6 +98,7 @@ impl Sequence {
             began: Instant::now(),
             first_token: None,
             logged: Instant::now(),
+            must_leave: false,
             served: 0,
             tokens: job.tokens,
             prompt_tokens,
@@ -85,6 +107,10 @@ impl Sequence {
             evaluated: job.start.at,
             target: prompt_tokens - u32::from(ingests),
             task,
+            drafter,
+            forced: Vec::new(),
+            trial: None,
+            drafts: DraftCounts::default(),
             ended: ingests.then_some(FinishReason::Length),
             must_abort: false,
             written: Default::default(),
@@ -98,13 +124,9 @@ impl Sequence {
 
     pub fn want(&self) -> Want {
         let pooled_from = self.pooled_from();
-        let ahead = self.checkpoint_positions.iter().copied().chain(pooled_from);
-        let next = ahead.filter(|&at| at > self.evaluated).min();
-        let until =
-            next.into_iter().chain(self.capture_at).fold(self.target.min(self.allowed), u32::min);
         let served = self.served;
-        match until.saturating_sub(self.evaluated) {
-            _ if self.paused => Want::Nothing,
+        match self.room().min(self.target.saturating_sub(self.evaluated)) {
+            _ if self.paused || self.must_leave => Want::Nothing,
             0 => Want::Nothing,
             tokens if pooled_from.is_some_and(|at| at <= self.evaluated) => {
                 Want::Embed { tokens, served }
@@ -112,6 +134,17 @@ impl Sequence {
             _ if self.ended.is_none() && self.evaluated >= self.prompt_tokens => Want::Decode,
             tokens => Want::Prefill { tokens, served },
         }
+    }
+
+    /// How many tokens it may evaluate before it has to stop for something.
+    pub fn room(&self) -> u32 {
+        let ahead = self.checkpoint_positions.iter().copied().chain(self.pooled_from());
+        let stops = ahead.filter(|&at| at > self.evaluated).chain(self.capture_at);
+        stops.fold(self.allowed, u32::min).saturating_sub(self.evaluated)
+    }
+
+    pub fn evaluated(&self) -> u32 {
+        self.evaluated
     }
 
     /// The first token whose hidden state is needed, while an embedding is being computed.
@@ -198,24 +231,71 @@ impl Sequence {
                     self.end(FinishReason::Length);
                 }
             }
-            Task::Generate(scribe) if has_arrived => scribe.sample(output),
+            Task::Generate(scribe) if has_arrived => scribe.sample(output, &[]),
             _ => {}
         }
     }
 
-    /// Gives the token that has been sampled since the last call, if any.
-    pub fn collect(&mut self) -> Result<Option<Sampled>> {
-        let mut latest = None;
+    /// Up to `most` tokens that may follow its reply so far. Nothing, if it gets no drafts.
+    pub fn draft(&mut self, most: usize, vocabulary: &Vocabulary) -> Option<Draft> {
+        let ends = |token| vocabulary.kind(token) == TokenKind::EndOfTurn;
+        Some(self.drafter.as_mut()?.draft(&self.tokens, &self.forced, most, ends))
+    }
+
+    /// Its last token and the draft. A short one is filled up, since a pass has one `width`.
+    pub fn tokens_to_try(&self, draft: &Draft, width: usize) -> Vec<Token> {
+        let last = self.tokens[self.evaluated as usize];
+        let mut tokens = [&[last], &draft.tokens[..]].concat();
+        tokens.resize(width, last);
+        tokens
+    }
+
+    /// Takes in the result of trying out these tokens. It has no `logits` if they are not all
+    /// numbers. A wrong token may be the cause, so the reply then goes on as if it had had no draft.
+    pub fn apply_trial(&mut self, tried: &[Token], logits: Option<&[f32]>) {
+        let positions = self.next(tried.len() as u32);
+        self.trial = Some(Trial { positions, is_judged: logits.is_none() });
+        self.drafts.drafted += tried.len() as u32 - 1;
+        match (&mut self.task, logits) {
+            (Task::Generate(scribe), Some(logits)) => {
+                self.evaluated += 1;
+                scribe.sample(logits, &tried[1..]);
+            }
+            _ => self.drafter = None,
+        }
+    }
+
+    pub fn is_on_trial(&self) -> bool {
+        self.trial.is_some()
+    }
+
+    /// Ends a trial whose tokens have been sampled, and gives its positions. The slot must then
+    /// drop those that do not count as `evaluated`.
+    pub fn end_trial(&mut self) -> Option<Range<u32>> {
+        self.trial.take_if(|trial| trial.is_judged).map(|trial| trial.positions)
+    }
+
+    /// Gives the tokens that have been sampled since the last call.
+    pub fn collect(&mut self) -> Result<Vec<Sampled>> {
+        let mut all = Vec::new();
         while let Task::Generate(scribe) = &mut self.task
             && let Some(step) = scribe.collect()
         {
-            let Step { sampled, ending } = *step?;
-            if let Some(sampled) = sampled {
-                self.first_token.get_or_insert_with(Instant::now);
-                self.tokens.push(sampled.token);
-                self.target += 1;
-                latest = Some(sampled);
+            if let Some(trial) = &mut self.trial {
+                trial.is_judged = true;
             }
+            let Step { sampled, forced, ending } = *step?;
+            if !sampled.is_empty() {
+                // All but the last were in the draft, and so have been evaluated.
+                let accepted = sampled.len() as u32 - 1;
+                self.first_token.get_or_insert_with(Instant::now);
+                self.tokens.extend(sampled.iter().map(|sampled| sampled.token));
+                self.drafts.accepted += accepted;
+                self.evaluated += accepted;
+                self.target += accepted + 1;
+            }
+            self.forced = forced;
+            all.extend(sampled);
             if let Some(ending) = ending {
                 self.end_reply(ending);
             }
@@ -223,7 +303,7 @@ impl Sequence {
                 self.abort();
             }
         }
-        Ok(latest)
+        Ok(all)
     }
 
     fn end_reply(&mut self, Ending { reason, cut, text, fragments }: Ending) {
@@ -281,6 +361,11 @@ impl Sequence {
         let is_due = self.capture_at.take_if(|at| *at <= self.evaluated && is_ready).is_some();
         self.paused |= is_due;
         is_due
+    }
+
+    /// Whether it could be parked, now or once its trial is over.
+    pub fn may_leave(&self) -> bool {
+        !self.paused && !self.is_done()
     }
 
     /// Leaves all of its state where the server can reach it: in the attention rows and the lane.
@@ -345,7 +430,11 @@ impl Sequence {
             computed: self.computed,
             prefill: self.began.elapsed() - decode,
             decode,
+            drafts: self.drafts,
             progress,
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -25,6 +25,7 @@ pub struct Runtime {
     pub launch: Launch,
     pub workshop: Arc<Workshop>,
     pub batching: Batching,
+    pub speculates: bool,
     context_length: u32,
     model: SharedModel,
     context: Option<Context>,
@@ -91,6 +92,10 @@ pub fn start(
     memory.discard()?;
     let chat_template = launch.chat_template.clone().or_else(|| model.chat_template());
     let (chat_traits, workshop) = study_template(&model, chat_template.as_deref().unwrap_or(""));
+    // What a wrong draft has written must be within reach, to be checked.
+    let reaches_rows = is_understood && context.cache().is_some();
+    let is_exact = batching.takes_drafts && batching.variance.is_none();
+    let speculates = config.speculation && is_exact && reaches_rows;
     let ready = Ready {
         engine: launch.engine.clone(),
         sizes,
@@ -104,6 +109,7 @@ pub fn start(
         infill: model.infill(),
         cpu_features,
         batching: batching.clone(),
+        speculates,
         rope_factors: rope_factors.map(String::from),
     };
     state_exactness(&batching);
@@ -113,6 +119,7 @@ pub fn start(
         launch,
         workshop,
         batching,
+        speculates,
         context_length,
         model,
         context,

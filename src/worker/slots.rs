@@ -220,6 +220,22 @@ impl Slots<'_> {
         }
     }
 
+    /// Keeps the slot's first `length` tokens, after a pass that has `tried` these positions. The
+    /// other rows are only masked, so they must be finite, but they are no fault of the job's.
+    pub fn keep(&mut self, slot: u32, tried: Range<u32>, length: u32) -> anyhow::Result<()> {
+        self.context.keep(slot, length)?;
+        self.check_rows(slot, tried.start..length);
+        let Some(cache) = self.context.cache() else { return Ok(()) };
+        let planes = &self.all[slot as usize].planes;
+        for plane in planes.attention.iter().chain(&planes.window) {
+            let dropped = cache.bytes(plane.rows(length..tried.end));
+            if !plane.element.all_finite(dropped) {
+                dropped.fill(0);
+            }
+        }
+        Ok(())
+    }
+
     pub fn poison(&mut self, slot: u32) {
         self.all[slot as usize].is_poisoned = true;
     }

@@ -75,6 +75,12 @@ impl Writer {
         self.parser.has_stops()
     }
 
+    /// Tokens for the text that its grammar demands next.
+    pub fn forced(&self) -> Vec<Token> {
+        let leash = self.leash.as_ref().filter(|_| !self.parser.is_reasoning());
+        leash.map(Leash::forced).unwrap_or_default()
+    }
+
     /// Gives the next token, and why it is the last if it is.
     pub fn sample(&mut self, logits: &[f32]) -> Result<(Sampled, Option<FinishReason>)> {
         let token = self.choose(logits)?;

@@ -55,10 +55,11 @@ export function bar(part, whole, kind = "") {
   return h("span", { class: `bar ${kind}`, "aria-hidden": "true" }, filled);
 }
 
-/** How much of a request's prompt was reused, and how much computed.
+/** How much of a request's prompt was reused and computed, and of its reply guessed ahead.
  * @param {import("./api.js").Schemas["RecentRequest"]} request */
 export function reuse({ reused_tokens, computed_tokens, tier, timings }) {
   const saved = reused_tokens > 0 && timings.estimated_saved_ms;
+  const { draft_n: drafted, draft_n_accepted: accepted } = timings;
   const from = tier === "none" ? "" : ` (${tier})`;
   return h(
     "div",
@@ -67,5 +68,6 @@ export function reuse({ reused_tokens, computed_tokens, tier, timings }) {
     h("span", { class: "reused" }, `${number(reused_tokens)} reused${from}`),
     h("span", { class: "computed" }, `${number(computed_tokens)} computed`),
     saved ? h("span", {}, `an estimated ${duration(saved / 1000)} saved`) : null,
+    drafted > 0 ? h("span", {}, `${number(accepted)} of ${number(drafted)} guessed right`) : null,
   );
 }

@@ -1,5 +1,7 @@
 //! OpenAI's chat completions.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
@@ -8,19 +10,19 @@ use utoipa::ToSchema;
 
 use super::complete;
 use crate::domain::Chat;
-use crate::http::body::{Call, request};
+use crate::http::body::{Call, TextOrList, request};
 use crate::http::error::ApiResult;
-use crate::http::sse;
-use crate::http::wire::check::ensure;
+use crate::http::wire::check::{at_most, ensure};
 use crate::http::wire::envelope::{Envelope, Heading};
 use crate::http::wire::logprobs::{ChatLogprobs, LogprobFields};
-use crate::http::wire::messages::{AssistantMessage, ChatFields};
+use crate::http::wire::messages::{self, AssistantMessage, ChatFields, ContentPart};
 use crate::http::wire::parts::OmittedContent;
 use crate::http::wire::refused;
 use crate::http::wire::report::finish_reason;
 use crate::http::wire::sampling::{ChoicesField, SamplingParams, StreamFields, TruncationField};
 use crate::http::wire::tools::ToolChoiceFields;
 use crate::http::wire::turn::TurnFields;
+use crate::http::{limits, sse};
 use crate::prompt::{Fragment, OutputFormat, ToolChoice};
 use crate::service::{self, Completion, Event, Generation, Input, Output, Service};
 
@@ -56,10 +58,36 @@ impl EndingFields {
     }
 }
 
+#[derive(Deserialize, ToSchema)]
+struct PredictionField {
+    /// A text that the reply is expected to resemble, such as the file that it edits. Where it is
+    /// right the reply is faster, and it never changes the reply.
+    prediction: Option<Prediction>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct Prediction {
+    /// `content`.
+    r#type: Option<String>,
+    content: TextOrList<ContentPart>,
+}
+
+impl PredictionField {
+    fn text(self) -> ApiResult<Option<Arc<str>>> {
+        let Some(Prediction { r#type, content }) = self.prediction else { return Ok(None) };
+        let is_content = r#type.is_none_or(|kind| kind == "content");
+        ensure(is_content, "prediction.type", "the only type is `content`")?;
+        let text = messages::text("prediction.content", content)?;
+        at_most("prediction.content", text.len(), limits::PREDICTION_BYTES, "bytes")?;
+        Ok(Some(text.into()))
+    }
+}
+
 request!(ChatRequest {
     chat: ChatFields,
     tools: ToolChoiceFields,
     ending: EndingFields,
+    prediction: PredictionField,
     sampling: SamplingParams,
     logprobs: LogprobFields,
     stream: StreamFields, choices: ChoicesField, truncation: TruncationField,
@@ -92,6 +120,7 @@ pub async fn create(
         truncate: body.truncation.is_auto(),
         one_call: body.tools.one_call(),
         tool_choice: body.tools.choice(&chat.tools)?,
+        prediction: body.prediction.text()?,
         ..body.sampling.output()?
     };
     output.continues_reply = body.ending.continues(&chat, &output)?;

@@ -26,6 +26,10 @@ pub struct Timings {
     predicted_ms: f64,
     /// Of the tokens after the first.
     predicted_per_second: f64,
+    /// Tokens that were guessed ahead.
+    draft_n: u32,
+    /// Those of them that the model then chose.
+    draft_n_accepted: u32,
     total_ms: f64,
     /// An estimate of what the reused tokens would have taken to compute, at this server's measured
     /// speed. Null until it has computed 32 tokens of one prompt.
@@ -38,7 +42,7 @@ impl Timings {
     }
 
     pub fn new(timings: service::Timings, reuse: ReuseReport, generated: u32) -> Self {
-        let service::Timings { wait, prefill, decode, estimated_saved } = timings;
+        let service::Timings { wait, prefill, decode, estimated_saved, drafts } = timings;
         Self {
             wait_ms: ms(wait),
             cache_n: reuse.reused_tokens,
@@ -48,6 +52,8 @@ impl Timings {
             predicted_n: generated,
             predicted_ms: ms(decode),
             predicted_per_second: per_second(generated.saturating_sub(1), decode),
+            draft_n: drafts.drafted,
+            draft_n_accepted: drafts.accepted,
             total_ms: ms(wait + prefill + decode),
             estimated_saved_ms: estimated_saved.map(ms),
         }

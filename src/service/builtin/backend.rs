@@ -34,6 +34,7 @@ pub struct Builtin {
     pub last_token: watch::Sender<Option<Instant>>,
     /// The bytes that all replies may take together.
     pub reply_budget: u64,
+    pub speculates: bool,
     file: ModelFile,
     batch_variance: Option<String>,
     watchdog: Duration,
@@ -60,6 +61,7 @@ impl Builtin {
         Ok(Self {
             reply_budget: ready.sizes.reply_budget,
             worker: RwLock::new((Worker::new(link, &memory, &ready)?, ready.cpu_features.clone())),
+            speculates: ready.speculates,
             batch_variance: ready.batching.variance.clone(),
             model: Arc::new(ModelInfo::new(config, file.clone(), ready)?),
             launch,
@@ -92,6 +94,7 @@ impl Backend for Builtin {
             served_name: self.model.served_name.clone(),
             context_length: self.model.context_length,
             cpu_features,
+            speculates: self.speculates,
             batch_variance: self.batch_variance.clone(),
             memory_saver: self.launch.engine.memory_saver,
             forward_pass_metrics: self.launch.engine.forward_pass_metrics,

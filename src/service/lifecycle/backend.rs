@@ -38,6 +38,7 @@ pub struct WorkerFacts {
     pub context_length: u32,
     pub cpu_features: Vec<String>,
     pub batch_variance: Option<String>,
+    pub speculates: bool,
     pub memory_saver: bool,
     pub forward_pass_metrics: bool,
     /// What to release before a pod's capture.

@@ -46,8 +46,8 @@ impl<S> Base<S> {
 pub struct Resumption {
     /// The state that the job starts from, and its tier. Absent for a cold start.
     pub from: Option<(Candidate, Tier)>,
-    /// The state that leaves least to compute, even if none of it is usable.
-    pub closest: Option<Arc<State>>,
+    /// Usable or not, and first the one that leaves least to compute.
+    pub candidates: Vec<Arc<State>>,
     pub diverged_at: Option<u32>,
     pub miss: Option<MissReason>,
 }
@@ -120,7 +120,7 @@ impl Shortlist {
         let miss = best.map_or(Some(MissReason::NoState), |best| best.fit.miss);
         let mut resumption = Resumption {
             from: None,
-            closest: best.map(|best| best.state.clone()),
+            candidates: self.found.candidates.iter().map(|it| it.state.clone()).collect(),
             diverged_at: best.and_then(|best| best.fit.diverged_at),
             miss: self.found.passed_over.or(miss),
         };

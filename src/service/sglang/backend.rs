@@ -150,6 +150,7 @@ impl Backend for Sglang {
             context_length: process.model.max_model_len,
             cpu_features: Vec::new(),
             batch_variance: Some("an SGLang worker".into()),
+            speculates: false,
             memory_saver: process.report.enable_memory_saver,
             forward_pass_metrics: process.report.enable_forward_pass_metrics,
             // As in Dynamo, the weights go into the image, unless its memory service has them.

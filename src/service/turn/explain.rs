@@ -40,7 +40,7 @@ fn find_change(run: &Run, sent: SentPrompt, reuse: ReuseReport) -> Option<Change
     let model = ticket.service.model();
     let compare = |state: &State| Change::between(state, sent, &model.vocabulary);
     let explains_most = |change: &Change| change.recomputed_tokens > reuse.computed_tokens / 2;
-    let closest = run.resumption.closest.as_deref().and_then(compare);
+    let closest = run.resumption.candidates.first().and_then(|state| compare(state));
     if closest.as_ref().is_some_and(explains_most) {
         return closest;
     }

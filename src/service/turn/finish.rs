@@ -85,8 +85,18 @@ pub async fn finish(
     outlet: &mut Outlet,
 ) -> Result<(Completion, Committed)> {
     let PartialReply { mut message, output_ids, logprobs } = reply;
-    let Finish { reason, text, fragments, embedding, reused, computed, prefill, decode, progress } =
-        last;
+    let Finish {
+        reason,
+        text,
+        fragments,
+        embedding,
+        reused,
+        computed,
+        prefill,
+        decode,
+        drafts,
+        progress,
+    } = last;
     fragments.iter().for_each(|fragment| fragment.add_to(&mut message));
     if !fragments.is_empty() {
         outlet.send(None, None, fragments);
@@ -104,6 +114,7 @@ pub async fn finish(
         prefill,
         decode,
         estimated_saved: metrics.prefill_speed.estimate(reused.into()),
+        drafts,
     };
     let is_kept = run.intent.commit.keep.outlives_request();
     let conversation = run.ticket.owner.conversation().filter(|_| is_kept).cloned();
@@ -145,6 +156,7 @@ pub async fn finish(
         };
         service.recent.add(&tenant, request);
     }
+    metrics.drafted(drafts);
     metrics.finished(&finish, output_ids.len() as u32, arrived.elapsed());
     tracing::info!(
         rid = rid.as_str(),

@@ -8,6 +8,7 @@ mod dispatch;
 mod execute;
 mod explain;
 mod finish;
+mod guesses;
 mod history;
 mod in_slot;
 mod keyed;

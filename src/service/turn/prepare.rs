@@ -81,6 +81,7 @@ pub fn decoding(
         logprobs: output.logprobs,
         reading,
         guide: None,
+        guesses: Vec::new(),
     };
     Ok((decoding, needs_guide.then_some(Guide { constraint, parsed_tools })))
 }

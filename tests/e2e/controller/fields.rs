@@ -12,7 +12,7 @@ const THEIRS: &str = "messages tools tool_choice parallel_tool_calls chat_templa
     encoding_format sampling_params return_logprob top_logprobs_num return_text_in_logprobs \
     logprob_start_len previous_response_id conversation n items prompt_cache_key \
     system stop_sequences thinking output_config output_format continue_final_message \
-    add_generation_prompt suffix model prompt_cache_options thread";
+    add_generation_prompt suffix model prompt_cache_options thread prediction";
 /// They change no conversation. A count takes a response's whole body, and reads what makes its prompt.
 const ELSEWHERE: [&str; 8] = [
     "/delete_cached_states",

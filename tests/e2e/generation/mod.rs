@@ -1,6 +1,7 @@
 //! Generation that picks up where it left off: exactly, unasked, and among many others.
 
 mod concurrency;
+mod drafts;
 mod exact;
 mod fairness;
 mod isolation;
