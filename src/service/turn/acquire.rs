@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::guesses::{guesses, predicted};
+use super::guesses::Guesses;
 use super::plan::{Intent, Keep, Work};
 use super::prepare::{Prepared, decoding};
 use super::prompt::Prompt;
@@ -84,19 +84,19 @@ pub async fn acquire(
         guided = Some(built);
     }
     let needs = Needs { reply_tokens: room * decoding.max_tokens };
+    let mut guesses = None;
     // A reply's first token comes with its prompt.
-    let drafts = builtin.speculates && needs.reply_tokens > 1;
-    let predicted = if drafts { predicted(&model, &worker, &intent).await? } else { Vec::new() };
+    if builtin.speculates && needs.reply_tokens > 1 {
+        guesses = Some(Guesses::gather(&ticket, &worker, &prompt, &base, &intent).await?);
+    }
     let (prompt, Filled { lease, start }, resumption) =
-        find_start(&ticket, &worker, prompt, base.clone(), &intent, needs).await?;
+        find_start(&ticket, &worker, prompt, base, &intent, needs).await?;
     let wanted_checkpoints = wanted_checkpoints(&model, &prompt, &resumption);
     let run = Run::new(ticket, place, prompt, intent, resumption)?;
     let Run { prompt, intent, .. } = &run;
     let length = prompt.tokens.len();
 
-    if drafts {
-        decoding.guesses = guesses(&run, base, predicted).await?;
-    }
+    decoding.guesses = guesses.map(|guesses| guesses.texts(&run)).unwrap_or_default();
     decoding.max_tokens = decoding.max_tokens.min(model.context_length - length as u32);
     let goal = match pooling {
         Some(pooling) => Goal::Embed(pooling),

@@ -5,61 +5,71 @@
 use std::sync::Arc;
 
 use super::plan::Intent;
+use super::prompt::Prompt;
 use super::run::Run;
+use super::ticket::Ticket;
 use crate::domain::{Result, State, Token, Transcript};
+use crate::service::blocking;
 use crate::service::builtin::Worker;
 use crate::service::reuse::{Base, Search, shared_length};
-use crate::service::{ModelInfo, blocking};
 use crate::store::PinnedState;
 
 /// A text comes with this many tokens before it, by which the drafter sees how well it fits.
 const LEAD_IN: usize = 16;
 const MOST_REPLIES: usize = 4;
 
-/// The tokens of the caller's prediction, as far as a reply could reach.
-pub async fn predicted(model: &ModelInfo, worker: &Worker, intent: &Intent) -> Result<Vec<Token>> {
-    let Some(text) = &intent.output.prediction else { return Ok(Vec::new()) };
-    let mut tokens = model.tokenize(worker, text.to_string(), false).await?;
-    tokens.truncate(model.context_length as usize);
-    Ok(tokens)
-}
-
-/// The likeliest comes last.
-pub async fn guesses(
-    run: &Run,
-    base: Base<PinnedState>,
+/// What is gathered before the request takes a slot.
+pub struct Guesses {
     predicted: Vec<Token>,
-) -> Result<Vec<Vec<Token>>> {
-    let prompt = &run.prompt.tokens;
-    let states = match base {
-        Base::Named { state, .. } => beyond(run, state).await?,
-        _ => run.resumption.candidates.clone(),
-    };
-    let mut guesses = Vec::new();
-    for reply in states.iter().flat_map(|state| other_replies(&state.transcript, prompt)) {
-        if guesses.len() < MOST_REPLIES && !guesses.contains(&reply) {
-            guesses.push(reply);
-        }
-    }
-    let mut guesses = Vec::from_iter(guesses.into_iter().rev().map(<[Token]>::to_vec));
-    if !predicted.is_empty() {
-        guesses.push([&prompt[prompt.len().saturating_sub(LEAD_IN)..], &predicted].concat());
-    }
-    Ok(guesses)
+    /// Present if the request names the turn that it follows, and so will not search for others.
+    similar: Option<Vec<Arc<State>>>,
 }
 
-/// A request that names the turn that it follows has not searched for that turn's other children.
-async fn beyond(run: &Run, named: PinnedState) -> Result<Vec<Arc<State>>> {
-    let model = run.ticket.service.model().clone();
-    let store = run.ticket.store().ok();
-    let tokens = run.prompt.tokens.clone();
-    let salt = run.intent.settings.salt;
-    blocking(move || {
-        let search = Search { model: &model, tokens: &tokens, respell: false, room: 0, salt };
-        let found = search.automatic(Some(named), store.as_ref(), Vec::new());
-        Ok(found.candidates.into_iter().map(|candidate| candidate.state).collect())
-    })
-    .await
+impl Guesses {
+    pub async fn gather(
+        ticket: &Ticket,
+        worker: &Worker,
+        prompt: &Prompt,
+        base: &Base<PinnedState>,
+        intent: &Intent,
+    ) -> Result<Self> {
+        let model = ticket.service.model().clone();
+        let mut guesses = Self { predicted: Vec::new(), similar: None };
+        if let Some(text) = &intent.output.prediction {
+            guesses.predicted = model.tokenize(worker, text.to_string(), false).await?;
+            guesses.predicted.truncate(model.context_length as usize);
+        }
+        if let Base::Named { state, .. } = base.clone() {
+            let store = ticket.store().ok();
+            let tokens = prompt.tokens.clone();
+            let respell = prompt.respell;
+            let salt = intent.settings.salt;
+            let search = blocking(move || {
+                let search = Search { model: &model, tokens: &tokens, respell, room: 0, salt };
+                let found = search.automatic(Some(state), store.as_ref(), Vec::new());
+                Ok(found.candidates.into_iter().map(|candidate| candidate.state).collect())
+            });
+            guesses.similar = Some(search.await?);
+        }
+        Ok(guesses)
+    }
+
+    /// The likeliest comes last.
+    pub fn texts(self, run: &Run) -> Vec<Vec<Token>> {
+        let prompt = &run.prompt.tokens;
+        let states = self.similar.as_ref().unwrap_or(&run.resumption.candidates);
+        let mut replies = Vec::new();
+        for reply in states.iter().flat_map(|state| other_replies(&state.transcript, prompt)) {
+            if replies.len() < MOST_REPLIES && !replies.contains(&reply) {
+                replies.push(reply);
+            }
+        }
+        let mut texts = Vec::from_iter(replies.into_iter().rev().map(<[Token]>::to_vec));
+        if !self.predicted.is_empty() {
+            texts.push([&prompt[prompt.len().saturating_sub(LEAD_IN)..], &self.predicted].concat());
+        }
+        texts
+    }
 }
 
 /// Of the stored replies that the prompt does not begin with, the first and the last. The first

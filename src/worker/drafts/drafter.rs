@@ -51,9 +51,9 @@ enum Clue {
 /// sessions and on edits.
 const CLUES: [(Clue, f32, f32); 9] = [
     (Clue::Proposed, -1.4, 0.1),
-    (Clue::Matched, 1.5, 0.004),
-    (Clue::Unmatched, -1.2, 0.004),
-    (Clue::Votes, 1.05, 0.004),
+    (Clue::Matched, 1.5, 0.002),
+    (Clue::Unmatched, -0.6, 0.004),
+    (Clue::Votes, 1.0, 0.004),
     (Clue::Distance, -0.075, 0.0),
     (Clue::NearCopy, 0.1, 0.004),
     (Clue::InStep, 0.1, 0.004),

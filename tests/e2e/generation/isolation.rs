@@ -208,6 +208,33 @@ fn a_poisoned_turn_leaves_nothing_behind_and_a_reply_beside_it_goes_on() {
     }
 }
 
+#[test]
+fn a_wrong_draft_that_gives_nan_changes_neither_its_reply_nor_the_next() {
+    for model in [Model::Llama, Model::SlidingWindow] {
+        let (_folder, file) = as_gguf(model);
+        let server = poisonous(&file).set("--max-running-requests", "1").start();
+        let [a, b] = server.tenants();
+        let next = cold_turn(&b, 70);
+        let mut request = json!({
+            "conversation_id": "c", "messages": [user(filler(1, 30))], "reuse": "off",
+            "max_tokens": 40, "ignore_eos": true, "seed": 1, "logprobs": true,
+            "logit_bias": {POISON.to_string(): -100},
+        });
+        let whole = a.chat(request.clone());
+        let text = whole["choices"][0]["message"]["content"].as_str().unwrap();
+        // The reply ends before it could write over the draft's rows.
+        request["stop"] = text[2..4].into();
+        let expected = (a.chat(request.clone())["choices"].take(), computed_state(&a, "c"));
+
+        let poison = a.post("/detokenize", json!({"tokens": [POISON]})).ok()["text"].take();
+        let content = [&text[..8], poison.as_str().unwrap(), &text[8..]].concat();
+        let mut reply = a.chat(with(request, json!({"prediction": {"content": content}})));
+        assert!(reply["timings"]["draft_n"].as_u64().unwrap() > 8, "{reply}");
+        assert_eq!((reply["choices"].take(), computed_state(&a, "c")), expected, "{model:?}");
+        assert_eq!(cold_turn(&b, 70), next, "{model:?}");
+    }
+}
+
 /// 0.2.0 made the file on the same model: it evaluated `POISON`, and then these tokens in that slot.
 #[test]
 fn a_stored_state_that_holds_nan_counts_as_damaged() {
