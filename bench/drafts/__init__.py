@@ -1,0 +1,1 @@
+"""What guessing ahead gains, and what it costs where it fails."""
