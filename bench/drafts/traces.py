@@ -58,8 +58,8 @@ def costs(drafting: Process, plain: Process, prompt: Tokens) -> list[float]:
     ratios: dict[int, list[float]] = {width: [] for width in WIDTHS}
     for width in WIDTHS * ROUNDS:
         single = timings(plain, 3)["predicted_ms"] / 2
-        wide = timings(drafting, width + 1)
-        if wide["draft_n"] == wide["draft_n_accepted"] == width - 1:
+        wide = timings(drafting, width)
+        if (wide["draft_n"], wide["draft_n_accepted"]) == (width - 1, width - 2):
             ratios[width].append(wide["predicted_ms"] / single)
     # A width that the server never chose is taken to gain nothing.
     return [statistics.median(ratios[width] or [width]) for width in WIDTHS]

@@ -16,7 +16,7 @@ const WIDTHS: [usize; 10] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32];
 /// Until it is measured, a further token is taken to cost this share of a pass of one.
 const PRESUMED_TOKEN_COST: f32 = 0.1;
 /// The variance of that presumption, and of one measurement, in the logarithm of a ratio.
-const PRESUMED_VARIANCE: f32 = 0.02;
+const PRESUMED_VARIANCE: f32 = 0.01;
 const MEASURED_VARIANCE: f32 = 0.02;
 /// A pass that strays further from what was expected has been held up by something else.
 const MOST_SURPRISE: f32 = 0.4;

@@ -88,7 +88,7 @@ fn the_width_follows_the_measured_cost() {
     assert_eq!(cheap.width(load, &likely(), 32), 8);
     assert_eq!(cheap.width(load, &likely(), 5), 4);
 
-    let dear = measured(load, |width| width as f32 * 0.9);
+    let dear = measured(load, |width| width as f32);
     assert_eq!(dear.width(load, &likely(), 32), 1);
     assert!(dear.width(Load::new(1, 9000), &likely(), 32) > 1, "another depth has its own costs");
 }

@@ -27,8 +27,9 @@ fn published(server: &Server) -> Vec<Value> {
     let total = |of: &[Value], path: &str| -> u64 {
         of.iter().map(|item| item.pointer(path).and_then(Value::as_u64).unwrap()).sum()
     };
-    // Each reply's first token comes from its prefill.
-    let decodes = total(&replies, "/usage/completion_tokens") - 3;
+    // Each reply's first token comes from its prefill, and a token that was guessed has no pass.
+    let guessed = total(&replies, "/timings/draft_n_accepted");
+    let decodes = total(&replies, "/usage/completion_tokens") - 3 - guessed;
     let mut seen = vec![heartbeat];
     while total(&seen, "/scheduled_requests/num_decode_requests") < decodes
         || !is_heartbeat(seen.last().unwrap())
@@ -41,11 +42,12 @@ fn published(server: &Server) -> Vec<Value> {
     let scheduled = |key: &str| total(&seen, &format!("/scheduled_requests/{key}"));
     assert_eq!(scheduled("num_decode_requests"), decodes);
     assert_eq!(scheduled("sum_prefill_tokens"), total(&replies, "/reuse/computed_tokens"));
-    let lengths = replies.iter().map(|reply| reply["usage"]["prompt_tokens"].as_u64().unwrap());
-    assert_eq!(
-        scheduled("sum_decode_kv_tokens"),
-        lengths.flat_map(|prompt| prompt..prompt + 11).sum::<u64>()
-    );
+    let prompts = replies.iter().map(|reply| reply["usage"]["prompt_tokens"].as_u64().unwrap());
+    let mut lengths = Vec::from_iter(prompts.flat_map(|prompt| prompt..prompt + 11));
+    lengths.sort_unstable();
+    let least: u64 = lengths[..decodes as usize].iter().sum();
+    let most: u64 = lengths[guessed as usize..].iter().sum();
+    assert!((least..=most).contains(&scheduled("sum_decode_kv_tokens")));
     let reused = &replies[1]["reuse"]["reused_tokens"];
     assert!(
         seen.iter().any(|record| record["scheduled_requests"]["sum_prefill_kv_tokens"] == *reused)
