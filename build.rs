@@ -3,7 +3,12 @@
 
 use std::path::PathBuf;
 
-const BRIDGES: [&str; 2] = ["src/engine/cache.cpp", "src/engine/formats.cpp"];
+const BRIDGES: [&str; 4] = [
+    "src/engine/backend.cpp",
+    "src/engine/cache.cpp",
+    "src/engine/formats.cpp",
+    "src/engine/kernels/matmul/grids.cpp",
+];
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
@@ -20,7 +25,8 @@ fn main() {
         .cpp(true)
         .std("c++17")
         .includes(
-            ["common", "include", "ggml/include", "ggml/src", "vendor"].map(|dir| source.join(dir)),
+            ["common", "include", "ggml/include", "ggml/src", "src", "vendor"]
+                .map(|dir| source.join(dir)),
         )
         .warnings(false)
         .files(BRIDGES)

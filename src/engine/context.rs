@@ -8,14 +8,14 @@ use std::sync::Arc;
 use anyhow::{Context as _, ensure};
 use llama_cpp_sys_2 as ffi;
 
+use super::backend::Backend;
 use super::cache::Cache;
-use super::graph::Inspector;
 use super::{Model, log};
 use crate::config::{CacheType, EngineConfig};
 use crate::domain::Token;
 use crate::sys::SharedMemory;
 
-/// `LLAMA_STATE_SEQ_VERSION` of the pinned engine, which its bindings leave out.
+/// `LLAMA_STATE_SEQ_VERSION` of the pinned engine, which backend.cpp checks.
 pub const STATE_VERSION: u32 = 4;
 
 /// The most tokens of one slot in a pass.
@@ -36,7 +36,9 @@ pub struct Context {
     raw: NonNull<ffi::llama_context>,
     model: Arc<Model>,
     cache: Option<Cache>,
-    inspector: Box<Inspector>,
+    backend: Backend,
+    /// For each slot, the positions that were tried out and are not yet kept.
+    tried: Vec<Option<Range<u32>>>,
 }
 
 /// One slot's share of a pass.
@@ -96,9 +98,10 @@ impl Context {
         params.swa_full = true;
         params.abort_callback = Some(report_progress);
         params.abort_callback_data = ptr::from_ref(on_progress).cast_mut().cast();
-        let inspector = Inspector::install(&mut params);
+        let backend = Backend::new(*on_progress);
         // SAFETY: the model is live, and this context keeps it so.
-        let make = || unsafe { ffi::llama_init_from_model(model.raw.as_ptr(), params) };
+        let make = |params| unsafe { ffi::llama_init_from_model(model.raw.as_ptr(), params) };
+        let make = || backend.install(params, make);
         let (raw, cache) = if config.gpu_layers == 0 {
             let (raw, cache) = Cache::collect(memory, make);
             (raw, Some(cache))
@@ -106,7 +109,8 @@ impl Context {
             (make(), None)
         };
         let raw = NonNull::new(raw).with_context(log::complaints).with_context(failure)?;
-        let context = Self { raw, model, cache, inspector };
+        let tried = vec![None; config.slots as usize];
+        let context = Self { raw, model, cache, backend, tried };
         ensure!(
             !context.memory().is_null(),
             "this model keeps no state; use a decoder-only language model"
@@ -116,12 +120,12 @@ impl Context {
 
     /// The first thing that the passes so far have left to kernels whose bits depend on the batch.
     pub fn declined(&self) -> Option<String> {
-        self.inspector.kernels.declined().map(String::from)
+        self.backend.declined()
     }
 
     /// Which of LongRoPE's two sets of factors the passes so far have used.
     pub fn rope_factors(&self) -> Option<&'static str> {
-        self.inspector.rope_factors.get()
+        self.backend.rope_factors()
     }
 
     /// The caches, if they are in shared memory. The engine does not use them while this is held.
@@ -144,18 +148,28 @@ impl Context {
     pub fn can_take_back(&self) -> bool {
         let model = self.model.raw.as_ptr();
         // SAFETY: the model is live.
-        unsafe { !ffi::llama_model_is_recurrent(model) && !ffi::llama_model_is_hybrid(model) }
+        let recurs =
+            unsafe { ffi::llama_model_is_recurrent(model) || ffi::llama_model_is_hybrid(model) };
+        !recurs || self.backend.can_take_back()
     }
 
     /// Runs a pass that can be taken back, and returns the logits of every token of each chunk. The
     /// chunks have one length, so the engine splits none of them. The next call that concerns one
     /// of their slots must be `keep`.
     pub fn try_out(&mut self, chunks: &[Chunk<'_>]) -> anyhow::Result<Vec<&[f32]>> {
+        for Chunk { slot, position, tokens } in chunks {
+            self.tried[*slot as usize] = Some(*position..position + tokens.len() as u32);
+        }
         self.pass(chunks, Output::AllLogits)
     }
 
     /// Leaves the slot with `length` tokens: none, some or all of the chunk that was tried out.
     pub fn keep(&mut self, slot: u32, length: u32) -> anyhow::Result<()> {
+        let tried = self.tried[slot as usize].take();
+        let tried = tried.filter(|tried| (tried.start..=tried.end).contains(&length));
+        let tried = tried.with_context(|| format!("slot {slot} tried out no token {length}"))?;
+        // SAFETY: the memory is this context's, and those tokens were the slot's last.
+        unsafe { self.backend.keep(self.memory(), slot, length - tried.start, length) }?;
         self.truncate(slot, length)
     }
 
@@ -191,9 +205,15 @@ impl Context {
         let raw = self.raw.as_ptr();
         let embed = output == Output::HiddenStates;
         // SAFETY: the batch's arrays all have `n_tokens` entries and outlive the call.
-        let status = unsafe {
+        let decode = || unsafe {
             ffi::llama_set_embeddings(raw, embed);
             ffi::llama_decode(raw, batch)
+        };
+        let status = match output {
+            Output::AllLogits => {
+                self.backend.try_out(self.memory(), self.tried.len() as u32, decode)
+            }
+            Output::LastLogits | Output::HiddenStates => decode(),
         };
         ensure!(status == 0, "a forward pass failed with status {status}: {}", log::complaints());
 

@@ -2,12 +2,12 @@
 
 #![allow(unsafe_code)]
 
+mod backend;
 mod cache;
 mod context;
 mod cpu;
 mod formats;
 mod grammar;
-mod graph;
 #[cfg_attr(not(target_arch = "x86_64"), path = "kernels/absent.rs")]
 mod kernels;
 mod log;

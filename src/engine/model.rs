@@ -45,7 +45,7 @@ impl Model {
             params.n_gpu_layers = if has_gpu { config.gpu_layers } else { 0 };
             // Repacked weights would be private copies, which cannot go back to the file, in a
             // layout that our kernels do not read.
-            if config.memory_saver || suits_our_kernels(&name) {
+            if config.memory_saver || Kernels::can_run() {
                 params.load_mode = ffi::LLAMA_LOAD_MODE_MMAP;
                 params.use_extra_bufts = false;
             }
@@ -225,24 +225,6 @@ impl Drop for Model {
     fn drop(&mut self) {
         // SAFETY: every context holds an `Arc` of its model, so none is left.
         unsafe { ffi::llama_model_free(self.raw.as_ptr()) }
-    }
-}
-
-/// Whether they take every type of weights in the file, or in the first part of a split model.
-fn suits_our_kernels(file: &CStr) -> bool {
-    let header_only = ffi::gguf_init_params { no_alloc: true, ctx: ptr::null_mut() };
-    // SAFETY: the path outlives the call, and the header is used only until it is freed.
-    unsafe {
-        let header = ffi::gguf_init_from_file(file.as_ptr(), header_only);
-        if header.is_null() {
-            // The load will make the same complaints.
-            log::complaints();
-            return false;
-        }
-        let suits = (0..ffi::gguf_get_n_tensors(header))
-            .all(|tensor| Kernels::multiply(ffi::gguf_get_tensor_type(header, tensor)));
-        ffi::gguf_free(header);
-        suits
     }
 }
 

@@ -6,7 +6,8 @@ use std::thread::{self, available_parallelism};
 
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 
-static CORES: LazyLock<usize> = LazyLock::new(|| available_parallelism().map_or(1, usize::from));
+pub static CORES: LazyLock<usize> =
+    LazyLock::new(|| available_parallelism().map_or(1, usize::from));
 
 /// Runs `work` on `0..count`, on up to `threads` threads of which the caller's is one.
 pub fn in_parallel<E: Send>(

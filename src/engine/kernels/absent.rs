@@ -2,20 +2,48 @@
 
 use llama_cpp_sys_2 as ffi;
 
-pub struct Kernels;
+type Node = &'static ffi::ggml_tensor;
+
+pub enum Kernels {}
 
 impl Kernels {
-    pub fn new() -> Self {
-        Self
+    pub fn new(_: fn()) -> Result<Self, &'static str> {
+        Err("a CPU that is not x86-64")
     }
 
-    pub unsafe fn substitute(&self, _: &mut ffi::ggml_tensor) {}
-
-    pub fn multiply(_: ffi::ggml_type) -> bool {
+    pub fn can_run() -> bool {
         false
     }
 
+    pub unsafe fn preview(&mut self, _: *mut ffi::ggml_cgraph) -> Vec<(Node, Node)> {
+        match *self {}
+    }
+
+    pub unsafe fn load(&mut self, _: *mut ffi::ggml_cgraph) {}
+
+    pub unsafe fn run(
+        &mut self,
+        _: ffi::ggml_backend_t,
+        _: Option<&[Option<u32>]>,
+    ) -> ffi::ggml_status {
+        match *self {}
+    }
+
+    pub unsafe fn keep(
+        &mut self,
+        _: ffi::ggml_backend_t,
+        _: u32,
+        _: usize,
+        _: usize,
+    ) -> ffi::ggml_status {
+        match *self {}
+    }
+
+    pub fn can_take_back(&self) -> bool {
+        match *self {}
+    }
+
     pub fn declined(&self) -> Option<&str> {
-        Some("a CPU that is not x86-64")
+        match *self {}
     }
 }

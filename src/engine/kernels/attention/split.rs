@@ -1,144 +1,185 @@
-//! Shares one attention operation among the engine's threads, none of which waits for another.
+//! Shares one attention operation among the engine's threads.
 
-use std::sync::Mutex;
+use std::sync::RwLock;
 
-use super::block::{Operands, Scratch, Sums, Tile};
-use super::vector::{BAND, BLOCK};
-use crate::engine::kernels::Shared;
+use super::block::{Operands, Scratch, Tile};
+use super::fixed::{BAND, BLOCK};
+use super::sums::Sums;
+use crate::engine::kernels::ahead::Ahead;
+use crate::engine::kernels::node::{Node, counts, floats, row, width};
+use crate::engine::kernels::operation::{Operation, Worker};
 use crate::engine::kernels::simd::Simd;
-use crate::engine::kernels::tasks::{Tasks, Thread};
+use crate::engine::kernels::team::Thread;
 
 /// Enough rows to repay fetching a block, and few enough to stay in the cache.
-const TILE_ROWS: usize = 32 * BAND;
+const TILE_ROWS: usize = 64 * BAND;
 /// With no more rows than this to a key head, threads share out the keys instead of the rows.
 const FEW_ROWS: usize = 3 * BAND;
 
-/// Takes the result for a slot, a token and a head.
-pub type Output<'a> = &'a dyn Fn([usize; 3], &[f32]);
+pub struct Attention<S> {
+    simd: S,
+    operands: Operands,
+    result: Node,
+    /// With few rows, what each thread leaves to be merged.
+    shares: RwLock<Vec<Share>>,
+}
 
-/// What threads leave for the last of them to merge.
 #[derive(Default)]
-pub struct Shares(Mutex<Vec<PartialSums>>);
-
-/// The sums that one thread made but could not merge.
-#[derive(Default)]
-struct PartialSums {
+struct Share {
     sums: Sums,
-    /// The tile, the block and the first row in `sums`.
-    parts: Vec<(usize, usize, usize)>,
+    parts: Vec<Part>,
 }
 
-/// Each thread calls this once. `output` gets every row once, from any of them.
-pub fn work<S: Simd>(
-    simd: S,
-    operands: &Operands<'_>,
-    Shared { tasks, partial_sums: Shares(shares), .. }: &Shared,
-    thread: Thread,
-    output: Output<'_>,
-) {
-    let rows = operands.queries.counts[0] * operands.group();
-    if rows > FEW_ROWS {
-        // As many tiles for each thread, so that they finish together.
-        let planes = operands.keys.counts[1] * operands.keys.counts[2];
-        let mut cuts = rows.div_ceil(TILE_ROWS);
-        while !(cuts * planes).is_multiple_of(thread.count) {
-            cuts += 1;
-        }
-        let height = rows.div_ceil(cuts);
-        take_tiles(simd, operands, tasks, &tiles(operands, height.next_multiple_of(BAND)), output);
-        tasks.leave(thread);
-        return;
-    }
-    let tiles = tiles(operands, rows);
-    let share = take_blocks(simd, operands, tasks, &tiles, thread);
-    shares.lock().unwrap().push(share);
-    if tasks.leave(thread) {
-        merge(simd, operands, &tiles, &std::mem::take(&mut *shares.lock().unwrap()), output);
-    }
+/// One band's sums over one block.
+#[derive(Clone, Copy)]
+struct Part {
+    tile: usize,
+    block: usize,
+    /// Its first row in the tile, and in its share.
+    first: usize,
+    place: usize,
+    rows: usize,
 }
 
-fn take_tiles<S: Simd>(
-    simd: S,
-    operands: &Operands<'_>,
-    tasks: &Tasks,
-    tiles: &[Tile],
-    output: Output<'_>,
-) {
-    let (mut scratch, width) = (Scratch::new(operands, false), operands.values.width);
-    let mut part = Sums::default();
-    for tile in tasks.take_in_order(tiles.len()).map(|task| &tiles[task]) {
-        let mut whole = operands.start(tile);
-        for block in 0..operands.keys.counts[0] / BLOCK {
-            part.clear();
-            if scratch.attend(simd, tile, block, &mut part) {
-                whole.merge(simd, &part, 0, width);
+impl<S: Simd> Operation for Attention<S> {
+    unsafe fn run(&self, worker: &Worker<'_>) {
+        let thread = worker.thread;
+        let operands = &self.operands;
+        let rows = counts(operands.queries)[0] * operands.group();
+        if rows > FEW_ROWS {
+            // As many tiles for each thread, so that they finish together.
+            let [_, key_heads, slots] = counts(operands.keys);
+            let mut cuts = rows.div_ceil(TILE_ROWS);
+            while !(cuts * key_heads * slots).is_multiple_of(thread.count) {
+                cuts += 1;
             }
+            return self
+                .take_tiles(&self.tiles(rows.div_ceil(cuts).next_multiple_of(BAND)), thread);
         }
-        deliver(operands, tile, whole, output);
+        let tiles = self.tiles(rows);
+        let share = self.take_blocks(&tiles, thread);
+        self.shares.write().unwrap().push(share);
+        thread.meet(|| false);
+        self.merge(&tiles, &self.shares.read().unwrap(), thread);
+        thread.meet(|| false);
+        if thread.index == 0 {
+            self.shares.write().unwrap().clear();
+        }
     }
 }
 
-/// A task is one head of one block of one slot, in the order of their memory.
-fn take_blocks<S: Simd>(
-    simd: S,
-    operands: &Operands<'_>,
-    tasks: &Tasks,
-    tiles: &[Tile],
-    thread: Thread,
-) -> PartialSums {
-    let (mut scratch, mut share) = (Scratch::new(operands, true), PartialSums::default());
-    let [keys, heads, slots] = operands.keys.counts;
-    let blocks = keys / BLOCK;
-    for task in tasks.take_neighbours(thread, slots * blocks * heads) {
-        let (slot, block, head) = (task / heads / blocks, task / heads % blocks, task % heads);
-        let (index, first) = (slot * heads + head, share.sums.rows());
-        if scratch.attend(simd, &tiles[index], block, &mut share.sums) {
-            share.parts.push((index, block, first));
+impl<S: Simd> Attention<S> {
+    pub fn new(simd: S, operands: Operands, result: Node) -> Self {
+        Self { simd, operands, result, shares: RwLock::default() }
+    }
+
+    fn blocks(&self) -> usize {
+        counts(self.operands.keys)[0] / BLOCK
+    }
+
+    fn tiles(&self, height: usize) -> Vec<Tile> {
+        let [_, key_heads, slots] = counts(self.operands.keys);
+        let rows = counts(self.operands.queries)[0] * self.operands.group();
+        // Later tokens see more keys, and the longest tasks should start first.
+        let starts = (0..rows).step_by(height).rev();
+        let tiles = starts.flat_map(|start| {
+            (0..slots * key_heads).map(move |index| Tile {
+                slot: index / key_heads,
+                key_head: index % key_heads,
+                rows: start..rows.min(start + height),
+            })
+        });
+        tiles.collect()
+    }
+
+    fn take_tiles(&self, tiles: &[Tile], thread: Thread<'_>) {
+        let Self { simd, ref operands, .. } = *self;
+        let width = width(operands.values);
+        let mut scratch = Scratch::new(operands);
+        for tile in thread.take_in_order(tiles.len()).map(|task| &tiles[task]) {
+            let queries = operands.queries(simd, tile);
+            let mut whole = operands.start(tile);
+            for block in 0..self.blocks() {
+                let ahead = [operands.keys, operands.values].map(|cache| {
+                    let start = row(cache, [(block + 1) * BLOCK, tile.key_head, tile.slot]);
+                    Ahead::runs(start, cache.nb[2].min(cache.nb[1]), BLOCK, cache.nb[1])
+                });
+                scratch.attend(simd, (tile, &queries), block, ahead, |first, weights, values| {
+                    whole.merge(simd, first, weights, values, width)
+                });
+            }
+            self.deliver(tile, &whole);
         }
     }
-    share
-}
 
-fn tiles(operands: &Operands<'_>, height: usize) -> Vec<Tile> {
-    let [_, key_heads, slots] = operands.keys.counts;
-    let rows = operands.queries.counts[0] * operands.group();
-    // Later tokens see more keys, and the longest tasks should start first.
-    let starts = (0..rows).step_by(height).rev();
-    let tiles = starts.flat_map(|start| {
-        (0..slots * key_heads).map(move |index| Tile {
-            slot: index / key_heads,
-            key_head: index % key_heads,
-            rows: start..rows.min(start + height),
-        })
-    });
-    tiles.collect()
-}
+    /// A task is one head of one block of one slot, in the order of their memory.
+    fn take_blocks(&self, tiles: &[Tile], thread: Thread<'_>) -> Share {
+        let Self { simd, ref operands, .. } = *self;
+        let [_, heads, slots] = counts(operands.keys);
+        let blocks = self.blocks();
+        let queries = Vec::from_iter(tiles.iter().map(|tile| operands.queries(simd, tile)));
+        let mut scratch = Scratch::new(operands);
+        let mut share = Share::default();
+        for task in thread.take(slots * blocks * heads) {
+            let (slot, block, head) = (task / heads / blocks, task / heads % blocks, task % heads);
+            // A head's share of the next block's memory. Heads lie side by side in each row, and
+            // memory arrives fastest in order, so the share is not the head's own.
+            let ahead = [operands.keys, operands.values].map(|cache| {
+                let bytes = BLOCK * cache.nb[1] / heads;
+                let next = row(cache, [(block + 1) * BLOCK, 0, slot]);
+                Ahead::run(next.wrapping_add(head * bytes), bytes)
+            });
+            let tile = slot * heads + head;
+            let rows = (&tiles[tile], &queries[tile]);
+            scratch.attend(simd, rows, block, ahead, |first, weights, values| {
+                let Share { sums, parts } = &mut share;
+                parts.push(Part {
+                    tile,
+                    block,
+                    first,
+                    place: sums.weights.len(),
+                    rows: weights.len(),
+                });
+                sums.weights.extend(weights);
+                sums.values.extend(values);
+            });
+        }
+        share
+    }
 
-fn merge<S: Simd>(
-    simd: S,
-    operands: &Operands<'_>,
-    tiles: &[Tile],
-    shares: &[PartialSums],
-    output: Output<'_>,
-) {
-    let (blocks, width) = (operands.keys.counts[0] / BLOCK, operands.values.width);
-    let mut parts = vec![None; tiles.len() * blocks];
-    for share in shares {
-        for &(tile, block, first) in &share.parts {
-            parts[tile * blocks + block] = Some((&share.sums, first));
+    fn merge(&self, tiles: &[Tile], shares: &[Share], thread: Thread<'_>) {
+        let width = width(self.operands.values);
+        let [start, end] = [0, 1].map(|edge| (thread.index + edge) * tiles.len() / thread.count);
+        let own = start..end;
+        let mut parts = Vec::new();
+        for Share { sums, parts: all } in shares {
+            parts.extend(
+                all.iter().filter(|part| own.contains(&part.tile)).map(|part| (part, sums)),
+            );
+        }
+        parts.sort_unstable_by_key(|(part, _)| (part.tile, part.block));
+        let mut parts = parts.into_iter().peekable();
+        for tile in own {
+            let mut whole = self.operands.start(&tiles[tile]);
+            while let Some((part, sums)) = parts.next_if(|(part, _)| part.tile == tile) {
+                let weights = &sums.weights[part.place..][..part.rows];
+                whole.merge(
+                    self.simd,
+                    part.first,
+                    weights,
+                    &sums.values[part.place * width..],
+                    width,
+                );
+            }
+            self.deliver(&tiles[tile], &whole);
         }
     }
-    for (tile, parts) in tiles.iter().zip(parts.chunks(blocks)) {
-        let mut whole = operands.start(tile);
-        for &(sums, first) in parts.iter().flatten() {
-            whole.merge(simd, sums, first, width);
-        }
-        deliver(operands, tile, whole, output);
-    }
-}
 
-fn deliver(operands: &Operands<'_>, tile: &Tile, mut sums: Sums, output: Output<'_>) {
-    for ((token, head), row) in operands.places(tile).zip(sums.averages(operands.values.width)) {
-        output([tile.slot, token, head], row);
+    fn deliver(&self, tile: &Tile, sums: &Sums) {
+        for (index, (token, head)) in self.operands.places(tile).enumerate() {
+            let to = floats(self.result, [head, token, tile.slot]);
+            // SAFETY: the result has a row of this width at that place, and one thread writes each.
+            sums.average(index, unsafe { std::slice::from_raw_parts_mut(to, width(self.result)) });
+        }
     }
 }

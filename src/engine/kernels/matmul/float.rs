@@ -3,14 +3,18 @@
 //! Each lane of a vector sums every `LANES`th term of a result in turn, and the lanes are then added
 //! in one order. Tiles of every size do just that, so a result does not depend on its tile.
 
-use super::{Matrix, Route};
-use crate::engine::kernels::simd::{Simd, prefetch, prefetch_near, read};
+use super::Matrix;
+use super::routes::{Route, tiles};
+use crate::engine::kernels::ahead::Ahead;
+use crate::engine::kernels::node::{Node, floats, place};
+use crate::engine::kernels::simd::{Simd, read};
 
 /// The rows of weights in a tile.
 const ROWS: usize = 4;
-/// With AVX-512, a single pass asks for each row's weights this many bytes early. A CPU with AVX2
-/// alone is not known to gain from it.
-const AHEAD: usize = 1280;
+/// The next weights are asked for after this many vectors of each row.
+const RUN: usize = 4;
+
+pub type Multiply<S> = unsafe fn(S, Matrix, Node, &[Route], Ahead);
 
 pub trait Float {
     const BYTES: usize;
@@ -41,82 +45,69 @@ float!(F32, 4, |_, bits| bits);
 float!(F16, 2, |simd, bits| simd.widen_f16(bits));
 float!(Bf16, 2, |simd, bits| simd.widen_bf16(bits));
 
-/// The tokens in a tile: as many as leave its sums in registers.
-pub const fn tokens<S: Simd>() -> usize {
-    if S::WIDE { 6 } else { 3 }
-}
-
 /// # Safety
 /// The matrix holds weights of type `W`. Each route has an input of its width, and room for an
 /// output of its height that no other thread uses.
-pub unsafe fn multiply<S: Simd, W: Float>(simd: S, matrix: Matrix, routes: &[Route]) {
-    let passes = routes.chunks(routes.len().div_ceil(routes.len().div_ceil(tokens::<S>())));
-    let (count, bytes) = (passes.len(), matrix.height * matrix.stride);
-    for (pass, routes) in passes.enumerate() {
-        // Several passes over these rows each ask for their share of the next rows.
-        let (ahead, step) = match count {
-            1 => (0, 0),
-            _ => (bytes + bytes * pass / count, (ROWS * S::LANES * W::BYTES).div_ceil(count)),
-        };
-        let tiles = match routes.len() {
-            1 => tiles::<S, W, 1>,
-            2 => tiles::<S, W, 2>,
-            4 if S::WIDE => tiles::<S, W, 4>,
-            5 if S::WIDE => tiles::<S, W, 5>,
-            6 if S::WIDE => tiles::<S, W, 6>,
-            _ => tiles::<S, W, 3>,
+pub unsafe fn multiply<S: Simd, W: Float>(
+    simd: S,
+    matrix: Matrix,
+    inputs: Node,
+    routes: &[Route],
+    ahead: Ahead,
+) {
+    // As many tokens as leave a tile's sums in registers.
+    let passes = tiles(routes, if S::WIDE { 6 } else { 3 });
+    let runs = matrix.height.div_ceil(ROWS) * (matrix.width / S::LANES).div_ceil(RUN);
+    let mut ahead = ahead.spread_over(passes.len() * runs);
+    for routes in passes {
+        let pass = match routes.len() {
+            1 => pass::<S, W, 1>,
+            2 => pass::<S, W, 2>,
+            4 if S::WIDE => pass::<S, W, 4>,
+            5 if S::WIDE => pass::<S, W, 5>,
+            6 if S::WIDE => pass::<S, W, 6>,
+            _ => pass::<S, W, 3>,
         };
         // SAFETY: the caller's promise.
-        unsafe { tiles(simd, matrix, routes, matrix.data.wrapping_add(ahead), step) }
+        ahead = unsafe { pass(simd, matrix, inputs, routes, ahead) };
     }
 }
 
-/// Asks for `step` bytes from `ahead` on with each vector of a tile's rows. A single pass has no step.
+/// Takes a few tokens through all the rows.
 ///
 /// # Safety
 /// As for `multiply`.
-unsafe fn tiles<S: Simd, W: Float, const TOKENS: usize>(
+unsafe fn pass<S: Simd, W: Float, const TOKENS: usize>(
     simd: S,
     matrix: Matrix,
+    inputs: Node,
     routes: &[Route],
-    mut ahead: *const u8,
-    step: usize,
-) {
+    mut ahead: Ahead,
+) -> Ahead {
     let routes: &[Route; TOKENS] = routes.try_into().expect("chosen by their number");
-    let inputs = routes.map(|route| route.input.cast::<f32>());
+    let inputs = routes.map(|route| floats(inputs, place(inputs, route.input)).cast_const());
     let outputs = routes.map(|route| route.output.wrapping_add(matrix.first));
     simd.enter(
         #[inline(always)]
         move || {
-            let (whole, rest) = (matrix.width / S::LANES * S::LANES, matrix.width % S::LANES);
-            // A tile has a row from each quarter, because several streams arrive faster than one.
-            let pitch = matrix.height.div_ceil(ROWS);
-            for first in 0..pitch {
+            let (vectors, rest) = (matrix.width / S::LANES, matrix.width % S::LANES);
+            let whole = vectors * S::LANES;
+            for first in (0..matrix.height.div_ceil(ROWS)).map(|tile| tile * ROWS) {
                 // The last row stands in for those beyond it.
-                let place = |index: usize| (first + index * pitch).min(matrix.height - 1);
+                let place = |index: usize| (first + index).min(matrix.height - 1);
                 let mut rows = [matrix.data; ROWS];
                 for (index, row) in rows.iter_mut().enumerate() {
                     *row = matrix.row(place(index));
                 }
                 let mut sums = [[simd.splat(0.0); ROWS]; TOKENS];
-                // Two loops, because a choice within one slows prefill.
-                if S::WIDE && step == 0 {
-                    for vector in 0..whole / S::LANES {
-                        let at = vector * S::LANES;
-                        for row in rows {
-                            prefetch_near(row.wrapping_add(at * W::BYTES + AHEAD));
-                        }
-                        // SAFETY: a whole vector lies within the width.
-                        unsafe { add::<S, W, TOKENS>(simd, rows, inputs, at, &mut sums) };
+                for vector in 0..vectors {
+                    if vector.is_multiple_of(RUN) {
+                        ahead.advance(1);
                     }
-                } else {
-                    for vector in 0..whole / S::LANES {
-                        let at = vector * S::LANES;
-                        prefetch(ahead, ROWS * S::LANES * W::BYTES);
-                        ahead = ahead.wrapping_add(step);
-                        // SAFETY: as above.
-                        unsafe { add::<S, W, TOKENS>(simd, rows, inputs, at, &mut sums) };
-                    }
+                    // SAFETY: a whole vector lies within the width.
+                    unsafe {
+                        add::<S, W, TOKENS>(simd, rows, inputs, vector * S::LANES, &mut sums)
+                    };
                 }
                 if rest > 0 {
                     let (mut weights, mut numbers) = ([[0_u8; 64]; ROWS], [[0_f32; 16]; TOKENS]);
@@ -141,6 +132,7 @@ unsafe fn tiles<S: Simd, W: Float, const TOKENS: usize>(
                     }
                 }
             }
+            ahead
         },
     )
 }

@@ -3,72 +3,197 @@
 
 mod float;
 mod formats;
+mod grids;
 mod quantised;
+mod rounding;
+mod routes;
 #[cfg(test)]
 mod tests;
 
-use std::cell::UnsafeCell;
 use std::ops::Range;
 
 use llama_cpp_sys_2 as ffi;
 
+use super::ahead::Ahead;
+use super::node::{Node, counts, has_rows_of, optional_source, row, source, type_name, width};
+use super::operation::{Operation, Worker};
+use super::plan::Planner;
 use super::simd::Simd;
-use super::tasks::{Tasks, Thread};
-use super::{Kernel, Node, Shared, counts, has_rows_of, row, source, type_name};
+use super::team::Thread;
 use float::{Bf16, F16, F32, Float};
-use formats::{Format, GROUP, Q4_0, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
-use quantised::Rounded;
+use formats::{Format, Iq4Nl, Iq4Xs, MxFp4, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0};
+use grids::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
+pub use rounding::Rounded;
+use rounding::Rounding;
+use routes::{Route, routes};
 
 /// The rows of weights in a task. They fill whole tiles, and stay in a core's own cache.
 const TASK_ROWS: usize = 32;
-/// The most bytes in a task that reads each weight once. Longer runs arrive faster, but leave one
-/// thread waiting for another.
-const STREAMED_BYTES: usize = 128 << 10;
-/// The inputs that one task rounds.
-const TASK_INPUTS: usize = 8;
 
-/// The rounded inputs of the product in hand.
+/// The engine multiplies each row of these by each input alone, so its bits do not depend on the
+/// batch either.
+const LEFT_TO_THE_ENGINE: [ffi::ggml_type; 5] = [
+    ffi::GGML_TYPE_TQ1_0,
+    ffi::GGML_TYPE_TQ2_0,
+    ffi::GGML_TYPE_NVFP4,
+    ffi::GGML_TYPE_Q1_0,
+    ffi::GGML_TYPE_Q2_0,
+];
+
+/// Plans the products of one graph.
 #[derive(Default)]
-pub struct Inputs(Vec<UnsafeCell<Rounded>>);
+pub struct Products {
+    /// What the room for rounded inputs holds.
+    rounded: Option<Rounding>,
+    pub most_rounded: usize,
+}
 
-pub fn kernel_for<S: Simd>(weights: ffi::ggml_type) -> Option<Kernel<S>> {
+/// How one type of weights is multiplied.
+enum Kernel<S: Simd> {
+    Float(float::Multiply<S>),
+    Quantised(quantised::Kernel<S>),
+}
+
+struct Product<S: Simd> {
+    simd: S,
+    node: Node,
+    kernel: Kernel<S>,
+}
+
+fn kernel_for<S: Simd>(weights: ffi::ggml_type) -> Option<Kernel<S>> {
+    fn float<S: Simd, W: Float>() -> Kernel<S> {
+        Kernel::Float(float::multiply::<S, W>)
+    }
+    fn quantised<S: Simd, F: Format>() -> Kernel<S> {
+        Kernel::Quantised(quantised::Kernel::new::<F>())
+    }
     Some(match weights {
-        ffi::GGML_TYPE_F32 => run_float::<S, F32>,
-        ffi::GGML_TYPE_F16 => run_float::<S, F16>,
-        ffi::GGML_TYPE_BF16 => run_float::<S, Bf16>,
-        ffi::GGML_TYPE_Q8_0 => run_quantised::<S, Q8_0>,
-        ffi::GGML_TYPE_Q4_0 => run_quantised::<S, Q4_0>,
-        ffi::GGML_TYPE_Q5_0 => run_quantised::<S, Q5_0>,
-        ffi::GGML_TYPE_Q5_1 => run_quantised::<S, Q5_1>,
-        ffi::GGML_TYPE_Q4_K => run_quantised::<S, Q4K>,
-        ffi::GGML_TYPE_Q5_K => run_quantised::<S, Q5K>,
-        ffi::GGML_TYPE_Q6_K => run_quantised::<S, Q6K>,
+        ffi::GGML_TYPE_F32 => float::<S, F32>(),
+        ffi::GGML_TYPE_F16 => float::<S, F16>(),
+        ffi::GGML_TYPE_BF16 => float::<S, Bf16>(),
+        ffi::GGML_TYPE_Q8_0 => quantised::<S, Q8_0>(),
+        ffi::GGML_TYPE_Q4_0 => quantised::<S, Q4_0>(),
+        ffi::GGML_TYPE_Q4_1 => quantised::<S, Q4_1>(),
+        ffi::GGML_TYPE_Q5_0 => quantised::<S, Q5_0>(),
+        ffi::GGML_TYPE_Q5_1 => quantised::<S, Q5_1>(),
+        ffi::GGML_TYPE_Q2_K => quantised::<S, Q2K>(),
+        ffi::GGML_TYPE_Q3_K => quantised::<S, Q3K>(),
+        ffi::GGML_TYPE_Q4_K => quantised::<S, Q4K>(),
+        ffi::GGML_TYPE_Q5_K => quantised::<S, Q5K>(),
+        ffi::GGML_TYPE_Q6_K => quantised::<S, Q6K>(),
+        ffi::GGML_TYPE_MXFP4 => quantised::<S, MxFp4>(),
+        ffi::GGML_TYPE_IQ4_NL => quantised::<S, Iq4Nl>(),
+        ffi::GGML_TYPE_IQ4_XS => quantised::<S, Iq4Xs>(),
+        ffi::GGML_TYPE_IQ3_S => quantised::<S, Iq3S>(),
+        ffi::GGML_TYPE_IQ3_XXS => quantised::<S, Iq3Xxs>(),
+        ffi::GGML_TYPE_IQ2_S => quantised::<S, Iq2S>(),
+        ffi::GGML_TYPE_IQ2_XS => quantised::<S, Iq2Xs>(),
+        ffi::GGML_TYPE_IQ2_XXS => quantised::<S, Iq2Xxs>(),
+        ffi::GGML_TYPE_IQ1_S => quantised::<S, Iq1S>(),
+        ffi::GGML_TYPE_IQ1_M => quantised::<S, Iq1M>(),
         _ => return None,
     })
 }
 
-/// The kernel for a product, for which it makes room in `rounded`; or what stands in the way.
-pub fn choose<S: Simd>(node: Node<'_>, rounded: &mut Inputs) -> Result<Kernel<S>, String> {
-    let (weights, inputs) = (source(node, 0), source(node, 1));
-    let kernel = kernel_for(weights.type_);
-    let kernel = kernel.ok_or_else(|| format!("{} weights", type_name(weights)))?;
-    if !weights.extra.is_null() {
-        return Err("weights of another type, beside which the engine repacks them all".into());
+impl Products {
+    /// Takes a product, or says what lets the batch change its bits.
+    pub fn plan<S: Simd>(
+        &mut self,
+        simd: S,
+        planner: &mut Planner<'_>,
+        index: usize,
+    ) -> Result<(), String> {
+        let node = planner.graph.nodes[index];
+        let (weights, inputs) = (source(node, 0), source(node, 1));
+        if !has_rows_of(inputs, ffi::GGML_TYPE_F32) || !has_rows_of(weights, weights.type_) {
+            return Err("a product of transposed or half-precision inputs".into());
+        }
+        if LEFT_TO_THE_ENGINE.contains(&weights.type_) {
+            return Ok(());
+        }
+        let kernel = kernel_for(weights.type_);
+        let kernel = kernel.ok_or_else(|| format!("{} weights", type_name(weights)))?;
+        if let Kernel::Quantised(kernel) = &kernel {
+            let rounding = Rounding { inputs, offsets: kernel.offsets };
+            // Several products in a row often have one input.
+            if self.rounded.replace(rounding) != Some(rounding) {
+                self.most_rounded = self.most_rounded.max(rounding.pieces());
+                planner.put(index, rounding.by(simd));
+            }
+        }
+        planner.put(index, Product { simd, node, kernel });
+        Ok(())
     }
-    if !has_rows_of(inputs, ffi::GGML_TYPE_F32) || !has_rows_of(weights, weights.type_) {
-        return Err("a product of transposed or half-precision inputs".into());
+}
+
+impl<S: Simd> Operation for Product<S> {
+    unsafe fn run(&self, worker: &Worker<'_>) {
+        let Self { simd, node, ref kernel } = *self;
+        // SAFETY: the operations that make the sources have finished.
+        let routes = unsafe { routes(node) };
+        let inputs = source(node, 1);
+        // SAFETY: `plan` checked the types, and had the inputs rounded. Each task has rows of its own.
+        unsafe {
+            match kernel {
+                Kernel::Float(multiply) => self.share(&routes, worker, |rows, routes, ahead| {
+                    multiply(simd, rows, inputs, routes, ahead)
+                }),
+                Kernel::Quantised(kernel) => {
+                    let mut job = quantised::Job::new(kernel, inputs, worker.pass.rounded);
+                    self.share(&routes, worker, |rows, routes, ahead| {
+                        job.multiply(simd, rows, routes, ahead)
+                    })
+                }
+            }
+        }
     }
-    let groups = inputs.ne.iter().product::<i64>() as usize / GROUP;
-    // SAFETY: only reads a table.
-    if unsafe { ffi::ggml_is_quantized(weights.type_) } && rounded.0.len() < groups {
-        rounded.0.resize_with(groups, Default::default);
+
+    fn weights(&self) -> Option<Matrix> {
+        let weights = source(self.node, 0);
+        let has_experts = optional_source(self.node, 2).is_some();
+        (!has_experts).then(|| Matrix::new(weights, row(weights, [0; 3])))
     }
-    Ok(kernel)
+}
+
+impl<S: Simd> Product<S> {
+    /// Calls `multiply` for this thread's share of the rows of each matrix, with the weights that it
+    /// is likely to get next.
+    fn share(
+        &self,
+        routes: &[Route],
+        worker: &Worker<'_>,
+        mut multiply: impl FnMut(Matrix, &[Route], Ahead),
+    ) {
+        let Worker { thread, next_weights, fetched, .. } = *worker;
+        let weights = source(self.node, 0);
+        let batches = Vec::from_iter(routes.chunk_by(|a, b| a.weights == b.weights));
+        let cuts = counts(weights)[0].div_ceil(TASK_ROWS);
+        let rows_of = |task: usize| {
+            let matrix = Matrix::new(weights, batches[task / cuts][0].weights);
+            matrix.task(task % cuts)
+        };
+        let count = batches.len() * cuts;
+        let queue = thread.queue(count);
+        for task in thread.take(count) {
+            let rows = rows_of(task);
+            if fetched.get() != rows.data {
+                rows.ahead().fetch(usize::MAX);
+            }
+            let next = match next_weights {
+                _ if !queue.contains(&task) => Ahead::NOTHING,
+                _ if task + 1 < queue.end => rows_of(task + 1).ahead(),
+                Some(matrix) => matrix.share_of(thread, TASK_ROWS * matrix.stride),
+                None => Ahead::NOTHING,
+            };
+            fetched.set(next.start());
+            multiply(rows, batches[task / cuts], next);
+        }
+    }
 }
 
 /// Some rows of a matrix of weights.
 #[derive(Clone, Copy)]
-struct Matrix {
+pub struct Matrix {
     data: *const u8,
     stride: usize,
     width: usize,
@@ -78,143 +203,34 @@ struct Matrix {
 }
 
 impl Matrix {
+    fn new(weights: Node, data: *const u8) -> Self {
+        let height = counts(weights)[0];
+        Self { data, stride: weights.nb[1], width: width(weights), height, first: 0 }
+    }
+
     #[inline(always)]
     fn row(self, row: usize) -> *const u8 {
         self.data.wrapping_add(row * self.stride)
     }
 
     fn rows(self, rows: Range<usize>) -> Self {
+        let rows = rows.start.min(self.height)..rows.end.min(self.height);
         let first = self.first + rows.start;
         Self { data: self.row(rows.start), height: rows.len(), first, ..self }
     }
 
-    /// Writes the results from `row` on, without those beyond the last row.
-    ///
-    /// # Safety
-    /// `results` consists of floats, and the route's output has room for this matrix's rows.
-    #[inline(always)]
-    unsafe fn store<T>(self, route: &Route, row: usize, results: T) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let to = route.output.add(self.first + row);
-            if row + size_of::<T>() / 4 <= self.height {
-                to.cast::<T>().write_unaligned(results);
-            } else {
-                to.copy_from([results].as_ptr().cast(), self.height - row);
-            }
-        }
+    fn task(self, task: usize) -> Self {
+        self.rows(task * TASK_ROWS..(task + 1) * TASK_ROWS)
     }
-}
 
-/// One input's way through one matrix.
-#[derive(Clone, Copy)]
-struct Route {
-    weights: *const u8,
-    input: *const u8,
-    output: *mut f32,
-}
+    fn ahead(self) -> Ahead {
+        Ahead::run(self.data, self.height * self.stride)
+    }
 
-/// A route for each row of the result, ordered by matrix. `input` finds a row of the inputs.
-///
-/// # Safety
-/// The node is a product that is being run.
-unsafe fn routes(node: Node<'_>, input: impl Fn([usize; 3]) -> *const u8) -> Vec<Route> {
-    let (weights, inputs) = (source(node, 0), source(node, 1));
-    let ([across, down, deep], [_, matrices, stacks]) = (counts(node), counts(weights));
-    let mut routes = Vec::with_capacity(across * down * deep);
-    let mut add = |weights: *mut u8, from, to| {
-        routes.push(Route { weights, input: input(from), output: row(node, to).cast() })
-    };
-    for (b, c) in (0..deep).flat_map(|c| (0..down).map(move |b| (b, c))) {
-        if node.src[2].is_null() {
-            let matrix = row(weights, [0, b / (down / matrices), c / (deep / stacks)]);
-            (0..across).for_each(|a| add(matrix, [a, b, c], [a, b, c]));
-            continue;
-        }
-        // Token `b` goes through `across` experts, with one input for all or one for each.
-        let choices = source(node, 2);
-        for a in 0..across {
-            // SAFETY: the choices are 32-bit integers, one for each row of the result.
-            let expert = unsafe { *row(choices, [b, 0, 0]).add(a * choices.nb[0]).cast::<u32>() };
-            assert!((expert as usize) < matrices, "the model chose an expert that it lacks");
-            add(row(weights, [0, expert as usize, 0]), [a % counts(inputs)[0], b, 0], [a, b, 0]);
-        }
-    }
-    routes.sort_by_key(|route| route.weights);
-    routes
-}
-
-/// Calls `multiply` for this thread's share of the rows of each matrix, and leaves the operation.
-/// With up to `streamed` routes, it reads each weight once.
-fn share(
-    node: Node<'_>,
-    routes: &[Route],
-    tasks: &Tasks,
-    thread: Thread,
-    streamed: usize,
-    multiply: impl Fn(Matrix, &[Route]),
-) {
-    let weights = source(node, 0);
-    let (width, height, stride) = (weights.ne[0] as usize, weights.ne[1] as usize, weights.nb[1]);
-    let batches: Vec<_> = routes.chunk_by(|a, b| a.weights == b.weights).collect();
-    let mut rows = TASK_ROWS;
-    if batches.iter().all(|routes| routes.len() <= streamed) {
-        let cuts = (height * stride).div_ceil(STREAMED_BYTES).max(1).next_multiple_of(thread.count);
-        rows = height.div_ceil(cuts).next_multiple_of(TASK_ROWS);
-    }
-    let cuts = height.div_ceil(rows);
-    for task in tasks.take_neighbours(thread, batches.len() * cuts) {
-        let (routes, first) = (batches[task / cuts], task % cuts * rows);
-        let matrix = Matrix { data: routes[0].weights, stride, width, height, first: 0 };
-        multiply(matrix.rows(first..height.min(first + rows)), routes);
-    }
-    tasks.leave(thread);
-}
-
-unsafe fn run_float<S: Simd, W: Float>(simd: S, node: Node<'_>, shared: &Shared, thread: Thread) {
-    // SAFETY: `choose` checked the types, and each task has rows of its own.
-    unsafe {
-        let routes = routes(node, |place| row(source(node, 1), place));
-        share(node, &routes, &shared.tasks, thread, float::tokens::<S>(), |rows, routes| {
-            float::multiply::<S, W>(simd, rows, routes)
-        });
-    }
-}
-
-unsafe fn run_quantised<S: Simd, F: Format>(
-    simd: S,
-    node: Node<'_>,
-    Shared { tasks, inputs: rounded, .. }: &Shared,
-    thread: Thread,
-) {
-    // SAFETY: it is not resized during a pass.
-    let (inputs, rounded) = (source(node, 1), unsafe { &*rounded.get() });
-    let (groups, [across, down, deep]) = (inputs.ne[0] as usize / GROUP, counts(inputs));
-    let (count, rounded) = (across * down * deep, |index| &rounded.0[index * groups..][..groups]);
-    let roundings = count.div_ceil(TASK_INPUTS);
-    for task in tasks.take_in_order(roundings) {
-        for index in task * TASK_INPUTS..count.min((task + 1) * TASK_INPUTS) {
-            let from = row(inputs, [index % across, index / across % down, index / across / down]);
-            let (from, to) = (from.cast::<[f32; GROUP]>(), rounded(index));
-            simd.enter(
-                #[inline(always)]
-                move || {
-                    for (group, to) in to.iter().enumerate() {
-                        // SAFETY: the row has as many groups, and only this task writes these.
-                        unsafe { *to.get() = quantised::round::<S, F>(simd, &*from.add(group)) };
-                    }
-                },
-            );
-        }
-        tasks.finish();
-    }
-    // SAFETY: `choose` checked the types, all inputs are rounded before any is read, and each task
-    // has rows of its own.
-    unsafe {
-        let routes = routes(node, |[a, b, c]| rounded((c * down + b) * across + a).as_ptr().cast());
-        tasks.wait_for(roundings);
-        share(node, &routes, tasks, thread, 1, |rows, routes| {
-            quantised::multiply::<S, F>(simd, rows, routes)
-        });
+    /// At most so many bytes of the rows that a thread will multiply first.
+    pub fn share_of(self, thread: Thread<'_>, bytes: usize) -> Ahead {
+        let tasks = thread.queue(self.height.div_ceil(TASK_ROWS));
+        let rows = self.rows(tasks.start * TASK_ROWS..tasks.end * TASK_ROWS);
+        Ahead::run(rows.data, bytes.min(rows.height * rows.stride))
     }
 }

@@ -1,275 +1,332 @@
-//! Products with quantised weights. Inputs are rounded to 8 bits, with a scale for each 32.
+//! Products with quantised weights. A piece of some rows is unpacked into a panel, which stays in the
+//! first cache while every input goes through it. So weights are read once for any batch.
 //!
 //! A group's products are summed in integers, which is exact, and a result adds its groups from left
 //! to right. Tiles of every size do just that, so a result does not depend on its tile.
 
-use std::arch::x86_64::*;
+use std::mem::MaybeUninit;
 
-use super::formats::{Blocks, Format, GROUP, Group, Scaling};
-use super::{Matrix, Route};
-use crate::engine::kernels::simd::{Simd, prefetch, read, unrolled};
+use super::Matrix;
+use super::formats::{Blocks, Format, GROUP, Group, Scheme};
+use super::rounding::{GROUPS, Offsets, PIECE, Rounded};
+use super::routes::{Route, tiles};
+use crate::engine::kernels::ahead::Ahead;
+use crate::engine::kernels::node::{Node, row_count};
+use crate::engine::kernels::simd::{Simd, unrolled, write};
 
 /// The vectors of rows in a tile.
 const STRIPS: usize = 2;
-/// One token's weights are asked for at least this many bytes before they are needed.
-const AHEAD: usize = 4096;
+/// The most inputs in a tile.
+const TOKENS: usize = 6;
 
-/// 32 numbers of an input.
-#[derive(Clone, Copy, Default)]
-pub struct Rounded {
-    quants: [i32; 8],
-    scale: f32,
-    /// What the weights' zero adds to the integer sum of each half, or of the whole. For weights
-    /// with a minimum, the bits of the float that it is multiplied by.
-    offsets: [i32; 2],
+/// About the cycles that one group takes: to unpack for a strip, to load for a tile, and to multiply
+/// by one input. They set the pace at which the next weights are asked for.
+const UNPACKING: usize = 12;
+const LOADING: usize = 6;
+const MULTIPLYING: usize = 10;
+
+type Panel<S> = [[Group<S>; STRIPS]; GROUPS];
+type Sums<S> = [<S as Simd>::Floats; STRIPS];
+
+/// The functions for one format.
+pub struct Kernel<S: Simd> {
+    pub offsets: Offsets,
+    /// The bytes of a piece of a row.
+    piece_bytes: usize,
+    unpack: unsafe fn(S, Matrix, *mut Panel<S>, &mut Ahead),
+    /// By the number of inputs.
+    tiles: [unsafe fn(S, &Tile<'_, S>, &mut Ahead); TOKENS],
 }
 
-#[inline(always)]
-pub fn round<S: Simd, F: Format>(_: S, input: &[f32; GROUP]) -> Rounded {
-    // SAFETY: every `Simd` has AVX2, and the sizes of what is read agree.
-    let (quants, scale, [low, high]) = unsafe {
-        let [a, b, c, d]: [__m256; 4] = read(input);
-        // Compared as integers, NaN is the greatest magnitude. So it reaches the scale and every
-        // result, where a float's maximum would drop it.
-        let magnitudes: [__m256i; 4] = read(input);
-        let mut most = _mm256_setzero_si256();
-        for bits in magnitudes {
-            most = _mm256_max_epi32(most, _mm256_and_si256(bits, _mm256_set1_epi32(i32::MAX)));
+impl<S: Simd> Kernel<S> {
+    pub fn new<F: Format>() -> Self {
+        let bias = if F::Scheme::BITS == 8 { S::BIAS.into() } else { 0 };
+        let zero = (!F::Scheme::HAS_MINIMUM).then_some(F::ZERO + bias);
+        Self {
+            offsets: Offsets { halves: F::Scheme::HALVES, zero },
+            piece_bytes: PIECE / F::WIDTH * F::BYTES,
+            unpack: unpack::<S, F>,
+            tiles: [
+                tile::<S, F::Scheme, 1>,
+                tile::<S, F::Scheme, 2>,
+                tile::<S, F::Scheme, 3>,
+                tile::<S, F::Scheme, 4>,
+                tile::<S, F::Scheme, 5>,
+                tile::<S, F::Scheme, 6>,
+            ],
         }
-        let most = _mm256_max_epi32(most, _mm256_permute2x128_si256::<1>(most, most));
-        let most = _mm256_max_epi32(most, _mm256_shuffle_epi32::<0b01_00_11_10>(most));
-        let most = _mm256_max_epi32(most, _mm256_shuffle_epi32::<0b10_11_00_01>(most));
-        // The floor keeps the reciprocal finite.
-        let most = f32::from_bits((_mm256_cvtsi256_si32(most) as u32).max(1e-20_f32.to_bits()));
-        let (factor, mut whole) = (_mm256_set1_ps(127.0 / most), [_mm256_setzero_si256(); 4]);
-        for (to, from) in whole.iter_mut().zip([a, b, c, d]) {
-            *to = _mm256_cvtps_epi32(_mm256_mul_ps(from, factor));
+    }
+}
+
+/// One thread's part in one product.
+pub struct Job<'a, S: Simd> {
+    kernel: &'a Kernel<S>,
+    rounded: *const Rounded,
+    inputs: usize,
+    /// For each route, over the pieces so far.
+    sums: Vec<Sums<S>>,
+    /// A copy of the last rows of a matrix, if they do not fill a tile.
+    padded: Vec<u8>,
+}
+
+struct Tile<'a, S: Simd> {
+    panel: *const Panel<S>,
+    groups: usize,
+    /// This piece of the first input.
+    rounded: *const Rounded,
+    routes: &'a [Route],
+    /// One for each route. The first piece does not read them.
+    sums: *mut Sums<S>,
+    is_first: bool,
+    /// For the last piece, where in each output the sums go instead.
+    place: Option<usize>,
+}
+
+impl<'a, S: Simd> Job<'a, S> {
+    pub fn new(kernel: &'a Kernel<S>, inputs: Node, rounded: *const Rounded) -> Self {
+        let inputs = row_count(inputs);
+        Self { kernel, rounded, inputs, sums: Vec::new(), padded: Vec::new() }
+    }
+
+    /// # Safety
+    /// The matrix holds weights of the kernel's format. Each route has an input of its width, rounded
+    /// for that format, and room for an output of its height that no other thread uses.
+    pub unsafe fn multiply(&mut self, simd: S, matrix: Matrix, routes: &[Route], ahead: Ahead) {
+        let height = STRIPS * S::LANES;
+        let tiles = tiles(routes, TOKENS).len();
+        let work = STRIPS * UNPACKING + tiles * LOADING + routes.len() * MULTIPLYING;
+        let mut ahead =
+            ahead.spread_over(matrix.height.div_ceil(height) * matrix.width / GROUP * work);
+        self.sums.reserve(routes.len());
+        for first in (0..matrix.height).step_by(height) {
+            let rows = matrix.rows(first..first + height);
+            if rows.height == height {
+                // SAFETY: the caller's promise.
+                unsafe { self.multiply_strips(simd, rows, routes, Some(rows.first), &mut ahead) };
+                continue;
+            }
+            // SAFETY: the caller's promise, and the copy has a whole tile's rows.
+            unsafe {
+                let padded = self.pad(rows, height);
+                self.multiply_strips(simd, padded, routes, None, &mut ahead);
+                for (index, route) in routes.iter().enumerate() {
+                    let sums = self.sums.as_ptr().add(index);
+                    route.output.add(rows.first).copy_from(sums.cast(), rows.height);
+                }
+            }
         }
-        let [a, b, c, d] = whole;
-        let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
-        let bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-        // Summed as unsigned bytes, each of which is 128 too great.
-        let unsigned = _mm256_xor_si256(bytes, _mm256_set1_epi8(-128));
-        let sums: [i64; 4] = read(&_mm256_sad_epu8(unsigned, _mm256_setzero_si256()));
-        let halves = [(sums[0] + sums[1]) as i32 - 2048, (sums[2] + sums[3]) as i32 - 2048];
-        (read(&bytes), most * (1.0 / 127.0), halves)
-    };
-    let bias = if F::BITS == 8 && S::WIDE { 128 } else { 0 };
-    let offsets = match F::SCALING {
-        Scaling::Whole { zero } => [-(zero + bias) * (low + high), 0],
-        Scaling::Halves { zero } => [-(zero + bias) * low, -(zero + bias) * high],
-        Scaling::Minimum => [(-scale * (low + high) as f32).to_bits() as i32, 0],
-    };
-    Rounded { quants, scale, offsets }
+    }
+
+    /// # Safety
+    /// The rows are readable.
+    unsafe fn pad(&mut self, rows: Matrix, height: usize) -> Matrix {
+        let stride = rows.width * self.kernel.piece_bytes / PIECE;
+        self.padded.resize(height * stride, 0);
+        for (row, to) in self.padded.chunks_mut(stride).take(rows.height).enumerate() {
+            // SAFETY: a row has that many bytes.
+            unsafe { rows.row(row).copy_to(to.as_mut_ptr(), stride) };
+        }
+        Matrix { data: self.padded.as_ptr(), stride, ..rows }
+    }
+
+    /// Without a `place` in the outputs, it leaves the results in `self.sums`.
+    ///
+    /// # Safety
+    /// As for `multiply`. A whole tile's rows are readable, and there is room for each route's sums.
+    unsafe fn multiply_strips(
+        &mut self,
+        simd: S,
+        rows: Matrix,
+        routes: &[Route],
+        place: Option<usize>,
+        ahead: &mut Ahead,
+    ) {
+        let mut panel = MaybeUninit::<Panel<S>>::uninit();
+        let pieces = rows.width.div_ceil(PIECE);
+        for piece in 0..pieces {
+            let width = PIECE.min(rows.width - piece * PIECE);
+            let data = rows.data.wrapping_add(piece * self.kernel.piece_bytes);
+            let columns = Matrix { data, width, ..rows };
+            // SAFETY: the caller's promise.
+            unsafe { (self.kernel.unpack)(simd, columns, panel.as_mut_ptr(), ahead) };
+            let mut sums = self.sums.as_mut_ptr();
+            for routes in tiles(routes, TOKENS) {
+                let tile = Tile {
+                    panel: panel.as_ptr(),
+                    groups: width / GROUP,
+                    rounded: self.rounded.wrapping_add(piece * self.inputs),
+                    routes,
+                    sums,
+                    is_first: piece == 0,
+                    place: place.filter(|_| piece + 1 == pieces),
+                };
+                // SAFETY: the caller's promise, and that many groups have been unpacked.
+                unsafe { self.kernel.tiles[routes.len() - 1](simd, &tile, ahead) };
+                sums = sums.wrapping_add(routes.len());
+            }
+        }
+    }
+}
+
+/// Writes only the factors that the format has.
+///
+/// # Safety
+/// The matrix holds at most a piece of weights of format `F`, and a whole tile's rows are readable.
+unsafe fn unpack<S: Simd, F: Format>(
+    simd: S,
+    matrix: Matrix,
+    panel: *mut Panel<S>,
+    ahead: &mut Ahead,
+) {
+    simd.enter(
+        #[inline(always)]
+        move || {
+            let mut fetching = *ahead;
+            for strip in 0..STRIPS {
+                let mut to = panel.cast::<Group<S>>().wrapping_add(strip);
+                for block in 0..matrix.width / F::WIDTH {
+                    let start = matrix.row(strip * S::LANES).wrapping_add(block * F::BYTES);
+                    F::unpack(
+                        // SAFETY: the caller's promise.
+                        unsafe { Blocks::new(simd, start, matrix.stride, F::BYTES) },
+                        #[inline(always)]
+                        |mut group| {
+                            if F::Scheme::BITS == 8 {
+                                for quants in &mut group.quants {
+                                    *quants = simd.xor(*quants, u32::from_le_bytes([S::BIAS; 4]));
+                                }
+                            }
+                            // SAFETY: the panel has room for a piece.
+                            unsafe {
+                                (*to).quants = group.quants;
+                                for half in 0..F::Scheme::PARTS {
+                                    (*to).scales[half] = group.scales[half];
+                                    if F::Scheme::HAS_MINIMUM {
+                                        (*to).minima[half] = group.minima[half];
+                                    }
+                                }
+                            }
+                            to = to.wrapping_add(STRIPS);
+                            fetching.advance(UNPACKING);
+                        },
+                    );
+                }
+            }
+            *ahead = fetching;
+        },
+    );
+}
+
+/// # Safety
+/// The tile has `TOKENS` routes, and all that it points to is as it says.
+unsafe fn tile<S: Simd, C: Scheme, const TOKENS: usize>(
+    simd: S,
+    tile: &Tile<'_, S>,
+    ahead: &mut Ahead,
+) {
+    simd.enter(
+        #[inline(always)]
+        // SAFETY: the caller's promise.
+        move || unsafe {
+            let Tile { panel, groups, rounded, routes, is_first, place, .. } = *tile;
+            let routes = &routes[..TOKENS];
+            let mut inputs = [rounded; TOKENS];
+            for (to, route) in inputs.iter_mut().zip(routes) {
+                *to = rounded.add(route.input);
+            }
+            let earlier = tile.sums.cast::<[Sums<S>; TOKENS]>();
+            let mut fetching = *ahead;
+            let mut sums = if is_first { [[simd.splat(0.0); STRIPS]; TOKENS] } else { *earlier };
+            for group in 0..groups.min(GROUPS) {
+                add::<S, C, TOKENS>(simd, &raw const (*panel)[group], inputs, group, &mut sums);
+                fetching.advance(LOADING + TOKENS * MULTIPLYING);
+            }
+            match place {
+                None => *earlier = sums,
+                Some(place) => {
+                    for (route, sums) in routes.iter().zip(sums) {
+                        write(route.output.add(place), sums);
+                    }
+                }
+            }
+            *ahead = fetching;
+        },
+    );
 }
 
 /// Adds one group's share to a tile of results.
+///
+/// # Safety
+/// The strips have been unpacked, and the inputs rounded, for this scheme.
 #[inline(always)]
-fn add<S: Simd, F: Format, const HEIGHT: usize, const TOKENS: usize>(
+unsafe fn add<S: Simd, C: Scheme, const TOKENS: usize>(
     simd: S,
-    groups: [&Group<S>; HEIGHT],
-    inputs: [&Rounded; TOKENS],
-    sums: &mut [[S::Floats; HEIGHT]; TOKENS],
+    strips: *const [Group<S>; STRIPS],
+    inputs: [*const Rounded; TOKENS],
+    group: usize,
+    sums: &mut [Sums<S>; TOKENS],
 ) {
-    let words = if matches!(F::SCALING, Scaling::Halves { .. }) { 4 } else { 8 };
-    let run = words.min(simd.dots_at_most(F::BITS));
-    let zeros = [[simd.splat_int(0); HEIGHT]; TOKENS];
-    let (mut partial, mut dots) = (zeros, zeros);
+    let part = 8 / C::PARTS;
+    let run = part.min(simd.dots_at_most(C::BITS));
+    let mut dots = [[simd.splat_int(0); STRIPS]; TOKENS];
+    let mut runs = dots;
     unrolled!(word in [0, 1, 2, 3, 4, 5, 6, 7] {
-        for (partial, input) in partial.iter_mut().zip(&inputs) {
-            let input = simd.splat_int(input.quants[word]);
-            for (dot, group) in partial.iter_mut().zip(groups) {
-                *dot = simd.dot(*dot, group.quants[word], input, F::BITS);
+        let half = word / part;
+        for token in 0..TOKENS {
+            // SAFETY: the caller's promise.
+            let input = unsafe { &*inputs[token] };
+            let origin = input.origins[group];
+            let offset = input.offsets[half][group];
+            for strip in 0..STRIPS {
+                let weights = strips.cast::<Group<S>>().wrapping_add(strip);
+                let (dot, partial) = (&mut dots[token][strip], &mut runs[token][strip]);
+                if word.is_multiple_of(part) {
+                    *dot = simd.splat_int(if C::HAS_MINIMUM { origin.to_bits() as i32 } else { offset });
+                }
+                if word.is_multiple_of(run) {
+                    *partial = simd.begin_dot(*dot, C::BITS);
+                }
+                // SAFETY: the caller's promise.
+                let quants = unsafe { (*weights).quants[word] };
+                *partial = simd.dot(*partial, quants, simd.splat_int(input.quants[word][group]), C::BITS);
+                if (word + 1).is_multiple_of(run) {
+                    *dot = simd.end_dot(*dot, *partial, C::BITS);
+                }
             }
         }
-        if (word + 1).is_multiple_of(run) {
-            for (dot, partial) in dots.as_flattened_mut().iter_mut().zip(partial.as_flattened_mut()) {
-                *dot = simd.add_int(*dot, simd.end_dot(*partial, F::BITS));
-                *partial = simd.splat_int(0);
-            }
-        }
-        if (word + 1).is_multiple_of(words) {
-            let dots = std::mem::replace(&mut dots, zeros);
-            scale::<S, F, HEIGHT, TOKENS>(simd, groups, inputs, word / words, &dots, sums);
+        if (word + 1).is_multiple_of(part) {
+            // SAFETY: the caller's promise.
+            unsafe { scale::<S, C, TOKENS>(simd, strips, inputs, [group, half], &dots, sums) };
         }
     });
 }
 
 /// Adds the integer sums of a group, or of one half of it, to the results.
+///
+/// # Safety
+/// As for `add`.
 #[inline(always)]
-fn scale<S: Simd, F: Format, const HEIGHT: usize, const TOKENS: usize>(
+unsafe fn scale<S: Simd, C: Scheme, const TOKENS: usize>(
     simd: S,
-    groups: [&Group<S>; HEIGHT],
-    inputs: [&Rounded; TOKENS],
-    half: usize,
-    dots: &[[S::Ints; HEIGHT]; TOKENS],
-    sums: &mut [[S::Floats; HEIGHT]; TOKENS],
+    strips: *const [Group<S>; STRIPS],
+    inputs: [*const Rounded; TOKENS],
+    [group, half]: [usize; 2],
+    dots: &[[S::Ints; STRIPS]; TOKENS],
+    sums: &mut [Sums<S>; TOKENS],
 ) {
-    for (token, input) in inputs.iter().enumerate() {
-        let (scale, offset) = (simd.splat(input.scale), simd.splat_int(input.offsets[half]));
-        for (strip, Group { factors, .. }) in groups.into_iter().enumerate() {
-            let (sum, mut dot) = (&mut sums[token][strip], dots[token][strip]);
-            match F::SCALING {
-                Scaling::Minimum => *sum = simd.fma(factors[1], simd.with_bits(offset), *sum),
-                _ => dot = simd.add_int(dot, offset),
-            }
-            *sum = simd.fma(simd.mul(simd.float(dot), factors[half]), scale, *sum);
-        }
-    }
-}
-
-/// # Safety
-/// The matrix holds weights of format `F`. Each route has an input of its width, rounded for `F`, and
-/// room for an output of its height that no other thread uses.
-pub unsafe fn multiply<S: Simd, F: Format>(simd: S, mut matrix: Matrix, routes: &[Route]) {
-    if let [route] = routes {
-        let whole = matrix.height / S::LANES * S::LANES;
+    for token in 0..TOKENS {
         // SAFETY: the caller's promise.
-        unsafe { one_token::<S, F>(simd, matrix.rows(0..whole), route) };
-        matrix = matrix.rows(whole..matrix.height);
-    }
-    let height = STRIPS * S::LANES;
-    let (mut panel, mut padded) = (Vec::new(), Vec::new());
-    for first in (0..matrix.height).step_by(height) {
-        let mut matrix = matrix.rows(first..matrix.height.min(first + height));
-        if matrix.height < height {
-            let bytes = matrix.width / F::WIDTH * F::BYTES;
-            padded.resize(height * bytes, 0_u8);
-            for (row, to) in padded.chunks_mut(bytes).take(matrix.height).enumerate() {
-                // SAFETY: a row has that many bytes.
-                unsafe { matrix.row(row).copy_to(to.as_mut_ptr(), bytes) };
-            }
-            (matrix.data, matrix.stride) = (padded.as_ptr(), bytes);
-        }
-        // SAFETY: the caller's promise, and a whole tile's rows are readable.
         unsafe {
-            unpack::<S, F>(simd, matrix, &mut panel);
-            // The next rows arrive while these are multiplied.
-            let mut ahead = matrix.row(height);
-            let tiles = routes.chunks(6);
-            let step = (height * matrix.stride).div_ceil(tiles.len() * matrix.width / GROUP);
-            for routes in tiles {
-                let tile = match routes.len() {
-                    ..=2 => tile::<S, F, 2>,
-                    3 | 4 => tile::<S, F, 4>,
-                    _ => tile::<S, F, 6>,
-                };
-                ahead = tile(simd, matrix, &panel, routes, ahead, step);
+            let origin = simd.splat((*inputs[token]).origins[group]);
+            let input_sum = simd.with_bits(simd.splat_int((*inputs[token]).offsets[half][group]));
+            for strip in 0..STRIPS {
+                let sum = &mut sums[token][strip];
+                if C::HAS_MINIMUM {
+                    *sum = simd.fma((*strips)[strip].minima[half], input_sum, *sum);
+                }
+                let dot = simd.sub(simd.with_bits(dots[token][strip]), origin);
+                *sum = simd.fma(dot, (*strips)[strip].scales[half], *sum);
             }
         }
     }
-}
-
-/// Multiplies each group as it is unpacked, since nothing else will use it.
-///
-/// # Safety
-/// As for `multiply`, and the rows fill whole vectors.
-unsafe fn one_token<S: Simd, F: Format>(simd: S, matrix: Matrix, route: &Route) {
-    simd.enter(
-        #[inline(always)]
-        move || {
-            for first in (0..matrix.height).step_by(S::LANES) {
-                let (mut sum, mut input) = ([[simd.splat(0.0)]], route.input.cast::<Rounded>());
-                // Each eight rows are a stream, because several streams arrive faster than one.
-                let step = 8 * F::BYTES * GROUP / F::WIDTH;
-                let mut ahead = matrix.row(first).wrapping_add(AHEAD.max(S::LANES * matrix.stride));
-                for block in 0..matrix.width / F::WIDTH {
-                    let start = matrix.row(first).wrapping_add(block * F::BYTES);
-                    F::unpack(
-                        // SAFETY: the caller's promise.
-                        unsafe { Blocks::new::<F>(simd, start, matrix.stride) },
-                        #[inline(always)]
-                        |group| {
-                            for stream in 0..S::LANES / 8 {
-                                prefetch(ahead.wrapping_add(8 * stream * matrix.stride), step);
-                            }
-                            ahead = ahead.wrapping_add(step);
-                            // SAFETY: the input has a part for each group.
-                            unsafe {
-                                add::<S, F, 1, 1>(simd, [&group], [&*input], &mut sum);
-                                input = input.add(1);
-                            }
-                        },
-                    );
-                }
-                // SAFETY: the caller's promise.
-                unsafe { matrix.store(route, first, sum) };
-            }
-        },
-    )
-}
-
-/// Fills `panel` with the groups of one strip of rows after another.
-///
-/// # Safety
-/// The matrix holds weights of format `F`, and a whole tile's rows are readable.
-unsafe fn unpack<S: Simd, F: Format>(simd: S, matrix: Matrix, panel: &mut Vec<Group<S>>) {
-    panel.clear();
-    panel.reserve(STRIPS * matrix.width / GROUP);
-    let mut to = panel.as_mut_ptr();
-    simd.enter(
-        #[inline(always)]
-        move || {
-            for strip in 0..STRIPS {
-                for block in 0..matrix.width / F::WIDTH {
-                    let start = matrix.row(strip * S::LANES).wrapping_add(block * F::BYTES);
-                    F::unpack(
-                        // SAFETY: the caller's promise.
-                        unsafe { Blocks::new::<F>(simd, start, matrix.stride) },
-                        #[inline(always)]
-                        |group| {
-                            // SAFETY: there is room for every group.
-                            unsafe { to.write(group) };
-                            to = to.wrapping_add(1);
-                        },
-                    );
-                }
-            }
-        },
-    );
-    // SAFETY: they have all been written.
-    unsafe { panel.set_len(STRIPS * matrix.width / GROUP) }
-}
-
-/// Asks for `step` bytes from `ahead` on with each group, and returns where it stopped.
-///
-/// # Safety
-/// As for `multiply`, with at most `TOKENS` routes.
-unsafe fn tile<S: Simd, F: Format, const TOKENS: usize>(
-    simd: S,
-    matrix: Matrix,
-    panel: &[Group<S>],
-    routes: &[Route],
-    mut ahead: *const u8,
-    step: usize,
-) -> *const u8 {
-    // The last token stands in for those beyond it.
-    let inputs: [*const Rounded; TOKENS] =
-        std::array::from_fn(|token| routes[token.min(routes.len() - 1)].input.cast());
-    let (upper, lower) = panel.split_at(panel.len() / STRIPS);
-    simd.enter(
-        #[inline(always)]
-        move || {
-            let mut sums = [[simd.splat(0.0); STRIPS]; TOKENS];
-            for (index, (upper, lower)) in upper.iter().zip(lower).enumerate() {
-                // The longest step, since a loop of fixed length costs less.
-                prefetch(ahead, STRIPS * S::LANES * F::BYTES * GROUP / F::WIDTH);
-                ahead = ahead.wrapping_add(step);
-                // SAFETY: each input has a part for each group.
-                let mut parts = [unsafe { &*inputs[0] }; TOKENS];
-                for (to, input) in parts.iter_mut().zip(inputs) {
-                    // SAFETY: as above.
-                    *to = unsafe { &*input.add(index) };
-                }
-                add::<S, F, STRIPS, TOKENS>(simd, [upper, lower], parts, &mut sums);
-            }
-            for (token, sums) in sums.into_iter().enumerate() {
-                if let Some(route) = routes.get(token) {
-                    // SAFETY: the caller's promise.
-                    unsafe { matrix.store(route, 0, sums) };
-                }
-            }
-            ahead
-        },
-    )
 }

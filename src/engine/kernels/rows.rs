@@ -1,0 +1,108 @@
+//! Normalises each row by the root of its mean square, and scales it by weights in the same step.
+
+use llama_cpp_sys_2 as ffi;
+
+use super::node::{
+    Node, elements, float_parameter, floats, has_rows_of, is_same, place, row_count, source, width,
+};
+use super::operation::{Operation, SMALL, Worker};
+use super::plan::Planner;
+use super::simd::{Simd, read, write};
+
+/// A task takes about this many numbers.
+const TASK: usize = 4096;
+
+struct Norm<S> {
+    simd: S,
+    input: Node,
+    /// One for each column.
+    weights: Option<Node>,
+    result: Node,
+    epsilon: f32,
+}
+
+/// Takes the node if it is such a norm.
+pub fn plan<S: Simd>(simd: S, planner: &mut Planner<'_>, index: usize) {
+    let node = planner.graph.nodes[index];
+    if node.op != ffi::GGML_OP_RMS_NORM {
+        return;
+    }
+    let input = source(node, 0);
+    if !has_rows_of(input, ffi::GGML_TYPE_F32) || !width(input).is_multiple_of(16) {
+        return;
+    }
+    let epsilon = float_parameter(node, 0);
+    let norm = Norm { simd, input, weights: None, result: node, epsilon };
+    let scales = |&(_, product): &(usize, Node)| {
+        product.op == ffi::GGML_OP_MUL
+            && is_same(source(product, 0), node)
+            && is_weights_for(source(product, 1), node)
+    };
+    match planner.graph.follower(node).filter(scales) {
+        None => planner.put(index, norm),
+        Some((last, result)) => {
+            planner.skip(index);
+            planner.read_late(input, last);
+            planner.put(last, Norm { weights: Some(source(result, 1)), result, ..norm });
+        }
+    }
+}
+
+/// Whether the tensor is one of the model's own, with a number for each column.
+pub fn is_weights_for(tensor: Node, rows: Node) -> bool {
+    tensor.op == ffi::GGML_OP_NONE
+        && has_rows_of(tensor, ffi::GGML_TYPE_F32)
+        && tensor.ne == [rows.ne[0], 1, 1, 1]
+}
+
+impl<S: Simd> Operation for Norm<S> {
+    unsafe fn run(&self, worker: &Worker<'_>) {
+        let count = row_count(self.input);
+        let each = TASK.div_ceil(width(self.input));
+        for task in worker.thread.take(count.div_ceil(each)) {
+            self.simd.enter(
+                #[inline(always)]
+                || {
+                    for row in task * each..count.min((task + 1) * each) {
+                        // SAFETY: each task has rows of its own.
+                        unsafe { self.normalise(place(self.input, row)) }
+                    }
+                },
+            );
+        }
+    }
+
+    fn is_small(&self) -> bool {
+        elements(self.input) <= SMALL
+    }
+}
+
+impl<S: Simd> Norm<S> {
+    /// # Safety
+    /// The tensors have a row at that place, and no other thread uses the result's.
+    #[inline(always)]
+    unsafe fn normalise(&self, place: [usize; 3]) {
+        let simd = self.simd;
+        let width = width(self.input);
+        let (from, to) = (floats(self.input, place), floats(self.result, place));
+        // SAFETY: the caller's promise, and a row consists of whole vectors.
+        unsafe {
+            let mut squares = [simd.splat(0.0); 4];
+            for vector in 0..width / S::LANES {
+                let numbers = read(from.add(vector * S::LANES));
+                // Sums take turns, so that none waits for the last.
+                let [oldest, a, b, c] = squares;
+                squares = [a, b, c, simd.fma(numbers, numbers, oldest)];
+            }
+            let mean = simd.totals(squares).iter().sum::<f32>() / width as f32;
+            let factor = simd.splat((mean + self.epsilon).sqrt().recip());
+            for at in (0..width / S::LANES).map(|vector| vector * S::LANES) {
+                let mut numbers = simd.mul(read(from.add(at)), factor);
+                if let Some(weights) = self.weights {
+                    numbers = simd.mul(numbers, read(floats(weights, [0; 3]).add(at)));
+                }
+                write(to.add(at), numbers);
+            }
+        }
+    }
+}

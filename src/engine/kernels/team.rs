@@ -1,0 +1,156 @@
+//! How the engine's threads share the numbered tasks of one operation, and wait for each other.
+
+use std::iter::repeat_with;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use rustix::thread::sched_getcpu;
+
+use crate::sys::{CORES, leave_cpu};
+
+/// A waiting thread looks this often, a few milliseconds, before it offers its core to others. It may
+/// then lose it for as long again, so it does that at once only where threads outnumber cores.
+const SPINS: usize = 200_000;
+/// With more threads than this, some share a queue.
+const QUEUES: usize = 32;
+/// In one pass. Where threads outnumber cores, moving does not help.
+const MOVES: usize = 16;
+
+/// What a queue's counter gains from a task that is taken from its front, and from its back.
+const FRONT: u64 = 1;
+const BACK: u64 = 1 << 32;
+
+#[derive(Default)]
+pub struct Team {
+    next: Counter,
+    queues: [Counter; QUEUES],
+    waiting: Counter,
+    meetings: Counter,
+    placement: Placement,
+}
+
+/// In a cache line of its own.
+#[derive(Default)]
+#[repr(align(64))]
+struct Counter(AtomicU64);
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Placement {
+    first_cpu: AtomicUsize,
+    moves: AtomicUsize,
+}
+
+impl Team {
+    pub fn begin_pass(&self) {
+        self.placement.moves.store(0, Relaxed);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Thread<'a> {
+    pub index: usize,
+    pub count: usize,
+    pub team: &'a Team,
+}
+
+impl Thread<'_> {
+    /// The first thread, when it runs an operation without the others.
+    pub fn alone(self) -> Self {
+        Self { count: 1, ..self }
+    }
+
+    /// This thread's share of `count` tasks, which start in the order of their numbers.
+    pub fn take_in_order(self, count: usize) -> impl Iterator<Item = usize> {
+        let mut own = 0..;
+        let next = move || match self.count {
+            1 => own.next().unwrap_or(count),
+            _ => self.team.next.0.fetch_add(1, Relaxed) as usize,
+        };
+        repeat_with(next).take_while(move |&task| task < count)
+    }
+
+    /// The tasks that `take` gives this thread first, unless another gets to them.
+    pub fn queue(self, count: usize) -> Range<usize> {
+        self.other_queue(0, count).1
+    }
+
+    fn other_queue(self, step: usize, count: usize) -> (usize, Range<usize>) {
+        let queues = self.count.min(QUEUES);
+        let queue = (self.index + step) % queues;
+        (queue, queue * count / queues..(queue + 1) * count / queues)
+    }
+
+    /// This thread's share of `count` tasks: its queue in order, so that a task can fetch the next
+    /// one's memory, and then what is left at the back of the others'.
+    pub fn take(self, count: usize) -> impl Iterator<Item = usize> {
+        let (mut step, mut taken) = (0, 0);
+        std::iter::from_fn(move || {
+            if self.count == 1 {
+                taken += 1;
+                return (taken <= count).then(|| taken - 1);
+            }
+            while step < self.count.min(QUEUES) {
+                let (queue, tasks) = self.other_queue(step, count);
+                let end = if step == 0 { FRONT } else { BACK };
+                if let Some(task) = self.team.queues[queue].take(tasks, end) {
+                    return Some(task);
+                }
+                step += 1;
+            }
+            None
+        })
+    }
+
+    /// Waits until every thread has come here. Tasks are numbered anew afterwards. While it waits,
+    /// the thread calls `pass_time`, until that returns false.
+    pub fn meet(self, mut pass_time: impl FnMut() -> bool) {
+        if self.count == 1 {
+            return;
+        }
+        let Team { next, queues, waiting, meetings, .. } = self.team;
+        let meeting = meetings.0.load(Relaxed);
+        if waiting.0.fetch_add(1, AcqRel) as usize + 1 == self.count {
+            for counter in queues.iter().take(self.count).chain([next, waiting]) {
+                // Writing a line that is already zero would take it from its owner's cache.
+                if counter.0.load(Relaxed) != 0 {
+                    counter.0.store(0, Relaxed);
+                }
+            }
+            return meetings.0.store(meeting + 1, Release);
+        }
+        let mut spins = if self.count > *CORES { SPINS } else { 0 };
+        while meetings.0.load(Acquire) == meeting {
+            if !pass_time() {
+                spins += 1;
+                if spins < SPINS { std::hint::spin_loop() } else { std::thread::yield_now() }
+            }
+        }
+    }
+
+    /// Keeps the other threads off the first one's CPU, where each would wait for the other.
+    pub fn keep_apart(self) {
+        let Placement { first_cpu, moves } = &self.team.placement;
+        let cpu = sched_getcpu();
+        match (self.index, first_cpu.load(Relaxed) == cpu) {
+            (0, false) => first_cpu.store(cpu, Relaxed),
+            (1.., true) if moves.fetch_add(1, Relaxed) < MOVES => leave_cpu(cpu),
+            _ => {}
+        }
+    }
+}
+
+impl Counter {
+    fn take(&self, tasks: Range<usize>, end: u64) -> Option<usize> {
+        let ends = |taken: u64| ((taken % BACK) as usize, (taken / BACK) as usize);
+        // Only reading a finished queue keeps its line from moving between all the cores.
+        let (front, back) = ends(self.0.load(Relaxed));
+        if front + back >= tasks.len() {
+            return None;
+        }
+        let (front, back) = ends(self.0.fetch_add(end, Relaxed));
+        let task = || if end == FRONT { tasks.start + front } else { tasks.end - 1 - back };
+        (front + back < tasks.len()).then(task)
+    }
+}
