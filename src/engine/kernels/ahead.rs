@@ -4,64 +4,66 @@
 use super::simd::prefetch;
 
 const LINE: usize = 64;
-/// A pace is counted in this many parts of a line.
-const PARTS: usize = 1 << 16;
+/// Memory without gaps is asked for this many bytes at a time.
+const RUN: usize = 4 * LINE;
+/// A pace is counted in this many parts of a byte.
+const PARTS: usize = 1 << 8;
 
 /// Memory that will be read soon: runs of equal length, at equal distances.
 #[derive(Clone, Copy)]
 pub struct Ahead {
-    at: *const u8,
-    run_end: *const u8,
+    /// The next run.
+    at: usize,
+    end: usize,
     run: usize,
-    gap: usize,
-    /// The lines that have not been asked for.
-    left: usize,
+    stride: usize,
+    /// In parts of a byte: the address that `at` should have reached, and what one unit of work adds.
+    goal: usize,
     pace: usize,
-    owed: usize,
 }
 
 impl Ahead {
-    pub const NOTHING: Self = Self::run(std::ptr::null(), 0);
+    pub const NOTHING: Self = Self { at: 0, end: 0, run: RUN, stride: RUN, goal: 0, pace: 0 };
 
-    pub const fn run(start: *const u8, bytes: usize) -> Self {
-        Self::runs(start, bytes, 1, bytes.next_multiple_of(LINE))
+    pub fn bytes(start: *const u8, bytes: usize) -> Self {
+        Self::runs(start, RUN, bytes.div_ceil(RUN), RUN)
     }
 
-    pub const fn runs(start: *const u8, bytes: usize, count: usize, stride: usize) -> Self {
-        let run = bytes.next_multiple_of(LINE);
-        let (run_end, gap) = (start.wrapping_add(run), stride.wrapping_sub(run));
-        Self { at: start, run_end, run, gap, left: count * run / LINE, pace: 0, owed: 0 }
+    pub fn runs(start: *const u8, run: usize, count: usize, stride: usize) -> Self {
+        let at = start.addr();
+        Self { at, end: at + count * stride, run, stride, goal: at * PARTS, pace: 0 }
     }
 
-    pub fn start(&self) -> *const u8 {
+    pub fn start(&self) -> usize {
         self.at
     }
 
     /// Sets the pace at which all has been asked for after this much work, in any unit.
     pub fn spread_over(self, work: usize) -> Self {
-        Self { pace: (self.left * PARTS).div_ceil(work.max(1)), ..self }
+        Self { pace: (self.end - self.at) * PARTS / work.max(1), ..self }
     }
 
     #[inline(always)]
     pub fn advance(&mut self, work: usize) {
-        self.owed += work * self.pace;
-        self.fetch(self.owed / PARTS);
-        self.owed %= PARTS;
+        self.goal += work * self.pace;
+        self.reach(self.goal / PARTS);
     }
 
-    /// Asks for so many lines at once. Returns whether any are left.
+    /// Asks for so many bytes at once. Returns whether any are left.
+    pub fn fetch(&mut self, bytes: usize) -> bool {
+        self.reach(self.end.min(self.at.saturating_add(bytes)));
+        self.at < self.end
+    }
+
     #[inline(always)]
-    pub fn fetch(&mut self, lines: usize) -> bool {
-        let lines = lines.min(self.left);
-        self.left -= lines;
-        for _ in 0..lines {
-            prefetch(self.at);
-            self.at = self.at.wrapping_add(LINE);
-            if self.at == self.run_end {
-                self.at = self.at.wrapping_add(self.gap);
-                self.run_end = self.at.wrapping_add(self.run);
+    fn reach(&mut self, goal: usize) {
+        while self.at < goal {
+            if self.run == RUN {
+                (0..RUN / LINE).for_each(|line| prefetch(self.at + line * LINE));
+            } else {
+                (0..self.run).step_by(LINE).for_each(|offset| prefetch(self.at + offset));
             }
+            self.at += self.stride;
         }
-        self.left > 0
     }
 }

@@ -34,7 +34,7 @@ pub struct Worker<'a> {
     /// Those of the next operation that has any.
     pub next_weights: Option<Matrix>,
     /// The start of the weights that this thread has already asked for.
-    pub fetched: &'a Cell<*const u8>,
+    pub fetched: &'a Cell<usize>,
 }
 
 /// What all threads have during one pass.

@@ -18,8 +18,8 @@ use super::team::{Team, Thread};
 const EVERY_THREAD: c_int = -1;
 /// A waiting thread asks for at most this much of its next weights, which stay in its own cache.
 const WAITING_BYTES: usize = 256 << 10;
-/// It asks for this many lines before it looks again whether the others have come.
-const WAITING_LINES: usize = 16;
+/// It asks for this many bytes before it looks again whether the others have come.
+const WAITING_STEP: usize = 1024;
 
 pub struct Program {
     graph: *mut ffi::ggml_cgraph,
@@ -166,7 +166,7 @@ unsafe extern "C" fn run_stage(
         (stage, &*stage.running.get())
     };
     let thread = Thread { index: index as usize, count: count as usize, team: &crew.team };
-    let fetched = &Cell::new(ptr::null());
+    let fetched = &Cell::new(0);
     let mut ahead = Ahead::NOTHING;
     for (position, entry) in stage.entries.iter().enumerate() {
         let Entry { operation, is_small, next_weights } = entry;
@@ -185,7 +185,7 @@ unsafe extern "C" fn run_stage(
         }
         let next_is_small = stage.entries.get(position + 1).is_some_and(|next| next.is_small);
         if !(*is_small && next_is_small) {
-            thread.meet(|| ahead.fetch(WAITING_LINES));
+            thread.meet(|| ahead.fetch(WAITING_STEP));
         }
         if thread.index == 0 && !is_small {
             (crew.on_progress)();

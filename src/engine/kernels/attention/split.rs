@@ -127,7 +127,7 @@ impl<S: Simd> Attention<S> {
             let ahead = [operands.keys, operands.values].map(|cache| {
                 let bytes = BLOCK * cache.nb[1] / heads;
                 let next = row(cache, [(block + 1) * BLOCK, 0, slot]);
-                Ahead::run(next.wrapping_add(head * bytes), bytes)
+                Ahead::bytes(next.wrapping_add(head * bytes), bytes)
             });
             let tile = slot * heads + head;
             let rows = (&tiles[tile], &queries[tile]);

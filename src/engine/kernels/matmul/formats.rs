@@ -102,9 +102,9 @@ impl<S: Simd> Blocks<S> {
 
     #[inline(always)]
     pub fn eight_words(self, at: usize) -> [S::Ints; 8] {
-        let [a, b, c, d] = self.words(at);
-        let [e, f, g, h] = self.words(at + 16);
-        [a, b, c, d, e, f, g, h]
+        assert!(at + 32 <= self.bytes);
+        // SAFETY: the bytes lie within the blocks.
+        unsafe { self.simd.transposed_twice(self.first.add(at), self.stride) }
     }
 
     /// The low halves of 16 bytes, and then their high halves.

@@ -176,7 +176,7 @@ impl<S: Simd> Product<S> {
         let queue = thread.queue(count);
         for task in thread.take(count) {
             let rows = rows_of(task);
-            if fetched.get() != rows.data {
+            if fetched.get() != rows.data.addr() {
                 rows.ahead().fetch(usize::MAX);
             }
             let next = match next_weights {
@@ -224,13 +224,13 @@ impl Matrix {
     }
 
     fn ahead(self) -> Ahead {
-        Ahead::run(self.data, self.height * self.stride)
+        Ahead::bytes(self.data, self.height * self.stride)
     }
 
     /// At most so many bytes of the rows that a thread will multiply first.
     pub fn share_of(self, thread: Thread<'_>, bytes: usize) -> Ahead {
         let tasks = thread.queue(self.height.div_ceil(TASK_ROWS));
         let rows = self.rows(tasks.start * TASK_ROWS..tasks.end * TASK_ROWS);
-        Ahead::run(rows.data, bytes.min(rows.height * rows.stride))
+        Ahead::bytes(rows.data, bytes.min(rows.height * rows.stride))
     }
 }

@@ -252,7 +252,7 @@ impl<S: Simd> Shape<S> {
     #[inline(always)]
     fn after(self, band: Band, rows: *const f32, tokens: usize) -> Ahead {
         let numbers = band.rows * self.width;
-        let next = Ahead::run(rows.wrapping_add(numbers).cast(), numbers * size_of::<f32>());
+        let next = Ahead::bytes(rows.wrapping_add(numbers).cast(), numbers * size_of::<f32>());
         next.spread_over(tokens * band.rows / ROWS)
     }
 

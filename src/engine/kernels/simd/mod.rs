@@ -96,6 +96,18 @@ pub trait Simd: Copy + 'static {
     /// # Safety
     /// Those bytes are readable.
     unsafe fn transposed(self, first: *const u8, stride: usize) -> [Self::Ints; 4];
+
+    /// The same for 32 bytes.
+    ///
+    /// # Safety
+    /// Those bytes are readable.
+    #[inline(always)]
+    unsafe fn transposed_twice(self, first: *const u8, stride: usize) -> [Self::Ints; 8] {
+        // SAFETY: the caller's promise.
+        let ([a, b, c, d], [e, f, g, h]) =
+            unsafe { (self.transposed(first, stride), self.transposed(first.add(16), stride)) };
+        [a, b, c, d, e, f, g, h]
+    }
 }
 
 /// Added to a float of small magnitude, it leaves that rounded, as an integer, in the sum's low bits.

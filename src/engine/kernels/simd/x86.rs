@@ -31,9 +31,9 @@ impl InstructionSet {
 
 /// Asks for the cache line at any address, even one that is not mapped.
 #[inline(always)]
-pub fn prefetch(line: *const u8) {
+pub fn prefetch(address: usize) {
     // SAFETY: every x86-64 CPU has the instruction, and it never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T1>(line.cast()) }
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
 }
 
 /// Stops the compiler from reordering sums, which can double a kernel's time. It would finish one
@@ -278,6 +278,27 @@ impl Simd for Avx512 {
                 *to = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high);
             }
             four_by_four!(rows, _mm512_unpacklo_epi32, _mm512_unpackhi_epi32)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transposed_twice(self, first: *const u8, stride: usize) -> [__m512i; 8] {
+        // SAFETY: the caller's promise, and `self` proves that the CPU has the instructions.
+        unsafe {
+            let mut halves = [[_mm512_setzero_si512(); 4]; 2];
+            for row in 0..4 {
+                let mut pairs = [_mm512_setzero_si512(); 2];
+                for (index, to) in pairs.iter_mut().enumerate() {
+                    let from = first.add((row + 8 * index) * stride);
+                    let low = _mm512_castsi256_si512(read(from));
+                    *to = _mm512_inserti64x4::<1>(low, read(from.add(4 * stride)));
+                }
+                halves[0][row] = _mm512_shuffle_i32x4::<0b10_00_10_00>(pairs[0], pairs[1]);
+                halves[1][row] = _mm512_shuffle_i32x4::<0b11_01_11_01>(pairs[0], pairs[1]);
+            }
+            let [a, b, c, d] = four_by_four!(halves[0], _mm512_unpacklo_epi32, _mm512_unpackhi_epi32);
+            let [e, f, g, h] = four_by_four!(halves[1], _mm512_unpacklo_epi32, _mm512_unpackhi_epi32);
+            [a, b, c, d, e, f, g, h]
         }
     }
 }
