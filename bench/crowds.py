@@ -18,7 +18,9 @@ PAUSE_SECONDS = 0.1
 
 
 def streams(arena: Arena, start: Conversation, count: int, rounds: int) -> Samples:
-    """Tokens a second, from the first token of any stream to the end of the last."""
+    """Tokens a second, from the first token of any stream to the end of the last. Without drafts,
+    since the replies of random weights repeat themselves.
+    """
 
     def trial(server: Server) -> float:
         def speak(slot: int) -> list[float]:
@@ -34,7 +36,7 @@ def streams(arena: Arena, start: Conversation, count: int, rounds: int) -> Sampl
             times = list(itertools.chain(*pool.map(speak, range(count))))
         return count * (STREAM_TOKENS - 1) / (max(times) - min(times))
 
-    arena.ours.start("--max-running-requests", str(SLOTS))
+    arena.ours.start("--max-running-requests", str(SLOTS), "--no-speculation")
     trial(arena.ours)
     trials: dict[str, Trial] = {server.name: partial(trial, server) for server in arena.servers}
     return interleave(trials, rounds, warm_up=0)

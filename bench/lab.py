@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -13,7 +14,8 @@ from pathlib import Path
 from random import Random
 
 from . import models
-from .servers import Conversation, Ours, Peer, Server, Tokens
+from .process import Failure
+from .servers import IK_SETTINGS, LLAMA_SETTINGS, Conversation, Ours, Peer, Server, Tokens
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parent.parent
@@ -57,7 +59,8 @@ class Lab:
     cache: Path
     # Emptied after each experiment.
     scratch: Path
-    llama_server: Path = Path("llama-server")
+    llama_server: Path | None = None
+    ik_server: Path | None = None
     # Another snapserve binary, for the experiments that compare two.
     baseline: Path | None = None
     # An empty cgroup with a memory limit, for the experiment that needs one.
@@ -86,8 +89,16 @@ class Lab:
             servers[-1].name = "baseline"
         return servers
 
+    def settings(self, with_ik: bool) -> list[str]:
+        """Those of the peers that were given."""
+        llama = LLAMA_SETTINGS if self.llama_server else {}
+        return list(llama | (IK_SETTINGS if self.ik_server and with_ik else {}))
+
     def peer(self, model: Path, setting: str) -> Peer:
-        server = Peer(self.llama_server, model, self.threads, self.scratch / setting, setting)
+        binary = self.ik_server if setting in IK_SETTINGS else self.llama_server
+        if not binary:
+            raise Failure(f"the setting {setting} needs the path of its server")
+        server = Peer(binary, model, self.threads, self.scratch / setting, setting)
         self.running.callback(server.stop)
         server.start()
         return server
@@ -96,13 +107,32 @@ class Lab:
         """On one thread: a second would only spin, on a core that the store needs."""
         return replace(self, threads=1).ours(self.small(heads), folder)
 
-    @cached_property
-    def smollm2(self) -> Path:
-        """The GGUF file that snapserve converts, which both servers then load."""
-        server = self.ours(SMOLLM2, "conversion")
+    def converted(self, model: str) -> Path:
+        """The GGUF file that snapserve makes of a model on the hub, which every server can load."""
+        folder = self.cache / model.replace("/", "--")
+        server = replace(self, cache=folder).ours(model, "conversion")
         server.start()
         server.stop()
-        return max(self.cache.glob("converted/*.gguf"), key=lambda path: path.stat().st_mtime)
+        return max(folder.glob("converted/*.gguf"), key=lambda path: path.stat().st_mtime)
+
+    @cached_property
+    def smollm2(self) -> Path:
+        return self.converted(SMOLLM2)
+
+    @property
+    def smollm2_q4_k_m(self) -> Path:
+        path = self.cache / "smollm2-1.7b-q4_k_m.gguf"
+        if not path.exists():
+            if not self.llama_server:
+                raise Failure("this model needs llama-quantize, beside the llama-server given")
+            source = self.converted("HuggingFaceTB/SmolLM2-1.7B-Instruct")
+            unfinished = path.with_suffix(".partial")
+            quantiser = self.llama_server.with_name("llama-quantize")
+            subprocess.run(
+                [quantiser, source, unfinished, "Q4_K_M"], check=True, capture_output=True
+            )
+            unfinished.rename(path)
+        return path
 
     def written(self, name: str, write: Callable[[Path, Path], None]) -> Path:
         """A random-weight model. `write` gets its path, and that of its tokenizer's donor."""

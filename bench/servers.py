@@ -1,7 +1,8 @@
-"""The same actions on both servers. Each checks the tokens that its server says it computed."""
+"""The same actions on every server. Each checks the tokens that its server says it computed."""
 
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,15 +11,24 @@ from .process import Json, Process, expect, opened
 CONTEXT = 8192
 SLOTS = 4
 
-_SEPARATE = ["--parallel", str(SLOTS), "--no-kv-unified", "--cache-ram", "0"]
-PEER_SETTINGS = {"default": [], "separate": _SEPARATE, "unfused": [*_SEPARATE, "-fa", "off"]}
+# Otherwise a request in one slot empties another that was just restored.
+_KEEPING = ["--no-cache-idle-slots"]
+_SLOTS = ["--parallel", str(SLOTS), "--cache-ram", "0"]
+_SEPARATE = [*_KEEPING, *_SLOTS, "--no-kv-unified"]
+LLAMA_SETTINGS = {
+    "default": _KEEPING,
+    "separate": _SEPARATE,
+    "unfused": [*_SEPARATE, "-fa", "off"],
+}
+IK_SETTINGS = {"ik": _SLOTS, "ik-repacked": [*_SLOTS, "--run-time-repack"]}
+PEER_SETTINGS = LLAMA_SETTINGS | IK_SETTINGS
 
 Tokens = list[int]
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """On both servers, the state holds all its tokens but the last, as after a reply."""
+    """On every server, the state holds all its tokens but the last, as after a reply."""
 
     name: str
     tokens: Tokens
@@ -84,11 +94,11 @@ class Ours(Process):
 
 
 class Peer(Process):
+    """llama-server, or that of ik_llama.cpp, which does not return tokens."""
+
     def __init__(self, binary: Path, model: Path, threads: int, folder: Path, setting: str) -> None:
         command = [str(binary), "--model", str(model), "--threads", str(threads)]
         command += ["--slot-save-path", str(folder), "--ctx-size", str(SLOTS * CONTEXT)]
-        # Otherwise a request in one slot empties another that was just restored.
-        command += ["--no-cache-idle-slots"]
         super().__init__(setting, command + PEER_SETTINGS[setting], folder)
 
     def request_for(self, prompt: Tokens, reply: int, slot: int) -> Json:
@@ -97,13 +107,13 @@ class Peer(Process):
 
     def check(self, reply: Json, computed: int, generated: int) -> None:
         counts = reply["timings"]["prompt_n"], reply["timings"]["predicted_n"]
-        what = f"llama-server's ({self.name}) count of computed and generated tokens"
+        what = f"the peer's ({self.name}) count of computed and generated tokens"
         expect(what, counts, (computed, generated))
 
     def complete(self, name: str, prompt: Tokens, computed: int, reply: int, slot: int) -> Tokens:
         answer = self.call("/completion", self.request_for(prompt, reply, slot))
         self.check(answer, computed, reply)
-        return list(answer["tokens"])
+        return list(answer.get("tokens", []))
 
     def speak(self, name: str, prompt: Tokens, computed: int, reply: int, slot: int) -> list[float]:
         times, last = self.stream("/completion", self.request_for(prompt, reply, slot))
@@ -118,7 +128,7 @@ class Peer(Process):
 
     def load(self, conversation: Conversation, slot: int) -> str:
         answer = self.call(f"/slots/{slot}?action=restore", {"filename": conversation.name})
-        expect("llama-server's restored length", answer["n_restored"], len(conversation.tokens) - 1)
+        expect("the peer's restored length", answer["n_restored"], len(conversation.tokens) - 1)
         return "disk"
 
     def resume(self, conversation: Conversation, new: Tokens, tier: str) -> None:
@@ -134,7 +144,12 @@ class Peer(Process):
     def vacate(self) -> None:
         """By default its slots share one cache, where what others hold would slow it down."""
         for slot in range(SLOTS):
-            self.call(f"/slots/{slot}?action=erase", {})
+            # ik_llama.cpp loses the reply to an action that ends before it begins to wait.
+            with (
+                suppress(TimeoutError),
+                self.request(f"/slots/{slot}?action=erase", {}, patience=0.3),
+            ):
+                pass
 
 
 Server = Ours | Peer

@@ -1,51 +1,94 @@
-"""One model's passes, against each of llama-server's settings and the machine's limit."""
+"""One model's passes, beside each peer in each of its settings. All figures are in seconds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
-from . import ceiling, crowds
-from .lab import Lab, Samples, Trial, interleave, timed
-from .servers import PEER_SETTINGS, SLOTS, Server
+from . import crowds
+from .lab import Lab, Samples, Trial, interleave, rest, timed
+from .passes import Passes
+from .servers import SLOTS, Server
 from .turns import NEW_TOKENS, Arena
 
 SHORT = 64
-# For each experiment, what the page calls its model, and the length of its conversation.
-MODELS = {
-    "speed-f16": ("SmolLM2, F16", 4000),
-    "speed-q4": ("0.6B, Q4_K_M", 2000),
-    "speed-hybrid": ("350M hybrid, F16", 2000),
+PASS_WIDTHS = [1, 2, 4, 8, 16]
+# A setting whose first prefill takes this many times the best peer's is not timed again.
+HOPELESS = 1.3
+
+
+@dataclass(frozen=True)
+class Subject:
+    title: str
+    # Of its conversation, in tokens.
+    length: int
+    file: Callable[[Lab], Path]
+    ik_loads_it: bool = True
+
+
+SUBJECTS = {
+    "1.7b": Subject("SmolLM2-1.7B, Q4_K_M", 1000, attrgetter("smollm2_q4_k_m")),
+    "qwen35": Subject("Qwen3.5-0.8B, Q4_K_M", 2000, attrgetter("qwen35")),
+    "qwen3": Subject("Qwen3-0.6B, IQ4_XS", 2000, attrgetter("qwen3")),
+    "experts": Subject("Experts, MXFP4", 2000, attrgetter("experts")),
+    "135m": Subject("SmolLM2-135M, F16", 4000, attrgetter("smollm2")),
+    "granite": Subject("Granite 4 H 350M, Q4_K_M", 2000, attrgetter("hybrid"), ik_loads_it=False),
 }
 
 
-def measure(lab: Lab, name: str, model: Path) -> Iterator[tuple[str, Samples]]:
-    """All in seconds: of a request, or between two tokens of a stream."""
-    peaks, length = ceiling.measure(lab.threads), MODELS[name][1]
-    limit, arena = ceiling.Ceiling(model, peaks), Arena(lab, model, list(PEER_SETTINGS))
-    yield f"{name}/peaks", {label: [peak] for label, peak in vars(peaks).items()}
+def measure(lab: Lab, name: str) -> Iterator[tuple[str, Samples]]:
+    """Of a request, or between two tokens of a stream."""
+    subject = SUBJECTS[name]
+    arena = Arena(lab, subject.file(lab), lab.settings(with_ik=subject.ik_loads_it))
 
-    long, samples = arena.prefill("long", length, None)
-    again = arena.prefill("again", length, None)[1]
-    samples = {label: seconds + again[label] for label, seconds in samples.items()}
-    yield f"{name}/prefill", samples | {"limit": [limit.seconds(0, length)]}
+    long, first = arena.prefill("long", subject.length, None)
+    best = min(first[peer.name][0] for peer in arena.peers)
 
-    def turn(server: Server) -> float:
-        arena.stage(server, long, "disk")
-        return timed(server.resume, long, lab.tokens(NEW_TOKENS), "disk")
+    def prefill(server: Server) -> float:
+        server.vacate()
+        prompt = lab.tokens(subject.length - 1)
+        return timed(server.complete, "cold", prompt, len(prompt), 1, 0)
 
-    servers: list[Server] = [arena.without_ram_tier(), *arena.peers]
-    trials: dict[str, Trial] = {server.name: partial(turn, server) for server in servers}
-    yield (
-        f"{name}/turn",
-        interleave(trials, 15) | {"limit": [limit.seconds(length, NEW_TOKENS + 1)]},
-    )
+    contenders = [arena.ours, *(it for it in arena.peers if first[it.name][0] < HOPELESS * best)]
+    trials: dict[str, Trial] = {server.name: partial(prefill, server) for server in contenders}
+    again = interleave(trials, 2, warm_up=0)
+    yield f"{name}/prefill", {label: first[label] + again.get(label, []) for label in first}
+
+    def turn(server: Server, tier: str) -> float:
+        arena.stage(server, long, tier)
+        return timed(server.resume, long, lab.tokens(NEW_TOKENS), tier)
+
+    trials = {peer.name: partial(turn, peer, "disk") for peer in arena.peers}
+    trials["disk"] = partial(turn, arena.without_ram_tier(), "disk")
+    trials["snapserve"] = partial(turn, arena.ours, "ram")
+    trials["resident"] = partial(turn, arena.ours, "resident")
+    arena.warm(long)
+    yield f"{name}/turn", interleave(trials, 7)
 
     short = arena.prefill("short", SHORT, None)[0]
     for row, start, count, rounds in (
         ("short", short, 1, 5),
         ("long", long, 1, 3),
-        ("streams", long, SLOTS, 1),
+        ("streams", short, SLOTS, 1),
     ):
         rates = crowds.streams(arena, start, count, rounds)
         gaps = {label: [count / rate for rate in each] for label, each in rates.items()}
-        yield f"{name}/{row}", gaps | {"limit": [limit.seconds(len(start.tokens), 1, count)]}
+        yield f"{name}/{row}", gaps
+
+
+def small_passes(lab: Lab, rounds: int) -> Samples:
+    """The worker's own time for a pass of a few tokens, in a short context."""
+    server = lab.ours(lab.smollm2_q4_k_m)
+    passes = Passes(server, lab.scratch / "trace")
+    server.start("--fpm-trace")
+    known = lab.tokens(SHORT)
+    server.complete("passes", known, SHORT, 1, 0)
+
+    def trial(width: int) -> float:
+        passes.new_lines()
+        server.complete("passes", known + lab.tokens(width), width, 1, 0)
+        rest()
+        return passes.seconds()
+
+    return interleave({str(width): partial(trial, width) for width in PASS_WIDTHS}, rounds)

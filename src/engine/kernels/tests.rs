@@ -1,13 +1,40 @@
-//! Runs single nodes on the engine's CPU backend, as they are and as the kernels rewrite them.
+//! Runs small graphs on the engine's CPU back end, as they are and with the kernels.
+
+use std::ffi::c_int;
+use std::ptr;
 
 use proptest::prelude::ProptestConfig;
 use proptest::test_runner::RngSeed;
 
-use std::ptr;
-
+use super::program::cpu_backend;
+use super::simd::Scalar;
 use super::*;
 
 pub type Tensor = *mut ffi::ggml_tensor;
+
+/// One way to run the kernels.
+#[derive(Clone, Copy, Debug)]
+pub enum Set {
+    Real(InstructionSet),
+    /// Plain arithmetic with as many lanes.
+    ScalarFor(InstructionSet),
+}
+
+impl Set {
+    pub fn kernels(self) -> Kernels {
+        match self {
+            Self::Real(InstructionSet::Avx2(simd)) => Kernels::with(simd, || {}),
+            Self::Real(InstructionSet::Avx512(simd)) => Kernels::with(simd, || {}),
+            Self::ScalarFor(InstructionSet::Avx2(_)) => Kernels::with(Scalar::<8>, || {}),
+            Self::ScalarFor(InstructionSet::Avx512(_)) => Kernels::with(Scalar::<16>, || {}),
+        }
+    }
+
+    pub fn oracle(self) -> Self {
+        let (Self::Real(set) | Self::ScalarFor(set)) = self;
+        Self::ScalarFor(set)
+    }
+}
 
 pub fn seeded(cases: u32) -> ProptestConfig {
     let (rng_seed, failure_persistence) = (RngSeed::Fixed(6), None);
@@ -15,8 +42,8 @@ pub fn seeded(cases: u32) -> ProptestConfig {
 }
 
 /// Every instruction set that this CPU has.
-pub fn instruction_sets() -> Vec<InstructionSet> {
-    let sets: Vec<_> = InstructionSet::available().collect();
+pub fn instruction_sets() -> Vec<Set> {
+    let sets: Vec<_> = InstructionSet::available().map(Set::Real).collect();
     assert!(!sets.is_empty(), "these tests need AVX2, FMA and F16C");
     sets
 }
@@ -31,10 +58,18 @@ pub fn bits(numbers: &[f32]) -> Vec<u32> {
     numbers.iter().map(|number| number.to_bits()).collect()
 }
 
-/// Owns the tensors that are made with it.
-pub struct Graph(pub *mut ffi::ggml_context);
+#[track_caller]
+pub fn assert_close(ours: &[f32], theirs: &[f32], most: f32) {
+    assert_eq!(ours.len(), theirs.len());
+    for (ours, theirs) in ours.iter().zip(theirs) {
+        assert!((ours - theirs).abs() < most, "{ours} against {theirs}");
+    }
+}
 
-impl Graph {
+/// Owns the tensors that are made with it.
+pub struct Bench(pub *mut ffi::ggml_context);
+
+impl Bench {
     pub fn new() -> Self {
         let (mem_size, mem_buffer) = (32 << 20, ptr::null_mut());
         // SAFETY: the engine allocates the room itself.
@@ -58,7 +93,8 @@ impl Graph {
             if kind == ffi::GGML_TYPE_I32 {
                 (0..values.len()).for_each(|i| *to.cast::<i32>().add(i) = values[i] as i32);
             } else {
-                ffi::ggml_quantize_chunk(kind, from, to, 0, b * c * d, a, ptr::null());
+                let importance = vec![1.0; a as usize];
+                ffi::ggml_quantize_chunk(kind, from, to, 0, b * c * d, a, importance.as_ptr());
             }
             tensor
         }
@@ -78,54 +114,57 @@ impl Graph {
         }
     }
 
-    /// Shows the node to the kernels, which may rewrite it.
-    pub fn offer(&self, node: Tensor, set: InstructionSet) -> Kernels {
-        let kernels = Kernels { set: Some(set), shared: Box::default() };
-        // SAFETY: the node is live, and nothing else has these kernels.
-        unsafe { kernels.substitute(&mut *node) };
-        kernels
+    /// The graph that computes these nodes, in this order.
+    pub fn graph(&self, nodes: &[Tensor]) -> *mut ffi::ggml_cgraph {
+        // SAFETY: the nodes are live.
+        unsafe {
+            let graph = ffi::ggml_new_graph_custom(self.0, 64, false);
+            nodes.iter().for_each(|&node| ffi::ggml_build_forward_expand(graph, node));
+            graph
+        }
+    }
+
+    pub fn by_engine(&self, node: Tensor) -> Vec<f32> {
+        // SAFETY: the graph is live.
+        on_threads(1, |cpu| unsafe { ffi::ggml_backend_graph_compute(cpu, self.graph(&[node])) });
+        self.numbers(node)
     }
 
     /// Runs the node twice, because a kernel must leave what it shares ready for the next.
-    pub fn by_kernel(&self, node: Tensor, set: InstructionSet, threads: c_int) -> Vec<f32> {
-        let kernels = self.offer(node, set);
-        // SAFETY: the node is live, and its result has that many bytes.
+    pub fn by_kernels(&self, node: Tensor, set: Set, threads: c_int) -> Vec<f32> {
+        let mut kernels = set.kernels();
+        // SAFETY: the graph is live, and the node's result has that many bytes.
         unsafe {
-            assert_eq!((*node).op, ffi::GGML_OP_CUSTOM, "{:?}", kernels.declined());
-            self.run(node, threads);
+            kernels.load(self.graph(&[node]));
+            assert_eq!(kernels.declined(), None);
+            on_threads(threads, |cpu| kernels.run(cpu, None));
             (*node).data.write_bytes(0xff, ffi::ggml_nbytes(node));
-        }
-        self.run(node, threads)
-    }
-
-    pub fn run(&self, node: Tensor, threads: c_int) -> Vec<f32> {
-        // SAFETY: the backend is made here and freed last; the setter's type is the engine's own.
-        unsafe {
-            let graph = ffi::ggml_new_graph(self.0);
-            ffi::ggml_build_forward_expand(graph, node);
-            let cpu =
-                ffi::ggml_backend_init_by_type(ffi::GGML_BACKEND_DEVICE_TYPE_CPU, ptr::null());
-            let registry = ffi::ggml_backend_dev_backend_reg(ffi::ggml_backend_get_device(cpu));
-            let name = c"ggml_backend_set_n_threads".as_ptr();
-            let set_threads: ffi::ggml_backend_set_n_threads_t =
-                std::mem::transmute(ffi::ggml_backend_reg_get_proc_address(registry, name));
-            set_threads.unwrap()(cpu, threads);
-            assert_eq!(ffi::ggml_backend_graph_compute(cpu, graph), ffi::GGML_STATUS_SUCCESS);
-            ffi::ggml_backend_free(cpu);
+            on_threads(threads, |cpu| kernels.run(cpu, None));
         }
         self.numbers(node)
     }
 
+    pub fn plan(&self, nodes: &[Tensor]) -> Plan {
+        // SAFETY: the graph is live.
+        (instruction_sets()[0].kernels().plan)(&unsafe { Graph::read(self.graph(nodes)) })
+    }
+
     /// Why the kernels leave the node to the engine.
     pub fn declined(&self, node: Tensor) -> String {
-        let kernels = self.offer(node, instruction_sets()[0]);
-        // SAFETY: the node is live.
-        assert_ne!(unsafe { (*node).op }, ffi::GGML_OP_CUSTOM);
-        kernels.declined().unwrap_or_default().into()
+        let plan = self.plan(&[node]);
+        assert!(!matches!(plan.steps.last(), Some(Step::Ours(_))));
+        plan.declined.unwrap_or_default()
     }
 }
 
-impl Drop for Graph {
+pub fn on_threads(threads: c_int, run: impl FnOnce(ffi::ggml_backend_t) -> ffi::ggml_status) {
+    let cpu = cpu_backend(threads);
+    assert_eq!(run(cpu), ffi::GGML_STATUS_SUCCESS);
+    // SAFETY: nothing keeps it.
+    unsafe { ffi::ggml_backend_free(cpu) };
+}
+
+impl Drop for Bench {
     fn drop(&mut self) {
         // SAFETY: its tensors are not used after this.
         unsafe { ffi::ggml_free(self.0) }
@@ -134,12 +173,33 @@ impl Drop for Graph {
 
 #[test]
 fn an_operation_that_is_not_known_to_treat_tokens_alike_is_reported() {
-    let graph = Graph::new();
-    let input = graph.tensor(ffi::GGML_TYPE_F32, [4, 4, 1, 1], |_| 1.0);
+    let bench = Bench::new();
+    let input = bench.tensor(ffi::GGML_TYPE_F32, [4, 4, 1, 1], |_| 1.0);
     // SAFETY: the input is live.
     let (known, unknown) =
-        unsafe { (ffi::ggml_sqr(graph.0, input), ffi::ggml_cumsum(graph.0, input)) };
-    assert_eq!([known, unknown].map(|node| graph.declined(node)), ["", "the operation CUMSUM"]);
-    let listed = (0..ffi::GGML_OP_COUNT).filter(|&op| is_batch_invariant(op)).count();
-    assert_eq!(listed, BATCH_INVARIANT.split_whitespace().count(), "the engine renamed one");
+        unsafe { (ffi::ggml_sqr(bench.0, input), ffi::ggml_cumsum(bench.0, input)) };
+    assert_eq!([known, unknown].map(|node| bench.declined(node)), ["", "the operation CUMSUM"]);
+}
+
+#[test]
+fn a_norm_agrees_with_the_engine_with_and_without_its_weights() {
+    for (width, rows, scaled) in [(16, 1, false), (80, 7, true), (1040, 40, true)] {
+        let bench = Bench::new();
+        let node = || {
+            let value = |[a, b, ..]: [i64; 4]| noise([0, a, b, 0, 0]);
+            let input = bench.tensor(ffi::GGML_TYPE_F32, [width, rows, 2, 1], value);
+            let weights = bench.tensor(ffi::GGML_TYPE_F32, [width, 1, 1, 1], value);
+            // SAFETY: the tensors are live, and their shapes agree.
+            unsafe {
+                let norm = ffi::ggml_rms_norm(bench.0, input, 0.01);
+                if scaled { ffi::ggml_mul(bench.0, norm, weights) } else { norm }
+            }
+        };
+        assert!(matches!(bench.plan(&[node()]).steps[..], [Step::Ours(_)]));
+        for set in instruction_sets() {
+            let ours = bench.by_kernels(node(), set, 2);
+            assert_close(&ours, &bench.by_engine(node()), 1e-6);
+            assert_eq!(bits(&ours), bits(&bench.by_kernels(node(), set.oracle(), 1)));
+        }
+    }
 }

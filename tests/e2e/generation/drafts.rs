@@ -159,6 +159,17 @@ fn no_draft_changes_a_bit_with_a_window() {
     no_draft_changes_a_bit(Model::SlidingWindow);
 }
 
+#[test]
+fn no_draft_changes_a_bit_with_mamba2() {
+    no_draft_changes_a_bit(Model::Mamba2);
+    no_draft_changes_a_bit(Model::Hybrid);
+}
+
+#[test]
+fn no_draft_changes_a_bit_with_delta_nets() {
+    no_draft_changes_a_bit(Model::Architecture("qwen35"));
+}
+
 /// A reply that its prompt tells nothing about.
 fn unguessable(extra: Value) -> Value {
     let request = json!({

@@ -6,6 +6,7 @@ use llama_cpp_sys_2 as ffi;
 use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
+use super::mixed::{every_type, mix};
 use super::quantised::{as_gguf, quantise};
 use crate::support::{Client, Launch, Model, Server, Value, json, user, with};
 
@@ -162,6 +163,21 @@ fn experts_give_the_same_bits_every_way() {
 }
 
 #[test]
+fn every_type_in_mixed_and_split_files_gives_the_same_bits_every_way() {
+    let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[7; 32]);
+    let mut left = every_type();
+    for (index, name) in ["wide", "wide-experts", "wide-hybrid"].into_iter().cycle().enumerate() {
+        let (folder, original) = as_gguf(Model::Generated(name));
+        let what = format!("{name}, with the last of the types {left:?}");
+        let file = mix(&original, &folder.path("mixed"), || left.pop());
+        every_way_agrees(|| Launch::model_path(&file), 2 + index % 2, &mut random, &what);
+        if left.is_empty() {
+            break;
+        }
+    }
+}
+
+#[test]
 fn the_start_and_server_info_say_which_promise_holds() {
     let promise = |server: Server| {
         let info = server.get("/server_info").ok();
@@ -171,10 +187,7 @@ fn the_start_and_server_info_say_which_promise_holds() {
     assert_eq!(said, json!([true, null]));
     assert!(log.contains("batch-invariant: the same tokens give the same bits"), "{log}");
 
-    let (folder, original) = as_gguf(Model::Generated("wide"));
-    let file = folder.path("other.gguf");
-    quantise(&original, &file, ffi::LLAMA_FTYPE_MOSTLY_Q3_K_M);
-    let (said, log) = promise(Launch::model_path(file).start());
-    assert_eq!(said, json!([false, "q3_K weights"]));
-    assert!(log.contains("not batch-invariant, because of q3_K weights"), "{log}");
+    let (said, log) = promise(Server::start(Model::Architecture("narrow-heads")));
+    assert_eq!(said, json!([false, "attention of an unusual shape"]));
+    assert!(log.contains("not batch-invariant, because of attention of an unusual shape"), "{log}");
 }

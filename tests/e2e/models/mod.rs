@@ -6,6 +6,7 @@ mod bad_files;
 mod cache;
 mod download;
 mod invariance;
+mod mixed;
 mod mock_hub;
 mod perplexity;
 pub mod quantised;

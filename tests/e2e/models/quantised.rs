@@ -69,7 +69,6 @@ fn a_quantised_model_goes_on_exactly_after_a_crash() {
     let (original, converted) = as_gguf(Model::Generated("wide"));
     let file = original.path("quantised.gguf");
     for (ftype, kind) in [
-        // The engine's own kernels, which repack these weights.
         (ffi::LLAMA_FTYPE_MOSTLY_IQ4_NL, ffi::GGML_TYPE_IQ4_NL),
         (ffi::LLAMA_FTYPE_MOSTLY_Q4_K_M, ffi::GGML_TYPE_Q4_K),
     ] {

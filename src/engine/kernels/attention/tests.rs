@@ -5,7 +5,9 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 
 use super::*;
-use crate::engine::kernels::tests::{Graph, Tensor, bits, instruction_sets, noise, seeded};
+use crate::engine::kernels::tests::{
+    Bench, Tensor, assert_close, bits, instruction_sets, noise, seeded,
+};
 
 #[derive(Clone, Debug)]
 struct Case {
@@ -62,14 +64,14 @@ fn cases() -> impl Strategy<Value = Case> {
 impl Case {
     /// The node as the engine's models build it: heads lie side by side within a token. Without
     /// `packed`, the same numbers are in single precision, and the engine then computes in that.
-    fn node(&self, graph: &Graph, packed: bool) -> Tensor {
+    fn node(&self, bench: &Bench, packed: bool) -> Tensor {
         let (heads, count) = (self.key_heads * self.group, self.tokens.end - self.tokens.start);
         let cells = ((self.past + self.tokens.end) / 256 + 1) * 256 + self.spare_cells;
         let position = |token, slot| (self.past >> slot) + self.tokens.start + token;
         let cache = |part: usize| {
             let (width, key_heads) = (self.widths[part], self.key_heads);
             let shape = [width, key_heads, cells, self.slots];
-            let cache = graph.tensor(self.cache, shape, |[i, head, cell, slot]| {
+            let cache = bench.tensor(self.cache, shape, |[i, head, cell, slot]| {
                 let seen = position(1, slot) - self.window..position(count, slot);
                 if seen.contains(&cell) {
                     noise([part as i64, i, head, cell, slot])
@@ -80,30 +82,30 @@ impl Case {
             if packed {
                 return cache;
             }
-            let numbers = graph.numbers(cache);
-            graph.tensor(ffi::GGML_TYPE_F32, shape, |[i, head, cell, slot]| {
+            let numbers = bench.numbers(cache);
+            bench.tensor(ffi::GGML_TYPE_F32, shape, |[i, head, cell, slot]| {
                 let index = ((slot * cells + cell) * key_heads + head) * width + i;
-                half::f16::from_f32(numbers[index as usize]).to_f32()
+                numbers[index as usize]
             })
         };
         let shape = [self.widths[0], heads, count, self.slots];
-        let queries = graph.tensor(ffi::GGML_TYPE_F32, shape, |[i, head, token, slot]| {
+        let queries = bench.tensor(ffi::GGML_TYPE_F32, shape, |[i, head, token, slot]| {
             noise([2, i, head, position(token, slot), slot])
         });
         let shape = [cells, count, 1, self.slots];
-        let mask = graph.tensor(ffi::GGML_TYPE_F16, shape, |[cell, token, _, slot]| {
+        let mask = bench.tensor(ffi::GGML_TYPE_F16, shape, |[cell, token, _, slot]| {
             let seen = (0..self.window).contains(&(position(token, slot) - cell));
             if seen { 0.0 } else { f32::NEG_INFINITY }
         });
         let sinks =
-            graph.tensor(ffi::GGML_TYPE_F32, [heads, 1, 1, 1], |[head, ..]| head as f32 - 2.0);
+            bench.tensor(ffi::GGML_TYPE_F32, [heads, 1, 1, 1], |[head, ..]| head as f32 - 2.0);
         let [scale, alibi, cap] = self.parameters;
         // SAFETY: the tensors are live, and their shapes agree.
         unsafe {
             let [queries, keys, values] = [queries, cache(0), cache(1)]
-                .map(|tensor| ffi::ggml_permute(graph.0, tensor, 0, 2, 1, 3));
+                .map(|tensor| ffi::ggml_permute(bench.0, tensor, 0, 2, 1, 3));
             let node =
-                ffi::ggml_flash_attn_ext(graph.0, queries, keys, values, mask, scale, alibi, cap);
+                ffi::ggml_flash_attn_ext(bench.0, queries, keys, values, mask, scale, alibi, cap);
             if self.sinks {
                 ffi::ggml_flash_attn_ext_add_sinks(node, sinks);
             }
@@ -116,14 +118,15 @@ proptest! {
     #![proptest_config(seeded(40))]
 
     #[test]
-    fn the_kernel_agrees_with_the_engine(case in cases()) {
-        let graph = Graph::new();
-        let theirs = graph.run(case.node(&graph, false), 1);
+    fn the_kernel_agrees_with_the_engine_and_with_plain_arithmetic(case in cases()) {
+        let bench = Bench::new();
+        let theirs = bench.by_engine(case.node(&bench, false));
         for set in instruction_sets() {
-            let ours = graph.by_kernel(case.node(&graph, true), set, case.threads);
-            for (ours, theirs) in ours.iter().zip(&theirs) {
-                prop_assert!((ours - theirs).abs() < 1e-5, "{set:?}: {ours} against {theirs}");
-            }
+            let ours = bench.by_kernels(case.node(&bench, true), set, case.threads);
+            // Half precision rounds each of these values by up to half as much.
+            assert_close(&ours, &theirs, 5e-4);
+            let plain = bench.by_kernels(case.node(&bench, true), set.oracle(), 1);
+            prop_assert_eq!(bits(&ours), bits(&plain));
         }
     }
 
@@ -135,8 +138,8 @@ proptest! {
         let alone = Case { tokens: token..token + 1, slots: 1, threads: case.threads % 3 + 1, ..case };
         for set in instruction_sets() {
             let [together, alone] = [&together, &alone].map(|case| {
-                let graph = Graph::new();
-                bits(&graph.by_kernel(case.node(&graph, true), set, case.threads))
+                let bench = Bench::new();
+                bits(&bench.by_kernels(case.node(&bench, true), set, case.threads))
             });
             prop_assert_eq!(together.chunks(alone.len()).nth(token as usize), Some(&alone[..]));
         }
@@ -153,7 +156,7 @@ fn what_the_kernel_does_not_know_is_left_to_the_engine() {
         (Case { widths: [16, 24], ..plain.clone() }, "unusual shape"),
         (Case { widths: [24, 16], ..plain.clone() }, "unusual shape"),
     ] {
-        let graph = Graph::new();
-        assert!(graph.declined(case.node(&graph, true)).contains(obstacle), "{case:?}");
+        let bench = Bench::new();
+        assert!(bench.declined(case.node(&bench, true)).contains(obstacle), "{case:?}");
     }
 }

@@ -1,11 +1,11 @@
-use std::ptr;
+use std::sync::OnceLock;
 
 use proptest::prelude::*;
 
 use super::*;
-use crate::engine::kernels::tests::{Graph, Tensor, bits, instruction_sets, noise, seeded};
+use crate::engine::kernels::tests::{Bench, Tensor, bits, instruction_sets, noise, seeded};
 
-const KINDS: [ffi::ggml_type; 10] = [
+const KINDS: [ffi::ggml_type; 23] = [
     ffi::GGML_TYPE_F32,
     ffi::GGML_TYPE_F16,
     ffi::GGML_TYPE_BF16,
@@ -16,6 +16,19 @@ const KINDS: [ffi::ggml_type; 10] = [
     ffi::GGML_TYPE_Q4_K,
     ffi::GGML_TYPE_Q5_K,
     ffi::GGML_TYPE_Q6_K,
+    ffi::GGML_TYPE_Q4_1,
+    ffi::GGML_TYPE_Q2_K,
+    ffi::GGML_TYPE_Q3_K,
+    ffi::GGML_TYPE_MXFP4,
+    ffi::GGML_TYPE_IQ4_NL,
+    ffi::GGML_TYPE_IQ4_XS,
+    ffi::GGML_TYPE_IQ3_S,
+    ffi::GGML_TYPE_IQ3_XXS,
+    ffi::GGML_TYPE_IQ2_S,
+    ffi::GGML_TYPE_IQ2_XS,
+    ffi::GGML_TYPE_IQ2_XXS,
+    ffi::GGML_TYPE_IQ1_S,
+    ffi::GGML_TYPE_IQ1_M,
 ];
 
 #[derive(Clone, Debug)]
@@ -43,7 +56,7 @@ fn cases() -> impl Strategy<Value = Case> {
         (1..3_i64, 1..3_i64).prop_map(|(matrices, inputs)| Stack::Heads(matrices, inputs)),
         (1..3_i64).prop_map(|inputs| Stack::Experts { inputs }),
     ];
-    (1..600_i64, 1..100_i64, 1..20_i64, stack, 1..4).prop_map(
+    (1..1200_i64, 1..100_i64, 1..20_i64, stack, 1..4).prop_map(
         |(width, height, tokens, stack, threads)| Case {
             kind: KINDS[0],
             width,
@@ -81,36 +94,62 @@ impl Case {
         }
     }
 
+    /// Their blocks are drawn from a few, because the engine is slow to quantise some types.
+    fn weights(&self, bench: &Bench, matrices: i64) -> Tensor {
+        static DRAWN: [OnceLock<Vec<u8>>; ffi::GGML_TYPE_COUNT as usize] =
+            [const { OnceLock::new() }; _];
+        // Each 16 weights have a size and a middle of their own, so that no scale stands in for another.
+        let weight = |[column, ..]: [i64; 4]| {
+            let [size, middle] = [3, 4].map(|salt| noise([salt, column / 16, 0, 0, 0]));
+            size * (noise([5, column, 0, 0, 0]) + middle)
+        };
+        // SAFETY: each tensor has that many bytes.
+        unsafe {
+            let bytes = |tensor: Tensor| {
+                std::slice::from_raw_parts_mut(
+                    (*tensor).data.cast::<u8>(),
+                    ffi::ggml_nbytes(tensor),
+                )
+            };
+            let drawn = DRAWN[self.kind as usize].get_or_init(|| {
+                bytes(bench.tensor(self.kind, [1 << 14, 1, 1, 1], weight)).to_vec()
+            });
+            let size = ffi::ggml_type_size(self.kind);
+            let weights =
+                ffi::ggml_new_tensor_3d(bench.0, self.kind, self.width(), self.height, matrices);
+            for (index, block) in bytes(weights).chunks_mut(size).enumerate() {
+                let pick = twox_hash::XxHash3_64::oneshot(&index.to_le_bytes()) as usize;
+                block.copy_from_slice(&drawn[pick % (drawn.len() / size) * size..][..size]);
+            }
+            weights
+        }
+    }
+
     /// The weights, and the product.
-    fn nodes(&self, graph: &Graph) -> (Tensor, Tensor) {
+    fn nodes(&self, bench: &Bench) -> (Tensor, Tensor) {
         let (first, count, width) =
             (self.tokens.start, self.tokens.clone().count() as i64, self.width());
-        // Each 16 weights have a size and a middle of their own, so that no scale stands in for another.
-        let weight = |[column, row, matrix, _]: [i64; 4]| {
-            let [size, middle] = [3, 4].map(|salt| noise([salt, column / 16, row, matrix, 0]));
-            size * (noise([5, column, row, matrix, 0]) + middle)
-        };
-        let weights = |matrices| graph.tensor(self.kind, [width, self.height, matrices, 1], weight);
+        let weights = |matrices| self.weights(bench, matrices);
         let inputs = |each| {
             let input =
                 |[column, which, token, _]: [i64; 4]| self.input(column, first + token, which);
-            graph.tensor(ffi::GGML_TYPE_F32, [width, each, count, 1], input)
+            bench.tensor(ffi::GGML_TYPE_F32, [width, each, count, 1], input)
         };
         // SAFETY: the tensors are live, and their shapes agree.
         unsafe {
             match self.stack {
                 Stack::Heads(matrices, each) => {
-                    let inputs = ffi::ggml_permute(graph.0, inputs(matrices * each), 0, 2, 1, 3);
+                    let inputs = ffi::ggml_permute(bench.0, inputs(matrices * each), 0, 2, 1, 3);
                     let weights = weights(matrices);
-                    (weights, ffi::ggml_mul_mat(graph.0, weights, inputs))
+                    (weights, ffi::ggml_mul_mat(bench.0, weights, inputs))
                 }
                 Stack::Experts { inputs: each } => {
                     let choices =
-                        graph.tensor(ffi::GGML_TYPE_I32, [2, count, 1, 1], |[i, token, ..]| {
+                        bench.tensor(ffi::GGML_TYPE_I32, [2, count, 1, 1], |[i, token, ..]| {
                             self.results(first + token)[i as usize].0 as f32
                         });
                     let weights = weights(5);
-                    (weights, ffi::ggml_mul_mat_id(graph.0, weights, inputs(each), choices))
+                    (weights, ffi::ggml_mul_mat_id(bench.0, weights, inputs(each), choices))
                 }
             }
         }
@@ -136,10 +175,9 @@ impl Case {
             let mut input: Vec<_> =
                 (0..self.width()).map(|i| self.input(i, token, which)).collect();
             for group in input.chunks_mut(32).filter(|_| self.block() > 1) {
-                let most = group.iter().fold(1e-20, |most, x| x.abs().max(most));
-                group
-                    .iter_mut()
-                    .for_each(|x| *x = (*x * (127.0 / most)).round_ties_even() * most / 127.0);
+                let most = group.iter().fold(1e-20_f32, |most, x| x.abs().max(most));
+                let step = (most / 127.49).log2().ceil().exp2();
+                group.iter_mut().for_each(|x| *x = (*x / step).round_ties_even() * step);
             }
             for row in &rows[(matrix * self.height) as usize..][..self.height as usize] {
                 let terms = row.iter().zip(&input).map(|(&a, &b)| f64::from(a) * f64::from(b));
@@ -151,14 +189,16 @@ impl Case {
 }
 
 proptest! {
-    #![proptest_config(seeded(16))]
+    #![proptest_config(seeded(10))]
 
     #[test]
     fn a_product_agrees_with_a_plain_sum(case in cases()) {
         for (kind, set) in KINDS.into_iter().flat_map(|kind| instruction_sets().into_iter().map(move |set| (kind, set))) {
-            let (case, graph) = (Case { kind, ..case.clone() }, Graph::new());
-            let (weights, node) = case.nodes(&graph);
-            let (weights, product) = (graph.numbers(weights), graph.by_kernel(node, set, case.threads));
+            let (case, bench) = (Case { kind, ..case.clone() }, Bench::new());
+            let (weights, node) = case.nodes(&bench);
+            let (weights, product) = (bench.numbers(weights), bench.by_kernels(node, set, case.threads));
+            let plain = bench.by_kernels(node, set.oracle(), 1);
+            prop_assert!(bits(&product) == bits(&plain), "type {kind}, {set:?}");
             for token in case.tokens.clone() {
                 let ours = case.of_token(&product, token);
                 for (ours, (plain, size)) in ours.into_iter().zip(case.reference(&weights, token)) {
@@ -172,12 +212,12 @@ proptest! {
     #[test]
     fn a_token_has_the_same_bits_in_any_batch(case in cases(), from in 0..20_i64, count in 1..8_i64) {
         let from = from % case.tokens.end;
-        for (kind, set) in KINDS.into_iter().flat_map(|kind| instruction_sets().into_iter().map(move |set| (kind, set))) {
+        for (kind, set) in KINDS.into_iter().chain(LEFT_TO_THE_ENGINE).flat_map(|kind| instruction_sets().into_iter().map(move |set| (kind, set))) {
             let threads = case.threads % 3 + 1;
             let [whole, alone, some] = [(case.tokens.clone(), case.threads), (from..from + 1, threads), (from..from + count, threads)]
                 .map(|(tokens, threads)| {
-                    let (case, graph) = (Case { kind, tokens, ..case.clone() }, Graph::new());
-                    bits(&case.of_token(&graph.by_kernel(case.nodes(&graph).1, set, threads), from))
+                    let (case, bench) = (Case { kind, tokens, ..case.clone() }, Bench::new());
+                    bits(&case.of_token(&bench.by_kernels(case.nodes(&bench).1, set, threads), from))
                 });
             prop_assert!(whole == alone && whole == some, "type {kind}, {set:?}");
         }
@@ -185,14 +225,36 @@ proptest! {
 }
 
 #[test]
-fn other_weights_are_left_to_the_engine() {
-    let (graph, stack) = (Graph::new(), Stack::Heads(1, 1));
-    let case =
-        Case { kind: ffi::GGML_TYPE_Q3_K, width: 256, height: 4, tokens: 0..1, stack, threads: 1 };
-    assert_eq!(graph.declined(case.nodes(&graph).1), "q3_K weights");
+fn every_type_that_the_engine_can_quantise_to_is_known() {
+    // These are for inputs alone.
+    let others = [ffi::GGML_TYPE_Q8_1, ffi::GGML_TYPE_Q8_K];
+    for kind in 0..ffi::GGML_TYPE_COUNT {
+        // SAFETY: only reads a table.
+        let is_quantised = unsafe { ffi::ggml_is_quantized(kind) };
+        let is_known = [&KINDS[..], &LEFT_TO_THE_ENGINE, &others].concat().contains(&kind);
+        assert!(is_known || !is_quantised, "type {kind}");
+    }
+}
 
-    let (weights, node) = Case { kind: ffi::GGML_TYPE_Q4_0, ..case }.nodes(&graph);
-    // SAFETY: the tensor is live, and the node never runs.
-    unsafe { (*weights).extra = ptr::dangling_mut() };
-    assert!(graph.declined(node).contains("repacks"));
+#[test]
+fn an_input_that_is_not_finite_spoils_every_result_of_its_token_and_no_other() {
+    for (set, poison) in
+        instruction_sets().into_iter().flat_map(|set| [(set, f32::NAN), (set, f32::INFINITY)])
+    {
+        let (bench, stack) = (Bench::new(), Stack::Heads(1, 1));
+        let case = Case {
+            kind: ffi::GGML_TYPE_Q4_0,
+            width: 64,
+            height: 32,
+            tokens: 0..2,
+            stack,
+            threads: 1,
+        };
+        let node = case.nodes(&bench).1;
+        // SAFETY: the inputs are live, and have that many numbers.
+        unsafe { *(*(*node).src[1]).data.cast::<f32>().add(40) = poison };
+        let product = bench.by_kernels(node, set, 1);
+        assert!(case.of_token(&product, 0).iter().all(|result| result.is_nan()));
+        assert!(case.of_token(&product, 1).iter().all(|result| result.is_finite()));
+    }
 }

@@ -8,8 +8,6 @@
 //! output = row · query
 //! ```
 
-use llama_cpp_sys_2 as ffi;
-
 use super::states::{Copies, States};
 use super::tape::Replay;
 use crate::engine::kernels::ahead::Ahead;

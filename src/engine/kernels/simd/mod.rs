@@ -35,7 +35,6 @@ pub trait Simd: Copy + 'static {
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    fn sqrt(self, a: Self::Floats) -> Self::Floats;
     /// `b` if either is NaN.
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `b` if either is NaN.

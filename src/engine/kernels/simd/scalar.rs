@@ -49,7 +49,6 @@ impl<const N: usize> Simd for Scalar<N> {
         sub(a: [f32; N], b: [f32; N]) -> [f32; N] = zip(a, b, |a, b| a - b);
         mul(a: [f32; N], b: [f32; N]) -> [f32; N] = zip(a, b, |a, b| a * b);
         div(a: [f32; N], b: [f32; N]) -> [f32; N] = zip(a, b, |a, b| a / b);
-        sqrt(a: [f32; N]) -> [f32; N] = a.map(f32::sqrt);
         max(a: [f32; N], b: [f32; N]) -> [f32; N] = zip(a, b, |a, b| if a > b { a } else { b });
         min(a: [f32; N], b: [f32; N]) -> [f32; N] = zip(a, b, |a, b| if a < b { a } else { b });
         fma(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] =

@@ -99,7 +99,6 @@ impl Simd for Avx2 {
         sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
         mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
         div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
-        sqrt(a: __m256) -> __m256 = _mm256_sqrt_ps(a);
         max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
         min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
         fma(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
@@ -206,7 +205,6 @@ impl Simd for Avx512 {
         sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
         mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
         div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
-        sqrt(a: __m512) -> __m512 = _mm512_sqrt_ps(a);
         max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
         min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
         fma(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
@@ -296,8 +294,10 @@ impl Simd for Avx512 {
                 halves[0][row] = _mm512_shuffle_i32x4::<0b10_00_10_00>(pairs[0], pairs[1]);
                 halves[1][row] = _mm512_shuffle_i32x4::<0b11_01_11_01>(pairs[0], pairs[1]);
             }
-            let [a, b, c, d] = four_by_four!(halves[0], _mm512_unpacklo_epi32, _mm512_unpackhi_epi32);
-            let [e, f, g, h] = four_by_four!(halves[1], _mm512_unpacklo_epi32, _mm512_unpackhi_epi32);
+            let [a, b, c, d] =
+                four_by_four!(halves[0], _mm512_unpacklo_epi32, _mm512_unpackhi_epi32);
+            let [e, f, g, h] =
+                four_by_four!(halves[1], _mm512_unpacklo_epi32, _mm512_unpackhi_epi32);
             [a, b, c, d, e, f, g, h]
         }
     }
