@@ -106,9 +106,8 @@ class Process:
         key: str | None = None,
         method: str = "POST",
         idempotency_key: str | None = None,
-        patience: float = PATIENCE_SECONDS,
     ) -> Iterator[HTTPResponse]:
-        with closing(HTTPConnection("127.0.0.1", self.port, timeout=patience)) as link:
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)) as link:
             data = json.dumps(body).encode() if isinstance(body, dict) else body
             headers = {"Authorization": f"Bearer {key}"} if key else {}
             headers |= {"Idempotency-Key": idempotency_key} if idempotency_key else {}

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -144,12 +143,7 @@ class Peer(Process):
     def vacate(self) -> None:
         """By default its slots share one cache, where what others hold would slow it down."""
         for slot in range(SLOTS):
-            # ik_llama.cpp loses the reply to an action that ends before it begins to wait.
-            with (
-                suppress(TimeoutError),
-                self.request(f"/slots/{slot}?action=erase", {}, patience=0.3),
-            ):
-                pass
+            self.call(f"/slots/{slot}?action=erase", {})
 
 
 Server = Ours | Peer
