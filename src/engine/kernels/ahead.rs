@@ -1,6 +1,9 @@
 //! Asks for memory before it is needed. Memory is fastest when it is asked for in order and at an
 //! even pace, so a kernel spreads the requests for its next task over the work of this one.
 
+use std::cell::Cell;
+use std::ops::Range;
+
 use super::simd::prefetch;
 
 const LINE: usize = 64;
@@ -34,10 +37,6 @@ impl Ahead {
         Self { at, end: at + count * stride, run, stride, goal: at * PARTS, pace: 0 }
     }
 
-    pub fn start(&self) -> usize {
-        self.at
-    }
-
     /// Sets the pace at which all has been asked for after this much work, in any unit.
     pub fn spread_over(self, work: usize) -> Self {
         Self { pace: (self.end - self.at) * PARTS / work.max(1), ..self }
@@ -65,5 +64,24 @@ impl Ahead {
             }
             self.at += self.stride;
         }
+    }
+}
+
+/// The addresses that a thread has last asked for, without a gap.
+#[derive(Default)]
+pub struct Fetched {
+    start: Cell<usize>,
+    end: Cell<usize>,
+}
+
+impl Fetched {
+    /// The part of these addresses that is new. The caller will ask for it.
+    pub fn extend(&self, wanted: Range<usize>) -> Ahead {
+        if !(self.start.get()..=self.end.get()).contains(&wanted.start) {
+            self.start.set(wanted.start);
+            self.end.set(wanted.start);
+        }
+        let from = self.end.replace(self.end.get().max(wanted.end));
+        Ahead::bytes(std::ptr::without_provenance(from), self.end.get() - from)
     }
 }

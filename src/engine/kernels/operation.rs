@@ -1,8 +1,8 @@
 //! What a plan is made of.
 
-use std::cell::Cell;
 use std::ptr;
 
+use super::ahead::Fetched;
 use super::matmul::{Matrix, Rounded};
 use super::recurrent::Trial;
 use super::team::Thread;
@@ -33,8 +33,8 @@ pub struct Worker<'a> {
     pub pass: &'a Pass<'a>,
     /// Those of the next operation that has any.
     pub next_weights: Option<Matrix>,
-    /// The start of the weights that this thread has already asked for.
-    pub fetched: &'a Cell<usize>,
+    /// The weights that this thread has already asked for.
+    pub fetched: &'a Fetched,
 }
 
 /// What all threads have during one pass.

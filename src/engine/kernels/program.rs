@@ -3,11 +3,12 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::ptr;
 
 use llama_cpp_sys_2 as ffi;
 
-use super::ahead::Ahead;
+use super::ahead::{Ahead, Fetched};
 use super::matmul::Matrix;
 use super::node::Node;
 use super::operation::{Operation, Pass, Worker};
@@ -166,7 +167,7 @@ unsafe extern "C" fn run_stage(
         (stage, &*stage.running.get())
     };
     let thread = Thread { index: index as usize, count: count as usize, team: &crew.team };
-    let fetched = &Cell::new(0);
+    let fetched = &Fetched::default();
     let mut ahead = Ahead::NOTHING;
     for (position, entry) in stage.entries.iter().enumerate() {
         let Entry { operation, is_small, next_weights } = entry;
@@ -181,7 +182,10 @@ unsafe extern "C" fn run_stage(
             }
         }
         if position == 0 || operation.weights().is_some() {
-            ahead = next_weights.map_or(Ahead::NOTHING, |it| it.share_of(thread, WAITING_BYTES));
+            ahead = next_weights.map_or(Ahead::NOTHING, |weights| {
+                let Range { start, end } = weights.share_of(thread).bytes(WAITING_BYTES);
+                Ahead::bytes(ptr::without_provenance(start), end - start)
+            });
         }
         let next_is_small = stage.entries.get(position + 1).is_some_and(|next| next.is_small);
         if !(*is_small && next_is_small) {

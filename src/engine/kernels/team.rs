@@ -17,8 +17,7 @@ const QUEUES: usize = 32;
 /// In one pass. Where threads outnumber cores, moving does not help.
 const MOVES: usize = 16;
 
-/// What a queue's counter gains from a task that is taken from its front, and from its back.
-const FRONT: u64 = 1;
+/// A queue's counter gains one for a task that is claimed at its front, and this for one at its back.
 const BACK: u64 = 1 << 32;
 
 #[derive(Default)]
@@ -85,21 +84,24 @@ impl Thread<'_> {
     /// This thread's share of `count` tasks: its queue in order, so that a task can fetch the next
     /// one's memory, and then what is left at the back of the others'.
     pub fn take(self, count: usize) -> impl Iterator<Item = usize> {
-        let (mut step, mut taken) = (0, 0);
+        self.take_sparing(count, 0)
+    }
+
+    /// The same, but it leaves the last `spared` tasks of another's queue to their owner.
+    pub fn take_sparing(self, count: usize, spared: usize) -> impl Iterator<Item = usize> {
+        let mut claimed = 0..if self.count == 1 { count } else { 0 };
+        let mut steps = 0..if self.count == 1 { 0 } else { self.count.min(QUEUES) };
         std::iter::from_fn(move || {
-            if self.count == 1 {
-                taken += 1;
-                return (taken <= count).then(|| taken - 1);
+            while claimed.is_empty() && !steps.is_empty() {
+                let (queue, tasks) = self.other_queue(steps.start, count);
+                let counter = &self.team.queues[queue];
+                claimed = match steps.start {
+                    0 => counter.claim_front(tasks),
+                    _ => counter.claim_back(tasks, spared),
+                };
+                steps.start += usize::from(claimed.is_empty());
             }
-            while step < self.count.min(QUEUES) {
-                let (queue, tasks) = self.other_queue(step, count);
-                let end = if step == 0 { FRONT } else { BACK };
-                if let Some(task) = self.team.queues[queue].take(tasks, end) {
-                    return Some(task);
-                }
-                step += 1;
-            }
-            None
+            claimed.next()
         })
     }
 
@@ -141,16 +143,29 @@ impl Thread<'_> {
     }
 }
 
+/// Of a queue's tasks, those that nobody had claimed when its counter had this value.
+fn unclaimed(tasks: &Range<usize>, counter: u64) -> Range<usize> {
+    let (front, back) = ((counter % BACK) as usize, (counter / BACK) as usize);
+    tasks.start + front..tasks.end.saturating_sub(back)
+}
+
+/// A claim that fails only reads, which keeps a finished queue's line from moving between all cores.
 impl Counter {
-    fn take(&self, tasks: Range<usize>, end: u64) -> Option<usize> {
-        let ends = |taken: u64| ((taken % BACK) as usize, (taken / BACK) as usize);
-        // Only reading a finished queue keeps its line from moving between all the cores.
-        let (front, back) = ends(self.0.load(Relaxed));
-        if front + back >= tasks.len() {
-            return None;
+    /// Half of what is left, because each claim waits for all memory that is on its way.
+    fn claim_front(&self, tasks: Range<usize>) -> Range<usize> {
+        let half = unclaimed(&tasks, self.0.load(Relaxed)).len().div_ceil(2);
+        if half == 0 {
+            return 0..0;
         }
-        let (front, back) = ends(self.0.fetch_add(end, Relaxed));
-        let task = || if end == FRONT { tasks.start + front } else { tasks.end - 1 - back };
-        (front + back < tasks.len()).then(task)
+        let left = unclaimed(&tasks, self.0.fetch_add(half as u64, Relaxed));
+        left.start..left.end.min(left.start + half)
+    }
+
+    fn claim_back(&self, tasks: Range<usize>, spared: usize) -> Range<usize> {
+        if unclaimed(&tasks, self.0.load(Relaxed)).len() <= spared {
+            return 0..0;
+        }
+        let left = unclaimed(&tasks, self.0.fetch_add(BACK, Relaxed));
+        left.start.max(left.end.saturating_sub(1))..left.end
     }
 }

@@ -36,6 +36,12 @@ pub struct Tile {
     pub rows: Range<usize>,
 }
 
+/// The keys of one block that some query of a slot sees lie within these.
+pub struct Seen {
+    pub slot: usize,
+    pub keys: Range<usize>,
+}
+
 /// A tile's queries in fixed point.
 pub struct Queries {
     words: Words,
@@ -97,6 +103,29 @@ impl Operands {
         })
     }
 
+    pub fn seen_blocks<S: Simd>(&self, simd: S) -> Vec<Seen> {
+        let [tokens, _, slots] = counts(self.queries);
+        let mut blocks = Vec::new();
+        simd.enter(
+            #[inline(always)]
+            || {
+                for slot in 0..slots {
+                    for block in 0..counts(self.keys)[0] / BLOCK {
+                        let mut visible = 0;
+                        for token in 0..tokens {
+                            visible |= softmax::visible(simd, self.mask(token, slot, block));
+                        }
+                        let (first, keys) = (block * BLOCK, range_of(visible));
+                        if !keys.is_empty() {
+                            blocks.push(Seen { slot, keys: first + keys.start..first + keys.end });
+                        }
+                    }
+                }
+            },
+        );
+        blocks
+    }
+
     fn mask(&self, token: usize, slot: usize, block: usize) -> &Mask {
         // SAFETY: the mask has a row for each token and slot, as long as the cache.
         unsafe { &*row(self.mask, [token, 0, slot]).cast::<Mask>().add(block) }
@@ -123,9 +152,12 @@ struct Row<'a> {
     visible: u128,
 }
 
-/// The keys that some rows see lie within these, whose ends are multiples of 32.
 fn seen(rows: &[Row<'_>]) -> Range<usize> {
-    let visible = rows.iter().fold(0, |all, row| all | row.visible);
+    range_of(rows.iter().fold(0, |all, row| all | row.visible))
+}
+
+/// The visible keys of a block lie within these, whose ends are multiples of 32.
+fn range_of(visible: u128) -> Range<usize> {
     visible.trailing_zeros() as usize / 32 * 32..BLOCK - visible.leading_zeros() as usize / 32 * 32
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::RwLock;
 
-use super::block::{Operands, Scratch, Tile};
+use super::block::{Operands, Scratch, Seen, Tile};
 use super::fixed::{BAND, BLOCK};
 use super::sums::Sums;
 use crate::engine::kernels::ahead::Ahead;
@@ -112,25 +112,40 @@ impl<S: Simd> Attention<S> {
         }
     }
 
-    /// A task is one head of one block of one slot, in the order of their memory.
+    /// A task is one head of one block that a query sees, in the order of their memory.
     fn take_blocks(&self, tiles: &[Tile], thread: Thread<'_>) -> Share {
         let Self { simd, ref operands, .. } = *self;
-        let [_, heads, slots] = counts(operands.keys);
-        let blocks = self.blocks();
-        let queries = Vec::from_iter(tiles.iter().map(|tile| operands.queries(simd, tile)));
+        let heads = counts(operands.keys)[1];
+        let caches = [operands.keys, operands.values];
+        let blocks = operands.seen_blocks(simd);
+        let queue = thread.queue(blocks.len() * heads);
+        // Nothing has asked for this thread's heads of its first block.
+        if let Some(Seen { slot, keys }) = blocks.get(queue.start / heads) {
+            let first = queue.start % heads;
+            for cache in caches {
+                let bytes = queue.len().min(heads - first) * cache.nb[2];
+                let start = row(cache, [keys.start, first, *slot]);
+                Ahead::runs(start, bytes.min(cache.nb[1]), keys.len(), cache.nb[1])
+                    .fetch(usize::MAX);
+            }
+        }
+        let mut queries = Vec::from_iter(tiles.iter().map(|_| None));
         let mut scratch = Scratch::new(operands);
         let mut share = Share::default();
-        for task in thread.take(slots * blocks * heads) {
-            let (slot, block, head) = (task / heads / blocks, task / heads % blocks, task % heads);
+        for task in thread.take(blocks.len() * heads) {
+            let (index, head) = (task / heads, task % heads);
+            let (slot, block) = (blocks[index].slot, blocks[index].keys.start / BLOCK);
             // A head's share of the next block's memory. Heads lie side by side in each row, and
             // memory arrives fastest in order, so the share is not the head's own.
-            let ahead = [operands.keys, operands.values].map(|cache| {
-                let bytes = BLOCK * cache.nb[1] / heads;
-                let next = row(cache, [(block + 1) * BLOCK, 0, slot]);
-                Ahead::bytes(next.wrapping_add(head * bytes), bytes)
+            let next = blocks.get(index + 1).filter(|_| queue.contains(&((index + 1) * heads)));
+            let ahead = caches.map(|cache| {
+                let Some(Seen { slot, keys }) = next else { return Ahead::NOTHING };
+                let bytes = keys.len() * cache.nb[1] / heads;
+                Ahead::bytes(row(cache, [keys.start, 0, *slot]).wrapping_add(head * bytes), bytes)
             });
             let tile = slot * heads + head;
-            let rows = (&tiles[tile], &queries[tile]);
+            let queries = queries[tile].get_or_insert_with(|| operands.queries(simd, &tiles[tile]));
+            let rows = (&tiles[tile], &*queries);
             scratch.attend(simd, rows, block, ahead, |first, weights, values| {
                 let Share { sums, parts } = &mut share;
                 parts.push(Part {

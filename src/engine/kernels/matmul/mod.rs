@@ -29,6 +29,10 @@ use routes::{Route, routes};
 
 /// The rows of weights in a task. They fill whole tiles, and stay in a core's own cache.
 const TASK_ROWS: usize = 32;
+/// About what is on its way from memory at any moment.
+const LEAD: usize = 12 << 10;
+/// With fewer inputs than this to a matrix, a product waits for memory.
+const FEW_INPUTS: usize = 8;
 
 /// The engine multiplies each row of these by each input alone, so its bits do not depend on the
 /// batch either.
@@ -157,7 +161,7 @@ impl<S: Simd> Operation for Product<S> {
 
 impl<S: Simd> Product<S> {
     /// Calls `multiply` for this thread's share of the rows of each matrix, with the weights that it
-    /// is likely to get next.
+    /// should ask for meanwhile.
     fn share(
         &self,
         routes: &[Route],
@@ -168,25 +172,28 @@ impl<S: Simd> Product<S> {
         let weights = source(self.node, 0);
         let batches = Vec::from_iter(routes.chunk_by(|a, b| a.weights == b.weights));
         let cuts = counts(weights)[0].div_ceil(TASK_ROWS);
-        let rows_of = |task: usize| {
-            let matrix = Matrix::new(weights, batches[task / cuts][0].weights);
-            matrix.task(task % cuts)
-        };
         let count = batches.len() * cuts;
+        // The rows of a task, and of those before `end` that follow it in its matrix.
+        let rows_from = |task: usize, end: usize| {
+            let (batch, cut) = (task / cuts, task % cuts);
+            let matrix = Matrix::new(weights, batches[batch][0].weights);
+            (batches[batch], matrix.rows(cut * TASK_ROWS..(cut + end - task) * TASK_ROWS))
+        };
         let queue = thread.queue(count);
-        for task in thread.take(count) {
-            let rows = rows_of(task);
-            if fetched.get() != rows.data.addr() {
-                rows.ahead().fetch(usize::MAX);
-            }
-            let next = match next_weights {
-                _ if !queue.contains(&task) => Ahead::NOTHING,
-                _ if task + 1 < queue.end => rows_of(task + 1).ahead(),
-                Some(matrix) => matrix.share_of(thread, TASK_ROWS * matrix.stride),
-                None => Ahead::NOTHING,
+        // With few inputs, a task whose weights have not arrived takes twice as long.
+        let spared = if routes.len() < batches.len() * FEW_INPUTS { 2 } else { 0 };
+        for task in thread.take_sparing(count, spared) {
+            let is_own = queue.contains(&task);
+            let (routes, rows) = rows_from(task, if is_own { queue.end } else { task + 1 });
+            fetched.extend(rows.start()).fetch(usize::MAX);
+            let next = match rows.rows(TASK_ROWS..rows.height) {
+                rest if rest.height > 0 => Some(rest),
+                _ if !is_own => None,
+                _ if task + 1 < queue.end => Some(rows_from(task + 1, queue.end).1),
+                _ => next_weights.map(|matrix| matrix.share_of(thread)),
             };
-            fetched.set(next.start());
-            multiply(rows, batches[task / cuts], next);
+            let ahead = next.map_or(Ahead::NOTHING, |rows| fetched.extend(rows.start()));
+            multiply(rows.rows(0..TASK_ROWS), routes, ahead);
         }
     }
 }
@@ -219,18 +226,19 @@ impl Matrix {
         Self { data: self.row(rows.start), height: rows.len(), first, ..self }
     }
 
-    fn task(self, task: usize) -> Self {
-        self.rows(task * TASK_ROWS..(task + 1) * TASK_ROWS)
+    /// The addresses of its first so many bytes.
+    pub fn bytes(self, most: usize) -> Range<usize> {
+        self.data.addr()..self.data.addr() + most.min(self.height * self.stride)
     }
 
-    fn ahead(self) -> Ahead {
-        Ahead::bytes(self.data, self.height * self.stride)
+    /// What should have been asked for when its first task begins. That reads from all its rows at once.
+    fn start(self) -> Range<usize> {
+        self.bytes(TASK_ROWS * self.stride + LEAD)
     }
 
-    /// At most so many bytes of the rows that a thread will multiply first.
-    pub fn share_of(self, thread: Thread<'_>, bytes: usize) -> Ahead {
+    /// The rows that a thread multiplies, unless another gets to them.
+    pub fn share_of(self, thread: Thread<'_>) -> Self {
         let tasks = thread.queue(self.height.div_ceil(TASK_ROWS));
-        let rows = self.rows(tasks.start * TASK_ROWS..tasks.end * TASK_ROWS);
-        Ahead::bytes(rows.data, bytes.min(rows.height * rows.stride))
+        self.rows(tasks.start * TASK_ROWS..tasks.end * TASK_ROWS)
     }
 }
