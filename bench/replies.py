@@ -144,7 +144,7 @@ def main() -> None:
             if options.only in (None, name):
                 with lab.experiment():
                     server = lab.ours(CALLER if name == "calls" else SMOLLM2)
-                    server.start("--max-running-requests", "1")
+                    server.start("--max-running-requests", "1", "--no-speculation")
                     print(check(server), end="\n\n", flush=True)
 
 

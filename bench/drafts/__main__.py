@@ -18,8 +18,8 @@ from .tasks import EDITS, QUESTIONS
 
 CHAT = "/v1/chat/completions"
 # Each at its fastest, with its own drafts and without.
-IK_SETTINGS = {"ik_llama.cpp": ["-rtr"], "with suffix": ["-rtr", "--spec-type", "suffix"]}
-LLAMA_SETTINGS = {"llama-server with drafts": ["--spec-default"]}
+IK_FLAGS = {"ik_llama.cpp": ["-rtr"], "with suffix": ["-rtr", "--spec-type", "suffix"]}
+LLAMA_FLAGS = {"llama-server with drafts": ["--spec-default"]}
 
 
 def ask(server: Process, question: str, **fields: object) -> Json:
@@ -40,30 +40,34 @@ def pair(lab: Lab, model: Path) -> tuple[Process, Process]:
     return drafting, plain
 
 
-def against_peers(lab: Lab, given: argparse.Namespace) -> str:
-    """Each task is asked once, since a server that has seen its reply may copy that."""
-    ours, plain = pair(lab, given.model)
+def start_peers(lab: Lab) -> list[Process]:
     peers = []
-    for binary, settings in [(given.ik_server, IK_SETTINGS), (given.llama_server, LLAMA_SETTINGS)]:
+    for binary, settings in [(lab.ik_server, IK_FLAGS), (lab.llama_server, LLAMA_FLAGS)]:
         for name, flags in settings.items() if binary else []:
-            command = [str(binary), "--model", str(given.model), "--threads", str(lab.threads)]
-            peer = Process(name, [*command, "--ctx-size", "2048"], lab.scratch / name)
+            command = [str(binary), "--model", str(lab.smollm2_q4_k_m), "--ctx-size", "2048"]
+            peer = Process(name, [*command, "--threads", str(lab.threads)], lab.scratch / name)
             lab.running.callback(peer.stop)
-            peer.start(*flags)
+            peer.start("--log-disable", *flags)
             peers.append(peer)
     if not peers:
         raise Failure("give --ik-server or --llama-server")
-    servers = [ours, plain, *peers]
-    for server in servers:
-        ask(server, "Hello", max_tokens=4)
-    rows = []
+    return peers
+
+
+def against_peers(lab: Lab) -> str:
+    """Each task is asked once, since a server that has seen its reply may copy that."""
     chats = {f"Open chat {number}": text for number, text in enumerate(QUESTIONS[:3], 1)}
-    for name, task in (EDITS | chats).items():
-        limit = 300 if name in EDITS else 80
-        times = [token_ms(ask(server, task, max_tokens=limit, reuse="off")) for server in servers]
-        lead = min(times[2:]) / times[0]
-        rows.append([name, *(f"{ms:.1f}" for ms in times), f"{lead:.2f}"])
-        print(*rows[-1], file=sys.stderr)
+    rows = []
+    with lab.experiment():
+        peers = start_peers(lab)
+        servers = [*pair(lab, lab.smollm2_q4_k_m), *peers]
+        for server in servers:
+            ask(server, "Hello", max_tokens=4)
+        for name, task in (EDITS | chats).items():
+            fields = {"max_tokens": 300 if name in EDITS else 80, "reuse": "off"}
+            times = [token_ms(ask(server, task, **fields)) for server in servers]
+            lead = min(times[2:]) / times[0]
+            rows.append([name, *(f"{ms:.1f}" for ms in times), f"{lead:.2f}"])
     names = [peer.name for peer in peers]
     return table(["ms a token", "snapserve", "without drafts", *names, "Lead"], rows)
 
@@ -75,10 +79,10 @@ def gain(servers: tuple[Process, Process], trial: Callable[[Process], float], ro
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def again(lab: Lab, given: argparse.Namespace) -> str:
+def again(lab: Lab) -> str:
     """A stored turn is answered again, after a restart."""
     rows = []
-    models = {"SmolLM2-1.7B": given.model, "Granite": lab.hybrid, "Qwen3.5": lab.qwen35}
+    models = {"SmolLM2-1.7B": lab.smollm2_q4_k_m, "Granite": lab.hybrid, "Qwen3.5": lab.qwen35}
     for (name, model), temperature in itertools.product(models.items(), [0, 1]):
         with lab.experiment():
             servers = pair(lab, model)
@@ -95,7 +99,7 @@ def again(lab: Lab, given: argparse.Namespace) -> str:
     return table(["Answered again", "Sampling", "Times as fast"], rows)
 
 
-def in_vain(lab: Lab, given: argparse.Namespace) -> str:
+def in_vain(lab: Lab) -> str:
     """Replies that have little to copy. Both servers get the same seeds, and so write the same."""
 
     def sampled(streams: int, length: int, **fields: object) -> Callable[[Process], float]:
@@ -106,14 +110,14 @@ def in_vain(lab: Lab, given: argparse.Namespace) -> str:
             body = fields | {"seed": seed, "max_tokens": length, "ignore_eos": True, "reuse": "off"}
             with ThreadPoolExecutor(streams) as pool:
                 began = time.perf_counter()
-                list(pool.map(lambda question: ask(server, question, **body), QUESTIONS[:streams]))
+                list(pool.map(lambda question: ask(server, question, **body), QUESTIONS[-streams:]))
                 return time.perf_counter() - began
 
         return trial
 
     rows = []
     with lab.experiment():
-        servers = pair(lab, given.model)
+        servers = pair(lab, lab.smollm2_q4_k_m)
         rows.append(["Noise", gain(servers, sampled(1, 48, temperature=3, top_k=50), 11)])
         rows.append(["Four open chats", gain(servers, sampled(4, 48, temperature=1), 9)])
     with lab.experiment():
@@ -124,28 +128,38 @@ def in_vain(lab: Lab, given: argparse.Namespace) -> str:
     return table(["Reply", "Times as fast"], rows)
 
 
-def on_traces(lab: Lab, given: argparse.Namespace) -> str:
-    if not given.traces:
+def on_traces(lab: Lab, sessions: list[Path]) -> str:
+    if not sessions:
         raise Failure("give --traces")
-    return traces.replay(*pair(lab, given.model), given.traces)
+    with lab.experiment():
+        return traces.replay(*pair(lab, lab.smollm2_q4_k_m), sessions)
 
 
 def main() -> None:
-    experiments = {"peers": against_peers, "again": again, "in-vain": in_vain, "traces": on_traces}
     parser = argparse.ArgumentParser(prog="scripts/bench-drafts", description=__doc__)
-    parser.add_argument("experiment", choices=experiments)
-    parser.add_argument("model", type=Path, help="SmolLM2-1.7B-Instruct in Q4_K_M")
+    parser.add_argument("experiment", choices=["peers", "again", "in-vain", "traces"])
     parser.add_argument("--snapserve", type=program, default=SNAPSERVE)
     parser.add_argument("--ik-server", type=program)
-    parser.add_argument("--llama-server", type=program)
+    parser.add_argument("--llama-server", type=program, help="with llama-quantize beside it")
     parser.add_argument("--traces", type=Path, nargs="*", help="a JSONL file for each session")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--folder", type=Path, default=DEV_CACHE / "bench")
     given = parser.parse_args()
-    lab = Lab(given.snapserve, given.threads, given.folder / "models", given.folder / "stores")
-    with lab.experiment():
-        print(experiments[given.experiment](lab, given))
-        lab.scratch.mkdir(exist_ok=True)
+    lab = Lab(
+        snapserve=given.snapserve,
+        llama_server=given.llama_server,
+        ik_server=given.ik_server,
+        threads=given.threads,
+        cache=given.folder / "models",
+        scratch=given.folder / "stores",
+    )
+    experiments: dict[str, Callable[[Lab], str]] = {
+        "peers": against_peers,
+        "again": again,
+        "in-vain": in_vain,
+        "traces": partial(on_traces, sessions=given.traces),
+    }
+    print(experiments[given.experiment](lab))
 
 
 try:

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ..page import table
-from ..process import Json, Process
+from ..process import Failure, Json, Process
 from ..servers import Tokens
 
 WIDTHS = [2, 3, 4, 6, 8, 12, 16, 24, 32]
@@ -46,23 +46,28 @@ def calls(server: Process, session: Path, with_replies: bool) -> Iterator[Call]:
 def costs(drafting: Process, plain: Process, prompt: Tokens) -> list[float]:
     """Of a pass of each width after `prompt`, against one of a single token, sampling included.
 
-    A stored reply is guessed whole, so the limit on its length decides the width of its one pass.
+    The rest of a stored reply is guessed whole, so a limit on its length sets its one pass's width.
     """
 
-    def timings(server: Process, length: int, store: bool = False) -> Json:
-        body = {"prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True}
-        return dict(server.call("/v1/completions", body | {"store": store})["timings"])
+    def generate(server: Process, prompt: Tokens, length: int, store: bool = False) -> Json:
+        sampling = {"max_new_tokens": length, "temperature": 0, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "store": store}
+        return server.call("/generate", body)
 
-    timings(drafting, 2 * WIDTHS[-1], store=True)
-    timings(plain, 1, store=True)
+    def timings(server: Process, length: int) -> Json:
+        return dict(generate(server, begun, length)["timings"])
+
+    begun = prompt + generate(drafting, prompt, 100, store=True)["output_ids"][:64]
+    generate(plain, begun, 1, store=True)
     ratios: dict[int, list[float]] = {width: [] for width in WIDTHS}
     for width in WIDTHS * ROUNDS:
         single = timings(plain, 3)["predicted_ms"] / 2
         wide = timings(drafting, width)
         if (wide["draft_n"], wide["draft_n_accepted"]) == (width - 1, width - 2):
             ratios[width].append(wide["predicted_ms"] / single)
-    # A width that the server never chose is taken to gain nothing.
-    return [statistics.median(ratios[width] or [width]) for width in WIDTHS]
+    if unseen := [width for width in WIDTHS if not ratios[width]]:
+        raise Failure(f"the server never chose a width of {unseen}")
+    return [statistics.median(ratios[width]) for width in WIDTHS]
 
 
 def replay(drafting: Process, plain: Process, sessions: list[Path]) -> str:

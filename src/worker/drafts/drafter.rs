@@ -50,7 +50,7 @@ enum Clue {
 /// Each clue's first weight, and how fast it learns. The weights were fitted on a coding agent's
 /// sessions and on edits.
 const CLUES: [(Clue, f32, f32); 9] = [
-    (Clue::Proposed, -1.4, 0.1),
+    (Clue::Proposed, -1.7, 0.15),
     (Clue::Matched, 1.5, 0.002),
     (Clue::Unmatched, -0.6, 0.004),
     (Clue::Votes, 1.0, 0.004),

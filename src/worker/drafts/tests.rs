@@ -94,6 +94,19 @@ fn the_width_follows_the_measured_cost() {
 }
 
 #[test]
+fn a_draft_must_also_pay_for_the_switch_back() {
+    let load = Load::new(1, 0);
+    let width = |switch_ms: u64| {
+        let mut pace = Pace::default();
+        for (width, ms) in [(2, 105 + switch_ms), (1, 100 + switch_ms), (1, 100)].repeat(30) {
+            pace.record(load, width, Duration::from_millis(ms));
+        }
+        pace.width(load, &[Draft { tokens: vec![2], chances: vec![0.35] }], 32)
+    };
+    assert_eq!([0, 20].map(width), [2, 1]);
+}
+
+#[test]
 fn one_stalled_pass_does_not_end_drafts() {
     let load = Load::new(1, 0);
     let mut pace = Pace::default();

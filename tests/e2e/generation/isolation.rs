@@ -210,7 +210,7 @@ fn a_poisoned_turn_leaves_nothing_behind_and_a_reply_beside_it_goes_on() {
 
 #[test]
 fn a_wrong_draft_that_gives_nan_changes_neither_its_reply_nor_the_next() {
-    for model in [Model::Llama, Model::SlidingWindow] {
+    for model in [Model::Llama, Model::SlidingWindow, Model::Hybrid] {
         let (_folder, file) = as_gguf(model);
         let server = poisonous(&file).set("--max-running-requests", "1").start();
         let [a, b] = server.tenants();
