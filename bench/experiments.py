@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from . import checkpoints, crowds, durability, fleet, growth, memory, speed, turns
+from . import agent_turns, checkpoints, crowds, durability, fleet, growth, memory, speed, turns
 from .durability import compared
 from .lab import Lab, Samples
 from .process import Failure
@@ -69,6 +69,23 @@ def capped(lab: Lab) -> Results:
     yield "capped", memory.capped(lab, lab.cgroup, conversations=12, tokens=6000)
 
 
+def written(lab: Lab) -> Results:
+    for model in lab.hybrid, lab.qwen35:
+        yield f"written/{model.stem}", checkpoints.hybrid_turns(lab, model)
+    yield "written/window", checkpoints.window_turns(lab)
+    yield "reserved/window", checkpoints.window_memory(lab, 32_768)
+
+
+def checkpointed(lab: Lab) -> Results:
+    for model in lab.hybrid, lab.qwen35:
+        yield f"checkpoints/{model.stem}", checkpoints.cold_prefill(lab, model, 2000, rounds=7)
+
+
+def agent(lab: Lab) -> Results:
+    model = lab.tiny_hybrid(vocabulary=49_152)
+    yield "agent", agent_turns.agent_turn(lab, model, (5000, 50_000), rounds=21)
+
+
 # These only print their results. The page has no table for them.
 PRINTED: dict[str, Callable[[Lab], Results]] = {
     "baseline": against_baseline,
@@ -78,7 +95,9 @@ PRINTED: dict[str, Callable[[Lab], Results]] = {
     "footprint": lambda lab: iter([("footprint", memory.footprint(lab, lab.smollm2, LENGTH))]),
     "keeping": lambda lab: iter([("keeping", memory.keeping(lab, lab.smollm2, (500, 16_000), 15))]),
     "capped": capped,
-    "checkpoints": lambda lab: iter([("checkpoints", checkpoints.cold_prefill(lab, 16_000, 2))]),
+    "checkpoints": checkpointed,
+    "written": written,
+    "agent": agent,
 }
 
 NAMES = [*FOR_THE_PAGE, *PRINTED]
@@ -88,6 +107,8 @@ WITHOUT_LLAMA_SERVER = {
     "resent",
     "idle",
     "checkpoints",
+    "written",
+    "agent",
     "footprint",
     "keeping",
     "capped",

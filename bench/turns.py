@@ -98,7 +98,8 @@ class Arena:
         self.warm(conversation)
         # Our tiers differ by little, so they take more rounds.
         ours = [(self.ours, "resident"), (self.ours, "ram"), (twin, "disk"), (twin, "cold")]
-        return measure([*ours], rounds) | measure([(peer, "disk") for peer in self.peers], 3)
+        samples = measure([*ours], rounds)
+        return samples | (measure([(peer, "disk") for peer in self.peers], 3) if self.peers else {})
 
     def restores(self, conversation: Conversation, rounds: int) -> Samples:
         info = self.ours.call("/get_snapshot_info", {"conversation_id": conversation.name})

@@ -142,6 +142,7 @@ fn service(s: &Settings) -> ServiceConfig {
         max_queued: s.max_queued_requests.value,
         single_user: s.single_user.value,
         default_ttl: s.snapshot_ttl_seconds.value.map(Seconds::duration),
+        max_replay: s.max_replay_seconds.value.duration(),
         rebuild_stale_state: s.rebuild_stale_state.value,
         health_check_interval: s.snapshot_health_check_interval.value,
         health_failure: s.snapshot_health_failure_policy.value,

@@ -126,6 +126,8 @@ pub struct ServiceConfig {
     pub max_queued: usize,
     pub single_user: bool,
     pub default_ttl: Option<Duration>,
+    /// What computing a conversation again may take after a crash.
+    pub max_replay: Duration,
     pub rebuild_stale_state: bool,
     /// Check every Nth captured state. Zero checks none.
     pub health_check_interval: u64,

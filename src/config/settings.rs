@@ -192,6 +192,8 @@ settings! {
         snapshot_ttl_seconds: Option<Seconds> = None;
         /// Where the state of a `store: false` request is cached, if it names a session
         unstored_state: UnstoredState = UnstoredState::Ram;
+        /// The computing time that a crash may cost a conversation on a recurrent or hybrid model
+        max_replay_seconds: Seconds = Seconds(2.0);
         /// Recompute an incompatible or damaged state unless a request says not to
         rebuild_stale_state: bool = false;
         /// Check every Nth state for pieces that are all zeros; 0 checks none

@@ -38,6 +38,15 @@ impl Chat {
         self.messages.last().filter(|it| it.role == Role::Assistant && it.tool_calls.is_empty())
     }
 
+    /// Other messages under its tools and settings.
+    pub fn with_messages(&self, messages: impl IntoIterator<Item = Message>) -> Self {
+        Self {
+            messages: messages.into_iter().collect(),
+            tools: self.tools.clone(),
+            template_arguments: self.template_arguments.clone(),
+        }
+    }
+
     /// About what its text takes in memory.
     pub fn bytes(&self) -> usize {
         let message = |it: &Message| {

@@ -26,7 +26,9 @@ pub use reply::{
 };
 pub use sampling::{DraftCounts, FinishReason, Pooling, Sampling, TokenLogprob};
 pub use snapshot::{Choice, Line, MAX_METADATA_BYTES, Selector, Snapshot, Tier, TurnSummary};
-pub use state::{Checkpoint, Fingerprint, Piece, PieceRef, Span, State, StateBody, Transcript};
+pub use state::{
+    Checkpoint, Fingerprint, Piece, PieceRef, Span, State, StateBody, Transcript, Written,
+};
 pub use time::{Clock, Timestamp};
 pub use usage::{Holding, Usage};
 pub use vocabulary::{Infill, Token, TokenKind, Vocabulary};

@@ -66,18 +66,40 @@ pub struct PieceRef {
     pub bytes: u64,
 }
 
-/// The attention cache of the tokens from the previous span's `end` (or 0) up to this one's.
+/// A cache's rows for the tokens up to `end`. The piece's size tells how many.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub end: u32,
     pub piece: PieceRef,
 }
 
-/// The part of a model's state that cannot rewind, after exactly `at` tokens.
+/// A place that a model which cannot rewind can go back to, after exactly `at` tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Checkpoint {
     pub at: u32,
+    /// The recurrent state, which may be empty. Before format 3 a window's rows came ahead of it.
     pub piece: PieceRef,
+    pub written: Written,
+}
+
+/// When a checkpoint goes to the disk. Any that does not go with its state is *spare*: the state
+/// may lose it, and is then replayed from an earlier one. A state *rests* when its spare
+/// checkpoints leave RAM.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::FromRepr)]
+#[repr(u8)]
+pub enum Written {
+    #[default]
+    WithState = 0,
+    /// Other conversations may part there.
+    AtRest = 1,
+    /// At rest, if it is of the last turn and no later state has gone on from that.
+    IfLatest = 2,
+}
+
+impl Checkpoint {
+    pub fn is_spare(&self) -> bool {
+        self.written != Written::WithState
+    }
 }
 
 /// What was said: enough to compute a state again.
@@ -99,8 +121,10 @@ pub struct StateBody {
     /// How many tokens the engine has evaluated. The last one never is: a state holds no logits.
     pub evaluated: u32,
     pub sampling: Sampling,
-    /// Covers the evaluated tokens. Empty for a model without attention.
+    /// Covers the evaluated tokens, without gaps. Empty for a model without attention.
     pub spans: Vec<Span>,
+    /// Ascending. Covers the sliding window that ends at each checkpoint, if the model has one.
+    pub window: Vec<Span>,
     /// Ascending; the last is at `evaluated`. Empty for a model that can rewind.
     pub checkpoints: Vec<Checkpoint>,
     pub owner: Owner,
@@ -115,8 +139,27 @@ pub struct StateBody {
 
 impl StateBody {
     pub fn pieces(&self) -> impl Iterator<Item = PieceRef> + '_ {
-        let spans = self.spans.iter().map(|span| span.piece);
-        spans.chain(self.checkpoints.iter().map(|checkpoint| checkpoint.piece))
+        self.rows().chain(self.checkpoints.iter().map(|checkpoint| checkpoint.piece))
+    }
+
+    /// All but its spare checkpoints.
+    pub fn essential_pieces(&self) -> impl Iterator<Item = PieceRef> + '_ {
+        let checkpoints = self.checkpoints.iter().filter(|checkpoint| !checkpoint.is_spare());
+        self.rows().chain(checkpoints.map(|checkpoint| checkpoint.piece))
+    }
+
+    pub fn spare_pieces(&self) -> impl DoubleEndedIterator<Item = PieceRef> + '_ {
+        let checkpoints = self.checkpoints.iter().filter(|checkpoint| checkpoint.is_spare());
+        checkpoints.map(|checkpoint| checkpoint.piece)
+    }
+
+    /// The checkpoint at `evaluated`, if that is spare.
+    pub fn spare_end(&self) -> Option<PieceRef> {
+        self.checkpoints.last().filter(|end| end.is_spare()).map(|end| end.piece)
+    }
+
+    fn rows(&self) -> impl Iterator<Item = PieceRef> + '_ {
+        self.spans.iter().chain(&self.window).map(|span| span.piece)
     }
 
     /// It is only what was said. A state of one token needs no pieces to be whole.
@@ -125,7 +168,8 @@ impl StateBody {
     }
 
     pub fn without_pieces(self) -> Self {
-        Self { evaluated: 0, spans: Vec::new(), checkpoints: Vec::new(), keys: Vec::new(), ..self }
+        let (spans, window, checkpoints, keys) = Default::default();
+        Self { evaluated: 0, spans, window, checkpoints, keys, ..self }
     }
 
     /// The engine bytes that it uses, shared or not.

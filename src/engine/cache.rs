@@ -72,10 +72,10 @@ impl Cache {
         view.zero(within)
     }
 
-    /// Gives back every buffer but the one that holds this offset.
-    pub fn discard_all_but(&mut self, kept: Option<usize>) {
+    /// Gives back every buffer but those that hold one of these offsets.
+    pub fn discard_all_but(&mut self, kept: &[usize]) {
         for (offset, view) in &mut self.buffers {
-            if kept.is_none_or(|kept| !(*offset..*offset + view.len()).contains(&kept)) {
+            if !kept.iter().any(|kept| (*offset..*offset + view.len()).contains(kept)) {
                 view.discard(0..view.len());
             }
         }

@@ -10,7 +10,7 @@ use crate::domain::Token;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Extent {
     Whole,
-    /// Without the attention cache.
+    /// Without the attention cache: the window and the recurrent state.
     Checkpoint,
 }
 

@@ -50,7 +50,7 @@ fn checkpoint_bytes(layout: &Layout, window: usize) -> usize {
 
 fn payload(blob: &Blob) -> impl Iterator<Item = usize> {
     let planes = &blob.planes;
-    planes.attention.iter().map(|plane| plane.all()).chain(planes.checkpoint(u32::MAX)).flatten()
+    planes.attention.iter().chain(&planes.window).chain(&planes.recurrent).flat_map(|it| it.all())
 }
 
 fn filled(blob: &Blob, with: impl Iterator<Item = u8>) -> Vec<u8> {
@@ -85,7 +85,9 @@ pub fn run(parts: &[&[u8]]) -> bool {
         assert!(payload(&saved).eq(payload(&blob)));
         let checkpoint = checkpoint_bytes(&layout, window.into());
         if let Some(cells) = layout.window_cells(count, checkpoint) {
-            let piece = Vec::from_iter(blob.planes.checkpoint(cells).flatten().map(|at| bytes[at]));
+            let window = blob.planes.window.iter().flat_map(|it| it.rows(count - cells..count));
+            let recurrent = blob.planes.recurrent.iter().flat_map(|it| it.all());
+            let piece = Vec::from_iter(window.chain(recurrent).map(|at| bytes[at]));
             assert_eq!(piece.len(), checkpoint);
             layout.is_zero_checkpoint(&piece);
             layout.is_zero_span(&piece);

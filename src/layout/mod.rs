@@ -8,10 +8,12 @@ mod footprint;
 pub mod fuzz;
 mod planes;
 mod shape;
+mod window;
 
 pub use blob::Extent;
 pub use discover::Sample;
 pub use element::Element;
-pub use footprint::{Footprint, SLIDE_TOKENS, Size};
+pub use footprint::{BATCH_BYTES, Footprint, SLIDE_TOKENS, SPAN_TOKENS, Size};
 pub use planes::{Planes, Rows};
 pub use shape::Layout;
+pub use window::Window;

@@ -37,18 +37,6 @@ pub struct Planes {
 }
 
 impl Planes {
-    /// The places of a checkpoint's bytes, in order, if it holds the window's last `cells` rows.
-    pub fn checkpoint(&self, cells: u32) -> impl Iterator<Item = Range<usize>> {
-        let window =
-            self.window.iter().map(move |it| it.rows(it.count.saturating_sub(cells)..it.count));
-        window.chain(self.recurrent.iter().map(Rows::all))
-    }
-
-    /// The kind of number in each of those places.
-    pub fn checkpoint_elements(&self) -> impl Iterator<Item = Element> {
-        self.window.iter().chain(&self.recurrent).map(|plane| plane.element)
-    }
-
     /// The same planes at `places`, if there is one of the right size for each that is not empty.
     pub fn moved_to(mut self, places: &[Range<usize>]) -> Option<Self> {
         let mut places = places.iter();

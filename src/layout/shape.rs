@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Element, Footprint};
+use super::{Element, Footprint, Window};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
@@ -22,9 +22,9 @@ pub struct Layout {
 pub(super) struct Sections {
     /// Keeps every token. Stored as spans.
     pub attention: Option<Cache>,
-    /// Keeps the latest tokens only. The first part of a checkpoint.
+    /// Keeps the latest tokens only. Stored as spans, but before format 3 in each checkpoint.
     pub window: Option<Cache>,
-    /// One row a plane. The rest of a checkpoint.
+    /// One row a plane. Stored as a checkpoint.
     pub recurrent: Option<Table>,
 }
 
@@ -67,14 +67,13 @@ impl Sections {
         self.recurrent.as_ref().map_or(0, Table::row_bytes)
     }
 
-    /// How many tokens the window of a checkpoint holds, if it can be one taken after `at` tokens.
-    pub fn window_cells(&self, at: u32, checkpoint_bytes: usize) -> Option<u32> {
+    fn window_cells(&self, at: u32, checkpoint_bytes: usize) -> Option<u32> {
         let window_bytes = checkpoint_bytes.checked_sub(self.recurrent_bytes())?;
         match self.window_row_bytes() {
             0 => (window_bytes == 0).then_some(0),
             row => {
                 let cells = u32::try_from(window_bytes / row).ok()?;
-                (window_bytes % row == 0 && (1..=at).contains(&cells)).then_some(cells)
+                (window_bytes % row == 0 && cells <= at).then_some(cells)
             }
         }
     }
@@ -88,9 +87,9 @@ impl Layout {
             .is_some_and(|sections| sections.window.is_none() && sections.recurrent.is_none())
     }
 
-    /// Whether a slot that kept its state goes on from it. A window is always loaded from its checkpoint.
-    pub fn resumes_in_place(&self) -> bool {
-        self.sections.as_ref().is_some_and(|sections| sections.window.is_none())
+    /// Whether a slot goes back a few tokens by forgetting their rows.
+    pub fn is_only_rows(&self) -> bool {
+        self.sections.as_ref().is_some_and(|sections| sections.recurrent.is_none())
     }
 
     pub fn is_understood(&self) -> bool {
@@ -102,27 +101,24 @@ impl Layout {
         self.attention().map_or(0, Table::row_bytes)
     }
 
-    /// The rows of the window that a checkpoint holds, if it can be one taken after `at` tokens.
+    /// The rows of the window that a checkpoint holds itself, which are none since format 3. Absent
+    /// if it cannot be one taken after `at` tokens.
     pub fn window_cells(&self, at: u32, checkpoint_bytes: usize) -> Option<u32> {
-        self.sections.as_ref()?.window_cells(at, checkpoint_bytes)
+        match &self.sections {
+            _ if self.rewinds() => None,
+            Some(sections) => sections.window_cells(at, checkpoint_bytes),
+            None => Some(0),
+        }
     }
 
     /// Absent if the state is not understood.
     pub fn footprint(&self, window: u32) -> Option<Footprint> {
         self.sections.as_ref().map(|sections| Footprint {
             span_token: self.token_bytes() as u64,
-            checkpoint_token: sections.window_row_bytes() as u64,
-            window,
+            window: Window { tokens: window, row_bytes: sections.window_row_bytes() as u64 },
+            checkpoint_token: 0,
             recurrent: sections.recurrent_bytes() as u64,
         })
-    }
-
-    pub fn fits_checkpoint(&self, at: u32, bytes: usize) -> bool {
-        !self.rewinds()
-            && self
-                .sections
-                .as_ref()
-                .is_none_or(|sections| sections.window_cells(at, bytes).is_some())
     }
 
     fn attention(&self) -> Option<&Table> {
@@ -143,14 +139,10 @@ impl Layout {
         )
     }
 
-    /// The kind of number in each plane of a checkpoint, and that plane's length. Absent if the
-    /// state is not understood, or no checkpoint has this size.
-    pub fn checkpoint_planes(&self, bytes: usize) -> Option<Vec<(Element, usize)>> {
-        let sections = self.sections.as_ref()?;
-        let cells = sections.window_cells(u32::MAX, bytes)? as usize;
-        let window = sections.window.iter().flat_map(|cache| cache.table.lengths(cells));
-        let recurrent = sections.recurrent.iter().flat_map(|table| table.lengths(1));
-        Some(window.chain(recurrent).collect())
+    /// The kind of number in each plane of a recurrent state, and that plane's length. Absent if the
+    /// state is not understood.
+    pub fn recurrent_planes(&self) -> Option<Vec<(Element, usize)>> {
+        Some(self.sections.as_ref()?.recurrent.iter().flat_map(|table| table.lengths(1)).collect())
     }
 
     pub fn is_zero_span(&self, payload: &[u8]) -> bool {
@@ -160,7 +152,7 @@ impl Layout {
     }
 
     pub fn is_zero_checkpoint(&self, payload: &[u8]) -> bool {
-        self.checkpoint_planes(payload.len()).is_some_and(|planes| all_zero(payload, planes))
+        !payload.is_empty() && self.recurrent_planes().is_some_and(|it| all_zero(payload, it))
     }
 }
 

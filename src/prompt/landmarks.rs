@@ -2,7 +2,7 @@
 //! rewind, so it keeps checkpoints there. Each is found by rendering such a request and comparing.
 
 use super::probe::{ANSWER, QUESTION};
-use super::template::{Template, with_messages};
+use super::template::Template;
 use crate::domain::{Chat, Message, Role};
 
 /// Byte offsets into a rendered prompt, on character boundaries and never zero.
@@ -42,7 +42,7 @@ impl Template {
         let all = &chat.messages;
         let from = (0..all.len()).filter(|&at| all[at].role == Role::User).nth_back(1)?;
         let system = all.iter().take_while(|message| message.role == Role::System);
-        let short = with_messages(chat, system.chain(&all[from..]).cloned().collect());
+        let short = chat.with_messages(system.chain(&all[from..]).cloned());
         let text = self.render(&short, true).ok()?;
         let [start, end] = self
             .last_message(&short, &text)
@@ -52,8 +52,8 @@ impl Template {
 
     fn system_end(&self, chat: &Chat, rendered: &str) -> Option<usize> {
         let system = chat.messages.iter().take_while(|message| message.role == Role::System);
-        let messages = system.cloned().chain([Message::new(Role::User, QUESTION)]).collect();
-        self.shared_before_question(&with_messages(chat, messages), rendered)
+        let messages = system.cloned().chain([Message::new(Role::User, QUESTION)]);
+        self.shared_before_question(&chat.with_messages(messages), rendered)
     }
 
     fn last_message_start(&self, chat: &Chat, rendered: &str) -> Option<usize> {

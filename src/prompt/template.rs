@@ -177,7 +177,7 @@ impl Template {
             return Err(ErrorKind::InvalidRequest
                 .because("the reply to continue is the only message; send a message before it"));
         }
-        let mut text = self.render(&with_messages(chat, earlier), true)?;
+        let mut text = self.render(&chat.with_messages(earlier), true)?;
         let mut begun = Chat { messages: vec![reply.clone()], ..Chat::default() };
         self.escaper.escape_chat(&mut begun, true);
         let Message { content, reasoning, .. } = &begun.messages[0];
@@ -199,8 +199,8 @@ impl Template {
     pub fn render_continuation(&self, chat: &Chat, continues: bool) -> Result<String> {
         let opening = [Message::new(Role::User, QUESTION), Message::new(Role::Assistant, ANSWER)];
         let new = chat.messages.iter().skip_while(|message| message.role == Role::System);
-        let messages = opening.into_iter().chain(new.cloned()).collect();
-        let rendered = self.render_prompt(&with_messages(chat, messages), continues)?;
+        let messages = opening.into_iter().chain(new.cloned());
+        let rendered = self.render_prompt(&chat.with_messages(messages), continues)?;
         let (_, continuation) = rendered.split_once(ANSWER).ok_or_else(|| {
             ErrorKind::InvalidRequest.because(
                 "the model's chat template leaves earlier replies out, so messages cannot follow \
@@ -238,13 +238,5 @@ impl Markers {
             return is_control && !spelling.is_empty();
         }
         self.listed.iter().chain([&self.in_calls]).any(|text| text.contains(spelling))
-    }
-}
-
-pub(super) fn with_messages(chat: &Chat, messages: Vec<Message>) -> Chat {
-    Chat {
-        messages,
-        tools: chat.tools.clone(),
-        template_arguments: chat.template_arguments.clone(),
     }
 }

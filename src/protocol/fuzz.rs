@@ -47,11 +47,13 @@ fn ready() -> Ready {
         sizes: Sizes {
             context_length: 64,
             most_checkpoints: 4,
+            checkpoint_step: 256,
             budget: 1 << 20,
             reply_budget: 1 << 20,
         },
         slots: vec![SlotPlaces {
             attention: vec![Rows { start: 0, row_bytes: 4, count: 64, element: Element(1) }],
+            window: Vec::new(),
             lane: 256..512,
         }],
         checkpoint_stride: 64,
@@ -122,7 +124,11 @@ fn events() -> impl Iterator<Item = Event> {
         Ok(Job::pack(JobEvent::Started)),
         Ok(Job::pack(JobEvent::Sampled(Sampled { token: 1, logprob, fragments: Vec::new() }))),
         Ok(Job::pack(JobEvent::Captured(progress()))),
-        Ok(Job::pack(JobEvent::Parked(Parked { evaluated: 1, lane: vec![0..9, 9..20] }))),
+        Ok(Job::pack(JobEvent::Parked(Parked {
+            evaluated: 1,
+            window: vec![0..0, 0..1],
+            lane: vec![0..9, 9..20],
+        }))),
         Ok(Job::pack(JobEvent::Finished(Box::new(finish)))),
     ];
     let jobs = vec![Share { prompt_tokens: 3, cached: 1, computed: 2 }];

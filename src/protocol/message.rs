@@ -67,6 +67,8 @@ pub struct Sizes {
     pub context_length: u32,
     /// How many one job may ask for. The larger they are, the fewer.
     pub most_checkpoints: usize,
+    /// Within a long prompt they are at least this many tokens apart. The dearer, the further.
+    pub checkpoint_step: u32,
     /// The bytes that all slots may take together.
     pub budget: u64,
     /// The bytes that all replies may take together, until their clients have them.
@@ -77,6 +79,7 @@ pub struct Sizes {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SlotPlaces {
     pub attention: Vec<Rows>,
+    pub window: Vec<Rows>,
     pub lane: Range<usize>,
 }
 
@@ -101,7 +104,7 @@ pub enum Signal {
     Proceed(CallId),
     /// Raise a job's `allowed`.
     Allow(CallId, u32),
-    /// Take a job out of its slot, unless it is finishing or paused for a capture.
+    /// Take a job out of its slot, unless it is finishing or paused.
     Park(CallId),
     /// Go on with a parked job in this slot, to which its rows and its lane have been moved.
     Unpark(CallId, u32),
@@ -190,9 +193,10 @@ pub struct Start {
 pub enum Origin {
     /// The slot holds at least those tokens.
     Slot,
-    /// The slot holds their attention cache, and the lane starts with a checkpoint of this length.
+    /// The slot holds their attention cache. Their window has been written, and the lane starts with
+    /// a checkpoint of this length.
     Checkpoint(usize),
-    /// Their attention rows have been written, and the lane starts with a checkpoint of this length.
+    /// Their attention rows have been written too.
     Whole(usize),
 }
 
@@ -250,6 +254,9 @@ pub enum JobEvent {
     Started,
     Sampled(Sampled),
     Captured(Progress),
+    /// The windows of the checkpoints at these positions are about to be given back. The job is
+    /// paused until `Proceed`.
+    Sliding(Vec<u32>),
     Parked(Parked),
     Finished(Box<Finish>),
 }
@@ -259,6 +266,8 @@ pub enum JobEvent {
 pub struct Parked {
     /// The rows of each attention plane.
     pub evaluated: u32,
+    /// The rows of each plane of the window.
+    pub window: Vec<Range<u32>>,
     /// The places of its checkpoints.
     pub lane: Vec<Range<usize>>,
 }

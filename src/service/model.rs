@@ -7,9 +7,10 @@ use anyhow::Context;
 
 use crate::config::Config;
 use crate::domain::{
-    Error, ErrorKind, Fingerprint, Infill, Pooling, Result, StateBody, Token, Vocabulary,
+    Checkpoint, Error, ErrorKind, Fingerprint, Infill, Pooling, Result, Span, StateBody, Token,
+    Vocabulary,
 };
-use crate::layout::Layout;
+use crate::layout::{Footprint, Layout};
 use crate::model::{AddedTokens, GenerationConfig, ModelFile};
 use crate::prompt::{Escaper, Template};
 use crate::protocol::Ready;
@@ -31,7 +32,9 @@ pub struct ModelInfo {
     pub(super) pooling: Result<Pooling>,
     pub(super) fingerprint: Fingerprint,
     pub(super) layout: Layout,
+    pub(super) footprint: Footprint,
     pub(super) most_checkpoints: usize,
+    pub(super) checkpoint_step: u32,
     /// A model without a usable template still serves everything but chat.
     template: Result<Template>,
     added_tokens: Option<AddedTokens>,
@@ -96,7 +99,9 @@ impl ModelInfo {
                 },
             },
             layout: ready.layout,
+            footprint: ready.footprint,
             most_checkpoints: ready.sizes.most_checkpoints,
+            checkpoint_step: ready.sizes.checkpoint_step,
             template,
         })
     }
@@ -184,6 +189,19 @@ impl ModelInfo {
         }
     }
 
+    /// The spans of the window that ends at a checkpoint, and the rows of it that the checkpoint
+    /// holds instead. Nothing, if this model could not have made them.
+    pub(super) fn window_of<'a>(
+        &self,
+        state: &'a StateBody,
+        checkpoint: &Checkpoint,
+    ) -> Option<(&'a [Span], u32)> {
+        match self.layout.window_cells(checkpoint.at, checkpoint.piece.bytes as usize)? {
+            0 => Some((self.footprint.window.spans_at(&state.window, checkpoint.at)?, 0)),
+            rows => Some((&[], rows)),
+        }
+    }
+
     /// Whether this model could have made a state. Its pieces are then pure payload of the right
     /// sizes, which the engine can take whatever their bits.
     fn check_pieces(&self, state: &StateBody) -> Result<()> {
@@ -201,10 +219,8 @@ impl ModelInfo {
         let fits = (state.evaluated as usize) < state.transcript.tokens.len()
             && covered == Some(if row == 0 { 0 } else { state.evaluated })
             && last_checkpoint == if self.layout.rewinds() { 0 } else { state.evaluated }
-            && state
-                .checkpoints
-                .iter()
-                .all(|c| c.at > 0 && self.layout.fits_checkpoint(c.at, c.piece.bytes as usize));
+            && state.window.iter().all(|span| self.footprint.window.rows_of(span).is_some())
+            && state.checkpoints.iter().all(|it| it.at > 0 && self.window_of(state, it).is_some());
         let misfit = "the file's pieces do not have the sizes of this model's state";
         fits.then_some(()).ok_or_else(|| ErrorKind::InvalidRequest.because(misfit))
     }

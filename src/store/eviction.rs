@@ -9,6 +9,13 @@ pub const RESPONSE_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
 
 pub const KEY_LIFE: Duration = Duration::from_secs(24 * 3600);
 
+/// A state that nothing has gone on from for this long rests.
+pub const REST_AFTER: Duration = Duration::from_secs(300);
+
+/// How far spare checkpoints may exceed the RAM budget while they are being written, so that a
+/// reply does not wait for them.
+pub const SPARE_OVERDRAFT: u64 = 64 << 20;
+
 /// What a disk must keep of the states that have a name.
 #[derive(Clone, Copy, Debug)]
 pub struct Guarantee {
@@ -75,6 +82,11 @@ pub fn score(used: Timestamp, rank: Rank, children: u32) -> i64 {
 /// The part of the RAM budget that volatile states may fill, which leaves room to write behind.
 pub fn volatile_allowance(budget: u64) -> u64 {
     budget / 4 * 3
+}
+
+/// The part of the RAM budget that spare checkpoints may fill. A stop may have to write them all.
+pub fn spare_allowance(budget: u64) -> u64 {
+    (budget / 2).min(2 << 30)
 }
 
 /// The part of a budget that only turns' text may take, so that pieces cannot crowd it out.

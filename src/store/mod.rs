@@ -35,7 +35,7 @@ mod tests {
 mod tree;
 mod upkeep;
 
-pub use cache::WritePolicy;
+pub use cache::{HeldPieces, WritePolicy};
 pub use conversations::Arrival;
 pub use format::read_keys;
 pub use open::Store;

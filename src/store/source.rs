@@ -157,7 +157,9 @@ pub trait Source: Send + Sync {
 impl Setup {
     pub fn open_cache(self, secret: Option<Secret>, guarantee: Guarantee) -> Result<Cache> {
         let Self { config, folder, quotas, clock, .. } = self;
-        let settings = DiskSettings { budget: config.max_disk_bytes, quotas, guarantee, clock };
+        let budget = config.max_disk_bytes;
+        let relies_on_page_cache = config.max_ram_bytes == 0;
+        let settings = DiskSettings { budget, quotas, guarantee, relies_on_page_cache, clock };
         Cache::open(&config, folder, Vault::new(secret), settings)
     }
 }

@@ -33,10 +33,25 @@ pub fn scratch(bytes: usize) -> std::io::Result<MmapMut> {
     Ok(map)
 }
 
-/// Like `concat`, in huge pages where it can: faulting in small ones takes longer than the copy.
+/// Like `concat`, in huge pages where it can.
 pub fn gather<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
     let parts: Vec<_> = parts.collect();
-    let mut bytes = Vec::<u8>::with_capacity(parts.iter().map(|part| part.len()).sum());
+    let mut bytes = in_huge_pages(parts.iter().map(|part| part.len()).sum());
+    parts.iter().for_each(|part| bytes.extend_from_slice(part));
+    bytes
+}
+
+/// A buffer that has all its pages.
+pub fn touched(length: usize) -> Vec<u8> {
+    let mut bytes = in_huge_pages(length);
+    // Zeros could be left to the kernel, which would put that off.
+    bytes.resize(length, 1);
+    bytes
+}
+
+/// Faulting in small pages takes longer than a copy into them.
+fn in_huge_pages(capacity: usize) -> Vec<u8> {
+    let mut bytes = Vec::<u8>::with_capacity(capacity);
     let skipped = bytes.as_ptr().align_offset(HUGE_PAGE);
     let length = bytes.capacity().saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
     if length > 0 {
@@ -47,7 +62,6 @@ pub fn gather<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
             rustix::mm::madvise(start, length, rustix::mm::Advice::LinuxHugepage).ok();
         }
     }
-    parts.iter().for_each(|part| bytes.extend_from_slice(part));
     bytes
 }
 

@@ -9,7 +9,7 @@ mod shared_memory;
 mod text;
 mod threads;
 
-pub use heap::{copy_uncached, gather, map_large_buffers, scratch, trim_heap};
+pub use heap::{copy_uncached, gather, map_large_buffers, scratch, touched, trim_heap};
 pub use io_uring::hide_io_uring;
 pub use printable::printable;
 pub use process::exit_now;

@@ -17,21 +17,35 @@ struct Sample {
 
 /// The latest prefills.
 #[derive(Default)]
-pub struct PrefillSpeed(Mutex<VecDeque<Sample>>);
+pub struct PrefillSpeed {
+    samples: Mutex<VecDeque<Sample>>,
+    /// The latest, however short it was.
+    latest_per_second: Mutex<f64>,
+}
 
 impl PrefillSpeed {
     pub fn observe(&self, tokens: u32, took: Duration) {
-        if tokens >= FEWEST_TOKENS && !took.is_zero() {
-            let mut samples = self.0.lock();
-            samples.truncate(SAMPLES - 1);
-            samples
-                .push_front(Sample { tokens, per_second: f64::from(tokens) / took.as_secs_f64() });
+        if tokens == 0 || took.is_zero() {
+            return;
         }
+        let per_second = f64::from(tokens) / took.as_secs_f64();
+        *self.latest_per_second.lock() = per_second;
+        if tokens >= FEWEST_TOKENS {
+            let mut samples = self.samples.lock();
+            samples.truncate(SAMPLES - 1);
+            samples.push_front(Sample { tokens, per_second });
+        }
+    }
+
+    /// The tokens that can be computed in this time. With little measured it errs towards fewer.
+    pub fn tokens_in(&self, time: Duration) -> u32 {
+        let speed = self.tokens_per_second().unwrap_or_else(|| *self.latest_per_second.lock());
+        (speed * time.as_secs_f64()) as u32
     }
 
     /// The speed of the median token, so that one prefill that was paused does not count for much.
     pub fn tokens_per_second(&self) -> Option<f64> {
-        let mut samples = Vec::from_iter(self.0.lock().iter().copied());
+        let mut samples = Vec::from_iter(self.samples.lock().iter().copied());
         samples.sort_by(|a, b| a.per_second.total_cmp(&b.per_second));
         let mut slower = samples.iter().map(|it| u64::from(it.tokens)).sum::<u64>() / 2;
         let median = samples.iter().find(|it| {

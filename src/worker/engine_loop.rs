@@ -147,7 +147,8 @@ impl<'a> Loop<'a> {
         };
         let mut slots = self.runtime.slots().ok_or_else(released)?;
         slots.start(job.start, &job.tokens).map_err(fault)?;
-        self.seat(Sequence::new(id, job, task, drafter));
+        let sequence = Sequence::new(id, job, task, drafter, slots.window);
+        self.seat(sequence);
         Ok(())
     }
 
@@ -346,6 +347,11 @@ impl<'a> Loop<'a> {
             let mut progress = None;
             if !slots.is_poisoned(sequence.slot) && !sequence.is_on_trial() {
                 sequence.settle(&mut slots)?;
+                if !slots.is_poisoned(sequence.slot)
+                    && let Some(checkpoints) = sequence.pause_for_window()
+                {
+                    self.outbox.reply::<Job>(sequence.id, Ok(JobEvent::Sliding(checkpoints)));
+                }
                 if sequence.pause_for_capture() || sequence.is_done() {
                     progress = Some(sequence.progress(&mut slots)?);
                 }

@@ -15,13 +15,14 @@ use super::drafts::{Draft, Drafter};
 use super::pooling::Pool;
 use super::schedule::Want;
 use super::scribe::{Scribe, Step};
+use super::sliding::Sliding;
 use super::slots::{Slots, Taken};
 use super::writer::{Cut, Ending};
 use crate::domain::{
     DraftCounts, Error, ErrorKind, FinishReason, Result, Token, TokenKind, Vocabulary,
 };
 use crate::engine::Chunk;
-use crate::layout::Extent;
+use crate::layout::{Extent, Window};
 use crate::prompt::Fragment;
 use crate::protocol::{CallId, Finish, Job, Parked, Progress, Sampled, Share};
 
@@ -30,7 +31,7 @@ const LOG_EVERY: Duration = Duration::from_secs(10);
 pub struct Sequence {
     pub id: CallId,
     pub slot: u32,
-    /// Waiting for the server to read a capture.
+    /// Waiting for the server to read a capture, or the window.
     pub paused: bool,
     /// Where the server wants a capture.
     pub capture_at: Option<u32>,
@@ -62,7 +63,8 @@ pub struct Sequence {
     written: (String, Vec<Fragment>),
     checkpoint_positions: Vec<u32>,
     checkpoints: Vec<Taken>,
-    /// What a model that cannot rewind may have to go back to.
+    sliding: Sliding,
+    /// What a recurrent state may have to go back to.
     anchor: Option<Taken>,
     /// While it is parked, where in the lane the part of its state is that cannot rewind.
     parked_checkpoint: Range<usize>,
@@ -86,7 +88,7 @@ pub enum Task {
 }
 
 impl Sequence {
-    pub fn new(id: CallId, job: Job, task: Task, drafter: Option<Drafter>) -> Self {
+    pub fn new(id: CallId, job: Job, task: Task, drafter: Option<Drafter>, window: Window) -> Self {
         let prompt_tokens = job.tokens.len() as u32;
         let ingests = matches!(task, Task::Ingest);
         Self {
@@ -116,6 +118,7 @@ impl Sequence {
             written: Default::default(),
             checkpoint_positions: job.checkpoints,
             checkpoints: Vec::new(),
+            sliding: Sliding::new(window, job.start.at),
             anchor: None,
             parked_checkpoint: 0..0,
             capture: job.capture,
@@ -164,16 +167,18 @@ impl Sequence {
         Share { prompt_tokens: self.prompt_tokens, cached: self.evaluated, computed: count }
     }
 
-    /// A stop string or an embedding will take the job back past the end of its prompt. A model
-    /// that cannot rewind needs to remember the last position before that.
+    /// A stop string or an embedding will take the job back past the end of its prompt. A
+    /// recurrent state needs to remember the last position before that.
     pub fn prepare(&mut self, count: u32, slots: &mut Slots<'_>) -> anyhow::Result<()> {
+        self.slide(slots);
         let may_go_back = match &self.task {
             Task::Ingest => false,
             Task::Embed(_) => true,
             Task::Generate(scribe) => scribe.may_be_cut,
         };
         let ends_prompt = self.ended.is_none() && self.evaluated + count == self.prompt_tokens;
-        if ends_prompt && may_go_back && self.capture && !slots.layout.rewinds() {
+        if ends_prompt && may_go_back && self.capture && !slots.layout.is_only_rows() {
+            self.sliding.note_anchor(self.evaluated);
             self.anchor = Some(match self.evaluated {
                 0 => Taken::default(),
                 _ => {
@@ -346,13 +351,36 @@ impl Sequence {
                 self.held(),
                 self.checkpoints.len(),
             )?);
+            self.sliding.note_checkpoint(self.evaluated);
         }
         if self.evaluated > self.target && self.capture {
+            // A very long stop string outruns the window's rows, and then only the text is kept.
+            if self.anchor.is_none() && !self.sliding.reaches_back_to(self.target) {
+                self.target = 0;
+                self.checkpoints.clear();
+            }
             self.evaluated =
                 slots.rewind(self.slot, &self.tokens, self.target, self.anchor.as_ref())?;
+            self.sliding.go_back_to(self.evaluated);
         }
-        slots.slide(self.slot, self.evaluated);
+        self.slide(slots);
         Ok(())
+    }
+
+    fn slide(&mut self, slots: &mut Slots<'_>) {
+        if !self.paused {
+            for rows in self.sliding.slide(self.evaluated) {
+                slots.discard_window(self.slot, rows);
+            }
+        }
+    }
+
+    /// Pauses the job if the server must cut these checkpoints' windows before it goes on.
+    pub fn pause_for_window(&mut self) -> Option<Vec<u32>> {
+        let goes_on = !self.paused && !self.is_done();
+        let due = goes_on.then(|| self.sliding.take_due(self.evaluated)).flatten();
+        self.paused |= due.is_some();
+        due
     }
 
     /// Pauses the job if it has come as far as the server wants for a capture.
@@ -368,7 +396,7 @@ impl Sequence {
         !self.paused && !self.is_done()
     }
 
-    /// Leaves all of its state where the server can reach it: in the attention rows and the lane.
+    /// Leaves all of its state where the server can reach it: in its rows and its lane.
     pub fn park(&mut self, slots: &mut Slots<'_>) -> anyhow::Result<Parked> {
         self.parked_checkpoint = 0..0;
         if self.evaluated > 0 {
@@ -380,13 +408,16 @@ impl Sequence {
         }
         let earlier = self.checkpoints.iter().chain(&self.anchor).map(|(_, place)| place.clone());
         let lane = earlier.chain([self.parked_checkpoint.clone()]).collect();
-        Ok(Parked { evaluated: self.evaluated, lane })
+        Ok(Parked { evaluated: self.evaluated, window: self.sliding.held(self.evaluated), lane })
     }
 
     pub fn unpark(&mut self, slot: u32, slots: &mut Slots<'_>) -> anyhow::Result<()> {
         self.slot = slot;
         if self.evaluated > 0 {
             slots.load(slot, Extent::Whole, self.held(), self.parked_checkpoint.clone())?;
+        }
+        if slots.context.cache().is_none() {
+            self.sliding.note_reloaded(self.evaluated);
         }
         slots.truncate(slot, self.evaluated)
     }

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::guides::Workshop;
+use super::mirror::Mirror;
 use super::sizing::Needs;
 use super::slots::{Slot, Slots, find_planes};
 use super::{ENGINE, SharedModel, batching};
 use crate::config::EngineConfig;
 use crate::domain::{ChatTraits, Token};
 use crate::engine::{self, Chunk, Context, Formats, Model, Part};
-use crate::layout::{Extent, Footprint, Layout, Planes, Rows, Sample};
+use crate::layout::{Extent, Footprint, Layout, Planes, Sample, Window};
 use crate::prompt::Markers;
 use crate::protocol::{Batching, Launch, Memory, Ready, Sizes, SlotPlaces, UNPLANNED_CHECKPOINTS};
 use crate::sys::{SharedMemory, trim_heap};
@@ -32,7 +33,7 @@ pub struct Runtime {
     layout: Layout,
     memory: SharedMemory,
     slots: Vec<Slot>,
-    window: u32,
+    window: Window,
     stride: usize,
 }
 
@@ -180,23 +181,21 @@ fn lay_out(
     let (mut slots, mut places) = (Vec::new(), Vec::new());
     for slot in 0..count {
         let lane = allot((sizes.most_checkpoints + UNPLANNED_CHECKPOINTS) * stride);
-        let (mut planes, mut mirror) = (Planes::default(), Vec::new());
+        let (mut planes, mut mirrored) = (Planes::default(), Planes::default());
         if context.cache().is_some() {
             planes = find_planes(context, layout, slot, cells)?;
         } else if let Some(blob) = layout.blob_to_load(Extent::Whole, slot, &[0]) {
-            let place = |it: &Rows| Rows { start: allot(it.all().len()).start, ..*it };
-            mirror = blob.planes.extended(cells).attention.iter().map(place).collect();
+            mirrored = blob.planes.extended(cells);
+            for plane in mirrored.attention.iter_mut().chain(&mut mirrored.window) {
+                plane.start = allot(plane.all().len()).start;
+            }
         }
-        let own = Vec::from_iter(mirror.iter().map(Rows::all).chain([lane.clone()]));
-        let mut views = memory.views(&own)?;
-        places.push(SlotPlaces { attention: [&planes.attention[..], &mirror].concat(), lane });
-        slots.push(Slot {
-            lane: views.pop().expect("it came last"),
-            mirror: views,
-            planes,
-            slid: 0,
-            is_poisoned: false,
-        });
+        let mirror = Mirror::map(memory, &mirrored)?;
+        let lane_view = memory.views(std::slice::from_ref(&lane))?.remove(0);
+        let attention = [&planes.attention[..], &mirrored.attention].concat();
+        let window = [&planes.window[..], &mirrored.window].concat();
+        places.push(SlotPlaces { attention, window, lane });
+        slots.push(Slot { lane: lane_view, mirror, planes, is_poisoned: false });
     }
     Ok((slots, places))
 }
@@ -242,7 +241,7 @@ fn measure(
             "this model's state cannot be cut into spans, so every turn stores all of it"
         );
         let checkpoint_token = (whole.len() as u64).saturating_sub(of_one);
-        Footprint { span_token: 0, checkpoint_token, window: u32::MAX, recurrent: of_one }
+        Footprint { span_token: 0, checkpoint_token, window: Window::default(), recurrent: of_one }
     });
     Ok((layout, footprint))
 }

@@ -11,6 +11,11 @@ const USUAL: u32 = 8192;
 const STEP: u32 = 256;
 /// The checkpoints of one prompt take about this much, or are as few as may be.
 const CHECKPOINT_BYTES: u64 = 1 << 30;
+/// Taking a checkpoint costs a fiftieth of the time between two, if this many times its share of the
+/// weights' bytes lie between them. Up to the `FREE_BYTES` it costs less than splitting a pass does.
+const TOKENS_PER_SHARE: u64 = 16_384;
+const FREE_BYTES: u64 = 1 << 20;
+const WIDEST_STEP: u32 = 4096;
 /// The two processes themselves.
 const RESERVE: u64 = 128 << 20;
 /// Replies get a sixteenth of the memory, within these bounds. The least is part of the reserve.
@@ -43,7 +48,8 @@ impl Needs<'_> {
         let budget = (memory - self.overhead(context_length)).saturating_sub(self.weights).max(job);
         let is_affordable = |&count: &usize| {
             self.is_understood
-                && self.footprint.checkpoint(context_length) * count as u64 <= CHECKPOINT_BYTES
+                && self.footprint.checkpoint_with_window(context_length) * count as u64
+                    <= CHECKPOINT_BYTES
                 && self.job(context_length, count) * 3 / 2 <= budget
         };
         let most_checkpoints = (least..=most).rfind(is_affordable).unwrap_or(least);
@@ -53,10 +59,18 @@ impl Needs<'_> {
         let sizes = Sizes {
             context_length,
             most_checkpoints,
+            checkpoint_step: self.checkpoint_step(),
             budget: budget - beyond_reserve,
             reply_budget: LEAST_FOR_REPLIES + beyond_reserve,
         };
         Ok((sizes, reason))
+    }
+
+    /// It goes by sizes and not by a clock, so that the same prompt always has the same passes.
+    fn checkpoint_step(&self) -> u32 {
+        let bytes = self.footprint.checkpoint_with_window(WIDEST_STEP).saturating_sub(FREE_BYTES);
+        let tokens = (TOKENS_PER_SHARE * bytes / self.weights.max(1)).min(WIDEST_STEP.into());
+        (tokens as u32 / STEP * STEP).max(STEP)
     }
 
     fn memory(&self) -> u64 {
@@ -95,7 +109,7 @@ impl Needs<'_> {
         self.weights + self.overhead(length) + jobs <= self.memory()
     }
 
-    /// The most that one job takes: its slot, and a copy of that on its way to the store.
+    /// The most that one job takes: its slot, and a batch of pieces on its way to the store.
     fn job(&self, tokens: u32, checkpoints: usize) -> u64 {
         let size = Size { tokens, checkpoints: checkpoints + UNPLANNED_CHECKPOINTS };
         self.footprint.slot(size) + self.footprint.pieces(0, size)
@@ -106,7 +120,9 @@ impl Needs<'_> {
     fn overhead(&self, length: u32) -> u64 {
         let state = self.footprint.checkpoint(if self.is_understood { 0 } else { length });
         let slot = state + 128 * u64::from(length);
-        RESERVE + self.weights / 16 + 2048 * u64::from(length) + u64::from(self.config.slots) * slot
+        let buffers = self.weights / 16 + 2048 * u64::from(length);
+        let blanks = self.footprint.blanks() * self.footprint.recurrent;
+        RESERVE + buffers + blanks + u64::from(self.config.slots) * slot
     }
 }
 

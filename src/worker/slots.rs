@@ -1,7 +1,7 @@
 //! Moves state into and out of the engine's slots.
 //!
 //! A cache in shared memory is saved and loaded by its headers alone. The server reads and writes
-//! its attention rows in place, and checkpoints pass through the slot's lane. A cache on a GPU is
+//! its rows in place, and recurrent state passes through the slot's lane. A cache on a GPU is
 //! saved and loaded whole, and the server sees a mirror of its rows.
 //!
 //! A token's row is its position, in a sliding window too, so a restored slot is laid out like one
@@ -10,26 +10,23 @@
 //! What a job has computed is checked here before the server can read it. A slot in which NaN or
 //! infinity is found is *poisoned* until it has been scrubbed.
 
-use std::mem;
 use std::ops::Range;
 
-use anyhow::Context as _;
+use anyhow::{Context as _, ensure};
 
+use super::mirror::Mirror;
 use crate::domain::Token;
 use crate::engine::{Context, Part};
-use crate::layout::{Extent, Layout, Planes, SLIDE_TOKENS};
+use crate::layout::{Extent, Layout, Planes, Window};
 use crate::protocol::{Origin, Start};
-use crate::sys::{View, scratch};
+use crate::sys::{View, copy_uncached, scratch};
 
 /// One slot's share of the shared memory.
 pub struct Slot {
     pub lane: View,
-    /// A view of each attention plane, if the cache is not in shared memory itself.
-    pub mirror: Vec<View>,
-    /// Where the slot's rows lie in a cache that is.
+    pub mirror: Mirror,
+    /// Where the slot's rows lie in a cache that is in shared memory.
     pub planes: Planes,
-    /// The window's rows before this one have been given back.
-    pub slid: u32,
     pub is_poisoned: bool,
 }
 
@@ -37,8 +34,7 @@ pub struct Slots<'a> {
     pub context: &'a mut Context,
     pub layout: &'a Layout,
     pub all: &'a mut [Slot],
-    /// The tokens of the sliding window.
-    pub window: u32,
+    pub window: Window,
     /// The room for each checkpoint in a lane.
     pub stride: usize,
 }
@@ -81,12 +77,10 @@ impl Slots<'_> {
             Origin::Checkpoint(length) => self.load(slot, Extent::Checkpoint, tokens, 0..length)?,
             Origin::Whole(length) => self.load(slot, Extent::Whole, tokens, 0..length)?,
         }
-        self.truncate(slot, at)?;
-        self.slide(slot, at);
-        Ok(())
+        self.truncate(slot, at)
     }
 
-    /// Makes the slot hold `tokens`, with the checkpoint at this place in its lane.
+    /// Makes the slot hold `tokens`, whose rows are there, with the checkpoint at this place in its lane.
     pub fn load(
         &mut self,
         slot: u32,
@@ -94,39 +88,34 @@ impl Slots<'_> {
         tokens: &[Token],
         place: Range<usize>,
     ) -> anyhow::Result<()> {
-        let (own, at) = (&mut self.all[slot as usize], tokens.len() as u32);
+        let own = &mut self.all[slot as usize];
         let mut checkpoint = &own.lane[place];
         let Some(blob) = self.layout.blob_to_load(extent, slot, tokens) else {
             return self.context.load(slot, Part::Whole, checkpoint);
         };
-        let cells =
-            self.layout.window_cells(at, checkpoint.len()).context("a checkpoint misfits")?;
+        let recurrent_bytes = blob.planes.recurrent.iter().map(|plane| plane.all().len());
+        ensure!(checkpoint.len() == recurrent_bytes.sum::<usize>(), "a checkpoint misfits");
         let mut fill = |to: &mut [u8]| {
             to.copy_from_slice(checkpoint.split_off(..to.len()).expect("its size was checked"))
         };
         let mut bytes = scratch(blob.len)?;
         blob.write_headers(&mut bytes);
         if self.context.cache().is_none() {
-            for (rows, mirror) in blob.planes.attention.iter().zip(&own.mirror) {
-                bytes[rows.all()].copy_from_slice(&mirror[..rows.all().len()]);
-            }
-            blob.planes.checkpoint(cells).for_each(|place| fill(&mut bytes[place]));
+            own.mirror.fill(&mut bytes, &blob.planes, self.window.rows_at(tokens.len() as u32));
+            blob.planes.recurrent.iter().for_each(|plane| fill(&mut bytes[plane.all()]));
             return self.context.load(slot, part(extent), &bytes);
         }
         let places = self.context.load_headers(slot, part(extent), &bytes)?;
         let planes = blob.planes.moved_to(&places).filter(|it| it.starts_like(&own.planes));
-        let (planes, cache) =
-            (planes.context(MISPLACED)?, self.context.cache().expect("it is there"));
-        // A checkpoint may hold less than the window, whose other rows are somebody else's.
-        for plane in &planes.window {
-            cache.bytes(plane.rows(at.saturating_sub(self.window)..at - cells)).fill(0);
+        let cache = self.context.cache().expect("it is there");
+        for plane in planes.context(MISPLACED)?.recurrent {
+            fill(cache.bytes(plane.all()));
         }
-        planes.checkpoint(cells).for_each(|place| fill(cache.bytes(place)));
-        own.slid = 0;
         Ok(())
     }
 
-    /// Writes a checkpoint of the slot, which holds `tokens`, as the lane's `index`th.
+    /// Writes a checkpoint of the slot, which holds `tokens`, as the lane's `index`th. The window's
+    /// rows stay where they are.
     pub fn checkpoint(
         &mut self,
         slot: u32,
@@ -146,33 +135,30 @@ impl Slots<'_> {
         if self.context.cache().is_some() {
             planes = planes.moved_to(&places).context(MISPLACED)?;
         }
+        own.is_poisoned |= !own.mirror.take_window(&bytes, &planes, self.window.rows_at(at));
         let mut length = 0;
-        for (place, element) in planes.checkpoint(u32::MAX).zip(planes.checkpoint_elements()) {
-            let rows = match self.context.cache() {
-                Some(cache) => &*cache.bytes(place),
-                None => &bytes[place],
+        for plane in &planes.recurrent {
+            let row = match self.context.cache() {
+                Some(cache) => &*cache.bytes(plane.all()),
+                None => &bytes[plane.all()],
             };
-            own.is_poisoned |= !element.all_finite(rows);
-            room[length..][..rows.len()].copy_from_slice(rows);
-            length += rows.len();
+            own.is_poisoned |= !plane.element.all_finite(row);
+            copy_uncached(&mut room[length..][..row.len()], row);
+            length += row.len();
         }
         Ok((at, start..start + length))
     }
 
-    /// Brings the mirror, if there is one, up to date from row `from` on.
+    /// Brings the mirror's attention rows, if there are any, up to date from row `from` on.
     pub fn mirror(&mut self, slot: u32, tokens: &[Token], from: u32) -> anyhow::Result<()> {
         let own = &mut self.all[slot as usize];
-        if own.mirror.is_empty() {
+        if !own.mirror.has_attention() {
             return Ok(());
         }
         let bytes = self.context.save_to_vec(slot, Part::Whole)?;
         let blob =
             self.layout.blob_saved(Extent::Whole, slot, tokens, &bytes).context(MISPLACED)?;
-        for (plane, mirror) in blob.planes.attention.iter().zip(&mut own.mirror) {
-            let rows = &bytes[plane.rows(from..u32::MAX)];
-            own.is_poisoned |= !plane.element.all_finite(rows);
-            mirror[plane.all().len() - rows.len()..][..rows.len()].copy_from_slice(rows);
-        }
+        own.is_poisoned |= !own.mirror.take_attention(&bytes, &blob.planes, from);
         Ok(())
     }
 
@@ -193,21 +179,17 @@ impl Slots<'_> {
 
     pub fn truncate(&mut self, slot: u32, length: u32) -> anyhow::Result<()> {
         self.discard_window(slot, length..u32::MAX);
+        self.all[slot as usize].mirror.truncate(length);
         self.context.truncate(slot, length)
     }
 
-    /// Gives back the rows that the window has left behind, now that the slot holds `length` tokens.
-    pub fn slide(&mut self, slot: u32, length: u32) {
-        let behind = length.saturating_sub(self.window) / SLIDE_TOKENS * SLIDE_TOKENS;
-        if mem::replace(&mut self.all[slot as usize].slid, behind) != behind {
-            self.discard_window(slot, 0..behind);
-        }
-    }
-
-    fn discard_window(&mut self, slot: u32, rows: Range<u32>) {
-        if let Some(cache) = self.context.cache() {
-            let planes = self.all[slot as usize].planes.window.iter();
-            planes.for_each(|plane| cache.discard(plane.rows(rows.clone())));
+    pub fn discard_window(&mut self, slot: u32, rows: Range<u32>) {
+        let own = &mut self.all[slot as usize];
+        match self.context.cache() {
+            Some(cache) => {
+                own.planes.window.iter().for_each(|plane| cache.discard(plane.rows(rows.clone())))
+            }
+            None => own.mirror.discard_window(rows),
         }
     }
 
@@ -277,21 +259,27 @@ impl Slots<'_> {
         kept.iter().try_for_each(|(other, state)| self.context.load(*other, Part::Whole, state))
     }
 
-    /// Empties a slot, and gives back the memory that the server cannot: all but its attention rows,
-    /// into which the server may be writing again by now.
+    /// Empties a slot, and gives back the memory that the server cannot: all but its rows, into which
+    /// the server may be writing again by now.
     pub fn clear(&mut self, slot: u32) -> anyhow::Result<()> {
-        if self.context.cache().is_some() && self.layout.is_understood() && !self.layout.rewinds() {
+        let planes = &self.all[slot as usize].planes;
+        if self.context.cache().is_some()
+            && self.layout.is_understood()
+            && !self.layout.is_only_rows()
+        {
             let mut bytes = scratch(self.context.state_size(slot, Part::Partial))?;
-            let places = self.context.save_headers(slot, Part::Partial, &mut bytes)?;
+            let mut places = self.context.save_headers(slot, Part::Partial, &mut bytes)?;
+            places.retain(|place| !planes.window.iter().any(|it| it.all().contains(&place.start)));
             let cache = self.context.cache().expect("it is there");
             places.into_iter().for_each(|place| cache.discard(place));
         }
-        self.truncate(slot, 0)?;
+        self.context.truncate(slot, 0)?;
         // A recurrent state leaves pages behind when the engine moves it, and one that is not
         // understood has no known place at all.
         let are_all_empty = (0..self.all.len() as u32).all(|it| self.context.length(it) == 0);
         if let Some(cache) = self.context.cache().filter(|_| are_all_empty) {
-            cache.discard_all_but(self.all[0].planes.attention.first().map(|it| it.start));
+            let rows = planes.attention.iter().chain(&planes.window);
+            cache.discard_all_but(&Vec::from_iter(rows.map(|plane| plane.start)));
         }
         Ok(())
     }

@@ -215,18 +215,19 @@ def gemma_block(model: Model, at: str, count: int, key_count: int, head: int) ->
     model.feed_forward(at)
 
 
-def gemma4(path: Path) -> Model:
+def gemma4(
+    path: Path, pattern: str = "wwfwwf", key_heads: int = 4, window: int = 512, shared: int = 3
+) -> Model:
     """Windows with heads of 256, full layers with heads of 512, and layers that share caches."""
-    slides = [True, True, False] * 2
-    key_heads = 4
+    slides = [kind == "w" for kind in pattern]
     keys = {
         **heads(key_heads, [key_heads if it else key_heads // 4 for it in slides], 512),
         "attention.key_length_swa": 256,
         "attention.value_length_swa": 256,
         "rope.dimension_count_swa": 256,
-        "attention.sliding_window": 512,
+        "attention.sliding_window": window,
         "attention.sliding_window_pattern": slides,
-        "attention.shared_kv_layers": 3,
+        "attention.shared_kv_layers": shared,
         "embedding_length_per_layer_input": 256,
         "final_logit_softcapping": 30.0,
     }
@@ -524,6 +525,9 @@ ARCHITECTURES: dict[str, Callable[[Path], Model]] = {
     "qwen35moe": lambda path: qwen35(path, mixture=True),
     "gemma3n": gemma3n,
     "gemma4": gemma4,
+    # For the benchmark: the caches of two real models, around narrow layers.
+    "gemma4-26b-cache": lambda path: gemma4(path, "wwwwwf" * 5, 8, window=1024, shared=0),
+    "gemma4-31b-cache": lambda path: gemma4(path, "wwwwwf" * 10, 16, window=1024, shared=0),
     "gpt-oss": gpt_oss,
     "gpt-oss-f16": lambda path: gpt_oss(path, Type.F16),
     "lfm2": lfm2,

@@ -142,7 +142,9 @@ impl Backend for Builtin {
 
     /// Every resident state is in the store already.
     async fn flush_cache(&self) -> Result<()> {
-        self.worker().slots.forget(|_| true);
+        let worker = self.worker();
+        worker.slots.forget(|_| true);
+        worker.blanks.clear();
         Ok(())
     }
 

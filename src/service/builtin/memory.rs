@@ -1,9 +1,11 @@
-//! One slot's share of the memory that the worker maps too: its attention rows, and its lane.
+//! One slot's share of the memory that the worker maps too: its rows, and its lane.
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use super::blanks::Blanks;
 use crate::domain::{ErrorKind, Result};
-use crate::layout::{Element, Layout, Rows, Size};
+use crate::layout::{Element, Layout, Rows, Size, Window};
 use crate::protocol::{Parked, Ready};
 use crate::sys::{SharedMemory, View, copy_uncached, gather};
 
@@ -12,21 +14,43 @@ use crate::sys::{SharedMemory, View, copy_uncached, gather};
 const STRETCH: usize = 34 << 10;
 
 pub struct SlotMemory {
-    /// Each attention plane, and the shape of its rows.
-    planes: Vec<(View, Rows)>,
-    pub lane: View,
+    pub attention: Cache,
+    pub window: Cache,
+    lane: View,
+    blanks: Arc<Blanks>,
     /// The room for each checkpoint in the lane.
     stride: usize,
     /// Nothing beyond this takes memory.
     pub used: Size,
 }
 
+/// Each plane, and the shape of its rows. A token's row is its position.
+pub struct Cache(Vec<(View, Rows)>);
+
 /// What a job had in its slot, while it has none.
 pub struct ParkedMemory {
-    planes: Vec<Vec<u8>>,
+    attention: Vec<Moved>,
+    window: Vec<Moved>,
     /// Each with its offset in the lane.
     checkpoints: Vec<(usize, Vec<u8>)>,
     used: Size,
+}
+
+struct Moved {
+    plane: usize,
+    offset: usize,
+    bytes: Vec<u8>,
+}
+
+/// What a slot is to be given of the state after `at` tokens, in the order of its pieces.
+#[derive(Default)]
+pub struct Delivery {
+    pub at: u32,
+    pub attention: Vec<Range<u32>>,
+    pub window: Vec<Range<u32>>,
+    pub lane_bytes: usize,
+    /// The last rows of the window, which a checkpoint from before format 3 begins with.
+    pub rows_in_checkpoint: u32,
 }
 
 /// Where one piece goes.
@@ -61,80 +85,138 @@ impl Place<'_> {
     }
 }
 
+fn bytes_of(rows: &Range<u32>, shape: &Rows) -> Range<usize> {
+    Rows { start: 0, ..*shape }.rows(rows.clone())
+}
+
+/// Gives the pages back as soon as they are copied, so a job's claim covers the move.
+fn take(view: &mut View, place: Range<usize>) -> Vec<u8> {
+    let bytes = gather([&view[place.clone()]].into_iter());
+    view.discard(place);
+    bytes
+}
+
+impl Cache {
+    /// These rows, plane after plane.
+    pub fn cut(&self, rows: &Range<u32>) -> Vec<u8> {
+        gather(self.0.iter().map(|(plane, shape)| &plane[bytes_of(rows, shape)]))
+    }
+
+    /// Where each of the ascending `spans` goes, as far as row `end`.
+    fn places(&mut self, spans: &[Range<u32>], end: u32) -> Option<Vec<Place<'_>>> {
+        let mut places = Vec::from_iter(spans.iter().map(|_| Place::default()));
+        for (plane, Rows { row_bytes, element, .. }) in &mut self.0 {
+            let mut rest = plane.get_mut(..end as usize * *row_bytes)?;
+            let mut next_row = 0;
+            for (span, Place(parts)) in spans.iter().zip(&mut places) {
+                rest.split_off_mut(..span.start.checked_sub(next_row)? as usize * *row_bytes)?;
+                let length = span.len() * *row_bytes;
+                let to = rest.split_off_mut(..length.min(rest.len()))?;
+                parts.push(Part { to, length, element: Some(*element) });
+                next_row = span.end;
+            }
+        }
+        Some(places)
+    }
+
+    fn discard(&mut self, rows: Range<u32>) {
+        self.0.iter_mut().for_each(|(plane, shape)| plane.discard(bytes_of(&rows, shape)));
+    }
+
+    fn move_out(&mut self, stretches: &[Range<u32>]) -> Vec<Moved> {
+        let mut moved = Vec::new();
+        for (plane, (view, shape)) in self.0.iter_mut().enumerate() {
+            for place in stretches.iter().map(|rows| bytes_of(rows, shape)) {
+                moved.push(Moved { plane, offset: place.start, bytes: take(view, place) });
+            }
+        }
+        moved
+    }
+
+    fn move_in(&mut self, moved: Vec<Moved>) {
+        for Moved { plane, offset, bytes } in moved {
+            copy_uncached(&mut self.0[plane].0[offset..][..bytes.len()], &bytes);
+        }
+    }
+}
+
 impl SlotMemory {
     /// One for each slot.
-    pub fn map(memory: &SharedMemory, ready: &Ready) -> anyhow::Result<Vec<Self>> {
+    pub fn map(
+        memory: &SharedMemory,
+        ready: &Ready,
+        blanks: &Arc<Blanks>,
+    ) -> anyhow::Result<Vec<Self>> {
         let places = ready.slots.iter().flat_map(|slot| {
-            slot.attention.iter().map(|plane| plane.all()).chain([slot.lane.clone()])
+            slot.attention.iter().chain(&slot.window).map(Rows::all).chain([slot.lane.clone()])
         });
         let mut views = memory.views(&Vec::from_iter(places))?.into_iter();
-        let slots = ready.slots.iter().map(|slot| Self {
-            planes: slot.attention.iter().zip(&mut views).map(|(it, view)| (view, *it)).collect(),
-            lane: views.next().expect("a view for each place"),
-            stride: ready.checkpoint_stride,
-            used: Size::default(),
+        let slots = ready.slots.iter().map(|slot| {
+            let mut cache = |planes: &[Rows]| {
+                Cache(planes.iter().zip(&mut views).map(|(shape, view)| (view, *shape)).collect())
+            };
+            Self {
+                attention: cache(&slot.attention),
+                window: cache(&slot.window),
+                lane: views.next().expect("a view for each place"),
+                blanks: blanks.clone(),
+                stride: ready.checkpoint_stride,
+                used: Size::default(),
+            }
         });
         Ok(slots.collect())
     }
 
-    /// The rows of these tokens, plane after plane.
-    pub fn cut(&self, tokens: Range<u32>) -> Vec<u8> {
-        let (start, end) = (tokens.start as usize, tokens.end as usize);
-        gather(
-            self.planes
-                .iter()
-                .map(|(plane, shape)| &plane[start * shape.row_bytes..end * shape.row_bytes]),
-        )
+    pub fn cut_checkpoint(&self, place: Range<usize>) -> Vec<u8> {
+        self.blanks.copy(&self.lane[place])
     }
 
-    /// Where each span goes as far as row `end`, and then the checkpoint. The spans follow each other.
+    /// Where each piece goes. The rows outside the new `window` are given back.
     pub fn places(
         &mut self,
         layout: &Layout,
-        spans: &[Range<u32>],
-        end: u32,
-        checkpoint: usize,
+        window: Window,
+        delivery: &Delivery,
     ) -> Result<Vec<Place<'_>>> {
         let misfit =
             || ErrorKind::Corrupt.because("a stored piece does not fit this model's slots");
-        self.used = self.used.max(Size { tokens: end, checkpoints: 1 });
-        let first = spans.first().map_or(0, |span| span.start as usize);
-        let mut places = Vec::from_iter(spans.iter().map(|_| Place::default()));
-        for (plane, Rows { row_bytes: row, element, .. }) in &mut self.planes {
-            let mut rest = plane.get_mut(first * *row..end as usize * *row).ok_or_else(misfit)?;
-            for (span, Place(parts)) in spans.iter().zip(&mut places) {
-                let length = span.len() * *row;
-                let rows = rest.split_off_mut(..length.min(rest.len())).unwrap_or_default();
-                parts.push(Part { to: rows, length, element: Some(*element) });
-            }
+        let Delivery { at, rows_in_checkpoint, .. } = *delivery;
+        self.used = self.used.max(Size { tokens: at, checkpoints: 1 });
+        self.window.discard(0..window.rows_at(at).start);
+        self.window.discard(at..u32::MAX);
+        let in_checkpoint = at - rows_in_checkpoint..at;
+        if !in_checkpoint.is_empty() {
+            // They may be fewer than the window, whose other rows are somebody else's.
+            let masked = window.rows_at(at).start..in_checkpoint.start;
+            self.window
+                .0
+                .iter_mut()
+                .for_each(|(plane, shape)| plane.zero(bytes_of(&masked, shape)));
         }
-        let mut lane = self.lane[..self.stride].get_mut(..checkpoint).ok_or_else(misfit)?;
-        let parts = match layout.checkpoint_planes(checkpoint) {
-            Some(planes) => Vec::from_iter(planes.into_iter().map(|(element, length)| {
-                let to = lane.split_off_mut(..length).expect("the planes add up to the checkpoint");
-                Part { to, length, element: Some(element) }
-            })),
-            None => vec![Part { to: lane, length: checkpoint, element: None }],
+
+        let mut places = self.attention.places(&delivery.attention, at).ok_or_else(misfit)?;
+        let window_spans = [&delivery.window[..], &[in_checkpoint]].concat();
+        places.extend(self.window.places(&window_spans, at).ok_or_else(misfit)?);
+        let Place(checkpoint) = places.last_mut().expect("the checkpoint comes last");
+        let planes = match layout.recurrent_planes() {
+            Some(planes) => Vec::from_iter(planes.into_iter().map(|(it, bytes)| (Some(it), bytes))),
+            None => vec![(None, delivery.lane_bytes)],
         };
-        places.push(Place(parts));
+        let mut lane = &mut self.lane[..self.stride];
+        for (element, length) in planes {
+            let to = lane.split_off_mut(..length).ok_or_else(misfit)?;
+            checkpoint.push(Part { to, length, element });
+        }
         Ok(places)
     }
 
-    /// Each part's pages are given back as soon as it is copied, so a job's claim covers the move.
     pub fn move_out(&mut self, left: &Parked) -> ParkedMemory {
-        let take = |view: &mut View, place: Range<usize>| {
-            let bytes = gather([&view[place.clone()]].into_iter());
-            view.discard(place);
-            bytes
-        };
-        let rows = left.evaluated as usize;
-        let planes =
-            self.planes.iter_mut().map(|(plane, shape)| take(plane, 0..rows * shape.row_bytes));
         let checkpoints =
             left.lane.iter().map(|place| (place.start, take(&mut self.lane, place.clone())));
         ParkedMemory {
-            planes: planes.collect(),
             checkpoints: checkpoints.collect(),
+            attention: self.attention.move_out(std::slice::from_ref(&(0..left.evaluated))),
+            window: self.window.move_out(&left.window),
             used: self.used,
         }
     }
@@ -142,9 +224,9 @@ impl SlotMemory {
     pub fn move_in(&mut self, parked: ParkedMemory) {
         self.shrink(parked.used);
         self.used = parked.used;
-        for ((plane, _), rows) in self.planes.iter_mut().zip(parked.planes) {
-            copy_uncached(&mut plane[..rows.len()], &rows);
-        }
+        self.attention.move_in(parked.attention);
+        self.window.discard(0..u32::MAX);
+        self.window.move_in(parked.window);
         for (start, checkpoint) in parked.checkpoints {
             copy_uncached(&mut self.lane[start..][..checkpoint.len()], &checkpoint);
         }
@@ -153,9 +235,8 @@ impl SlotMemory {
     /// Gives back the pages beyond `size`.
     pub fn shrink(&mut self, size: Size) {
         if size.tokens < self.used.tokens {
-            for (plane, shape) in &mut self.planes {
-                plane.discard(size.tokens as usize * shape.row_bytes..plane.len());
-            }
+            self.attention.discard(size.tokens..u32::MAX);
+            self.window.discard(size.tokens..u32::MAX);
             self.used.tokens = size.tokens;
         }
         if size.checkpoints < self.used.checkpoints {

@@ -1,6 +1,7 @@
 //! The built-in worker as the server sees it: its process and its slots.
 
 mod backend;
+mod blanks;
 mod budget;
 mod line;
 mod memory;
@@ -8,6 +9,6 @@ mod slots;
 mod worker;
 
 pub use backend::Builtin;
-pub use memory::{ParkedMemory, SlotMemory};
+pub use memory::{Delivery, ParkedMemory, SlotMemory};
 pub use slots::{Demand, Lease, Reservation, Resident};
 pub use worker::{Guided, Worker};

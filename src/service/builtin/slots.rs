@@ -143,7 +143,8 @@ impl Slots {
             .for_each(|it| self.empty(it));
     }
 
-    /// Empties idle slots, the least recently used first, until the running jobs' claims fit.
+    /// Empties idle slots until the running jobs' claims fit: the least recently used first, and
+    /// those with a state's only copy last.
     fn make_way(&self) {
         let mut idle = self.idle.lock();
         let line = self.line.borrow();
@@ -152,7 +153,9 @@ impl Slots {
         drop(line);
         let bytes = |slot: &Slot| self.footprint.slot(slot.memory.used);
         let mut used = held + idle.iter().map(bytes).sum::<u64>();
-        for slot in idle.iter_mut() {
+        let mut in_order = Vec::from_iter(idle.iter_mut());
+        in_order.sort_by_key(|slot| slot.resident.as_ref().is_some_and(|it| it.is_only_copy));
+        for slot in in_order {
             if used > budget && bytes(slot) > 0 {
                 used -= bytes(slot);
                 self.empty(slot);
@@ -217,7 +220,7 @@ fn take_cheapest(idle: &mut Vec<Slot>, useful: impl Fn(&Resident) -> bool) -> Sl
         Some(resident) if resident.probe => (1, 0),
         // The engine batches neighbouring slots, so the busy ones stay together.
         None => (2, slot.index),
-        Some(_) => (3, 0),
+        Some(resident) => (3 + u8::from(resident.is_only_copy), 0),
     };
     let position = (0..idle.len()).min_by_key(|&position| cost(&idle[position]));
     idle.remove(position.expect("a reservation stands for an idle slot"))
@@ -253,7 +256,7 @@ impl Lease {
         self.reservation.slots.make_way();
     }
 
-    /// Waits until there is memory for a copy of what the job has added.
+    /// Waits until there is memory for the job's pieces on their way to the store.
     pub async fn grow_for_pieces(&self) {
         let (Demand { from, now, .. }, Claim { held, most }) = (self.demand(), self.claim());
         let held = held + self.reservation.slots.footprint.pieces(from, now);

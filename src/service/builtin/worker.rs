@@ -7,6 +7,7 @@ use anyhow::Context;
 use async_trait::async_trait;
 use tokio::sync::Mutex;
 
+use super::blanks::Blanks;
 use super::memory::SlotMemory;
 use super::slots::{Demand, Lease, Slots};
 use crate::domain::{Result, Tenant, Token};
@@ -28,6 +29,7 @@ const LONG_TEXT: usize = 64 << 10;
 pub struct Worker {
     pub link: Link,
     pub slots: Arc<Slots>,
+    pub blanks: Arc<Blanks>,
     long_text: Arc<Mutex<()>>,
     /// Held by the request whose guides are being built.
     guiding: parking_lot::Mutex<HashMap<Tenant, Arc<Mutex<()>>>>,
@@ -47,9 +49,16 @@ impl Drop for Guided {
 
 impl Worker {
     pub fn new(link: Link, memory: &SharedMemory, ready: &Ready) -> anyhow::Result<Arc<Self>> {
-        let memory = SlotMemory::map(memory, ready).context("cannot map shared memory")?;
+        let blanks = Blanks::new(&ready.footprint);
+        let memory = SlotMemory::map(memory, ready, &blanks).context("cannot map shared memory")?;
         let slots = Slots::new(link.clone(), memory, ready.footprint, ready.sizes.budget);
-        Ok(Arc::new(Self { link, slots, long_text: Arc::default(), guiding: Default::default() }))
+        Ok(Arc::new(Self {
+            link,
+            slots,
+            blanks,
+            long_text: Arc::default(),
+            guiding: Default::default(),
+        }))
     }
 
     /// Empties the idle slots whose state the store no longer has. This blocks.

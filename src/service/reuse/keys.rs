@@ -3,7 +3,9 @@
 //! A key hashes a prefix of the *text*, since a reply comes back in other tokens. A state has few
 //! keys, and a prompt tries each of its own lengths, so a search costs the same in any size of store.
 
-use crate::domain::{Digest, Fingerprint, PrefixKey, StateBody, Transcript, Vocabulary};
+use std::ops::Range;
+
+use crate::domain::{Digest, Fingerprint, PrefixKey, StateBody, Token, Vocabulary};
 
 const BLOCK: usize = 64;
 /// A shorter prefix is not worth reading a piece for.
@@ -41,7 +43,7 @@ impl Prefixes {
 /// A state's keys lie where prompts usually leave it: at its checkpoints, or else around its last
 /// replies. More lie at lengths that grow by halves, so that any shared beginning is noticed.
 pub fn keys(state: &StateBody, vocabulary: &Vocabulary) -> Vec<PrefixKey> {
-    let (text, offsets) = spell(&state.transcript, vocabulary);
+    let (text, offsets) = spell(&state.transcript.tokens, &state.transcript.replies, vocabulary);
     let mut positions: Vec<u32> =
         state.checkpoints.iter().map(|checkpoint| checkpoint.at).collect();
     if positions.is_empty() {
@@ -61,23 +63,25 @@ pub fn keys(state: &StateBody, vocabulary: &Vocabulary) -> Vec<PrefixKey> {
     lengths.into_iter().map(|length| prefixes.key(length)).collect()
 }
 
-/// The transcript as a client would send it back, and the length of that text before each token.
+/// The tokens as a client would send them back, and the length of that text before each token.
 /// A reply matches whole or not at all, so a position inside one counts as its end.
-pub fn spell(transcript: &Transcript, vocabulary: &Vocabulary) -> (Vec<u8>, Vec<usize>) {
+pub fn spell(
+    tokens: &[Token],
+    replies: &[Range<u32>],
+    vocabulary: &Vocabulary,
+) -> (Vec<u8>, Vec<usize>) {
     let (mut text, mut offsets) = (Vec::new(), vec![0]);
-    let mut replies = transcript.replies.iter().peekable();
+    let mut replies = replies.iter().peekable();
     while let position = offsets.len() - 1
-        && position < transcript.tokens.len()
+        && position < tokens.len()
     {
         let end = match replies.next_if(|reply| reply.start as usize == position) {
             Some(reply) => {
-                text.extend(
-                    vocabulary.reply_text(&transcript.tokens[position..reply.end as usize]).bytes(),
-                );
+                text.extend(vocabulary.reply_text(&tokens[position..reply.end as usize]).bytes());
                 reply.end as usize
             }
             None => {
-                text.extend_from_slice(vocabulary.spelling(transcript.tokens[position]));
+                text.extend_from_slice(vocabulary.spelling(tokens[position]));
                 position + 1
             }
         };

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::spacing::FAR;
-use crate::domain::{StateBody, Token, Transcript, Vocabulary};
+use crate::domain::{Checkpoint, StateBody, Token, Transcript, Vocabulary};
 use crate::service::MissReason;
 
 /// A reply's first characters can merge with this many tokens before it, as "\n" does with "\n".
@@ -28,6 +28,17 @@ pub struct Fit {
 
 /// `respell` is off for token ids, which are used as given.
 pub fn fit(state: &StateBody, prompt: &[Token], respell: bool, vocabulary: &Vocabulary) -> Fit {
+    fit_with(state, |_| true, prompt, respell, vocabulary)
+}
+
+/// The same for a state that still `has` only some of its checkpoints.
+pub fn fit_with(
+    state: &StateBody,
+    has: impl Fn(&Checkpoint) -> bool,
+    prompt: &[Token],
+    respell: bool,
+    vocabulary: &Vocabulary,
+) -> Fit {
     let stored = &state.transcript;
     let mut tokens = prompt.to_vec();
     let mut common = shared_length(&stored.tokens, &tokens);
@@ -46,12 +57,14 @@ pub fn fit(state: &StateBody, prompt: &[Token], respell: bool, vocabulary: &Voca
     let (common, length) = (common as u32, tokens.len() as u32);
     // The last token is always evaluated, because its logits are needed.
     let limit = common.min(state.evaluated).min(length - 1);
-    let mut checkpoints = state.checkpoints.iter().map(|checkpoint| checkpoint.at);
+    let mut usable = state.checkpoints.iter().filter(|checkpoint| checkpoint.at <= limit);
     let rewinds = state.checkpoints.is_empty();
-    let at = if rewinds { limit } else { checkpoints.rfind(|&at| at <= limit).unwrap_or(0) };
+    let at = if rewinds { limit } else { usable.rfind(|it| has(it)).map_or(0, |it| it.at) };
+    let has_lost_a_nearer = state.checkpoints.iter().any(|it| (at + 1..=limit).contains(&it.at));
     let diverged_at = (common < state.evaluated.min(length)).then_some(common);
     let miss = match diverged_at {
         Some(_) if limit - at < FAR => Some(MissReason::Diverged),
+        None if has_lost_a_nearer => Some(MissReason::Evicted),
         _ => (at < limit).then_some(MissReason::NoCheckpoint),
     };
     Fit { tokens, replies, common, at, diverged_at, miss }

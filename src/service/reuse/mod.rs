@@ -1,6 +1,7 @@
 //! Reuse of computed state: finding the best for a prompt, reading it, and cutting a new one.
 
 mod capture;
+mod copying;
 mod keys;
 mod matching;
 mod resume;
@@ -8,7 +9,8 @@ mod search;
 mod shortlist;
 pub mod spacing;
 
-pub use capture::{Capture, Cut};
+pub use capture::{Capture, Cut, EarlyCut};
+pub use copying::Destination;
 pub use keys::keys;
 #[cfg(test)]
 pub use matching::tests::state as test_state;

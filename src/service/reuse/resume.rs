@@ -1,7 +1,7 @@
 //! Chooses a slot, and reads what it lacks of the best usable state straight into it. Every
 //! piece is checked before it is copied, and the worker is told only once all are there.
 
-use std::ops::Range;
+use std::iter::zip;
 use std::sync::OnceLock;
 use std::time::Instant;
 
@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 
 use super::search::{Candidate, Search};
 use super::shortlist::{Base, Resumption, Shortlist};
-use crate::domain::{ErrorKind, PieceRef, Result, Span, State, Tenant, Tier};
+use crate::domain::{Checkpoint, ErrorKind, PieceRef, Result, Span, State, Tenant, Tier};
 use crate::layout::Extent;
 use crate::protocol::{Origin, Start};
-use crate::service::builtin::{Lease, Reservation, Resident};
+use crate::service::builtin::{Delivery, Lease, Reservation, Resident};
 use crate::store::{PinnedState, TenantStore};
 use crate::telemetry::Metrics;
 
@@ -42,7 +42,7 @@ impl Resumer<'_> {
         let useful = |resident: &Resident| {
             shortlist.best().is_some_and(|best| {
                 best.fit.at >= resident.state.evaluated / 2
-                    && self.lacks(Some(resident), &best.state, best.fit.at).0 != Some(Extent::Whole)
+                    && self.extent(Some(resident), &best.state, best.fit.at) != Some(Extent::Whole)
             })
         };
         let mut lease = slot.take(useful);
@@ -72,30 +72,77 @@ impl Resumer<'_> {
         }
     }
 
-    /// What a slot that holds `resident` must load, and how many of the spans it has. Pieces are
-    /// compared by their bytes' hashes.
-    fn lacks(
+    /// A slot's state, if this tenant may build on it.
+    fn own<'r>(&self, resident: Option<&'r Resident>) -> Option<&'r State> {
+        Some(&resident.filter(|resident| resident.tenant == *self.tenant)?.state)
+    }
+
+    /// What a slot that holds `resident` must load. Pieces are compared by their bytes' hashes.
+    fn extent(&self, resident: Option<&Resident>, wanted: &State, at: u32) -> Option<Extent> {
+        let Some(has) = self.own(resident) else { return Some(Extent::Whole) };
+        let model = self.search.model;
+        let spans = spans_covering(wanted, at);
+        if !has.spans.starts_with(spans) {
+            return Some(Extent::Whole);
+        }
+        let window = model.footprint.window;
+        let piece = |state| Some(checkpoint_at(state, at)?.piece);
+        let is_there = has.evaluated == at
+            && piece(has) == piece(wanted)
+            && window.spans_at(&has.window, at) == window.spans_at(&wanted.window, at);
+        match model.layout.rewinds() || is_there && model.layout.is_understood() {
+            true => None,
+            false => Some(if spans.is_empty() { Extent::Whole } else { Extent::Checkpoint }),
+        }
+    }
+
+    /// The pieces that a slot lacks if it `has` that state, and where they go. Nothing, if one of
+    /// them does not have the size that this model needs.
+    fn lacking(
         &self,
-        resident: Option<&Resident>,
+        has: Option<&State>,
         wanted: &State,
         at: u32,
-    ) -> (Option<Extent>, usize) {
-        let ours = resident.filter(|resident| resident.tenant == *self.tenant);
-        let Some(Resident { state: has, .. }) = ours else { return (Some(Extent::Whole), 0) };
+    ) -> Option<(Vec<PieceRef>, Delivery)> {
+        let model = self.search.model;
+        let window = model.footprint.window;
+        let mut pieces = Vec::new();
+        let mut delivery = Delivery { at, ..Delivery::default() };
+
         let spans = spans_covering(wanted, at);
-        let shared =
-            spans.iter().zip(&has.spans).take_while(|(ours, theirs)| ours == theirs).count();
-        let layout = &self.search.model.layout;
-        let has_checkpoint =
-            || has.evaluated == at && checkpoint_at(has, at) == checkpoint_at(wanted, at);
-        let extent = if shared < spans.len() {
-            Some(Extent::Whole)
-        } else if layout.rewinds() || (layout.resumes_in_place() && has_checkpoint()) {
-            None
-        } else {
-            Some(if spans.is_empty() { Extent::Whole } else { Extent::Checkpoint })
+        let is_shared = |(ours, theirs): &(&Span, &Span)| ours == theirs;
+        let shared = has.map_or(0, |has| zip(spans, &has.spans).take_while(is_shared).count());
+        let mut start = spans[..shared].last().map_or(0, |span| span.end);
+        for span in &spans[shared..] {
+            let bytes = u64::from(span.end.checked_sub(start)?) * model.footprint.span_token;
+            pieces.push(Some(span.piece).filter(|piece| piece.bytes == bytes)?);
+            delivery.attention.push(start..span.end);
+            start = span.end;
+        }
+        if start < at && model.footprint.span_token > 0 {
+            return None;
+        }
+
+        let Some(checkpoint) = checkpoint_at(wanted, at) else {
+            return model.layout.rewinds().then_some((pieces, delivery));
         };
-        (extent, shared)
+        let (window_spans, rows_in_checkpoint) = model.window_of(wanted, checkpoint)?;
+        for span in window_spans {
+            let rows = window.rows_of(span)?;
+            let first_needed = rows.start.max(window.rows_at(at).start);
+            let is_there = has.is_some_and(|has| {
+                window.rows_at(has.evaluated).start <= first_needed && has.window.contains(span)
+            });
+            if !is_there {
+                pieces.push(span.piece);
+                delivery.window.push(rows);
+            }
+        }
+        pieces.push(checkpoint.piece);
+        delivery.rows_in_checkpoint = rows_in_checkpoint;
+        delivery.lane_bytes =
+            (checkpoint.piece.bytes - u64::from(rows_in_checkpoint) * window.row_bytes) as usize;
+        Some((pieces, delivery))
     }
 
     fn fetch(
@@ -105,33 +152,22 @@ impl Resumer<'_> {
         at: u32,
         pinned: Option<&PinnedState>,
     ) -> Result<(Origin, Tier)> {
-        let (Some(extent), shared) = self.lacks(lease.resident.as_ref(), state, at) else {
+        let Some(extent) = self.extent(lease.resident.as_ref(), state, at) else {
             return Ok((Origin::Slot, Tier::Resident));
         };
         let (Some(store), Some(pinned)) = (&self.store, pinned) else {
             return Err(ErrorKind::NotFound
                 .because("the state's bytes were evicted; only its text is left"));
         };
-        let (began, layout) = (Instant::now(), &self.search.model.layout);
-        let (spans, checkpoint) = (spans_covering(state, at), checkpoint_at(state, at));
-        let starts = [0].into_iter().chain(spans.iter().map(|span| span.end));
-        let rows = Vec::from_iter(starts.zip(spans).map(|(start, it)| start..it.end).skip(shared));
-        let pieces =
-            Vec::from_iter(spans[shared..].iter().map(|span| span.piece).chain(checkpoint));
-        let checkpoint_bytes = checkpoint.map_or(0, |piece| piece.bytes as usize);
-        let fits = |(rows, piece): (&Range<u32>, &PieceRef)| {
-            piece.bytes == (rows.len() * layout.token_bytes()) as u64
-        };
-        let is_covered = layout.token_bytes() == 0 || spans.last().is_some_and(|it| it.end >= at);
-        let has_checkpoint = checkpoint.is_none() == layout.rewinds()
-            && checkpoint.is_none_or(|_| layout.fits_checkpoint(at, checkpoint_bytes));
-        if !(is_covered && has_checkpoint && rows.iter().zip(&pieces).all(fits)) {
-            return Err(ErrorKind::Corrupt
-                .because("a stored piece does not have the size that this model needs"));
-        }
+        let began = Instant::now();
+        let model = self.search.model;
+        let misfit = "a stored piece does not have the size that this model needs";
+        let lacking = self.lacking(self.own(lease.resident.as_ref()), state, at);
+        let (pieces, delivery) = lacking.ok_or_else(|| ErrorKind::Corrupt.because(misfit))?;
 
-        lease.resident.take_if(|_| !rows.is_empty());
-        let places = lease.memory.places(layout, &rows, at, checkpoint_bytes)?;
+        let window = model.footprint.window;
+        lease.resident.take_if(|_| !delivery.attention.is_empty() || window.tokens > 0);
+        let places = lease.memory.places(&model.layout, window, &delivery)?;
         let places = Vec::from_iter(places.into_iter().map(Mutex::new));
         let refusal = OnceLock::new();
         let fill = |index: usize, bytes: &[u8]| {
@@ -143,7 +179,7 @@ impl Resumer<'_> {
         refusal.into_inner().map_or(Ok(()), Err)?;
         self.metrics.restored(tier, began.elapsed(), pieces.iter().map(|it| it.bytes).sum());
         let origin = if extent == Extent::Whole { Origin::Whole } else { Origin::Checkpoint };
-        Ok((origin(checkpoint_bytes), tier))
+        Ok((origin(delivery.lane_bytes), tier))
     }
 }
 
@@ -152,6 +188,6 @@ fn spans_covering(state: &State, at: u32) -> &[Span] {
     &state.spans[..count.min(state.spans.len())]
 }
 
-fn checkpoint_at(state: &State, at: u32) -> Option<PieceRef> {
-    state.checkpoints.iter().find(|it| it.at == at).map(|checkpoint| checkpoint.piece)
+fn checkpoint_at(state: &State, at: u32) -> Option<&Checkpoint> {
+    state.checkpoints.iter().find(|checkpoint| checkpoint.at == at)
 }

@@ -1,11 +1,12 @@
 //! Finds the stored states that a prompt could start from, best first.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::keys::Prefixes;
-use super::matching::{Fit, fit};
-use crate::domain::{Digest, Result, State, StateId, Token};
+use super::keys::{Prefixes, spell};
+use super::matching::{Fit, fit_with};
+use crate::domain::{Checkpoint, Digest, Result, State, StateId, Token};
 use crate::service::{MissReason, ModelInfo};
 use crate::store::{PinnedState, TenantStore};
 
@@ -39,6 +40,8 @@ impl Candidate {
 pub struct Search<'a> {
     pub model: &'a ModelInfo,
     pub tokens: &'a [Token],
+    /// Where `tokens` are known to have been sampled, and may hold some that no text shows.
+    pub replies: &'a [Range<u32>],
     /// The tokens were made from text, so a stored reply may replace those that spell it.
     pub respell: bool,
     /// Tokens that must fit after the prompt.
@@ -104,8 +107,8 @@ impl Search<'_> {
     /// its cost follows the tokens that must be computed anyway.
     fn by_prefix(&self, store: &TenantStore, found: &mut Found) -> Result<()> {
         let vocabulary = &self.model.vocabulary;
-        let prefixes =
-            Prefixes::new(vocabulary.spell(self.tokens), &self.model.fingerprint, self.salt);
+        let (text, _) = spell(self.tokens, self.replies, vocabulary);
+        let prefixes = Prefixes::new(text, &self.model.fingerprint, self.salt);
         let matched = |found: &Found| {
             let best = found.candidates.iter().find(|candidate| candidate.pinned.is_some());
             let rest = best.map(|best| vocabulary.spell(&best.fit.tokens[best.fit.at as usize..]));
@@ -139,7 +142,9 @@ impl Search<'_> {
     }
 
     fn candidate(&self, state: Arc<State>, pinned: Option<PinnedState>) -> Candidate {
-        let fit = fit(&state, self.tokens, self.respell, &self.model.vocabulary);
-        Candidate { state, pinned: pinned.filter(|pinned| !pinned.is_text_only()), fit }
+        let pinned = pinned.filter(|pinned| !pinned.is_text_only());
+        let has = |checkpoint: &Checkpoint| pinned.as_ref().is_none_or(|it| it.has(checkpoint));
+        let fit = fit_with(&state, has, self.tokens, self.respell, &self.model.vocabulary);
+        Candidate { state, pinned, fit }
     }
 }

@@ -15,7 +15,7 @@ pub enum Base<S> {
     Cold(MissReason),
     /// The best that can be found. This state is the first guess, and a miss is no error.
     Search(Option<S>),
-    /// The caller named this state. If it is text only, the best that is left serves. It is
+    /// The caller named this state. If it is not complete, the best that is left serves. It is
     /// recomputed if it is damaged and `rebuild`.
     Named {
         state: S,
@@ -88,7 +88,7 @@ impl Shortlist {
     ) -> Result<Self> {
         let (is_required, may_rebuild) = match &base {
             Base::Cold(_) | Base::Rebuilt | Base::Search(_) => (false, false),
-            Base::Named { state, rebuild } => (!state.is_text_only(), *rebuild),
+            Base::Named { state, rebuild } => (state.is_complete(), *rebuild),
             Base::Exactly(_) => (true, false),
         };
         let found = match base {

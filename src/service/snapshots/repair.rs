@@ -27,11 +27,11 @@ impl Snapshots {
         Ok((Tip { turn, state: repaired.get().cloned().ok_or(cut)? }, done.reuse))
     }
 
-    /// Sees to it that a turn has its pieces.
+    /// Sees to it that a turn has its pieces, to its last token.
     pub(super) async fn make_whole(&self, conversation: &ConversationId, tip: Tip) -> Result<Tip> {
-        match tip.state.is_text_only() {
-            true => Ok(self.repair(conversation, tip, None).await?.0),
-            false => Ok(tip),
+        match tip.state.is_complete() {
+            true => Ok(tip),
+            false => Ok(self.repair(conversation, tip, None).await?.0),
         }
     }
 }

@@ -1,5 +1,5 @@
-//! A restore loads the state or fails. It recomputes only when asked to, or when a turn is text
-//! only, and then says so.
+//! A restore loads the state or fails. It recomputes only when asked to, or when a turn has lost
+//! its pieces or its last checkpoint, and then says so.
 
 use std::time::Duration;
 
@@ -83,12 +83,12 @@ impl Snapshots {
 
         let may_rebuild = rebuild.unwrap_or(self.service.config.rebuild_stale_state);
         let is_ours = tip.state.fingerprint == self.service.model().fingerprint;
-        let loaded = match tip.state.is_text_only() {
-            true => {
+        let loaded = match tip.state.is_complete() {
+            false => {
                 drop(lock);
                 Err(if is_ours { MissReason::Evicted } else { MissReason::Rebuilt })
             }
-            false => match load_turn(&ticket, lock, tip.clone()).await {
+            true => match load_turn(&ticket, lock, tip.clone()).await {
                 Err(error)
                     if may_rebuild
                         && matches!(error.kind, ErrorKind::Incompatible | ErrorKind::Corrupt) =>

@@ -1,10 +1,12 @@
 //! Finds the turn or the state that a save or a fork means, and names it durably.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::catalog::{Snapshots, unnamed};
 use crate::domain::{
-    Choice, ConversationId, ErrorKind, Owner, RequestId, Result, SessionId, Snapshot, StateId,
+    Choice, ConversationId, Error, ErrorKind, Owner, RequestId, Result, SessionId, Snapshot, State,
+    StateId,
 };
 use crate::service::turn::{Finished, Request, Ticket, mint, no_head, start};
 use crate::store::{Advance, ForkTo, PinnedState, SaveAs, Saved, Tip, ToSave};
@@ -71,7 +73,10 @@ impl Snapshots {
             }
             (_, ran) => ran.unwrap_or(named),
         };
-        let is_recomputed = probe.is_some() || what.tip.state.is_text_only();
+        let is_recomputed = probe.is_some() || !what.tip.state.is_complete();
+        if !what.is_turn && !what.tip.state.is_complete() {
+            what.tip.state = self.recompute(mint(""), what.tip.state.state()).await?;
+        }
         what.tip = self.make_whole(&conversation, what.tip).await?;
         let state = what.tip.state.id;
         let how = SaveAs { advance, ..how };
@@ -172,21 +177,27 @@ impl Snapshots {
 
     /// The cached state of a finished request. A probe's may have to be computed again.
     async fn recall(&self, rid: Option<&RequestId>, finished: Finished) -> Result<Subject> {
-        let pin = |state| self.in_store(move |store| store.pin(state));
-        match pin(finished.state).await {
+        let id = finished.state;
+        match self.in_store(move |store| store.pin(id)).await {
             Err(error) if error.kind == ErrorKind::NotFound => {}
             state => return Ok(Subject::of_request(state?, finished)),
         }
-        let gone = ErrorKind::NotFound
-            .because("that request's state has been deleted or evicted since it finished");
-        let probe =
-            self.service.registry.probe(&self.tenant, finished.state).ok_or(gone.clone())?;
+        let probe = self.service.registry.probe(&self.tenant, id).ok_or_else(gone)?;
         // The rid stays the same, so that a repeated save means the same state.
-        let rid = rid.cloned().unwrap_or_else(|| mint(""));
-        let ticket = Ticket::admit(&self.service, &self.tenant, rid, probe.owner.clone())?;
-        let done = start(ticket, Request::Recompute(probe), None).await?.completion().await?;
-        let again = self.service.registry.finished(&self.tenant, &done.rid).ok_or(gone)?;
-        let probe = Some(finished.state);
-        Ok(Subject { probe, ..Subject::of_request(pin(again.state).await?, finished) })
+        let state = self.recompute(rid.cloned().unwrap_or_else(|| mint("")), probe).await?;
+        Ok(Subject { probe: Some(id), ..Subject::of_request(state, finished) })
     }
+
+    /// A new state with the text of one that is no turn.
+    async fn recompute(&self, rid: RequestId, text: Arc<State>) -> Result<PinnedState> {
+        let ticket = Ticket::admit(&self.service, &self.tenant, rid, text.owner.clone())?;
+        let done = start(ticket, Request::Recompute(text), None).await?.completion().await?;
+        let again = self.service.registry.finished(&self.tenant, &done.rid).ok_or_else(gone)?;
+        self.in_store(move |store| store.pin(again.state)).await
+    }
+}
+
+fn gone() -> Error {
+    ErrorKind::NotFound
+        .because("that request's state has been deleted or evicted since it finished")
 }

@@ -13,7 +13,7 @@ use crate::domain::{Pooling, Result};
 use crate::layout::Size;
 use crate::protocol::{Goal, Job, UNPLANNED_CHECKPOINTS};
 use crate::service::builtin::{Builtin, Demand, Guided, Lease, Reservation, Worker};
-use crate::service::reuse::{Base, Filled, Resumer, Resumption, spacing};
+use crate::service::reuse::{Base, EarlyCut, Filled, Resumer, Resumption, spacing};
 use crate::service::room::Place;
 use crate::service::{MissReason, ModelInfo, blocking};
 use crate::store::PinnedState;
@@ -33,6 +33,7 @@ pub struct Seat {
     pub demand: Demand,
     /// The places where later prompts are likely to part from this one.
     pub wanted_checkpoints: Vec<u32>,
+    pub early_cut: EarlyCut,
     _guided: Option<Guided>,
 }
 
@@ -105,9 +106,13 @@ pub async fn acquire(
     };
     let checkpoints = match model.layout.rewinds() {
         true => Vec::new(),
-        false => {
-            spacing::plan(start.at, length as u32, &wanted_checkpoints, model.most_checkpoints)
-        }
+        false => spacing::plan(
+            start.at,
+            length as u32,
+            &wanted_checkpoints,
+            model.most_checkpoints,
+            model.checkpoint_step,
+        ),
     };
     let capture = intent.commit.keep != Keep::Nothing;
     let demand = match capture {
@@ -116,7 +121,10 @@ pub async fn acquire(
     };
     let tokens = prompt.tokens.clone();
     let job = Job { start, tokens, checkpoints, goal, allowed: demand.now.tokens, capture };
-    Ok((Seat { builtin, worker, lease, demand, wanted_checkpoints, _guided: guided }, job, run))
+    let early_cut = EarlyCut::default();
+    let seat =
+        Seat { builtin, worker, lease, demand, wanted_checkpoints, early_cut, _guided: guided };
+    Ok((seat, job, run))
 }
 
 /// Takes a slot and reads the best state into it. If another request is computing a better one,

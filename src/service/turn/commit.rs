@@ -50,6 +50,14 @@ pub struct Committed {
     pub recorder: Result<Option<Recorder>>,
 }
 
+/// A state that the store has taken in.
+struct Put {
+    pinned: PinnedState,
+    shield: Option<Shield>,
+    /// The same, but with its pieces even where the store has only its text.
+    in_slot: Arc<State>,
+}
+
 impl<C: Computed> Outcome<C> {
     /// Stores a running job as far as it has come, for a save.
     pub fn store_unfinished(&mut self) -> Result<PinnedState> {
@@ -58,7 +66,7 @@ impl<C: Computed> Outcome<C> {
                 .because("the request was sent with `store: false`, so it has no state"));
         }
         let cut = self.cut()?;
-        Ok(self.put(cut)?.0)
+        Ok(self.put(cut)?.pinned)
     }
 
     /// The slot is released as it returns. The recorder keeps the conversation's lock.
@@ -76,13 +84,13 @@ impl<C: Computed> Outcome<C> {
         let mut saveable = None;
         let kept =
             match self.cut().and_then(|cut| self.put(cut)) {
-                Ok((state, shield)) => {
-                    if !state.is_deleted() {
-                        self.leave_resident(state.state());
-                        saveable =
-                            Some((self.finished(state.id), self.is_probe().then(|| state.state())));
+                Ok(put) => {
+                    if !put.pinned.is_deleted() {
+                        self.leave_resident(put.in_slot.clone());
+                        let probe = self.is_probe().then(|| put.pinned.state());
+                        saveable = Some((self.finished(put.pinned.id), probe));
                     }
-                    Ok((state, shield))
+                    Ok(put)
                 }
                 Err(error) => {
                     tracing::warn!(%error, "this request's state is not kept");
@@ -102,7 +110,7 @@ impl<C: Computed> Outcome<C> {
                 }
             };
         drop(self.computed);
-        let recorder = kept.and_then(|(state, shield)| Recorder::new(self.run, state, shield));
+        let recorder = kept.and_then(|put| Recorder::new(self.run, put.pinned, put.shield));
         Committed { saveable, recorder: recorder.map(Some) }
     }
 
@@ -156,7 +164,7 @@ impl<C: Computed> Outcome<C> {
         let check_health =
             interval > 0 && (service.captures.fetch_add(1, Relaxed) + 1) % interval == 0;
         let cut = self.computed.cut(&self.run, &mut self.progress, check_health)?;
-        if cut.has_zero_piece {
+        if cut.copies.has_zero_piece {
             service.control.metrics.unhealthy_state();
             let message = "the state failed its health check: it is all zeros";
             if service.config.health_failure == HealthFailurePolicy::SkipSnapshot {
@@ -167,25 +175,32 @@ impl<C: Computed> Outcome<C> {
         Ok(cut)
     }
 
-    fn put(&self, cut: Cut) -> Result<(PinnedState, Option<Shield>)> {
+    fn put(&self, cut: Cut) -> Result<Put> {
         let (store, arrival) = self.run.store()?;
-        let state = self.state(&cut);
-        if self.run.intent.commit.names_state() && self.is_complete() {
-            let (state, shield) = store.put_to_name(state, cut.fresh, &arrival)?;
-            return Ok((state, Some(shield)));
+        let mut state = self.state(&cut);
+        let only_in_slot = cut.is_only_in_slot.then(|| Arc::new(state.clone()));
+        if cut.is_only_in_slot {
+            state.body = state.body.without_pieces();
         }
-        let work = self.run.intent.work;
-        let policy = match self.keep() {
+        let fresh = cut.copies.fresh;
+        let (pinned, shield) = if self.run.intent.commit.names_state() && self.is_complete() {
+            let (pinned, shield) = store.put_to_name(state, fresh, &arrival)?;
+            (pinned, Some(shield))
+        } else {
+            (store.put(state, fresh, self.write_policy(), &arrival)?, None)
+        };
+        Ok(Put { in_slot: only_in_slot.unwrap_or_else(|| pinned.state()), pinned, shield })
+    }
+
+    fn write_policy(&self) -> WritePolicy {
+        match self.keep() {
             Keep::Nothing | Keep::ForChoices => WritePolicy::Never,
             Keep::InRam => WritePolicy::RamOnly,
-            Keep::Cached if self.is_probe() => WritePolicy::IfNamed,
-            // Few texts are embedded twice, and their states are thousands of times their size.
-            Keep::Cached if work == Work::Embed && self.run.ticket.session.is_none() => {
+            Keep::Cached if self.is_probe() || self.run.is_passing_embedding() => {
                 WritePolicy::IfNamed
             }
             Keep::Cached => WritePolicy::Behind,
-        };
-        Ok((store.put(state, cut.fresh, policy, &arrival)?, None))
+        }
     }
 
     fn state(&self, cut: &Cut) -> State {
@@ -198,6 +213,7 @@ impl<C: Computed> Outcome<C> {
             evaluated: self.progress.evaluated,
             sampling: run.intent.settings.sampling,
             spans: cut.spans.clone(),
+            window: cut.window.clone(),
             checkpoints: cut.checkpoints.clone(),
             owner: run.ticket.owner.clone(),
             created: run.ticket.arrival.as_ref().map_or(run.ticket.created, |arrival| arrival.at),

@@ -42,10 +42,18 @@ impl Guesses {
         if let Base::Named { state, .. } = base.clone() {
             let store = ticket.store().ok();
             let tokens = prompt.tokens.clone();
+            let replies = prompt.replies.clone();
             let respell = prompt.respell;
             let salt = intent.settings.salt;
             let search = blocking(move || {
-                let search = Search { model: &model, tokens: &tokens, respell, room: 0, salt };
+                let search = Search {
+                    model: &model,
+                    tokens: &tokens,
+                    replies: &replies,
+                    respell,
+                    room: 0,
+                    salt,
+                };
                 let found = search.automatic(Some(state), store.as_ref(), Vec::new());
                 Ok(found.candidates.into_iter().map(|candidate| candidate.state).collect())
             });

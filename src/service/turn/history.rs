@@ -51,7 +51,7 @@ pub fn respond(previous: Option<&Chat>, instructions: Option<String>, mut new: C
 
 /// Other messages under the stored chat's tools and settings.
 pub fn rewrite(stored: Option<&Chat>, messages: Vec<Message>) -> Chat {
-    let mut chat = Chat { messages, ..stored.cloned().unwrap_or_default() };
+    let mut chat = stored.unwrap_or(&Chat::default()).with_messages(messages);
     chat.template_arguments.remove(INSTRUCTED);
     chat
 }

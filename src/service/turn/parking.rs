@@ -66,7 +66,7 @@ impl Parking {
         self.whereabouts = Whereabouts::Parked(block_in_place(|| lease.park(left)));
     }
 
-    /// The worker does not park a job that it has paused for a capture.
+    /// The worker does not park a job that it has paused.
     pub fn stay(&mut self) {
         self.whereabouts = Whereabouts::InSlot;
     }

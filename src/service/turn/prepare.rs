@@ -1,9 +1,12 @@
 //! Makes a planned request's prompt, and works out how its reply is sampled and read.
 
+use std::iter::zip;
+use std::sync::Arc;
+
 use super::plan::{Intent, PromptPlan, TurnPlan};
 use super::prompt::{Preparer, Prompt, Rendered};
 use super::truncate::truncate;
-use crate::domain::{ErrorKind, Result};
+use crate::domain::{Chat, Digest, ErrorKind, Result, State, Tenant};
 use crate::prompt::{Reading, Spelling, Turn};
 use crate::protocol::{Decoding, Guide};
 use crate::service::reuse::Base;
@@ -21,14 +24,22 @@ pub struct Prepared {
     pub intent: Intent,
 }
 
-pub async fn prepare(service: &Service, plan: TurnPlan<PinnedState>) -> Result<Prepared> {
+pub async fn prepare(
+    service: &Service,
+    tenant: &Tenant,
+    plan: TurnPlan<PinnedState>,
+) -> Result<Prepared> {
     let TurnPlan { mut prompt, base, dated_by, intent } = plan;
     let Intent { output, settings, .. } = &intent;
-    let known = base.state().filter(|state| state.salt == settings.salt).map(PinnedState::state);
+    let mut known =
+        base.state().filter(|state| state.salt == settings.salt).map(PinnedState::state);
     let preparer = Preparer { continues_reply: output.continues_reply, ..Preparer::new(service) };
     if let PromptPlan::Whole(Input::Chat(chat)) = &mut prompt {
         let earlier = dated_by.as_ref().and_then(|state| state.transcript.chat.as_ref());
         preparer.model.template()?.set_date(chat, earlier);
+        if let Base::Search(None) = base {
+            known = most_alike(service.worker.residents(tenant), chat, settings.salt);
+        }
     }
     let prompt = match prompt {
         PromptPlan::Whole(Input::Chat(chat)) if chat.bytes() > MAX_CHAT_BYTES => {
@@ -43,6 +54,16 @@ pub async fn prepare(service: &Service, plan: TurnPlan<PinnedState>) -> Result<P
         prompt => preparer.prepare(prompt, known).await?,
     };
     Ok(Prepared { prompt, base, intent })
+}
+
+/// The state that a chat most likely goes on from, though its request names none.
+fn most_alike(states: Vec<Arc<State>>, chat: &Chat, salt: Option<Digest>) -> Option<Arc<State>> {
+    let equal_messages = |state: &Arc<State>| {
+        let stored = state.transcript.chat.iter().flat_map(|stored| &stored.messages);
+        zip(stored, &chat.messages).filter(|(stored, sent)| stored == sent).count()
+    };
+    let usable = states.into_iter().filter(|state| state.salt == salt && !state.confined);
+    usable.max_by_key(equal_messages)
 }
 
 /// How the reply is sampled and read. A bad format is refused even if nothing is sampled.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::checkpoints::CheckpointPositions;
 use super::history;
 use super::plan::PromptPlan;
-use super::seams::{known_start, seam_before};
+use super::seams::{KnownStart, known_start, seam_before};
 use crate::domain::{Chat, ErrorKind, Result, State, Token, TokenKind, Transcript};
 use crate::prompt::Landmarks;
 use crate::service::reuse::{Fit, Resumption, shared_length};
@@ -182,11 +182,12 @@ impl Preparer {
             Ok((chat, text, landmarks, known))
         })
         .await?;
-        let (mut tokens, offset) = known.unwrap_or_default();
+        let KnownStart { mut tokens, mut replies, offset } = known.unwrap_or_default();
         let rest = self.tokenize_rendered(&text[offset..]).await?;
         match tokens.pop() {
             Some(seam) if rest.first() != Some(&seam) => {
-                tokens = self.tokenize_rendered(&text).await?
+                tokens = self.tokenize_rendered(&text).await?;
+                replies.clear();
             }
             _ => tokens.extend(rest),
         }
@@ -212,7 +213,7 @@ impl Preparer {
             }
         }
         let rendered = Some(Rendered { chat: chat.clone(), text, continues });
-        Ok(Prompt { chat: Some(chat), rendered, checkpoints, ..Prompt::raw(tokens, true) })
+        Ok(Prompt { chat: Some(chat), replies, rendered, checkpoints, ..Prompt::raw(tokens, true) })
     }
 
     fn continues(&self, chat: &Chat) -> bool {

@@ -102,6 +102,17 @@ pub async fn relay(
                 link.signal(Signal::Proceed(id));
                 due.into_iter().for_each(|(_, request)| drop(request.send(state.clone())));
             }
+            JobEvent::Sliding(checkpoints) => {
+                parking.stay();
+                seat.lease.grow_for_pieces().await;
+                (seat, run) = blocking(move || {
+                    seat.cut_windows(&run, &checkpoints);
+                    Ok((seat, run))
+                })
+                .await?;
+                seat.lease.release_pieces();
+                link.signal(Signal::Proceed(id));
+            }
             JobEvent::Finished(last) => {
                 seat.lease.grow_for_pieces().await;
                 return finish(seat, run, began, reply, *last, outlet).await;

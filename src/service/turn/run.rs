@@ -36,6 +36,13 @@ impl Run {
         Ok(Self { resumption, prompt, intent, _place: place, lock: None, ticket })
     }
 
+    /// Few texts are embedded twice, and their states are thousands of times their size. So such a
+    /// state is written only if it is saved.
+    pub fn is_passing_embedding(&self) -> bool {
+        let Intent { work, commit, .. } = &self.intent;
+        *work == Work::Embed && self.ticket.session.is_none() && !commit.names_state()
+    }
+
     /// The store, and the request's tie to its owner. A turn's dates from when it took the lock.
     pub fn store(&self) -> Result<(TenantStore, Arrival)> {
         let turn = self.lock.as_ref().and_then(|lock| lock.turn.as_ref());
@@ -73,12 +80,13 @@ impl Wish {
             store.check_room().inspect_err(|error| ticket.report_unrecorded(error))?;
         }
         // A state that lost its pieces still says in which tokens its replies were sampled.
-        if let Some(lost) = base.state().filter(|state| state.is_text_only())
+        if let Some(lost) = base.state().filter(|state| !state.is_complete())
             && lost.fingerprint == model.fingerprint
         {
             prompt.adopt(&fit(lost, &prompt.tokens, prompt.respell, &model.vocabulary));
         }
-        Ok(Search { model, tokens: &prompt.tokens, respell: prompt.respell, room, salt })
+        let Prompt { tokens, replies, respell, .. } = prompt;
+        Ok(Search { model, tokens, replies, respell: *respell, room, salt })
     }
 }
 

@@ -1,16 +1,27 @@
 //! Lets a long chat be tokenised from near its end. A tokenizer treats the text on either side of
 //! a control token apart, so each such token is a *seam* at which it may begin. Pure.
 
+use std::ops::Range;
+
 use crate::domain::{Token, TokenKind, Transcript, Vocabulary};
 use crate::prompt::Escaper;
 
-/// The tokens of `stored` up to and with the last seam that `text` repeats, and that seam's offset.
+/// The start of a text, in the tokens of a stored state.
+#[derive(Default)]
+pub struct KnownStart {
+    /// Up to and with the last seam that the text repeats.
+    pub tokens: Vec<Token>,
+    pub replies: Vec<Range<u32>>,
+    /// Of that seam.
+    pub offset: usize,
+}
+
 pub fn known_start(
     stored: &Transcript,
     text: &str,
     vocabulary: &Vocabulary,
     escaper: &Escaper,
-) -> Option<(Vec<Token>, usize)> {
+) -> Option<KnownStart> {
     let (mut rest, mut between, mut seam) = (text, Vec::new(), None);
     let mut replies = stored.replies.iter().peekable();
     for (at, &token) in stored.tokens.iter().enumerate() {
@@ -32,7 +43,13 @@ pub fn known_start(
         rest = after;
         between.clear();
     }
-    seam.map(|(at, offset)| (stored.tokens[..=at].to_vec(), offset))
+    let (at, offset) = seam?;
+    let replies = stored.replies.iter().take_while(|reply| reply.end as usize <= at);
+    Some(KnownStart {
+        tokens: stored.tokens[..=at].to_vec(),
+        replies: replies.cloned().collect(),
+        offset,
+    })
 }
 
 /// The index in `tokens` and the offset in their `text` of the last seam at or before `offset`.

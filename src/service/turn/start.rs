@@ -20,7 +20,7 @@ use super::ticket::Ticket;
 use crate::domain::{ConversationId, Error, Line, Owner, RequestId, Result, Tenant};
 use crate::service::lifecycle::queue_is_full;
 use crate::service::reply::{Events, Recording};
-use crate::service::{GenerateRequest, Generation, History, Service, blocking};
+use crate::service::{GenerateRequest, Generation, Service, blocking};
 use crate::store::{Claim, PendingTurn, PinnedState};
 
 /// How long a stream holds back its status, in case its request is refused.
@@ -94,7 +94,7 @@ pub async fn count_tokens(service: &Service, request: GenerateRequest) -> Result
     };
     let plan =
         gather_and_plan(service, &tenant, Request::Generate(request.into()), turn.as_ref()).await?;
-    Ok(prepare(service, plan).await?.prompt.tokens.len())
+    Ok(prepare(service, &tenant, plan).await?.prompt.tokens.len())
 }
 
 /// Gives the request once it has a slot. A restore passes the `lock` that it has taken already.
@@ -173,7 +173,8 @@ pub async fn plan_and_acquire(
     if let Some(turn) = turn.filter(|_| plan.intent.commit.holds_line) {
         turn.hold_line(None)?;
     }
-    let (mut run, acquired) = acquire(ticket.clone(), place, prepare(service, plan).await?).await?;
+    let (mut run, acquired) =
+        acquire(ticket.clone(), place, prepare(service, tenant, plan).await?).await?;
     run.lock = lock.take();
     Ok((run, acquired))
 }
@@ -200,7 +201,7 @@ async fn gather_and_plan(
         is_restored: begun.is_some_and(PendingTurn::follows_a_restore),
         is_staged: false,
         previous: Ok(None),
-        guess: Ok(History::Full),
+        guess: None,
     };
     let Request::Generate(generation) = &request else { return plan(request, &facts) };
     let GenerateRequest { input, turn, .. } = &**generation;
@@ -215,7 +216,7 @@ async fn gather_and_plan(
         facts.previous = blocking(move || Ok(Some(store?.response(&id)?.0))).await;
     }
     if let Some(tip) = facts.tip.as_ref().filter(|_| facts.needs_guess(generation)) {
-        facts.guess = Preparer::new(service).guess(&tip.state, input).await;
+        facts.guess = Some(Preparer::new(service).guess(&tip.state, input).await);
     }
     plan(request, &facts)
 }

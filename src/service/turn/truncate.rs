@@ -55,15 +55,7 @@ fn from(chat: &Chat, system: usize, cut: usize) -> Chat {
         .iter()
         .rfind(is_question)
         .filter(|_| !rest.get(cut).is_some_and(|it| is_question(&it)));
-    with_messages(chat, head.iter().chain(question).chain(&rest[cut..]))
-}
-
-fn with_messages<'a>(chat: &Chat, messages: impl Iterator<Item = &'a Message>) -> Chat {
-    Chat {
-        messages: messages.cloned().collect(),
-        tools: chat.tools.clone(),
-        template_arguments: chat.template_arguments.clone(),
-    }
+    chat.with_messages(head.iter().chain(question).chain(&rest[cut..]).cloned())
 }
 
 /// The prompt of as much of `chat` as fits. Its `chat` is the whole.
@@ -136,7 +128,7 @@ async fn step(
         return Ok(usize::MAX);
     };
     let count = async |cut: usize| match preparer
-        .chat(with_messages(chat, chat.messages[..=system + cut].iter()).into(), None)
+        .chat(chat.with_messages(chat.messages[..=system + cut].to_vec()).into(), None)
         .await
     {
         Err(error) if error.kind == ErrorKind::ContextLengthExceeded => Ok(usize::MAX),

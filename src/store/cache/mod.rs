@@ -1,10 +1,13 @@
 //! The RAM tier and the write queue, in front of the disk. A new state is found here from the
 //! moment that it is put, and leaves the queue only once the disk's index has it.
 
+mod deferred;
 mod deleting;
+mod holding;
 mod queue;
 mod ram;
 mod reading;
+mod resting;
 mod writing;
 
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -13,9 +16,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use self::deferred::Deferred;
 pub use self::deleting::{Ancestors, Whose};
+pub use self::holding::HeldPieces;
 use self::queue::WriteQueue;
-use self::ram::{Ram, User};
+use self::ram::Ram;
+pub use self::ram::User;
 pub use self::reading::{Deliver, Lacking};
 use super::disk::{Disk, DiskSettings, Folder, Presence};
 use super::eviction::volatile_allowance;
@@ -41,6 +47,7 @@ pub struct Cache {
     disk: Disk,
     ram: Arc<Ram>,
     queue: WriteQueue,
+    deferred: Deferred,
     /// Locked while a state is written behind.
     writing: Mutex<()>,
     /// Pieces to bring from the disk into RAM.
@@ -59,8 +66,8 @@ impl Cache {
         let ram = Arc::new(Ram::new(config.max_ram_bytes, config.max_warm_conversations));
         let copies = ram.clone();
         let disk = Disk::open(folder, vault, settings, move |key| copies.forget(key))?;
-        let (queue, writing, promotions, has_promotions, has_writes) = Default::default();
-        Ok(Self { disk, ram, queue, writing, promotions, has_promotions, has_writes })
+        let (queue, deferred, writing, promotions, has_promotions, has_writes) = Default::default();
+        Ok(Self { disk, ram, queue, deferred, writing, promotions, has_promotions, has_writes })
     }
 
     pub fn disk(&self) -> &Disk {
@@ -89,12 +96,21 @@ impl Cache {
             None => Some((key, self.ram.dirty(key)?)),
         });
         *pinned.dirty() = dirty.collect();
+        let _spares = Vec::from_iter(pinned.spare_keys().iter().filter_map(|&key| {
+            Some(self.ram.add_dirty(scope.tenant, key, fresh.remove(&key)?.into_bytes()))
+        }));
+        if let Err(error) = self.gather_spares(&pinned) {
+            tracing::debug!(%error, "a new state does without its earlier checkpoints");
+        }
         // One that could not stay must not push the others out first.
-        let bytes = || pinned.dirty().values().map(|it| it.bytes.len() as u64).sum::<u64>();
-        if life != Life::Volatile || bytes() < volatile_allowance(self.ram.budget()) {
+        if life != Life::Volatile || pinned.unwritten_bytes() < self.volatile_allowance() {
             self.enqueue(&pinned, life);
         }
         pinned
+    }
+
+    pub fn volatile_allowance(&self) -> u64 {
+        volatile_allowance(self.ram.budget())
     }
 
     /// Adds a piece that came from elsewhere to a state. `enqueue` then has it written.
@@ -133,7 +149,12 @@ impl Cache {
         let read =
             text.map(|text| PinnedState::new(*scope, text, life, Some(disk.in_use().files())));
         let Some(row) = disk.index().state(key)? else { return Ok(None) };
-        Ok(Some(if row.is_whole() { disk.in_use().share(read?) } else { read?.text_only() }))
+        Ok(Some(if row.is_whole() { self.share(read?)? } else { read?.text_only() }))
+    }
+
+    /// Gives the pin that others share already, or else lets them share this new one.
+    pub fn share(&self, state: PinnedState) -> Result<PinnedState> {
+        self.gather_spares(&state).map(|()| self.disk.in_use().share(state))
     }
 
     /// The states that were stored under a prefix, newest first.
@@ -150,24 +171,32 @@ impl Cache {
         self.queue.all()
     }
 
-    /// A state's pieces that are not in RAM. Nothing, if this replica does not have it whole.
+    /// A state's pieces that are not in RAM. Nothing, if this replica does not have it to its end.
     pub fn pieces_outside_ram(&self, state: Key) -> Result<Option<Vec<Key>>> {
-        let pieces = match self.queue.get(state) {
-            Some(queued) => Some(queued.piece_keys().to_vec()),
-            None => self
-                .disk
-                .index()
-                .files(state)?
-                .filter(|it| it.0.is_whole())
-                .map(|(_, [_, pieces])| pieces),
+        let index = self.disk.index();
+        let (mut pieces, spare_end) = match self.queue.get(state) {
+            Some(queued) => (queued.piece_keys().to_vec(), queued.spare_end_key()),
+            None => match index.files(state)? {
+                Some((row, [_, pieces])) if row.is_whole() => (pieces, row.lacking_end),
+                _ => return Ok(None),
+            },
         };
-        Ok(pieces.map(|all| all.into_iter().filter(|&key| self.ram.peek(key).is_none()).collect()))
+        if let Some(end) = spare_end.filter(|&end| self.ram.peek(end).is_none()) {
+            if index.bytes(end)?.is_none() {
+                return Ok(None);
+            }
+            pieces.push(end);
+        }
+        pieces.retain(|&key| self.ram.peek(key).is_none());
+        Ok(Some(pieces))
     }
 
     /// One tenant's, or the whole store's.
     pub fn usage(&self, tenant: Option<Key>) -> Usage {
         let whole = || (self.ram.bytes(), self.pending_bytes());
         let (ram_bytes, pending_bytes) = tenant.map_or_else(whole, |it| self.ram.share_of(it));
+        // Spare checkpoints do not wait for the disk.
+        let pending_bytes = pending_bytes.saturating_sub(self.deferred.bytes(tenant));
         Usage { ram_bytes, pending_bytes, ram_budget: self.ram.budget(), ..self.disk.usage(tenant) }
     }
 
@@ -187,17 +216,20 @@ impl Cache {
     /// What these states take, with all that they share.
     pub fn usage_of(&self, tenant: Key, states: impl Iterator<Item = Key>) -> Result<Usage> {
         let mut objects = HashSet::new();
+        let mut spares = HashSet::new();
         for key in states {
             objects.extend(self.queue.get(key).iter().flat_map(|it| it.piece_keys()).copied());
             objects.extend(self.disk.index().files(key)?.into_iter().flat_map(|it| it.1.concat()));
+            spares.extend(self.deferred.get(key).into_iter().flat_map(|it| it.pieces.into_keys()));
         }
+        objects.extend(&spares);
         let mut usage =
             Usage { disk_bytes: 0, ram_budget: self.ram.budget(), ..self.disk.usage(Some(tenant)) };
         for key in objects {
             let ram = self.ram.peek(key).map_or(0, |it| it.len() as u64);
             let disk = self.disk.index().bytes(key)?;
             usage.ram_bytes += ram;
-            usage.pending_bytes += if disk.is_none() { ram } else { 0 };
+            usage.pending_bytes += if disk.is_none() && !spares.contains(&key) { ram } else { 0 };
             usage.disk_bytes += disk.unwrap_or(0);
         }
         Ok(usage)

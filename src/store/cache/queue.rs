@@ -62,8 +62,7 @@ impl Table {
         if life == Life::Deleted {
             return;
         }
-        let dirty = state.dirty().values().map(|piece| piece.bytes.len() as u64).sum();
-        let probe_bytes = if life == Life::Probe { dirty } else { 0 };
+        let probe_bytes = if life == Life::Probe { state.unwritten_bytes() } else { 0 };
         let text_bytes = state.transcript.chat.as_ref().map_or(0, |chat| chat.bytes() as u64);
         self.probe_bytes += probe_bytes;
         self.text_bytes += text_bytes;
@@ -134,9 +133,8 @@ impl WriteQueue {
         let mut seen = HashSet::new();
         let mut bytes = 0;
         for entry in table.queue(Life::Volatile).values() {
-            let dirty = entry.state.dirty();
-            let own = dirty.iter().filter(|(key, _)| seen.insert(**key));
-            bytes += entry.text_bytes + own.map(|(_, piece)| piece.bytes.len() as u64).sum::<u64>();
+            let own = entry.state.unwritten().into_iter().filter(|(key, _)| seen.insert(*key));
+            bytes += entry.text_bytes + own.map(|(_, bytes)| bytes).sum::<u64>();
         }
         bytes
     }

@@ -55,7 +55,8 @@ impl Cache {
     /// One of a state's pieces. This counts as a use of it.
     pub fn in_ram(&self, state: &PinnedState, piece: Key) -> Option<Bytes> {
         let own = state.dirty().get(&piece).map(|piece| piece.bytes.clone());
-        own.or_else(|| self.ram.get(piece, User::of(state)))
+        let spare = || Some(state.spares().get(&piece)?.as_ref()?.bytes.clone());
+        own.or_else(spare).or_else(|| self.ram.get(piece, User::of(state)))
     }
 
     /// Any piece, without counting as a use.

@@ -6,7 +6,7 @@ use super::Cache;
 use super::ram::User;
 use crate::domain::{ErrorKind, Owner, Result};
 use crate::store::disk::{Commit, Committed, Failure, Purpose};
-use crate::store::eviction::{probe_allowance, volatile_allowance};
+use crate::store::eviction::{REST_AFTER, SPARE_OVERDRAFT, probe_allowance, volatile_allowance};
 use crate::store::format::Key;
 use crate::store::state::{Life, PinnedState};
 
@@ -29,7 +29,14 @@ impl Cache {
             // Pieces that were fetched meanwhile stay dirty.
             let written: Vec<_> =
                 state.dirty().extract_if(|key, _| commit.pieces.contains_key(key)).collect();
+            // Before it leaves the queue, which holds its spare checkpoints until then.
+            if self.queue.get(state.key()).is_some() {
+                self.deferred.add(state);
+            }
             self.queue.written(state);
+            if let Some(end) = state.spare_end_key().filter(|end| commit.pieces.contains_key(end)) {
+                self.deferred.written(end);
+            }
             for (key, piece) in written {
                 self.ram.mark_clean(key, piece, User::of(state));
             }
@@ -64,7 +71,13 @@ impl Cache {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.queue.count(Life::Queued) == 0
+        self.queue.count(Life::Queued) == 0 && !self.has_too_many_spares()
+    }
+
+    /// Whether a caller must wait for the disk.
+    pub(super) fn is_over_budget(&self) -> bool {
+        let excess = self.pending_bytes().saturating_sub(self.ram.budget());
+        excess > 0 && excess > self.deferred.bytes(None).min(SPARE_OVERDRAFT)
     }
 
     fn write(&self, key: Key, purpose: Purpose) -> Result<()> {
@@ -85,6 +98,11 @@ impl Cache {
             let _writing = self.writing.lock();
             outcome = outcome.and(self.write(key, Purpose::Background));
         }
+        while self.has_too_many_spares()
+            && let Some(state) = self.next_to_rest(age)
+        {
+            outcome = outcome.and(self.rest(state, Purpose::Background));
+        }
         self.drop_expendable();
         outcome
     }
@@ -99,11 +117,15 @@ impl Cache {
             let written = self.write(key, Purpose::Foreground);
             outcome = if is_owned { outcome.and(written) } else { outcome };
         }
-        outcome
+        outcome.and(self.rest_older_than(Duration::ZERO, Purpose::Foreground))
     }
 
-    /// Drops the copies and the volatile states that have been idle for `timeout`, and tries failed writes again.
+    /// Drops the copies and the volatile states that have been idle for `timeout`, lets idle states
+    /// rest, and tries failed writes again.
     pub fn clean(&self, timeout: Duration) {
+        if let Err(error) = self.rest_older_than(timeout.min(REST_AFTER), Purpose::Background) {
+            tracing::warn!(%error, "an idle conversation's last checkpoint is not written");
+        }
         self.ram.expire(timeout);
         let is_idle = |(state, age): &(PinnedState, Duration)| {
             state.life() == Life::Volatile && *age >= timeout
@@ -117,14 +139,23 @@ impl Cache {
     /// Brings RAM within its budget: by dropping what is expendable, then by writing.
     pub(super) fn make_room(&self) {
         self.drop_expendable();
-        while (self.pending_bytes() > self.ram.budget()
-            || self.queue.count(Life::Queued) > MAX_WAITING)
+        while self.is_over_budget()
+            && let Some(state) = self.deferred.oldest_superseded()
+        {
+            self.rest(state, Purpose::Foreground).ok();
+        }
+        while (self.is_over_budget() || self.queue.count(Life::Queued) > MAX_WAITING)
             && let Some(key) = self.queue.next(Duration::ZERO)
         {
             if let Err(error) = self.write(key, Purpose::Foreground) {
                 tracing::debug!(%error, "a state has room neither in RAM nor on disk");
                 self.drop_expendable();
             }
+        }
+        while self.is_over_budget()
+            && let Some(state) = self.next_to_rest(Duration::ZERO)
+        {
+            self.rest(state, Purpose::Foreground).ok();
         }
     }
 

@@ -132,6 +132,14 @@ impl Disk {
         }
     }
 
+    /// Makes a state keep those of these spare checkpoints that the disk has. The caller pins them.
+    pub fn attach(&self, state: Key, mut spares: Vec<Key>) -> Result<()> {
+        let _claim = self.in_use.files().claim([&[state], &spares[..]].concat())?;
+        let missing = self.index.missing(spares.iter().copied())?;
+        spares.retain(|key| !missing.contains(key));
+        self.index.write(|change| change.attach(state, spares))
+    }
+
     fn write_set(&self, commit: &Commit) -> Result<WriteSet> {
         let scope = commit.scope;
         let now = self.use_time();
@@ -147,7 +155,7 @@ impl Disk {
                 set.objects
                     .extend(state.piece_keys().iter().map(|&key| (key, (Kind::Piece, None))));
             }
-            let pieces = (!state.is_text_only()).then(|| state.piece_keys().to_vec());
+            let pieces = (!state.is_text_only()).then(|| state.stored_keys());
             set.states.push(StateRow::of(&scope, state, text.chunk_keys(), pieces, now));
         }
         for (key, bytes) in &commit.pieces {

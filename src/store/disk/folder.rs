@@ -160,6 +160,10 @@ impl Folder {
         self.files.write(path, parts).map_err(failed)
     }
 
+    pub fn write_directly(&self, path: &Path, parts: &[&[u8]], buffer: &mut Vec<u8>) -> Result<()> {
+        self.files.write_directly(path, parts, buffer).map_err(failed)
+    }
+
     pub fn rename(&self, from: &Path, to: &Path) -> Result<()> {
         self.files.rename(from, to).map_err(failed)
     }

@@ -55,6 +55,7 @@ pub struct Disk {
     budgets: Budgets,
     ballast: Ballast,
     guarantee: Guarantee,
+    relies_on_page_cache: bool,
     in_use: InUse,
     clock: Clock,
     /// Told of each object that is removed, so that no copy outlives its file.
@@ -75,6 +76,8 @@ pub struct DiskSettings {
     /// Bounds on single tenants' use, within the budget of the whole.
     pub quotas: Vec<(Tenant, u64)>,
     pub guarantee: Guarantee,
+    /// No RAM tier keeps a copy of what is written.
+    pub relies_on_page_cache: bool,
     pub clock: Clock,
 }
 
@@ -83,7 +86,7 @@ impl Disk {
     pub fn open(
         folder: Folder,
         vault: Vault,
-        DiskSettings { budget, quotas, guarantee, clock }: DiskSettings,
+        DiskSettings { budget, quotas, guarantee, relies_on_page_cache, clock }: DiskSettings,
         on_remove: impl Fn(Key) + Send + Sync + 'static,
     ) -> Result<Self> {
         let quotas = quotas.iter().map(|(name, bytes)| (vault.scope(name).tenant, *bytes));
@@ -97,6 +100,7 @@ impl Disk {
             filter: Filter::default(),
             buffers: Buffers::default(),
             guarantee,
+            relies_on_page_cache,
             in_use: InUse::default(),
             clock,
             on_remove: Box::new(on_remove),

@@ -10,7 +10,7 @@ use super::Disk;
 use super::FoundLedger;
 use super::index::{LedgerRow, StateRow};
 use super::{Area, failed};
-use crate::domain::{ErrorKind, Owner, Result, Timestamp};
+use crate::domain::{ErrorKind, Owner, PieceRef, Result, Timestamp};
 use crate::store::eviction::KEY_LIFE;
 use crate::store::format::{
     Flaw, HEADER_BYTES, Header, Key, Kind, Link, Manifest, Scope, StoredLedger, decode_page,
@@ -159,10 +159,10 @@ impl Disk {
         let mut links = row.as_ref().map(|row| row.links.clone()).unwrap_or_default();
         let former_pages =
             ledger.iter().flat_map(|ledger| &ledger.former_pages).collect::<Vec<_>>();
-        let mut states: HashMap<Key, bool> = HashMap::new();
+        let mut states: HashMap<Key, Vec<Link>> = HashMap::new();
         while let Some((key, link)) = links.pop() {
             if link != Link::Page {
-                *states.entry(key).or_default() |= link == Link::Saved;
+                states.entry(key).or_default().push(link);
             } else if !self.index.unknown_pages([key])?.is_empty()
                 && self.adopt_file(tenant, key, &mut found)?
                 && !former_pages.contains(&&key)
@@ -174,9 +174,13 @@ impl Disk {
                 pages.insert(key, inside);
             }
         }
-        for (key, is_saved) in states {
-            if !self.index.state(key)?.is_some_and(|row| row.is_whole()) {
-                self.adopt_state(&scope, key, is_saved, &mut found)?;
+        for (key, links) in states {
+            // The change that named it may have brought its last checkpoint.
+            let is_named = links.iter().any(|&link| link != Link::Turn);
+            let is_known =
+                |row: StateRow| row.is_whole() && !(is_named && row.lacking_end.is_some());
+            if !self.index.state(key)?.is_some_and(is_known) {
+                self.adopt_state(&scope, key, links.contains(&Link::Saved), &mut found)?;
             }
         }
         let files = found.files.keys().map(|key| self.folder.path(Area::Objects, *key));
@@ -219,11 +223,18 @@ impl Disk {
         else {
             return Ok(());
         };
-        let pieces: Vec<_> = state.pieces().map(|piece| scope.piece(piece.id)).collect();
+        let key_of = |piece: PieceRef| scope.piece(piece.id);
+        let mut pieces = Vec::from_iter(state.essential_pieces().map(key_of));
         let chunks = text.chunk_keys();
         let mut complete = true;
         for &key in chunks.iter().chain([&key]).chain(&pieces) {
             complete &= self.adopt_file(scope.tenant, key, found)?;
+        }
+        for spare in state.spare_pieces() {
+            let is_needed = is_saved && state.spare_end() == Some(spare);
+            if self.adopt_file(scope.tenant, key_of(spare), found)? || is_needed {
+                pieces.push(key_of(spare));
+            }
         }
         // A caller's save keeps its other pieces, in case the lost one heals.
         let pieces = ((complete || is_saved) && !state.lacks_pieces()).then_some(pieces);
@@ -268,14 +279,9 @@ impl Disk {
                         continue;
                     };
                     let scope = self.vault.scope_of(header.tenant);
-                    let pieces: Vec<_> =
-                        state.pieces().map(|piece| scope.piece(piece.id)).collect();
-                    let mut complete = !state.lacks_pieces();
-                    for (piece, &key) in state.pieces().zip(&pieces) {
-                        let length = self.folder.length(Area::Objects, key)?;
-                        complete &= length == Some(HEADER_BYTES as u64 + piece.bytes);
-                    }
-                    if complete {
+                    let mut pieces = self.with_files(&scope, state.essential_pieces())?;
+                    if !state.lacks_pieces() && pieces.len() == state.essential_pieces().count() {
+                        pieces.extend(self.with_files(&scope, state.spare_pieces())?);
                         let row =
                             StateRow::of(&scope, &state, text.chunk_keys(), Some(pieces), written);
                         found.states.insert(key, row);
@@ -292,6 +298,22 @@ impl Disk {
         self.index.write(|change| newer.into_iter().try_for_each(|key| change.set_newer(key)))?;
         self.folder.keys(Area::Ledgers)?.try_for_each(|key| self.reconcile(key?))?;
         self.index.finish_rebuild()
+    }
+
+    /// The keys of those of `pieces` that have a file of the right length.
+    fn with_files(
+        &self,
+        scope: &Scope,
+        pieces: impl Iterator<Item = PieceRef>,
+    ) -> Result<Vec<Key>> {
+        let mut keys = Vec::new();
+        for piece in pieces {
+            let key = scope.piece(piece.id);
+            if self.folder.length(Area::Objects, key)? == Some(HEADER_BYTES as u64 + piece.bytes) {
+                keys.push(key);
+            }
+        }
+        Ok(keys)
     }
 
     /// An object's header, size on disk and age, without its body.

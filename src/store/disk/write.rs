@@ -43,7 +43,7 @@ impl Disk {
         small.iter().try_for_each(|file| self.write(file))?;
         // A large file is synced as soon as it is written, while another is still being copied.
         in_parallel(LARGE_WRITERS, large.len(), |at| {
-            self.write(large[at])?;
+            self.write_large(large[at])?;
             self.folder.sync(&[self.path_of(large[at])])
         })?;
 
@@ -71,6 +71,15 @@ impl Disk {
 
     fn write(&self, file: &NewFile) -> Result<()> {
         self.folder.write(&self.path_of(file), &self.vault.seal(file.header, &file.bytes).parts())
+    }
+
+    fn write_large(&self, file: &NewFile) -> Result<()> {
+        if self.relies_on_page_cache {
+            return self.write(file);
+        }
+        let sealed = self.vault.seal(file.header, &file.bytes);
+        let path = self.path_of(file);
+        self.buffers.with(|buffer| self.folder.write_directly(&path, &sealed.parts(), buffer))
     }
 
     pub(super) fn put_draft_in_place(&self, ledger: Key) -> Result<()> {

@@ -12,7 +12,7 @@ use super::{Flaw, Key, ReadText, Scope, StoredOwner, decode, encode};
 use crate::domain::{
     Chat, Checkpoint, Digest, Error, Fingerprint, Message, Owner, PieceId, PieceRef, PrefixKey,
     RequestId, Result, Role, Sampling, Span, State, StateBody, StateId, Timestamp, ToolCall,
-    Transcript,
+    Transcript, Written,
 };
 
 const PLACED_PIECE_BYTES: usize = 44;
@@ -44,6 +44,11 @@ pub struct Manifest {
     chat: Option<(Stream, Stream)>,
     #[serde(default)]
     created: Option<Timestamp>,
+    #[serde(default)]
+    window: Option<Stream>,
+    /// When each checkpoint is written. Before version 3 all went with their state.
+    #[serde(default)]
+    written: Vec<u8>,
 }
 
 /// A role's place in `ROLES`, content, name, reasoning, tool calls and the id of the call that it
@@ -118,7 +123,9 @@ impl Manifest {
             replies: stream(words(&Vec::from_iter(
                 replies.iter().flat_map(|it| [it.start, it.end]),
             ))),
-            spans: stream(pack(state.spans.iter().map(|span| (span.end, span.piece)))),
+            spans: stream(pack_spans(&state.spans)),
+            window: (!state.window.is_empty()).then(|| stream(pack_spans(&state.window))),
+            written: state.checkpoints.iter().map(|checkpoint| checkpoint.written as u8).collect(),
             checkpoints: stream(pack(state.checkpoints.iter().map(|at| (at.at, at.piece)))),
             keys: stream(state.keys.iter().flat_map(|key| key.0).collect()),
             chat: chat.as_ref().map(|chat| {
@@ -138,8 +145,11 @@ impl Manifest {
         let chat = self.chat.iter().flat_map(|(messages, settings)| [messages, settings]);
         let streams = [&self.tokens, &self.replies, &self.spans, &self.checkpoints, &self.keys];
         let chunks: Result<Vec<_>> =
-            streams.into_iter().chain(chat).map(|it| it.keys(read)).collect();
-        let placed = [self.spans.join(read)?, self.checkpoints.join(read)?].concat();
+            streams.into_iter().chain(&self.window).chain(chat).map(|it| it.keys(read)).collect();
+        let mut placed = Vec::new();
+        for stream in [self.spans, self.checkpoints].into_iter().chain(self.window) {
+            placed.extend(stream.join(read)?);
+        }
         Ok((chunks?.concat(), items(&placed, unpack)?))
     }
 
@@ -152,6 +162,8 @@ impl Manifest {
             check_foreign(&[&runs[0], &runs[1]])?;
             chat = Some(load_chat(&runs[0], &runs[1]).map_err(|_| UNPARSED)?);
         }
+        // Its file brings every piece that it names.
+        self.written.clear();
         let mut state = self.into_state(chunk).map_err(|_| UNPARSED)?;
         state.body.transcript.chat = chat;
         Ok(state)
@@ -169,6 +181,16 @@ impl Manifest {
             replies: items(&join(self.replies)?, |pair: &[u8; 8]| word(pair)..word(&pair[4..]))?,
             chat,
         };
+        let spans =
+            |stream| items(&join(stream)?, |item| Span { end: word(item), piece: unpack(item) });
+        let mut checkpoints = items(&join(self.checkpoints)?, |item| Checkpoint {
+            at: word(item),
+            piece: unpack(item),
+            written: Written::WithState,
+        })?;
+        for (checkpoint, written) in checkpoints.iter_mut().zip(self.written) {
+            checkpoint.written = Written::from_repr(written).ok_or_else(malformed)?;
+        }
         let (temperature, top_p, top_k, min_p, frequency, presence, repetition) = self.sampling;
         let body = StateBody {
             fingerprint: Fingerprint {
@@ -189,11 +211,9 @@ impl Manifest {
                 presence_penalty: presence,
                 repetition_penalty: repetition,
             },
-            spans: items(&join(self.spans)?, |item| Span { end: word(item), piece: unpack(item) })?,
-            checkpoints: items(&join(self.checkpoints)?, |item| Checkpoint {
-                at: word(item),
-                piece: unpack(item),
-            })?,
+            spans: spans(self.spans)?,
+            window: self.window.map(spans).transpose()?.unwrap_or_default(),
+            checkpoints,
             owner: self.owner.map_or_else(unknown_request, |owner| owner.0),
             created: self.created.unwrap_or(Timestamp(0)),
             salt: self.salt,
@@ -217,6 +237,10 @@ fn items<const N: usize, T>(bytes: &[u8], parse: impl Fn(&[u8; N]) -> T) -> Resu
 
 fn word(bytes: &[u8]) -> u32 {
     u32::from_le_bytes(std::array::from_fn(|i| bytes[i]))
+}
+
+fn pack_spans(spans: &[Span]) -> Vec<u8> {
+    pack(spans.iter().map(|span| (span.end, span.piece)))
 }
 
 fn pack(pieces: impl Iterator<Item = (u32, PieceRef)>) -> Vec<u8> {

@@ -176,7 +176,8 @@ fn state() -> State {
             repetition_penalty: 0.7,
         },
         spans: vec![Span { end: 14, piece: piece(15) }],
-        checkpoints: vec![Checkpoint { at: 17, piece: piece(18) }],
+        window: vec![Span { end: 22, piece: piece(23) }],
+        checkpoints: vec![Checkpoint { at: 17, piece: piece(18), written: Default::default() }],
         owner: Owner::Conversation("owner".parse().unwrap()),
         created: Timestamp(21),
         salt: Some(Digest([6; 32])),
@@ -216,8 +217,10 @@ fn a_manifest() {
         tail(vec![20; 16]),
         (tail([full, plain(0), plain(1), plain(3)].concat()), tail(settings.into())),
         21,
+        tail(placed(22, 23)),
+        [0],
     );
-    let spelt = joined(19, scalars, streams);
+    let spelt = joined(21, scalars, streams);
     assert_eq!(hex::encode(encode(&manifest())), hex::encode(&spelt));
     assert_eq!(
         decode::<Manifest>(&spelt).unwrap().into_foreign_state(&|_| unreachable!()),

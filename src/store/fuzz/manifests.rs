@@ -29,7 +29,11 @@ fn scope() -> Scope {
 pub(super) fn rich_state() -> State {
     let State { id, parent, mut body } =
         extend(Some(&extend(None, None, "one").0), Some("c"), "two").0;
-    body.checkpoints.push(Checkpoint { at: body.evaluated, piece: body.spans[0].piece });
+    body.checkpoints.push(Checkpoint {
+        at: body.evaluated,
+        piece: body.spans[0].piece,
+        written: Default::default(),
+    });
     body.salt = Some(body.fingerprint.weights);
     let chat = body.transcript.chat.as_mut().unwrap();
     chat.tools.push(serde_json::json!({"function": {"name": "f", "parameters": {"a": [1.5]}}}));

@@ -245,9 +245,10 @@ impl Replica {
             return Ok(());
         }
         let (texts, pieces) = match self.disk().index().files(key)? {
-            Some((row, [texts, pieces]))
+            Some((row, [texts, mut pieces]))
                 if row.is_whole() || !whole && row.presence == Presence::Text =>
             {
+                pieces.extend(row.lacking_end);
                 (texts, pieces)
             }
             _ => {

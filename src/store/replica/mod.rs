@@ -5,6 +5,7 @@ mod bucket;
 mod client;
 mod collection;
 mod collector;
+mod ends;
 mod ledgers;
 mod notices;
 mod objects;
@@ -61,6 +62,7 @@ pub struct Replica {
     /// This replica deleted something since it last began a collection.
     wants_collection: AtomicBool,
     heard: Mutex<watch::Heard>,
+    unsent_ends: ends::UnsentEnds,
 }
 
 /// The bucket's round of collection, as this replica saw it.
@@ -107,7 +109,16 @@ impl Replica {
         };
         let cache = setup.open_cache(secret, Guarantee::SECOND_COPY)?;
         let conversations = Conversations::new(cache, Box::new(read_text));
-        let (collection, wants_collection, heard) = Default::default();
-        Ok(Self { client, conversations, config, timing, collection, wants_collection, heard })
+        let (collection, wants_collection, heard, unsent_ends) = Default::default();
+        Ok(Self {
+            client,
+            conversations,
+            config,
+            timing,
+            collection,
+            wants_collection,
+            heard,
+            unsent_ends,
+        })
     }
 }

@@ -81,7 +81,8 @@ impl Upload<'_> {
             let wants_pieces = worthy.contains(&turn.id);
             let is_given = self.given.is_some_and(|given| given.id == state);
             let is_whole = match is_whole_there.get(&state) {
-                Some(true) => wants_pieces && (is_whole_in_bucket || is_given),
+                Some(true) if wants_pieces && is_given => self.end_of_given().map(|()| true)?,
+                Some(true) => wants_pieces && is_whole_in_bucket,
                 Some(false) if !(is_given && wants_pieces) => false,
                 Some(false) | None => self.state(turn, wants_pieces)?,
             };
@@ -93,6 +94,15 @@ impl Upload<'_> {
             ledger.tree.turns.change(id, |turn| turn.content.is_whole_in_bucket = is_whole);
         }
         Ok(())
+    }
+
+    /// The bucket has the given state, but a save needs its last checkpoint too.
+    fn end_of_given(&mut self) -> Result<()> {
+        let Some(given) = self.given else { return Ok(()) };
+        let tenant = self.conversation.scope.tenant;
+        let end = &given.piece_keys()[given.essential_keys().len()..];
+        let objects = end.iter().map(|&key| (Header { kind: Kind::Piece, tenant, key }, None));
+        self.objects(objects.collect(), &HashSet::new())
     }
 
     /// Sends as much of a turn's state as is wanted and left, and says whether that was all of it.
@@ -107,7 +117,10 @@ impl Upload<'_> {
                 named => named?,
             },
         };
-        let inherited = self.objects_of_parent(turn)?;
+        if turn.is_saved() {
+            state.need_end();
+        }
+        let inherited = self.objects_of_parent(turn, &state)?;
         if wants_pieces && !state.is_text_only() {
             let may_be_lost = given.is_none() && !turn.is_saved();
             match self.objects(objects_of(&state), &inherited) {
@@ -119,7 +132,7 @@ impl Upload<'_> {
     }
 
     /// What the bucket keeps for a turn's parent, as far as this replica knows without reading.
-    fn objects_of_parent(&self, turn: &Turn) -> Result<HashSet<Key>> {
+    fn objects_of_parent(&self, turn: &Turn, state: &PinnedState) -> Result<HashSet<Key>> {
         let parent = turn.parent.and_then(|parent| self.base.tree.get(parent));
         let Some(Turn { content, .. }) = parent else { return Ok(HashSet::new()) };
         let disk = self.replica.disk();
@@ -128,7 +141,11 @@ impl Upload<'_> {
         let mut objects = HashSet::from_iter(texts);
         if content.is_whole_in_bucket {
             objects.extend(pieces);
-            objects.extend(disk.in_use().get(key).iter().flat_map(|state| state.piece_keys()));
+            // This disk may keep checkpoints for it that the bucket does not.
+            for checkpoint in &state.checkpoints {
+                objects.remove(&self.conversation.scope.piece(checkpoint.piece.id));
+            }
+            objects.extend(disk.in_use().get(key).iter().flat_map(|state| state.essential_keys()));
         }
         Ok(objects)
     }

@@ -12,6 +12,7 @@ use crate::domain::{ErrorKind, PieceRef, Result, Tier, Timestamp};
 use crate::store::cache::{Deliver, Lacking};
 use crate::store::conversations::{Change, Conversation, Conversations, Relative};
 use crate::store::disk::Purpose;
+use crate::store::eviction::REST_AFTER;
 use crate::store::format::{Key, Scope};
 use crate::store::locks::Signal;
 use crate::store::source::{Job, Listed, Recency, Source, report};
@@ -60,6 +61,7 @@ impl Source for Replica {
         needs_latest: bool,
         change: Change,
     ) -> Result<()> {
+        self.unsent_ends.note(state);
         let reachable = if needs_latest { Ok(()) } else { self.check_reachable() };
         match reachable
             .and_then(|()| self.change(conversation, Some(state), Purpose::Foreground, change))
@@ -127,12 +129,19 @@ impl Source for Replica {
         let in_use = self.disk().in_use();
         let is_whole = content.is_whole_in_bucket;
         let state = match self.cache().pin(&scope, content.state) {
-            Ok(Some(state)) if !is_whole || !state.is_text_only() => return Ok(state),
+            Ok(Some(state)) if !is_whole => return Ok(state),
+            Ok(Some(state)) if !state.is_text_only() => {
+                self.look_for_end(&state);
+                return Ok(state);
+            }
             Ok(Some(state)) => in_use.pin(scope, state.text()),
             Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
             _ => self.conversations.read_state(scope, content.state)?,
         };
-        Ok(if is_whole { in_use.share(state) } else { state.text_only() })
+        if !is_whole {
+            return Ok(state.text_only());
+        }
+        self.cache().share(state).inspect(|state| self.look_for_end(state))
     }
 
     fn tier(&self, scope: Scope, content: &Content) -> Result<Option<Tier>> {
@@ -180,6 +189,9 @@ impl Source for Replica {
             tracing::debug!(%error, "the folder does not cache the latest states");
         }
         let sent = self.send_unsent();
+        if let Err(error) = self.send_ends(Duration::ZERO) {
+            tracing::warn!(%error, "other replicas will replay the latest turns");
+        }
         self.client.close();
         sent
     }
@@ -203,6 +215,9 @@ impl Replica {
                     self.review(stop)?;
                     reviewed = Some(Instant::now());
                 }
+                // By now their states have rested.
+                let idle = self.config.warm_timeout.min(REST_AFTER) + self.config.cleanup_interval;
+                self.disk().enter().and_then(|_open| self.send_ends(idle))?;
                 collector.step(self, stop, (self.disk().now(), Instant::now()))
             };
             if self.check_reachable().is_ok() {

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Life;
-use crate::domain::{ErrorKind, Result, State, StateId};
+use crate::domain::{Checkpoint, ErrorKind, Result, State, StateId};
 use crate::store::format::{Key, Manifest, ReadText, Scope, TextFiles};
 use crate::store::locks::{Locks, Pin};
 
@@ -58,6 +58,9 @@ impl Text {
     }
 }
 
+/// The spare checkpoints that are at hand, with the bytes of those that only RAM has.
+pub type Spares = HashMap<Key, Option<Arc<DirtyPiece>>>;
+
 #[derive(Clone)]
 pub struct PinnedState(pub(super) Arc<Pinned>);
 
@@ -67,9 +70,13 @@ pub(super) struct Pinned {
     key: Key,
     /// Shared by everyone who uses the state, so that a delete reaches them all.
     life: Arc<Mutex<Life>>,
-    /// Absent for a state of which only the text is at hand.
+    /// Its essential pieces, then its spare ones from the last. Absent if only its text is at hand.
     pieces: Option<Pin>,
+    /// Its last checkpoint counts as essential, as a save's does.
+    needs_end: AtomicBool,
+    /// What its next commit writes.
     dirty: Mutex<HashMap<Key, Arc<DirtyPiece>>>,
+    spares: Mutex<Spares>,
     fetching: Mutex<()>,
 }
 
@@ -82,11 +89,15 @@ impl PinnedState {
         locks: Option<&Arc<Locks>>,
     ) -> Self {
         let state = &text.state;
-        let keys = || state.pieces().map(|piece| scope.piece(piece.id)).collect();
+        let keys = || {
+            let pieces = state.essential_pieces().chain(state.spare_pieces().rev());
+            pieces.map(|piece| scope.piece(piece.id)).collect()
+        };
         let pieces = locks.filter(|_| !state.lacks_pieces()).map(|locks| locks.pin(keys()));
         let key = scope.state(state.id);
-        let (dirty, fetching) = Default::default();
-        Self(Arc::new(Pinned { text, scope, key, life, pieces, dirty, fetching }))
+        let (needs_end, dirty, spares, fetching) = Default::default();
+        let pinned = Pinned { text, scope, key, life, pieces, needs_end, dirty, spares, fetching };
+        Self(Arc::new(pinned))
     }
 
     pub fn state(&self) -> Arc<State> {
@@ -108,6 +119,49 @@ impl PinnedState {
 
     pub fn is_text_only(&self) -> bool {
         self.0.pieces.is_none()
+    }
+
+    /// Whether it can go on from its last token, with nothing to compute again.
+    pub fn is_complete(&self) -> bool {
+        !self.is_text_only() && self.checkpoints.last().is_none_or(|end| self.has(end))
+    }
+
+    /// Whether one of its checkpoints can be read.
+    pub fn has(&self, checkpoint: &Checkpoint) -> bool {
+        !checkpoint.is_spare()
+            || self.spares().contains_key(&self.0.scope.piece(checkpoint.piece.id))
+    }
+
+    /// Whether one of its spare checkpoints has left RAM and been kept.
+    pub fn has_written(&self, checkpoint: &Checkpoint) -> bool {
+        matches!(self.spares().get(&self.0.scope.piece(checkpoint.piece.id)), Some(None))
+    }
+
+    /// The bytes of its pieces that may be nowhere but in RAM.
+    pub fn unwritten_bytes(&self) -> u64 {
+        self.unwritten().iter().map(|(_, bytes)| bytes).sum()
+    }
+
+    pub(in crate::store) fn unwritten(&self) -> Vec<(Key, u64)> {
+        let size = |key: &Key, piece: &DirtyPiece| (*key, piece.bytes.len() as u64);
+        let mut sizes = Vec::from_iter(self.dirty().iter().map(|(key, piece)| size(key, piece)));
+        let spares = self.spares();
+        sizes.extend(spares.iter().filter_map(|(key, piece)| Some(size(key, piece.as_ref()?))));
+        sizes
+    }
+
+    /// From now on its last checkpoint is written with it, and its loss is damage.
+    pub(in crate::store) fn need_end(&self) {
+        let Some(key) = self.spare_end_key().filter(|_| !self.is_text_only()) else { return };
+        let mut spares = self.spares();
+        if let Some(piece) = spares.entry(key).or_default().take() {
+            self.dirty().insert(key, piece);
+        }
+        self.0.needs_end.store(true, Relaxed);
+    }
+
+    pub(in crate::store) fn spare_end_key(&self) -> Option<Key> {
+        self.spare_end().map(|piece| self.0.scope.piece(piece.id))
     }
 
     pub fn is_deleted(&self) -> bool {
@@ -148,9 +202,36 @@ impl PinnedState {
         self.parent.map(|parent| self.0.scope.state(parent))
     }
 
-    /// The keys of its pieces, in their order. None if it is text only.
+    /// The keys of the pieces that it cannot do without. None if it is text only.
     pub(in crate::store) fn piece_keys(&self) -> &[Key] {
-        self.0.pieces.as_ref().map_or(&[], Pin::keys)
+        self.split_keys(self.0.needs_end.load(Relaxed)).0
+    }
+
+    /// The same without the end that a save has added.
+    pub(in crate::store) fn essential_keys(&self) -> &[Key] {
+        self.split_keys(false).0
+    }
+
+    pub(in crate::store) fn spare_keys(&self) -> &[Key] {
+        self.split_keys(false).1
+    }
+
+    /// What a commit makes it keep: `piece_keys`, and the spare checkpoints that need no write.
+    pub(in crate::store) fn stored_keys(&self) -> Vec<Key> {
+        let (needed, others) = self.split_keys(self.0.needs_end.load(Relaxed));
+        let spares = self.spares();
+        let written = others.iter().rev().filter(|key| matches!(spares.get(key), Some(None)));
+        needed.iter().chain(written).copied().collect()
+    }
+
+    fn split_keys(&self, with_end: bool) -> (&[Key], &[Key]) {
+        let Some(keys) = self.0.pieces.as_ref().map(Pin::keys) else { return (&[], &[]) };
+        keys.split_at(keys.len() - self.spare_pieces().count() + usize::from(with_end))
+    }
+
+    /// Locked before `dirty`.
+    pub(in crate::store) fn spares(&self) -> MutexGuard<'_, Spares> {
+        self.0.spares.lock()
     }
 
     pub(in crate::store) fn dirty(&self) -> MutexGuard<'_, HashMap<Key, Arc<DirtyPiece>>> {

@@ -38,6 +38,10 @@ pub fn check_structure(state: &StateBody) -> Result<(), &'static str> {
             "a state's spans are out of order",
         ),
         (
+            covers(state.window.iter().map(|span| span.end).collect()),
+            "a state's window is out of order",
+        ),
+        (
             covers(state.checkpoints.iter().map(|checkpoint| checkpoint.at).collect()),
             "a state's checkpoints are out of order",
         ),

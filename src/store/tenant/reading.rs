@@ -27,7 +27,11 @@ pub struct Fork {
 impl TenantStore {
     /// The caller is looking at the turn's ledger, so that no delete comes between.
     pub(super) fn pin_turn(&self, turn: &Turn) -> Result<Tip> {
-        Ok(Tip { turn: turn.id, state: self.source.named(self.scope, &turn.content)? })
+        let state = self.source.named(self.scope, &turn.content)?;
+        if turn.is_saved() {
+            state.need_end();
+        }
+        Ok(Tip { turn: turn.id, state })
     }
 
     pub(super) fn pin_text(&self, turn: &Turn) -> Result<PinnedState> {

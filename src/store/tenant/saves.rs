@@ -1,4 +1,4 @@
-//! Saves and forks. Each is durable, with all its pieces, before it answers.
+//! Saves and forks. Each is durable, with its last checkpoint, before it answers.
 
 use super::attempt::{made_and_deleted, outcome_of};
 use super::{TenantStore, Tip, evicted};
@@ -77,9 +77,10 @@ impl TenantStore {
         ToSave { tip, is_turn, request }: &ToSave,
         mut change: impl FnMut(&mut Ledger, &Draft, Timestamp) -> Result<Selector>,
     ) -> Result<(Snapshot, u64)> {
-        if tip.state.is_text_only() {
+        if !tip.state.is_complete() {
             return Err(evicted());
         }
+        tip.state.need_end();
         let mut draft = Draft::of(&tip.state, true);
         draft.id = tip.turn;
         draft.request = request.clone();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{TenantStore, evicted};
 use crate::domain::{Piece, PieceRef, PrefixKey, Result, State, StateId, Tier};
-use crate::store::cache::{Ancestors, WritePolicy};
+use crate::store::cache::{Ancestors, HeldPieces, User, WritePolicy};
 use crate::store::conversations::Arrival;
 use crate::store::disk::Presence;
 use crate::store::format::{Flaw, Key, Manifest};
@@ -33,7 +33,7 @@ impl Drop for Shield {
 }
 
 impl TenantStore {
-    /// Takes in a state. Its pieces that are not in `fresh` belong to a state that the caller pins.
+    /// Takes in a state. Its pieces that are not in `fresh` are held, or of a state that is pinned.
     /// It waits for the disk only if RAM is full.
     pub fn put(
         &self,
@@ -69,6 +69,28 @@ impl TenantStore {
         let shield =
             Shield { store: self.clone(), arrival: arrival.clone(), state: pinned.key(), pin };
         Ok((self.source.cache().put(pinned, fresh, life), shield))
+    }
+
+    /// Takes in pieces ahead of their state. If they `may_be_written`, it waits for the disk while
+    /// RAM is full.
+    pub fn hold(
+        &self,
+        pieces: Vec<Piece>,
+        may_be_written: bool,
+        arrival: &Arrival,
+    ) -> Result<HeldPieces> {
+        let _open = self.disk().enter()?;
+        if arrival.is_void() {
+            return Err(evicted());
+        }
+        let owner = &arrival.conversation;
+        let user = User::new(self.scope.tenant, Some((owner.key, owner.owner.kind())));
+        self.source.cache().hold(self.scope, user, pieces, may_be_written)
+    }
+
+    /// A state that is not to be written has room if its pieces take less than this.
+    pub fn room_in_ram(&self) -> u64 {
+        self.source.cache().volatile_allowance()
     }
 
     /// A delete cannot find a state that is still being computed, so its request must look back.

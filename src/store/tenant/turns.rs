@@ -207,6 +207,7 @@ impl TenantStore {
             |ledger: &mut Ledger, _| ledger.tree.replace(old.turn, old.state, &content);
         let _open = self.disk().enter()?;
         let is_saved = turn.tree.get(old.turn).is_some_and(|turn| turn.is_saved());
+        new.need_end();
         match self.change(target, Some(new), Purpose::Foreground, &mut replace) {
             // Only a save's state must be kept.
             Err(error) if error.kind == ErrorKind::StorageFull && !is_saved => {

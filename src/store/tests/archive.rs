@@ -105,13 +105,21 @@ fn a_well_formed_file_with_an_impossible_state_is_refused() {
         (|body| body.transcript.tokens.truncate(3), "evaluated"),
         (|body| body.transcript.replies[0].end = 999, "replies"),
         (
-            |body| body.checkpoints.push(Checkpoint { at: 1, piece: body.spans[0].piece }),
+            |body| {
+                body.checkpoints.push(Checkpoint {
+                    at: 1,
+                    piece: body.spans[0].piece,
+                    written: Default::default(),
+                })
+            },
             "checkpoints",
         ),
         (
             |body| {
                 let piece = body.spans[0].piece;
-                body.checkpoints = [1, body.evaluated].map(|at| Checkpoint { at, piece }).into();
+                body.checkpoints = [1, body.evaluated]
+                    .map(|at| Checkpoint { at, piece, written: Default::default() })
+                    .into();
             },
             "inside a span",
         ),

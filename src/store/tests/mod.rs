@@ -14,5 +14,6 @@ mod outages;
 mod privacy;
 mod races;
 mod recovery;
+mod spares;
 pub mod support;
 mod turns;

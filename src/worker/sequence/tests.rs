@@ -58,7 +58,7 @@ impl Rig {
         let writer = Writer::new(settings.clone(), Default::default(), Arc::new(vocabulary));
         let task = Task::Generate(Scribe::here(writer));
         let drafter = Drafter::new(PROMPT.len(), Vec::new());
-        let sequence = Sequence::new(CallId(0), job, task, Some(drafter));
+        let sequence = Sequence::new(CallId(0), job, task, Some(drafter), Window::default());
         let mut rig = Self { sequence, slot: Vec::new(), told: Vec::new() };
         rig.pass(PROMPT.len() as u32);
         rig

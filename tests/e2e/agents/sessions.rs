@@ -229,3 +229,20 @@ fn unstored_states_that_began_from_stored_ones_do_not_keep_a_save_off_the_disk()
     server.chat(ask([user(filler(9, 2000))], json!({"rid": "r"})));
     server.post("/save_snapshot", json!({"rid": "r"})).ok();
 }
+
+#[test]
+fn a_session_too_large_for_ram_keeps_its_slot_while_other_requests_come_and_go() {
+    for model in [Model::Llama, Model::Hybrid, Model::SlidingWindow] {
+        let server = Launch::new(model).args(["--no-enable-memory-tiers"]).start();
+        let (mut chat, _) = talk(&server, unstored("s"));
+        for topic in 0..8 {
+            server.chat(ask([user(filler(10 + topic, 100))], json!({})));
+        }
+        chat.say_with(&server, "More", unstored("s")).reused().from("resident");
+
+        // A stored request that goes on from it has all its pieces.
+        chat.say(&server, "Keep this").reused();
+        assert_eq!(server.post("/flush_cache", json!({})).status, 200);
+        chat.say(&server, "Last").reused().from("disk");
+    }
+}

@@ -2,6 +2,7 @@
 
 mod deleting;
 mod outages;
+mod replay;
 mod room;
 mod turns;
 

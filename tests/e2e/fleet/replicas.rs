@@ -36,7 +36,8 @@ fn a_conversation_goes_round_three_replicas_and_a_kill_and_every_turn_is_exact_a
         let ask = |previous| json!({"input": "Hello there", "max_output_tokens": 4, "previous_response_id": previous});
         let response = first.post("/v1/responses", ask(json!(null))).ok();
         let next = second.post("/v1/responses", ask(response["id"].clone())).ok();
-        assert_eq!(next["reuse"]["source"], "remote");
+        // So short a response has no checkpoint in the bucket, and is replayed.
+        assert_eq!(next["reuse"]["source"], if model == Model::Llama { "remote" } else { "none" });
 
         // Nobody asks the third replica about the conversation: it hears of the delete by itself.
         let objects = || std::fs::read_dir(third.launch.store().join("objects")).unwrap().count();

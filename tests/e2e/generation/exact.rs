@@ -211,8 +211,7 @@ fn the_tier_the_slot_and_the_neighbours_change_nothing() {
                 .from(source)
                 .output()
         };
-        let warm =
-            next(if [Model::SlidingWindow, OPAQUE].contains(&model) { "ram" } else { "resident" });
+        let warm = next(if model == OPAQUE { "ram" } else { "resident" });
         for other in 0..4 {
             Dialogue::named(format!("other{other}"))
                 .say(&server, filler(10 + other, 300 * other + 100));

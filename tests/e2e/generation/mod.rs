@@ -8,6 +8,7 @@ mod isolation;
 mod memory;
 mod parking;
 mod reuse;
+mod windows;
 mod worker;
 
 use crate::support::Model;

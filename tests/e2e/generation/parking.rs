@@ -70,7 +70,9 @@ fn a_parked_reply_and_its_state_have_the_bits_of_one_that_kept_its_slot() {
         parking_changes_nothing(Launch::new(model), turn.clone());
     }
     // With this flag the cache is treated as a GPU's, even where there is none.
-    parking_changes_nothing(Launch::new(Model::Hybrid).set("--gpu-layers", "1"), turn);
+    for model in [Model::Hybrid, Model::SlidingWindow] {
+        parking_changes_nothing(Launch::new(model).set("--gpu-layers", "1"), turn.clone());
+    }
 }
 
 #[test]

@@ -64,7 +64,8 @@ impl Dialogue {
 
 pub struct Turn {
     pub reply: Value,
-    before: u64,
+    /// The tokens of the turn before.
+    pub before: u64,
 }
 
 impl Turn {

@@ -44,7 +44,11 @@ pub fn state(tokens: Vec<Token>, replies: Vec<Range<u32>>, checkpoints: &[u32]) 
         transcript: Transcript { tokens, replies, chat: None },
         sampling: Sampling::default(),
         spans: Vec::new(),
-        checkpoints: checkpoints.iter().map(|&at| Checkpoint { at, piece }).collect(),
+        window: Vec::new(),
+        checkpoints: checkpoints
+            .iter()
+            .map(|&at| Checkpoint { at, piece, written: Default::default() })
+            .collect(),
         owner: crate::domain::Owner::Request("r".parse().unwrap()),
         created: crate::domain::Timestamp(0),
         salt: None,

@@ -27,13 +27,12 @@ impl<S: Stored> Facts<'_, S> {
 }
 
 pub fn plan<S: Stored>(request: GenerateRequest, facts: &Facts<'_, S>) -> Result<TurnPlan<S>> {
-    let guess = facts.needs_guess(&request).then(|| facts.guess.clone());
     let GenerateRequest { input, output, mut turn, caching, .. } = request;
     // The response before is then what the input is added to.
     if turn.response.as_ref().is_some_and(|response| response.previous.is_some()) {
         turn.history = None;
     }
-    let appends = guess.transpose()?.or(turn.history) == Some(History::Append);
+    let appends = facts.guess.clone().transpose()?.or(turn.history) == Some(History::Append);
     let conversation = appends.then(|| may_append(&turn, facts)).transpose()?;
     check_guard(&turn, facts)?;
     let follows = conversation.map(|id| turn_to_follow(id, &turn, facts)).transpose()?.flatten();

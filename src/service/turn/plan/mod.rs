@@ -16,7 +16,7 @@ use super::history;
 use crate::config::UnstoredState;
 use crate::domain::{Fingerprint, Message, Result, Sampling, State};
 use crate::service::reuse::Base;
-use crate::service::{GenerateRequest, History, Input, MissReason, Output};
+use crate::service::{GenerateRequest, History, Input, Output};
 use crate::store::{Tip, TurnEnd};
 
 pub trait Stored: Clone + Deref<Target = State> {}
@@ -34,9 +34,9 @@ pub enum Request<S> {
     },
     /// A plain restore.
     Load(Tip<S>),
-    /// Computes a probe's state again, for a save.
+    /// Computes a state again that is no turn, for a save.
     Recompute(Arc<State>),
-    /// Computes a turn's state again, because it is text only, damaged or another model's.
+    /// Computes a turn's state again, because it is incomplete, damaged or another model's.
     Repair {
         tip: Tip<S>,
         rebuild: Option<bool>,
@@ -69,8 +69,8 @@ pub struct Facts<'a, S> {
     pub is_staged: bool,
     /// The stored response that `previous_response_id` names.
     pub previous: Result<Option<S>>,
-    /// What the input looks like beside `tip`. Worked out only if `needs_guess`.
-    pub guess: Result<History>,
+    /// What the input looks like beside `tip`. Present only if `needs_guess`.
+    pub guess: Option<Result<History>>,
 }
 
 pub fn plan<S: Stored>(request: Request<S>, facts: &Facts<'_, S>) -> Result<TurnPlan<S>> {
@@ -105,7 +105,7 @@ pub fn plan<S: Stored>(request: Request<S>, facts: &Facts<'_, S>) -> Result<Turn
             plan.intent.commit.is_required = true;
             Ok(plan)
         }
-        Request::Recompute(state) => Ok(again(state, Base::Cold(MissReason::Disabled), facts)),
+        Request::Recompute(state) => Ok(again(state, Base::Search(None), facts)),
         Request::Extend(messages) => {
             let head = facts.tip.as_ref().map(|tip| &tip.state);
             let stored = head.and_then(|head| head.transcript.chat.as_ref());

@@ -40,7 +40,7 @@ fn planned(words: &str) -> Result<String> {
         store_nothing: is("store=false"),
     };
     let tip = |state: &Arc<State>| Tip { turn: state.id, state: state.clone() };
-    let facts = Facts {
+    let mut facts = Facts {
         fingerprint: &served.fingerprint,
         default_sampling: Default::default(),
         single_user: is("single_user"),
@@ -56,7 +56,7 @@ fn planned(words: &str) -> Result<String> {
         is_staged: is("staged"),
         previous: fails("expired", ErrorKind::NotFound)
             .map(|()| is("previous").then_some(state.clone())),
-        guess: Ok(History::Append),
+        guess: None,
     };
     let (tenant, rebuild) = (Tenant::default(), turn.rebuild);
     let request = match words.split(' ').next() {
@@ -71,6 +71,9 @@ fn planned(words: &str) -> Result<String> {
             GenerateRequest { tenant, rid: None, input, output, turn, caching, key: None }.into(),
         ),
     };
+    if matches!(&request, Request::Generate(generation) if facts.needs_guess(generation)) {
+        facts.guess = Some(Ok(History::Append));
+    }
     let TurnPlan { prompt, base, intent, .. } = plan(request, &facts)?;
     let Intent { work, settings, commit, .. } = intent;
     let stored = match (&commit.response, commit.record) {
@@ -117,7 +120,7 @@ fn every_kind_of_request_has_its_plan_or_its_refusal() {
         ("load", "After Exactly Load Restore Full"),
         ("repair stale rebuild", "Again Rebuilt Ingest Replace+required Full"),
         ("continue", "After Named Generate Turn Append"),
-        ("recompute", "Again Cold Ingest Cached Full"),
+        ("recompute", "Again Search Ingest Cached Full"),
         ("repair", "Again Search Ingest Replace+required Full"),
         ("known unrecorded", "Whole Search Generate Turn Full"),
         ("known append unrecorded", "conflict"),

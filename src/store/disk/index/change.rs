@@ -61,6 +61,11 @@ impl<'a> Change<'a> {
         let old = self.state(new.key)?;
         if let Some(old) = &old {
             if old.is_whole() {
+                if let Some(end) =
+                    old.lacking_end.filter(|_| new.is_whole() && new.lacking_end.is_none())
+                {
+                    self.attach(new.key, vec![end])?;
+                }
                 return self.touch(new.key, new.used);
             }
             new.names = old.names;
@@ -70,6 +75,19 @@ impl<'a> Change<'a> {
             self.amend(parent, |row| row.children += 1)?;
         }
         self.replace_state(old.as_ref(), Some(&new))
+    }
+
+    /// Adds spare checkpoints to the pieces of a state, if that is whole.
+    pub fn attach(&mut self, state: Key, mut spares: Vec<Key>) -> Sql<()> {
+        let Some(old) = self.state(state)?.filter(StateRow::is_whole) else { return Ok(()) };
+        let mut pieces = old.pieces.files(self.db)?;
+        spares.retain(|key| !pieces.contains(key));
+        let lacking_end = old.lacking_end.filter(|end| !spares.contains(end));
+        pieces.extend(spares);
+        let mut groups = Vec::new();
+        let new = StateRow { pieces: List::of(pieces, &mut groups), lacking_end, ..old.clone() };
+        self.counts.learn(groups);
+        self.replace_state(Some(&old), Some(&new))
     }
 
     fn amend(&mut self, state: Key, change: impl FnOnce(&mut StateRow)) -> Sql<()> {
@@ -101,11 +119,11 @@ impl<'a> Change<'a> {
             new.is_evictable(self.guarantee).then(|| score(new.used, new.rank(), new.children));
         // An update keeps the rowid, which the prefixes refer to.
         let sql = "INSERT INTO states VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13,
-                ?14, ?15, ?16, ?17, ?18, ?19)
+                ?14, ?15, ?16, ?17, ?18, ?19, ?20)
             ON CONFLICT (key) DO UPDATE SET masked_id = ?3, owner = ?4, owner_kind = ?5, parent = ?6,
                 children = ?7, created = ?8, used = ?9, presence = ?10, size = ?11, saves = ?12,
                 turns = ?13, lines = ?14, rank = ?15, score = ?16, texts = ?17, pieces = ?18,
-                prefixes = ?19";
+                prefixes = ?19, lacking_end = ?20";
         let values = params![
             key,
             new.tenant,
@@ -126,6 +144,7 @@ impl<'a> Change<'a> {
             new.texts.pack(),
             new.pieces.pack(),
             pack_keys(&new.prefixes),
+            new.lacking_end,
         ];
         run(self.db, sql, values)?;
         if before != after {
@@ -145,8 +164,9 @@ impl<'a> Change<'a> {
     /// this made garbage.
     pub fn evict(&mut self, old: &StateRow) -> Sql<i64> {
         let left = if self.guarantee.keeps_text(old.names) {
-            let (pieces, prefixes) = Default::default();
-            StateRow { presence: Presence::Text, size: 0, pieces, prefixes, ..old.clone() }
+            let (size, pieces, prefixes, lacking_end) = Default::default();
+            let presence = Presence::Text;
+            StateRow { presence, size, pieces, prefixes, lacking_end, ..old.clone() }
         } else {
             StateRow { names: old.names, ..StateRow::absent(old.tenant, old.key) }
         };

@@ -29,7 +29,7 @@ use crate::store::format::Key;
 use crate::store::locks::{PATIENCE, closed, lock, stalled};
 
 /// To be raised with any change to the tables or to what they mean. Any other version is rebuilt.
-const SCHEMA_VERSION: i64 = 4;
+const SCHEMA_VERSION: i64 = 5;
 /// Small, because a commit changes a few bytes in each of many scattered pages.
 const PAGE_BYTES: u64 = 1024;
 

@@ -26,6 +26,14 @@ impl Index {
         })
     }
 
+    /// Whether a conversation's head or one of its branches is at a state. A stored response's own
+    /// head does not count, since that never moves on.
+    pub fn is_at_a_line(&self, state: Key) -> Result<bool> {
+        let sql = "SELECT 1 FROM states
+                   WHERE key = ?1 AND lines > (SELECT count(*) FROM ledgers WHERE response = ?1)";
+        self.read(|db| db.prepare_cached(sql)?.exists([state]))
+    }
+
     /// The tenant of a file that something refers to.
     pub fn user_of(&self, key: Key) -> Result<Option<Key>> {
         self.read(|db| {

@@ -46,6 +46,7 @@ pub(super) fn totals(db: &Connection) -> Sql<HashMap<Key, Totals>> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
 pub enum Presence {
+    /// It may lack spare checkpoints.
     Whole = 0,
     /// Its messages and tokens, but not its pieces: they were evicted, or a crash came before them.
     Text = 1,
@@ -73,6 +74,8 @@ pub struct StateRow {
     /// Empty unless it is whole, and so are its prefixes.
     pub pieces: List,
     pub prefixes: Vec<Key>,
+    /// Its last checkpoint, if that is spare and not among its pieces.
+    pub lacking_end: Option<Key>,
     /// The groups of a new row's lists, which the index may lack.
     pub groups: Vec<(Key, List)>,
 }
@@ -89,7 +92,10 @@ impl StateRow {
         let (key, mut groups) = (scope.state(state.id), Vec::new());
         texts.push(key);
         let prefixes = state.keys.iter().filter(|_| pieces.is_some());
+        let spare_end = state.spare_end().map(|piece| scope.piece(piece.id));
         Self {
+            lacking_end: spare_end
+                .filter(|end| pieces.as_ref().is_some_and(|it| !it.contains(end))),
             masked_id: scope.mask(key, state.id.0),
             owner: Some((scope.owner(&state.owner), state.owner.kind())),
             parent: state.parent.map(|parent| scope.state(parent)),
@@ -123,6 +129,7 @@ impl StateRow {
             pieces: List::default(),
             groups: Vec::new(),
             prefixes: Vec::new(),
+            lacking_end: None,
         }
     }
 
@@ -163,6 +170,7 @@ impl StateRow {
             texts: row.get(16)?,
             pieces: row.get(17)?,
             prefixes: unpack_keys(&row.get::<_, Vec<u8>>(18)?),
+            lacking_end: row.get(19)?,
             groups: Vec::new(),
         })
     }

@@ -54,7 +54,8 @@ CREATE TABLE states (
     score INTEGER,  -- absent when there is nothing to evict
     texts BLOB NOT NULL,
     pieces BLOB NOT NULL,
-    prefixes BLOB NOT NULL
+    prefixes BLOB NOT NULL,
+    lacking_end BLOB  -- its last checkpoint, if that is not among its pieces
 );
 CREATE INDEX victims ON states (rank, score) WHERE score IS NOT NULL;
 CREATE INDEX owners ON states (owner) WHERE owner IS NOT NULL;
