@@ -1,25 +1,23 @@
-//! The thread that owns the slots: obey commands, then schedule, run and apply one forward pass.
+//! The thread that owns the slots: obey commands, run a round of passes, and report what came of it.
 //!
 //! A fault of one job fails that job. A fault of the engine ends the process, and the server starts
 //! another, because no slot can be trusted after it.
 
-use std::iter::zip;
 use std::mem;
 use std::sync::mpsc::{Receiver, Sender};
-use std::time::{Duration, Instant};
 
-use super::drafts::{Drafter, Load, Pace};
+use super::drafts::Drafter;
+use super::passes::Passes;
 use super::pooling::Pool;
-use super::schedule::{Want, leave_one, schedule};
+use super::schedule::Want;
 use super::scribe::Scribe;
 use super::sequence::{Sequence, Task};
 use super::setup::Runtime;
 use super::slots::Slots;
 use super::writer::Writer;
 use super::{ENGINE, Outbox, released};
-use crate::domain::{Error, ErrorKind, Result, Token};
-use crate::engine::{Chunk, MAX_TRIED};
-use crate::protocol::{CallId, Decoding, Event, ForwardPass, Goal, Job, JobEvent, Memory, Signal};
+use crate::domain::{Error, ErrorKind, Result};
+use crate::protocol::{CallId, Decoding, Goal, Job, JobEvent, Memory, Signal};
 
 pub enum Input {
     Run(CallId, Box<Job>),
@@ -38,9 +36,6 @@ struct Loop<'a> {
     /// Those that have no slot for the time being. The server holds their state.
     parked: Vec<Sequence>,
     frozen: bool,
-    passes: u64,
-    last_pass_embedded: bool,
-    pace: Pace,
 }
 
 pub fn run(
@@ -49,17 +44,9 @@ pub fn run(
     wake: Sender<Input>,
     outbox: &Outbox,
 ) -> anyhow::Result<()> {
-    let mut this = Loop {
-        runtime,
-        outbox,
-        wake,
-        sequences: Vec::new(),
-        parked: Vec::new(),
-        frozen: false,
-        passes: 0,
-        last_pass_embedded: false,
-        pace: Pace::default(),
-    };
+    let mut passes = Passes::new(runtime.launch.engine.forward_pass_metrics.then_some(outbox));
+    let mut this =
+        Loop { runtime, outbox, wake, sequences: Vec::new(), parked: Vec::new(), frozen: false };
     loop {
         ENGINE.beat();
         if this.wants().iter().all(|want| *want == Want::Nothing) {
@@ -68,7 +55,10 @@ pub fn run(
         for input in inputs.try_iter() {
             this.obey(input)?;
         }
-        this.advance()?;
+        let wants = this.wants();
+        passes.run(&mut this.runtime, &mut this.sequences, &wants)?;
+        this.collect()?;
+        passes.end_round();
         this.settle()?;
         this.park()?;
     }
@@ -78,7 +68,7 @@ fn fault(error: anyhow::Error) -> Error {
     ErrorKind::Unavailable.because(format!("{error:#}"))
 }
 
-impl<'a> Loop<'a> {
+impl Loop<'_> {
     fn wants(&self) -> Vec<Want> {
         self.sequences
             .iter()
@@ -204,121 +194,6 @@ impl<'a> Loop<'a> {
         Ok(())
     }
 
-    /// Runs what is scheduled. If the replies have drafts, they have a pass of their own, which costs
-    /// no more: the engine cuts a pass where its chunks' lengths differ.
-    fn advance(&mut self) -> anyhow::Result<()> {
-        let wants = self.wants();
-        let mut counts = schedule(&wants, self.last_pass_embedded);
-        if self.runtime.batching.runs_alone {
-            let served = Vec::from_iter(self.sequences.iter().map(|sequence| sequence.served));
-            leave_one(&mut counts, &served);
-        }
-        let scheduled = Vec::from_iter((0..counts.len()).filter(|&index| counts[index] > 0));
-        if scheduled.is_empty() {
-            return self.collect();
-        }
-        self.passes += 1;
-        for &index in &scheduled {
-            self.sequences[index].served = self.passes;
-        }
-        let embeds = scheduled.iter().any(|&index| wants[index].embeds());
-        self.last_pass_embedded = embeds;
-        let mut replies = scheduled.clone();
-        replies.retain(|&index| wants[index] == Want::Decode);
-        let held = replies.iter().map(|&index| self.sequences[index].evaluated()).sum();
-        let load = Load::new(replies.len(), held);
-        let trial = self.choose_trial(&replies, load);
-
-        let began = Instant::now();
-        if let Some(trial) = &trial {
-            self.try_out(&replies, trial)?;
-            replies.iter().for_each(|&index| counts[index] = 0);
-        }
-        self.pass(&counts, embeds)?;
-        self.collect()?;
-        if replies == scheduled {
-            self.pace.record(load, trial.map_or(1, |trial| trial[0].len()), began.elapsed());
-        } else {
-            self.pace.interrupt();
-        }
-        Ok(())
-    }
-
-    /// The tokens to try out for each of the `replies`, if drafts are worth their cost.
-    fn choose_trial(&mut self, replies: &[usize], load: Load) -> Option<Vec<Vec<Token>>> {
-        let room = replies.iter().map(|&index| self.sequences[index].room()).min()?;
-        let most = (room as usize).min(MAX_TRIED as usize / replies.len());
-        let vocabulary = &self.runtime.workshop.vocabulary;
-        let mut drafts = Vec::new();
-        for &index in replies {
-            drafts.push(self.sequences[index].draft(most.checked_sub(1)?, vocabulary)?);
-        }
-        let width = self.pace.width(load, &drafts, most);
-        let to_try =
-            |(&index, draft): (&usize, _)| self.sequences[index].tokens_to_try(draft, width);
-        (width > 1).then(|| zip(replies, &drafts).map(to_try).collect())
-    }
-
-    fn try_out(&mut self, replies: &[usize], trial: &[Vec<Token>]) -> anyhow::Result<()> {
-        let mut counts = vec![0; self.sequences.len()];
-        let mut chunks = Vec::new();
-        for (&index, tokens) in zip(replies, trial) {
-            counts[index] = tokens.len() as u32;
-            chunks.push(Chunk { tokens, ..self.sequences[index].chunk(1) });
-        }
-        let report = self.reporter(&counts);
-        let slots = self.runtime.slots().ok_or_else(released)?;
-        let began = Instant::now();
-        let outputs = slots.context.try_out(&chunks)?;
-        report(began.elapsed());
-        for ((&index, tokens), logits) in zip(replies, trial).zip(outputs) {
-            let are_sound = logits.chunks(logits.len() / tokens.len()).all(is_sound);
-            self.sequences[index].apply_trial(tokens, are_sound.then_some(logits));
-        }
-        Ok(())
-    }
-
-    /// Tells the server of a pass that is about to run, once its time is known.
-    fn reporter(&self, counts: &[u32]) -> impl FnOnce(Duration) + use<'a> {
-        let outbox = self.outbox;
-        let shares = zip(&self.sequences, counts).map(|(sequence, &count)| sequence.share(count));
-        let jobs = self.runtime.launch.engine.forward_pass_metrics.then(|| shares.collect());
-        move |wall_time| {
-            if let Some(jobs) = jobs {
-                outbox.send(&Event::ForwardPass(ForwardPass { wall_time, jobs }));
-            }
-        }
-    }
-
-    /// Evaluates this many known tokens of each sequence.
-    fn pass(&mut self, counts: &[u32], embeds: bool) -> anyhow::Result<()> {
-        let report = self.reporter(counts);
-        let shares = zip(&mut self.sequences, counts.iter().copied());
-        let mut running = Vec::from_iter(shares.filter(|(_, count)| *count > 0));
-        let Some(mut slots) = self.runtime.slots().filter(|_| !running.is_empty()) else {
-            return Ok(());
-        };
-        running
-            .iter_mut()
-            .try_for_each(|(sequence, count)| sequence.prepare(*count, &mut slots))?;
-        let chunks: Vec<_> =
-            running.iter().map(|(sequence, count)| sequence.chunk(*count)).collect();
-        let began = Instant::now();
-        let outputs = slots.context.evaluate(&chunks, embeds)?;
-        report(began.elapsed());
-
-        let mut written = Vec::new();
-        for ((sequence, count), output) in running.into_iter().zip(outputs) {
-            let output = Some(output).filter(|output| is_sound(output));
-            written.push((sequence.slot, sequence.next(count), output.is_some()));
-            sequence.apply(count, output);
-        }
-        for (slot, rows, has_output) in written {
-            if has_output { slots.check_rows(slot, rows) } else { slots.poison(slot) }
-        }
-        Ok(())
-    }
-
     /// Takes the tokens that have been sampled. A reply whose token is late misses the next pass.
     fn collect(&mut self) -> anyhow::Result<()> {
         let Some(mut slots) = self.runtime.slots() else { return Ok(()) };
@@ -374,13 +249,6 @@ impl<'a> Loop<'a> {
         }
         Ok(())
     }
-}
-
-/// Every chunk has an output, since that shows a fault in any state, wherever it lies. A model may
-/// rule some tokens out with minus infinity.
-fn is_sound(output: &[f32]) -> bool {
-    let are_numbers = output.iter().fold(true, |all, &number| all & (number < f32::INFINITY));
-    are_numbers && output.iter().any(|number| number.is_finite())
 }
 
 /// The slot is clean before the server hears of it, and gives it to the next job.

@@ -10,6 +10,7 @@ mod engine_loop;
 mod guides;
 mod leash;
 mod mirror;
+mod passes;
 mod pooling;
 mod pulse;
 mod schedule;

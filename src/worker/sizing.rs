@@ -119,7 +119,9 @@ impl Needs<'_> {
     /// size, and its attention masks and its list of cells with the context.
     fn overhead(&self, length: u32) -> u64 {
         let state = self.footprint.checkpoint(if self.is_understood { 0 } else { length });
-        let slot = state + 128 * u64::from(length);
+        // What takes back the widest draft is about as large as the recurrent state that it changes.
+        let tape = if self.config.speculation { self.footprint.recurrent } else { 0 };
+        let slot = state + tape + 128 * u64::from(length);
         let buffers = self.weights / 16 + 2048 * u64::from(length);
         let blanks = self.footprint.blanks() * self.footprint.recurrent;
         RESERVE + buffers + blanks + u64::from(self.config.slots) * slot
