@@ -14,7 +14,10 @@ TEMPLATE = Path(__file__).parent / "agents/template.jinja"
 CHAT = "/v1/chat/completions"
 INSTRUCTION_WORDS = 2500
 RESULT_WORDS = 300
-READ = {"name": "read", "parameters": {"type": "object", "properties": {"path": {"type": "string"}}}}
+READ = {
+    "name": "read",
+    "parameters": {"type": "object", "properties": {"path": {"type": "string"}}},
+}
 
 
 def tool_round(lab: Lab, number: int, words: int) -> list[Json]:
