@@ -2,16 +2,16 @@
 
 use std::iter::repeat_with;
 use std::ops::Range;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
-use rustix::thread::sched_getcpu;
+use rustix::thread::{futex, sched_getcpu};
 
 use crate::sys::{CORES, leave_cpu};
 
-/// A waiting thread looks this often, a few milliseconds, before it offers its core to others. It may
-/// then lose it for as long again, so it does that at once only where threads outnumber cores.
-const SPINS: usize = 200_000;
+/// A waiting thread looks this often before it sleeps, since the awaited thread may need its core.
+/// Where threads outnumber cores, it sleeps at once.
+const SPINS: usize = 10_000;
 /// With more threads than this, some share a queue.
 const QUEUES: usize = 32;
 /// In one pass. Where threads outnumber cores, moving does not help.
@@ -25,7 +25,7 @@ pub struct Team {
     next: Counter,
     queues: [Counter; QUEUES],
     waiting: Counter,
-    meetings: Counter,
+    meetings: Meetings,
     placement: Placement,
 }
 
@@ -33,6 +33,13 @@ pub struct Team {
 #[derive(Default)]
 #[repr(align(64))]
 struct Counter(AtomicU64);
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Meetings {
+    ended: AtomicU32,
+    sleepers: AtomicU32,
+}
 
 #[derive(Default)]
 #[repr(align(64))]
@@ -112,7 +119,7 @@ impl Thread<'_> {
             return;
         }
         let Team { next, queues, waiting, meetings, .. } = self.team;
-        let meeting = meetings.0.load(Relaxed);
+        let meeting = meetings.ended.load(Relaxed);
         if waiting.0.fetch_add(1, AcqRel) as usize + 1 == self.count {
             for counter in queues.iter().take(self.count).chain([next, waiting]) {
                 // Writing a line that is already zero would take it from its owner's cache.
@@ -120,14 +127,26 @@ impl Thread<'_> {
                     counter.0.store(0, Relaxed);
                 }
             }
-            return meetings.0.store(meeting + 1, Release);
-        }
-        let mut spins = if self.count > *CORES { SPINS } else { 0 };
-        while meetings.0.load(Acquire) == meeting {
-            if !pass_time() {
-                spins += 1;
-                if spins < SPINS { std::hint::spin_loop() } else { std::thread::yield_now() }
+            meetings.ended.store(meeting.wrapping_add(1), SeqCst);
+            if meetings.sleepers.load(SeqCst) > 0 {
+                futex::wake(&meetings.ended, futex::Flags::PRIVATE, i32::MAX as u32).ok();
             }
+            return;
+        }
+        let mut spins = if self.count > *CORES { 0 } else { SPINS };
+        while meetings.ended.load(Acquire) == meeting {
+            if pass_time() {
+                continue;
+            }
+            if spins > 0 {
+                spins -= 1;
+                std::hint::spin_loop();
+                continue;
+            }
+            meetings.sleepers.fetch_add(1, SeqCst);
+            // It also returns if the meeting has ended already, or on a signal.
+            futex::wait(&meetings.ended, futex::Flags::PRIVATE, meeting, None).ok();
+            meetings.sleepers.fetch_sub(1, Relaxed);
         }
     }
 
