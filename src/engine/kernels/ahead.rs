@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use super::simd::prefetch;
+use super::simd::{CAN_PREFETCH_ONCE, prefetch, prefetch_once};
 
 const LINE: usize = 64;
 /// Memory without gaps is asked for this many bytes at a time.
@@ -20,13 +20,14 @@ pub struct Ahead {
     end: usize,
     run: usize,
     stride: usize,
+    is_streamed: bool,
     /// In parts of a byte: the address that `at` should have reached, and what one unit of work adds.
     goal: usize,
     pace: usize,
 }
 
 impl Ahead {
-    pub const NOTHING: Self = Self { at: 0, end: 0, run: RUN, stride: RUN, goal: 0, pace: 0 };
+    pub const NOTHING: Self = Self { at: 0, end: 0, run: RUN, stride: RUN, is_streamed: false, goal: 0, pace: 0 };
 
     pub fn bytes(start: *const u8, bytes: usize) -> Self {
         Self::runs(start, RUN, bytes.div_ceil(RUN), RUN)
@@ -34,7 +35,13 @@ impl Ahead {
 
     pub fn runs(start: *const u8, run: usize, count: usize, stride: usize) -> Self {
         let at = start.addr();
-        Self { at, end: at + count * stride, run, stride, goal: at * PARTS, pace: 0 }
+        Self { at, end: at + count * stride, run, stride, is_streamed: false, goal: at * PARTS, pace: 0 }
+    }
+
+    /// For memory without gaps that is read once, within microseconds. On AMD's CPUs it then arrives
+    /// half again as fast.
+    pub fn streamed(self) -> Self {
+        Self { is_streamed: *CAN_PREFETCH_ONCE, ..self }
     }
 
     /// Sets the pace at which all has been asked for after this much work, in any unit.
@@ -57,10 +64,14 @@ impl Ahead {
     #[inline(always)]
     fn reach(&mut self, goal: usize) {
         while self.at < goal {
-            if self.run == RUN {
-                (0..RUN / LINE).for_each(|line| prefetch(self.at + line * LINE));
+            if self.is_streamed {
+                (0..RUN / LINE).for_each(|line| prefetch_once(self.at + line * LINE));
             } else {
-                (0..self.run).step_by(LINE).for_each(|offset| prefetch(self.at + offset));
+                let mut line = self.at;
+                while line < self.at + self.run {
+                    prefetch(line);
+                    line += LINE;
+                }
             }
             self.at += self.stride;
         }

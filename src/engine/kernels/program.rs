@@ -184,7 +184,7 @@ unsafe extern "C" fn run_stage(
         if position == 0 || operation.weights().is_some() {
             ahead = next_weights.map_or(Ahead::NOTHING, |weights| {
                 let Range { start, end } = weights.share_of(thread).bytes(WAITING_BYTES);
-                Ahead::bytes(ptr::without_provenance(start), end - start)
+                Ahead::bytes(ptr::without_provenance(start), end - start).streamed()
             });
         }
         let next_is_small = stage.entries.get(position + 1).is_some_and(|next| next.is_small);

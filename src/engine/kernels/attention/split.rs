@@ -141,7 +141,7 @@ impl<S: Simd> Attention<S> {
             let ahead = caches.map(|cache| {
                 let Some(Seen { slot, keys }) = next else { return Ahead::NOTHING };
                 let bytes = keys.len() * cache.nb[1] / heads;
-                Ahead::bytes(row(cache, [keys.start, 0, *slot]).wrapping_add(head * bytes), bytes)
+                Ahead::bytes(row(cache, [keys.start, 0, *slot]).wrapping_add(head * bytes), bytes).streamed()
             });
             let tile = slot * heads + head;
             let queries = queries[tile].get_or_insert_with(|| operands.queries(simd, &tiles[tile]));

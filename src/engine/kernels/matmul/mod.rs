@@ -31,8 +31,8 @@ use routes::{Route, routes};
 const TASK_ROWS: usize = 32;
 /// About what is on its way from memory at any moment.
 const LEAD: usize = 12 << 10;
-/// With fewer inputs than this to a matrix, a product waits for memory.
-const FEW_INPUTS: usize = 8;
+/// With no more inputs than this to a matrix, memory decides much of a product's time.
+const FEW_INPUTS: usize = 40;
 
 /// The engine multiplies each row of these by each input alone, so its bits do not depend on the
 /// batch either.
@@ -180,19 +180,24 @@ impl<S: Simd> Product<S> {
             (batches[batch], matrix.rows(cut * TASK_ROWS..(cut + end - task) * TASK_ROWS))
         };
         let queue = thread.queue(count);
+        let is_streamed = routes.len() <= batches.len() * FEW_INPUTS;
+        let ask_for = |rows: Matrix| {
+            let ahead = fetched.extend(rows.start());
+            if is_streamed { ahead.streamed() } else { ahead }
+        };
         // With few inputs, a task whose weights have not arrived takes twice as long.
-        let spared = if routes.len() < batches.len() * FEW_INPUTS { 2 } else { 0 };
+        let spared = if is_streamed { 2 } else { 0 };
         for task in thread.take_sparing(count, spared) {
             let is_own = queue.contains(&task);
             let (routes, rows) = rows_from(task, if is_own { queue.end } else { task + 1 });
-            fetched.extend(rows.start()).fetch(usize::MAX);
+            ask_for(rows).fetch(usize::MAX);
             let next = match rows.rows(TASK_ROWS..rows.height) {
                 rest if rest.height > 0 => Some(rest),
                 _ if !is_own => None,
                 _ if task + 1 < queue.end => Some(rows_from(task + 1, queue.end).1),
                 _ => next_weights.map(|matrix| matrix.share_of(thread)),
             };
-            let ahead = next.map_or(Ahead::NOTHING, |rows| fetched.extend(rows.start()));
+            let ahead = next.map_or(Ahead::NOTHING, ask_for);
             multiply(rows.rows(0..TASK_ROWS), routes, ahead);
         }
     }

@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
+use std::sync::LazyLock;
 
 use super::{Simd, read};
 
@@ -35,6 +36,18 @@ pub fn prefetch(address: usize) {
     // SAFETY: every x86-64 CPU has the instruction, and it never faults.
     unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
 }
+
+/// The same for a line that is read soon and once, which then stays out of the last cache.
+#[inline(always)]
+pub fn prefetch_once(address: usize) {
+    // SAFETY: as above.
+    unsafe { _mm_prefetch::<_MM_HINT_NTA>(std::ptr::without_provenance(address)) }
+}
+
+/// AMD's CPUs keep such a line in their second cache. Intel's keep it only in the first, which is too
+/// small for a task's weights.
+pub static CAN_PREFETCH_ONCE: LazyLock<bool> =
+    LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
 
 /// Stops the compiler from reordering sums, which can double a kernel's time. It would finish one
 /// integer sum before it starts the next, which leaves the CPU waiting for each.
