@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use super::simd::{CAN_PREFETCH_ONCE, prefetch, prefetch_once};
+use super::simd::Hint;
 
 const LINE: usize = 64;
 /// Memory without gaps is asked for this many bytes at a time.
@@ -20,14 +20,15 @@ pub struct Ahead {
     end: usize,
     run: usize,
     stride: usize,
-    is_streamed: bool,
+    hint: Hint,
     /// In parts of a byte: the address that `at` should have reached, and what one unit of work adds.
     goal: usize,
     pace: usize,
 }
 
 impl Ahead {
-    pub const NOTHING: Self = Self { at: 0, end: 0, run: RUN, stride: RUN, is_streamed: false, goal: 0, pace: 0 };
+    pub const NOTHING: Self =
+        Self { at: 0, end: 0, run: RUN, stride: RUN, hint: Hint::Second, goal: 0, pace: 0 };
 
     pub fn bytes(start: *const u8, bytes: usize) -> Self {
         Self::runs(start, RUN, bytes.div_ceil(RUN), RUN)
@@ -35,13 +36,20 @@ impl Ahead {
 
     pub fn runs(start: *const u8, run: usize, count: usize, stride: usize) -> Self {
         let at = start.addr();
-        Self { at, end: at + count * stride, run, stride, is_streamed: false, goal: at * PARTS, pace: 0 }
+        Self {
+            at,
+            end: at + count * stride,
+            run,
+            stride,
+            hint: Hint::Second,
+            goal: at * PARTS,
+            pace: 0,
+        }
     }
 
-    /// For memory without gaps that is read once, within microseconds. On AMD's CPUs it then arrives
-    /// half again as fast.
-    pub fn streamed(self) -> Self {
-        Self { is_streamed: *CAN_PREFETCH_ONCE, ..self }
+    /// For memory without gaps that is read once, after so many more bytes have been asked for.
+    pub fn streamed(self, distance: usize) -> Self {
+        Self { hint: Hint::for_streaming(distance), ..self }
     }
 
     /// Sets the pace at which all has been asked for after this much work, in any unit.
@@ -64,13 +72,20 @@ impl Ahead {
     #[inline(always)]
     fn reach(&mut self, goal: usize) {
         while self.at < goal {
-            if self.is_streamed {
-                (0..RUN / LINE).for_each(|line| prefetch_once(self.at + line * LINE));
-            } else {
-                let mut line = self.at;
-                while line < self.at + self.run {
-                    prefetch(line);
-                    line += LINE;
+            match self.hint {
+                // Loops of a fixed length cost less.
+                Hint::Once => {
+                    (0..RUN).step_by(LINE).for_each(|at| Hint::Once.prefetch(self.at + at))
+                }
+                Hint::First => {
+                    (0..RUN).step_by(LINE).for_each(|at| Hint::First.prefetch(self.at + at))
+                }
+                Hint::Second => {
+                    let mut line = self.at;
+                    while line < self.at + self.run {
+                        Hint::Second.prefetch(line);
+                        line += LINE;
+                    }
                 }
             }
             self.at += self.stride;

@@ -3,7 +3,7 @@
 use std::ptr;
 
 use super::ahead::Fetched;
-use super::matmul::{Matrix, Rounded};
+use super::matmul::{Rounded, Weights};
 use super::recurrent::Trial;
 use super::team::Thread;
 
@@ -22,7 +22,7 @@ pub trait Operation {
     }
 
     /// The weights that it will read, if they are known before the pass.
-    fn weights(&self) -> Option<Matrix> {
+    fn weights(&self) -> Option<Weights> {
         None
     }
 }
@@ -32,7 +32,7 @@ pub struct Worker<'a> {
     pub thread: Thread<'a>,
     pub pass: &'a Pass<'a>,
     /// Those of the next operation that has any.
-    pub next_weights: Option<Matrix>,
+    pub next_weights: Option<Weights>,
     /// The weights that this thread has already asked for.
     pub fetched: &'a Fetched,
 }

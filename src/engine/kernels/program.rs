@@ -9,7 +9,7 @@ use std::ptr;
 use llama_cpp_sys_2 as ffi;
 
 use super::ahead::{Ahead, Fetched};
-use super::matmul::Matrix;
+use super::matmul::Weights;
 use super::node::Node;
 use super::operation::{Operation, Pass, Worker};
 use super::plan::Step;
@@ -48,7 +48,7 @@ struct Stage {
 struct Entry {
     operation: Box<dyn Operation>,
     is_small: bool,
-    next_weights: Option<Matrix>,
+    next_weights: Option<Weights>,
 }
 
 struct Running<'a> {
@@ -171,20 +171,20 @@ unsafe extern "C" fn run_stage(
     let mut ahead = Ahead::NOTHING;
     for (position, entry) in stage.entries.iter().enumerate() {
         let Entry { operation, is_small, next_weights } = entry;
-        let worker = |thread| Worker { thread, pass, next_weights: *next_weights, fetched };
+        let worker = |thread, next_weights| Worker { thread, pass, next_weights, fetched };
         // SAFETY: the threads met after the last operation, unless only this one ran it.
         unsafe {
             if !is_small {
                 thread.keep_apart();
-                operation.run(&worker(thread));
+                operation.run(&worker(thread, *next_weights));
             } else if thread.index == 0 {
-                operation.run(&worker(thread.alone()));
+                operation.run(&worker(thread.alone(), None));
             }
         }
         if position == 0 || operation.weights().is_some() {
             ahead = next_weights.map_or(Ahead::NOTHING, |weights| {
-                let Range { start, end } = weights.share_of(thread).bytes(WAITING_BYTES);
-                Ahead::bytes(ptr::without_provenance(start), end - start).streamed()
+                let Range { start, end } = weights.first_rows(thread).bytes(WAITING_BYTES);
+                Ahead::bytes(ptr::without_provenance(start), end - start).streamed(WAITING_BYTES)
             });
         }
         let next_is_small = stage.entries.get(position + 1).is_some_and(|next| next.is_small);

@@ -1,9 +1,11 @@
-//! Normalises each row by the root of its mean square, and scales it by weights in the same step.
+//! Multiplies each row by a factor of its own: one that is given, as for experts' results, or the one
+//! that normalises it. Weights for each column may follow in the same step.
 
 use llama_cpp_sys_2 as ffi;
 
 use super::node::{
-    Node, elements, float_parameter, floats, has_rows_of, is_same, place, row_count, source, width,
+    Node, counts, elements, float_parameter, floats, has_rows_of, is_same, optional_source, place,
+    row_count, source, width,
 };
 use super::operation::{Operation, SMALL, Worker};
 use super::plan::Planner;
@@ -12,38 +14,54 @@ use super::simd::{Simd, read, write};
 /// A task takes about this many numbers.
 const TASK: usize = 4096;
 
-struct Norm<S> {
+struct Scaling<S> {
     simd: S,
     input: Node,
+    factor: Factor,
     /// One for each column.
     weights: Option<Node>,
     result: Node,
-    epsilon: f32,
 }
 
-/// Takes the node if it is such a norm.
+#[derive(Clone, Copy)]
+enum Factor {
+    /// It has one number for each row.
+    Given(Node),
+    /// One over the root of this and the row's mean square.
+    Norm { epsilon: f32 },
+}
+
+/// Takes the node if it is such a scaling.
 pub fn plan<S: Simd>(simd: S, planner: &mut Planner<'_>, index: usize) {
     let node = planner.graph.nodes[index];
-    if node.op != ffi::GGML_OP_RMS_NORM {
-        return;
-    }
+    let factor = match (node.op, optional_source(node, 1)) {
+        (ffi::GGML_OP_RMS_NORM, _) => Factor::Norm { epsilon: float_parameter(node, 0) },
+        (ffi::GGML_OP_MUL, Some(factors))
+            if factors.type_ == ffi::GGML_TYPE_F32
+                && width(factors) == 1
+                && counts(factors) == counts(node) =>
+        {
+            Factor::Given(factors)
+        }
+        _ => return,
+    };
     let input = source(node, 0);
     if !has_rows_of(input, ffi::GGML_TYPE_F32) || !width(input).is_multiple_of(16) {
         return;
     }
-    let epsilon = float_parameter(node, 0);
-    let norm = Norm { simd, input, weights: None, result: node, epsilon };
+    let scaling = Scaling { simd, input, factor, weights: None, result: node };
     let scales = |&(_, product): &(usize, Node)| {
-        product.op == ffi::GGML_OP_MUL
+        matches!(factor, Factor::Norm { .. })
+            && product.op == ffi::GGML_OP_MUL
             && is_same(source(product, 0), node)
             && is_weights_for(source(product, 1), node)
     };
     match planner.graph.follower(node).filter(scales) {
-        None => planner.put(index, norm),
+        None => planner.put(index, scaling),
         Some((last, result)) => {
             planner.skip(index);
             planner.read_late(input, last);
-            planner.put(last, Norm { weights: Some(source(result, 1)), result, ..norm });
+            planner.put(last, Scaling { weights: Some(source(result, 1)), result, ..scaling });
         }
     }
 }
@@ -55,7 +73,7 @@ pub fn is_weights_for(tensor: Node, rows: Node) -> bool {
         && tensor.ne == [rows.ne[0], 1, 1, 1]
 }
 
-impl<S: Simd> Operation for Norm<S> {
+impl<S: Simd> Operation for Scaling<S> {
     unsafe fn run(&self, worker: &Worker<'_>) {
         let count = row_count(self.input);
         let each = TASK.div_ceil(width(self.input));
@@ -65,7 +83,7 @@ impl<S: Simd> Operation for Norm<S> {
                 || {
                     for row in task * each..count.min((task + 1) * each) {
                         // SAFETY: each task has rows of its own.
-                        unsafe { self.normalise(place(self.input, row)) }
+                        unsafe { self.scale(place(self.input, row)) }
                     }
                 },
             );
@@ -77,25 +95,22 @@ impl<S: Simd> Operation for Norm<S> {
     }
 }
 
-impl<S: Simd> Norm<S> {
+impl<S: Simd> Scaling<S> {
     /// # Safety
     /// The tensors have a row at that place, and no other thread uses the result's.
     #[inline(always)]
-    unsafe fn normalise(&self, place: [usize; 3]) {
+    unsafe fn scale(&self, place: [usize; 3]) {
         let simd = self.simd;
         let width = width(self.input);
         let (from, to) = (floats(self.input, place), floats(self.result, place));
         // SAFETY: the caller's promise, and a row consists of whole vectors.
         unsafe {
-            let mut squares = [simd.splat(0.0); 4];
-            for vector in 0..width / S::LANES {
-                let numbers = read(from.add(vector * S::LANES));
-                // Sums take turns, so that none waits for the last.
-                let [oldest, a, b, c] = squares;
-                squares = [a, b, c, simd.fma(numbers, numbers, oldest)];
-            }
-            let mean = simd.totals(squares).iter().sum::<f32>() / width as f32;
-            let factor = simd.splat((mean + self.epsilon).sqrt().recip());
+            let factor = simd.splat(match self.factor {
+                Factor::Given(factors) => *floats(factors, place),
+                Factor::Norm { epsilon } => {
+                    (mean_square(simd, from, width) + epsilon).sqrt().recip()
+                }
+            });
             for at in (0..width / S::LANES).map(|vector| vector * S::LANES) {
                 let mut numbers = simd.mul(read(from.add(at)), factor);
                 if let Some(weights) = self.weights {
@@ -105,4 +120,19 @@ impl<S: Simd> Norm<S> {
             }
         }
     }
+}
+
+/// # Safety
+/// The row has so many numbers, which are whole vectors.
+#[inline(always)]
+unsafe fn mean_square<S: Simd>(simd: S, row: *const f32, width: usize) -> f32 {
+    let mut squares = [simd.splat(0.0); 4];
+    for vector in 0..width / S::LANES {
+        // SAFETY: the caller's promise.
+        let numbers = unsafe { read(row.add(vector * S::LANES)) };
+        // Sums take turns, so that none waits for the last.
+        let [oldest, a, b, c] = squares;
+        squares = [a, b, c, simd.fma(numbers, numbers, oldest)];
+    }
+    simd.totals(squares).iter().sum::<f32>() / width as f32
 }

@@ -213,7 +213,8 @@ impl<'a> Scratch<'a> {
                 columns: keys.clone(),
                 to: self.scores.0.as_flattened_mut(),
             };
-            scores.compute(simd, &mut next_keys);
+            // SAFETY: a band sees no key that the tile does not.
+            unsafe { scores.compute(simd, &mut next_keys) };
             let weights = self.weigh(simd, rows.clone(), &queries.factors[rows.clone()], &keys);
             let sums = Product {
                 left: &self.weights,
@@ -223,7 +224,8 @@ impl<'a> Scratch<'a> {
                 columns: 0..planes[1].width,
                 to: &mut self.sums,
             };
-            sums.compute(simd, &mut next_values);
+            // SAFETY: as above.
+            unsafe { sums.compute(simd, &mut next_values) };
             take(first, &weights[..rows.len()], &self.sums[..rows.len() * planes[1].width]);
         }
     }

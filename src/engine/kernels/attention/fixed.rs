@@ -4,6 +4,7 @@
 //! `RIGHT`, so no sum can overflow. That keeps about as many digits as the half-precision cache has.
 //! Two numbers share a 32-bit word: those a vector apart, so that pairing them moves no lane.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use crate::engine::kernels::ahead::Ahead;
@@ -25,21 +26,25 @@ const LEAST_VALUE: f32 = 1e-8;
 pub const FIXING: usize = 10;
 
 /// Words in lines of their own.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Line([i32; 16]);
 
 /// Rows of words, which are pairs of numbers or sums.
-#[derive(Default)]
 pub struct Words {
-    lines: Vec<Line>,
+    lines: Box<[MaybeUninit<Line>]>,
     width: usize,
 }
 
 impl Words {
-    /// The width is a multiple of 16.
+    /// Zeros. The width is a multiple of 16.
     pub fn new(height: usize, width: usize) -> Self {
-        Self { lines: vec![Line::default(); height * width / 16], width }
+        Self { lines: Box::new_zeroed_slice(height * width / 16), width }
+    }
+
+    /// For words that are written before they are read.
+    fn unwritten(height: usize, width: usize) -> Self {
+        Self { lines: Box::new_uninit_slice(height * width / 16), width }
     }
 
     #[inline(always)]
@@ -171,7 +176,7 @@ pub struct Keys {
 
 impl Keys {
     pub fn new(width: usize) -> Self {
-        let (words, rows) = (Words::new(pairs(width), BLOCK), Words::new(16, pairs(width)));
+        let (words, rows) = (Words::unwritten(pairs(width), BLOCK), Words::new(16, pairs(width)));
         Self { words, lengths: [0.0; BLOCK], rows }
     }
 
@@ -248,7 +253,7 @@ impl Values {
     pub const GREATEST: f32 = RIGHT / 11.32;
 
     pub fn new(width: usize) -> Self {
-        Self { words: Words::new(BLOCK / 2, width), magnitudes: [0.0; BLOCK] }
+        Self { words: Words::unwritten(BLOCK / 2, width), magnitudes: [0.0; BLOCK] }
     }
 
     /// # Safety
@@ -329,7 +334,9 @@ pub struct Product<'a> {
 }
 
 impl Product<'_> {
-    pub fn compute<S: Simd>(self, simd: S, ahead: &mut Ahead) {
+    /// # Safety
+    /// Those words of `right` have been written.
+    pub unsafe fn compute<S: Simd>(self, simd: S, ahead: &mut Ahead) {
         // As many columns at a time as the registers hold, to keep enough sums in flight.
         let fits = |vectors: usize| self.columns.len().is_multiple_of(vectors * S::LANES);
         macro_rules! widest {

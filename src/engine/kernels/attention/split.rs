@@ -1,6 +1,8 @@
 //! Shares one attention operation among the engine's threads.
 
 use std::sync::RwLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use super::block::{Operands, Scratch, Seen, Tile};
 use super::fixed::{BAND, BLOCK};
@@ -22,6 +24,8 @@ pub struct Attention<S> {
     result: Node,
     /// With few rows, what each thread leaves to be merged.
     shares: RwLock<Vec<Share>>,
+    /// The threads that need the shares no more.
+    merged: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -61,8 +65,8 @@ impl<S: Simd> Operation for Attention<S> {
         self.shares.write().unwrap().push(share);
         thread.meet(|| false);
         self.merge(&tiles, &self.shares.read().unwrap(), thread);
-        thread.meet(|| false);
-        if thread.index == 0 {
+        if self.merged.fetch_add(1, AcqRel) + 1 == thread.count {
+            self.merged.store(0, Relaxed);
             self.shares.write().unwrap().clear();
         }
     }
@@ -70,7 +74,7 @@ impl<S: Simd> Operation for Attention<S> {
 
 impl<S: Simd> Attention<S> {
     pub fn new(simd: S, operands: Operands, result: Node) -> Self {
-        Self { simd, operands, result, shares: RwLock::default() }
+        Self { simd, operands, result, shares: RwLock::default(), merged: AtomicUsize::new(0) }
     }
 
     fn blocks(&self) -> usize {
@@ -141,7 +145,8 @@ impl<S: Simd> Attention<S> {
             let ahead = caches.map(|cache| {
                 let Some(Seen { slot, keys }) = next else { return Ahead::NOTHING };
                 let bytes = keys.len() * cache.nb[1] / heads;
-                Ahead::bytes(row(cache, [keys.start, 0, *slot]).wrapping_add(head * bytes), bytes).streamed()
+                Ahead::bytes(row(cache, [keys.start, 0, *slot]).wrapping_add(head * bytes), bytes)
+                    .streamed(2 * heads * bytes)
             });
             let tile = slot * heads + head;
             let queries = queries[tile].get_or_insert_with(|| operands.queries(simd, &tiles[tile]));

@@ -15,8 +15,10 @@ use std::ops::Range;
 use llama_cpp_sys_2 as ffi;
 
 use super::ahead::Ahead;
-use super::node::{Node, counts, has_rows_of, optional_source, row, source, type_name, width};
-use super::operation::{Operation, Worker};
+use super::node::{
+    Node, counts, elements, has_rows_of, optional_source, row, row_count, source, type_name, width,
+};
+use super::operation::{Operation, SMALL, Worker};
 use super::plan::Planner;
 use super::simd::Simd;
 use super::team::Thread;
@@ -61,7 +63,17 @@ enum Kernel<S: Simd> {
 struct Product<S: Simd> {
     simd: S,
     node: Node,
+    /// The next node, if it has the same inputs and weights of the same kind. Threads need not meet
+    /// between the two.
+    twin: Option<Node>,
     kernel: Kernel<S>,
+}
+
+/// The matrices of a product without experts.
+#[derive(Clone, Copy)]
+pub struct Weights {
+    first: Node,
+    twin: Option<Node>,
 }
 
 fn kernel_for<S: Simd>(weights: ffi::ggml_type) -> Option<Kernel<S>> {
@@ -125,16 +137,27 @@ impl Products {
                 planner.put(index, rounding.by(simd));
             }
         }
-        planner.put(index, Product { simd, node, kernel });
+        let twin = planner.graph.nodes.get(index + 1).copied().filter(|next| are_twins(node, next));
+        if twin.is_some() {
+            planner.skip(index + 1);
+        }
+        planner.put(index, Product { simd, node, twin, kernel });
         Ok(())
     }
 }
 
+fn are_twins(node: Node, next: Node) -> bool {
+    let kind = |weights: Node| (weights.type_, weights.ne, weights.nb, weights.op);
+    next.op == node.op
+        && next.src[1..] == node.src[1..]
+        && kind(source(next, 0)) == kind(source(node, 0))
+}
+
 impl<S: Simd> Operation for Product<S> {
     unsafe fn run(&self, worker: &Worker<'_>) {
-        let Self { simd, node, ref kernel } = *self;
+        let Self { simd, node, twin, ref kernel } = *self;
         // SAFETY: the operations that make the sources have finished.
-        let routes = unsafe { routes(node) };
+        let routes = unsafe { routes([node].into_iter().chain(twin)) };
         let inputs = source(node, 1);
         // SAFETY: `plan` checked the types, and had the inputs rounded. Each task has rows of its own.
         unsafe {
@@ -152,10 +175,27 @@ impl<S: Simd> Operation for Product<S> {
         }
     }
 
-    fn weights(&self) -> Option<Matrix> {
-        let weights = source(self.node, 0);
+    /// It has one task, or little more.
+    fn is_small(&self) -> bool {
+        elements(source(self.node, 0)) * row_count(self.node) <= 2 * SMALL
+    }
+
+    fn weights(&self) -> Option<Weights> {
         let has_experts = optional_source(self.node, 2).is_some();
-        (!has_experts).then(|| Matrix::new(weights, row(weights, [0; 3])))
+        let twin = self.twin.map(|twin| source(twin, 0));
+        (!has_experts && !self.is_small()).then(|| Weights { first: source(self.node, 0), twin })
+    }
+}
+
+impl Weights {
+    /// The rows that a thread multiplies first, unless another gets to them.
+    pub fn first_rows(self, thread: Thread<'_>) -> Matrix {
+        let cuts = counts(self.first)[0].div_ceil(TASK_ROWS);
+        let tasks = thread.queue(cuts * (1 + usize::from(self.twin.is_some())));
+        let weights = self.twin.filter(|_| tasks.start >= cuts).unwrap_or(self.first);
+        let first = tasks.start % cuts;
+        Matrix::new(weights, row(weights, [0; 3]))
+            .rows(first * TASK_ROWS..(first + tasks.len()) * TASK_ROWS)
     }
 }
 
@@ -183,7 +223,7 @@ impl<S: Simd> Product<S> {
         let is_streamed = routes.len() <= batches.len() * FEW_INPUTS;
         let ask_for = |rows: Matrix| {
             let ahead = fetched.extend(rows.start());
-            if is_streamed { ahead.streamed() } else { ahead }
+            if is_streamed { ahead.streamed(rows.start().len()) } else { ahead }
         };
         // With few inputs, a task whose weights have not arrived takes twice as long.
         let spared = if is_streamed { 2 } else { 0 };
@@ -195,7 +235,7 @@ impl<S: Simd> Product<S> {
                 rest if rest.height > 0 => Some(rest),
                 _ if !is_own => None,
                 _ if task + 1 < queue.end => Some(rows_from(task + 1, queue.end).1),
-                _ => next_weights.map(|matrix| matrix.share_of(thread)),
+                _ => next_weights.map(|weights| weights.first_rows(thread)),
             };
             let ahead = next.map_or(Ahead::NOTHING, ask_for);
             multiply(rows.rows(0..TASK_ROWS), routes, ahead);
@@ -239,11 +279,5 @@ impl Matrix {
     /// What should have been asked for when its first task begins. That reads from all its rows at once.
     fn start(self) -> Range<usize> {
         self.bytes(TASK_ROWS * self.stride + LEAD)
-    }
-
-    /// The rows that a thread multiplies, unless another gets to them.
-    pub fn share_of(self, thread: Thread<'_>) -> Self {
-        let tasks = thread.queue(self.height.div_ceil(TASK_ROWS));
-        self.rows(tasks.start * TASK_ROWS..tasks.end * TASK_ROWS)
     }
 }

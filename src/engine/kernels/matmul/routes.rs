@@ -11,15 +11,26 @@ pub struct Route {
     pub output: *mut f32,
 }
 
-/// A route for each row of the result, ordered by matrix.
+/// A route for each row of the results. Those of one matrix lie together.
 ///
 /// # Safety
-/// The node is a product whose sources have been computed.
-pub unsafe fn routes(node: Node) -> Vec<Route> {
+/// The nodes are products whose sources have been computed.
+pub unsafe fn routes(nodes: impl Iterator<Item = Node>) -> Vec<Route> {
+    let mut routes = Vec::new();
+    for node in nodes {
+        let start = routes.len();
+        // SAFETY: the caller's promise.
+        unsafe { add_routes(node, &mut routes) };
+        routes[start..].sort_by_key(|route| route.weights);
+    }
+    routes
+}
+
+unsafe fn add_routes(node: Node, routes: &mut Vec<Route>) {
     let (weights, inputs) = (source(node, 0), source(node, 1));
     let [across, down, deep] = counts(node);
     let [_, matrices, stacks] = counts(weights);
-    let mut routes = Vec::with_capacity(across * down * deep);
+    routes.reserve(across * down * deep);
     for (b, c) in (0..deep).flat_map(|c| (0..down).map(move |b| (b, c))) {
         let Some(choices) = optional_source(node, 2) else {
             let weights = row(weights, [0, b / (down / matrices), c / (deep / stacks)]);
@@ -43,8 +54,6 @@ pub unsafe fn routes(node: Node) -> Vec<Route> {
             });
         }
     }
-    routes.sort_by_key(|route| route.weights);
-    routes
 }
 
 /// Cuts the routes into as few tiles of at most `most` as can be, of nearly equal sizes.

@@ -1,6 +1,8 @@
 //! A short convolution along each channel's tokens, with the bias and the SiLU that may follow it. A
 //! state has each channel's latest inputs, the oldest first.
 
+use std::mem::MaybeUninit;
+
 use llama_cpp_sys_2 as ffi;
 
 use super::states::{Copies, States};
@@ -135,11 +137,19 @@ impl<S: Simd> Convolution<S> {
         let (first, count) = self.shape.channels_of(part);
         // SAFETY: the caller's promise.
         unsafe {
-            let weights = lines(simd, floats(self.weights, [first, 0, 0]), kept + 1, count);
-            let before = lines(simd, self.states.of(sequence).add(first * kept), kept, count);
-            let mut window = [before[0].as_ptr(); TAPS];
-            for (to, line) in window.iter_mut().zip(&before) {
-                *to = line.as_ptr();
+            let [mut weights, mut before] = [MaybeUninit::<[Line; TAPS]>::uninit(); 2];
+            turn(simd, floats(self.weights, [first, 0, 0]), kept + 1, count, weights.as_mut_ptr());
+            turn(
+                simd,
+                self.states.of(sequence).add(first * kept),
+                kept,
+                count,
+                before.as_mut_ptr(),
+            );
+            let weights = weights.as_ptr().cast::<Line>();
+            let mut window = [inputs; TAPS];
+            for (tap, to) in window.iter_mut().enumerate() {
+                *to = before.as_ptr().cast::<Line>().add(tap).cast();
             }
             for token in 0..counts(self.result)[0] {
                 window = [window[1], window[2], window[3], inputs.add(token * stride + first)];
@@ -149,8 +159,9 @@ impl<S: Simd> Convolution<S> {
                         Some(bias) => read(floats(bias, [0; 3]).add(first + at)),
                         None => simd.splat(0.0),
                     };
-                    for (weights, inputs) in weights.iter().zip(window) {
-                        sum = simd.fma(read(weights.as_ptr().add(at)), read(inputs.add(at)), sum);
+                    for (tap, inputs) in window.into_iter().enumerate() {
+                        let weights = read(weights.add(tap).cast::<f32>().add(at));
+                        sum = simd.fma(weights, read(inputs.add(at)), sum);
                     }
                     if self.has_silu {
                         sum = simd.mul(sum, sigmoid(simd, sum));
@@ -162,27 +173,32 @@ impl<S: Simd> Convolution<S> {
     }
 }
 
-/// Turns `count` channels of `each` numbers on their side. Those are the last lines, after zeros.
+/// Turns `count` channels of `each` numbers on their side, into the last lines. Zeros fill the others.
 ///
 /// # Safety
 /// They are readable.
 #[inline(always)]
-unsafe fn lines<S: Simd>(simd: S, from: *const f32, each: usize, count: usize) -> [Line; TAPS] {
+unsafe fn turn<S: Simd>(
+    simd: S,
+    from: *const f32,
+    each: usize,
+    count: usize,
+    lines: *mut [Line; TAPS],
+) {
     // Four numbers are read for each channel, which for the last would go past the end.
-    let mut copy = [0.0; TAPS * CHANNELS + TAPS];
-    let mut lines = [[0.0; CHANNELS]; TAPS];
+    let mut last = [0.0; TAPS * 16];
     // SAFETY: the caller's promise, and the copy has room for four numbers of each channel.
     unsafe {
-        from.copy_to(copy.as_mut_ptr(), each * count);
+        from.add((count - S::LANES) * each).copy_to(last.as_mut_ptr(), S::LANES * each);
         for at in (0..count / S::LANES).map(|vector| vector * S::LANES) {
-            let words =
-                simd.transposed(copy.as_ptr().add(at * each).cast(), each * size_of::<f32>());
-            for (line, word) in lines[TAPS - each..].iter_mut().zip(words) {
-                write(line.as_mut_ptr().add(at), word);
+            let from = if at + S::LANES < count { from.add(at * each) } else { last.as_ptr() };
+            let words = simd.transposed(from.cast(), each * size_of::<f32>());
+            for (index, word) in words.into_iter().enumerate() {
+                let word = if index < each { word } else { simd.splat_int(0) };
+                write(&raw mut (*lines)[(index + TAPS - each) % TAPS][at], word);
             }
         }
     }
-    lines
 }
 
 impl Shape {

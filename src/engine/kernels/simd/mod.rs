@@ -12,7 +12,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 
 #[cfg(test)]
 pub use scalar::Scalar;
-pub use x86::{CAN_PREFETCH_ONCE, InstructionSet, prefetch, prefetch_once};
+pub use x86::{Hint, InstructionSet};
 
 pub trait Simd: Copy + 'static {
     /// The 32-bit numbers in a vector.

@@ -30,24 +30,41 @@ impl InstructionSet {
     }
 }
 
-/// Asks for the cache line at any address, even one that is not mapped.
-#[inline(always)]
-pub fn prefetch(address: usize) {
-    // SAFETY: every x86-64 CPU has the instruction, and it never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
+/// Which caches a line is asked into.
+#[derive(Clone, Copy)]
+pub enum Hint {
+    Second,
+    First,
+    /// The first, and it does not go on into the last.
+    Once,
 }
 
-/// The same for a line that is read soon and once, which then stays out of the last cache.
-#[inline(always)]
-pub fn prefetch_once(address: usize) {
-    // SAFETY: as above.
-    unsafe { _mm_prefetch::<_MM_HINT_NTA>(std::ptr::without_provenance(address)) }
-}
+impl Hint {
+    /// The fastest for memory that is read once, after so many more bytes have been asked for.
+    pub fn for_streaming(distance: usize) -> Self {
+        static IS_AMD: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
+        // AMD's second cache keeps little of what is read once, and Intel's none.
+        match (*IS_AMD, distance <= 64 << 10) {
+            (true, true) => Self::Once,
+            (true, false) => Self::First,
+            (false, _) => Self::Second,
+        }
+    }
 
-/// AMD's CPUs keep such a line in their second cache. Intel's keep it only in the first, which is too
-/// small for a task's weights.
-pub static CAN_PREFETCH_ONCE: LazyLock<bool> =
-    LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
+    /// Asks for the line at any address, even one that is not mapped.
+    #[inline(always)]
+    pub fn prefetch(self, address: usize) {
+        let line = std::ptr::without_provenance(address);
+        // SAFETY: every x86-64 CPU has the instructions, and they never fault.
+        unsafe {
+            match self {
+                Self::Second => _mm_prefetch::<_MM_HINT_T1>(line),
+                Self::First => _mm_prefetch::<_MM_HINT_T0>(line),
+                Self::Once => _mm_prefetch::<_MM_HINT_NTA>(line),
+            }
+        }
+    }
+}
 
 /// Stops the compiler from reordering sums, which can double a kernel's time. It would finish one
 /// integer sum before it starts the next, which leaves the CPU waiting for each.
