@@ -108,13 +108,16 @@ impl<G: Grid> Format for G {
         let quants = unsafe { Blocks::new(simd, rows.as_ptr().cast(), WIDTH, WIDTH) };
         let unit = simd.mul(G::unit(blocks), simd.splat(G::FRACTION));
         let twice = simd.add(unit, unit);
+        // All before the first is taken, after which the compiler would read the blocks again.
+        let mut scales = [[unit; 2]; 8];
         unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7] {
-            let mut scales = [unit; 2];
-            for (half, to) in scales[..G::Scheme::PARTS].iter_mut().enumerate() {
+            for (half, to) in scales[group][..G::Scheme::PARTS].iter_mut().enumerate() {
                 *to = simd.fma(simd.float(G::count(blocks, group, half)), twice, unit);
             }
-            take(Group::scaled(quants.eight_words(GROUP * group), scales));
         });
+        for (group, scales) in scales.into_iter().enumerate() {
+            take(Group::scaled(quants.eight_words(GROUP * group), scales));
+        }
     }
 }
 
@@ -235,11 +238,11 @@ impl Grid for Iq3S {
     }
 }
 
-/// A point of -1, 0 and 1 that is moved up or down by an eighth, in eighths above a zero of 9.
+/// A point of -1, 0 and 1 that is moved up or down by an eighth, in eighths above a zero of 17.
 #[inline(always)]
 fn shifted(grids: &Grids, point: usize, down: usize) -> u64 {
-    let from_zero = ((grids.iq1[point] & (3 * ONES)) + ONES) & (3 * ONES);
-    8 * from_zero + 2 * ONES * (1 - down as u64)
+    const MOVES: [u64; 2] = [0x12 * ONES, 0x10 * ONES];
+    (grids.iq1[point] << 3 & (0x18 * ONES)) ^ MOVES[down]
 }
 
 /// After the unit come 32 points' low bytes, and then each group's high bits, count and direction.
@@ -247,7 +250,7 @@ pub struct Iq1S;
 
 impl Grid for Iq1S {
     const BYTES: usize = 50;
-    const ZERO: i32 = 9;
+    const ZERO: i32 = 17;
     const FRACTION: f32 = 0.125;
     type Scheme = Whole<5>;
 
@@ -270,7 +273,7 @@ pub struct Iq1M;
 
 impl Grid for Iq1M {
     const BYTES: usize = 56;
-    const ZERO: i32 = 9;
+    const ZERO: i32 = 17;
     const FRACTION: f32 = 0.125;
     type Scheme = Halves<6>;
 
