@@ -12,12 +12,12 @@ use super::rounding::{GROUPS, Offsets, PIECE, Rounded};
 use super::routes::{Route, tiles};
 use crate::engine::kernels::ahead::Ahead;
 use crate::engine::kernels::node::{Node, row_count};
-use crate::engine::kernels::simd::{Simd, unrolled, write};
+use crate::engine::kernels::simd::{Hint, Simd, unrolled, write};
 
 /// The vectors of rows in a tile.
 const STRIPS: usize = 2;
 /// The most inputs in a tile.
-const TOKENS: usize = 6;
+const TOKENS: usize = 4;
 
 /// About the cycles that one group takes: to unpack for a strip, to load for a tile, and to multiply
 /// by one input. They set the pace at which the next weights are asked for.
@@ -51,8 +51,6 @@ impl<S: Simd> Kernel<S> {
                 tile::<S, F::Scheme, 2>,
                 tile::<S, F::Scheme, 3>,
                 tile::<S, F::Scheme, 4>,
-                tile::<S, F::Scheme, 5>,
-                tile::<S, F::Scheme, 6>,
             ],
         }
     }
@@ -75,6 +73,8 @@ struct Tile<'a, S: Simd> {
     /// This piece of the first input.
     rounded: *const Rounded,
     routes: &'a [Route],
+    /// Those of later tiles, whose first inputs are asked for meanwhile.
+    later: &'a [Route],
     /// One for each route. The first piece does not read them.
     sums: *mut Sums<S>,
     is_first: bool,
@@ -150,12 +150,15 @@ impl<'a, S: Simd> Job<'a, S> {
             // SAFETY: the caller's promise.
             unsafe { (self.kernel.unpack)(simd, columns, panel.as_mut_ptr(), ahead) };
             let mut sums = self.sums.as_mut_ptr();
+            let mut later = routes;
             for routes in tiles(routes, TOKENS) {
+                later = &later[routes.len()..];
                 let tile = Tile {
                     panel: panel.as_ptr(),
                     groups: width / GROUP,
                     rounded: self.rounded.wrapping_add(piece * self.inputs),
                     routes,
+                    later,
                     sums,
                     is_first: piece == 0,
                     place: place.filter(|_| piece + 1 == pieces),
@@ -234,11 +237,20 @@ unsafe fn tile<S: Simd, C: Scheme, const TOKENS: usize>(
             for (to, route) in inputs.iter_mut().zip(routes) {
                 *to = rounded.add(route.input);
             }
+            let mut next = inputs;
+            for (to, route) in next.iter_mut().zip(tile.later) {
+                *to = rounded.add(route.input);
+            }
             let earlier = tile.sums.cast::<[Sums<S>; TOKENS]>();
             let mut fetching = *ahead;
             let mut sums = if is_first { [[simd.splat(0.0); STRIPS]; TOKENS] } else { *earlier };
             for group in 0..groups.min(GROUPS) {
                 add::<S, C, TOKENS>(simd, &raw const (*panel)[group], inputs, group, &mut sums);
+                // The first group reads from every line of an input.
+                if TOKENS > 1 && group < size_of::<Rounded>() / 64 {
+                    next.into_iter()
+                        .for_each(|input| Hint::First.prefetch(input.addr() + 64 * group));
+                }
                 fetching.advance(LOADING + TOKENS * MULTIPLYING);
             }
             match place {
