@@ -109,6 +109,12 @@ impl Backend {
         outcome
     }
 
+    pub fn forget(&self, slot: u32) {
+        if let Ok(kernels) = &mut self.0.borrow_mut().kernels {
+            kernels.forget(slot);
+        }
+    }
+
     /// Takes a slot's recurrent state, if it has one, through the first `tokens` of those that were
     /// tried out. It then has `length`.
     ///
@@ -210,8 +216,11 @@ unsafe extern "C" fn run(
             kernels.load(graph);
         }
         let owners = state.trial.map(|(memory, slots)| {
-            let owner = |row| (0..slots).find(|&slot| row_of(memory, slot) == Some(row));
-            Vec::from_iter((0..slots as usize).map(owner))
+            let mut owners = vec![None; slots as usize];
+            for (slot, row) in (0..slots).filter_map(|slot| Some((slot, row_of(memory, slot)?))) {
+                owners[row] = Some(slot);
+            }
+            owners
         });
         kernels.run(engine, owners.as_deref())
     }

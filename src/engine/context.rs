@@ -239,6 +239,10 @@ impl Context {
     pub fn truncate(&mut self, slot: u32, length: u32) -> anyhow::Result<()> {
         // SAFETY: the memory is live and the slot is one of its sequences.
         unsafe { ffi::llama_memory_seq_rm(self.memory(), slot as i32, length as i32, -1) };
+        if length == 0 {
+            self.tried[slot as usize] = None;
+            self.backend.forget(slot);
+        }
         let held = self.length(slot);
         ensure!(held == length, "slot {slot} holds {held} tokens instead of {length}");
         Ok(())

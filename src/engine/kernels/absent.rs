@@ -39,6 +39,8 @@ impl Kernels {
         match *self {}
     }
 
+    pub fn forget(&mut self, _: u32) {}
+
     pub fn can_take_back(&self) -> bool {
         match *self {}
     }

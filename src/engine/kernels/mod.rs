@@ -127,6 +127,11 @@ impl Kernels {
         unsafe { program.run(engine, &self.crew, &Pass::default()) }
     }
 
+    /// Frees what a slot's passes have left for `keep`.
+    pub fn forget(&mut self, slot: u32) {
+        self.tapes.forget(slot);
+    }
+
     /// Whether every recurrent state in the graphs so far is one that `keep` can bring up to date.
     pub fn can_take_back(&self) -> bool {
         !self.overwrites_state

@@ -22,6 +22,11 @@ pub fn root(tensor: Node) -> Node {
     unsafe { tensor.view_src.as_ref() }.unwrap_or(tensor)
 }
 
+/// Whether the graph finds it in memory, as it does weights and caches, and does not compute it.
+pub fn is_given(tensor: Node) -> bool {
+    root(tensor).op == ffi::GGML_OP_NONE
+}
+
 pub fn is_same(one: Node, other: Node) -> bool {
     std::ptr::eq(one, other)
 }

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use llama_cpp_sys_2 as ffi;
 
 use super::graph::Graph;
-use super::node::{Node, elements, op_name, root, source};
+use super::node::{Node, elements, is_given, op_name, root, source};
 use super::operation::{Operation, SMALL};
 use super::simd::Simd;
 use super::{attention, matmul, recurrent, rows};
@@ -116,7 +116,9 @@ fn is_small(node: Node) -> bool {
 
 fn is_cache(tensor: Node) -> bool {
     // SAFETY: a tensor's name is terminated.
-    unsafe { CStr::from_ptr(tensor.name.as_ptr()) }.to_bytes().starts_with(b"cache_")
+    let name = unsafe { CStr::from_ptr(tensor.name.as_ptr()) };
+    // A cast of a cache has its name too.
+    is_given(tensor) && name.to_bytes().starts_with(b"cache_")
 }
 
 fn is_plain(op: ffi::ggml_op) -> bool {

@@ -4,8 +4,8 @@
 use llama_cpp_sys_2 as ffi;
 
 use super::node::{
-    Node, counts, elements, float_parameter, floats, has_rows_of, is_same, optional_source, place,
-    row_count, source, width,
+    Node, counts, elements, float_parameter, floats, has_rows_of, is_given, is_same,
+    optional_source, place, row_count, source, width,
 };
 use super::operation::{Operation, SMALL, Worker};
 use super::plan::Planner;
@@ -68,7 +68,7 @@ pub fn plan<S: Simd>(simd: S, planner: &mut Planner<'_>, index: usize) {
 
 /// Whether the tensor is one of the model's own, with a number for each column.
 pub fn is_weights_for(tensor: Node, rows: Node) -> bool {
-    tensor.op == ffi::GGML_OP_NONE
+    is_given(tensor)
         && has_rows_of(tensor, ffi::GGML_TYPE_F32)
         && tensor.ne == [rows.ne[0], 1, 1, 1]
 }

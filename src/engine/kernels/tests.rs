@@ -182,6 +182,22 @@ fn an_operation_that_is_not_known_to_treat_tokens_alike_is_reported() {
 }
 
 #[test]
+fn rows_that_have_a_factor_each_get_the_engines_bits() {
+    let bench = Bench::new();
+    let node = || {
+        let value = |[a, b, c, _]: [i64; 4]| noise([0, a, b, c, 0]);
+        let [rows, factors] =
+            [48, 1].map(|width| bench.tensor(ffi::GGML_TYPE_F32, [width, 4, 99, 1], value));
+        // SAFETY: the tensors are live, and their shapes agree.
+        unsafe { ffi::ggml_mul(bench.0, rows, factors) }
+    };
+    assert!(matches!(bench.plan(&[node()]).steps[..], [Step::Ours(_)]));
+    for set in instruction_sets() {
+        assert_eq!(bits(&bench.by_kernels(node(), set, 2)), bits(&bench.by_engine(node())));
+    }
+}
+
+#[test]
 fn a_norm_agrees_with_the_engine_with_and_without_its_weights() {
     for (width, rows, scaled) in [(16, 1, false), (80, 7, true), (1040, 40, true)] {
         let bench = Bench::new();

@@ -166,6 +166,15 @@ fn no_draft_changes_a_bit_with_mamba2() {
 }
 
 #[test]
+fn a_hybrid_drafts_with_every_type_of_cache() {
+    for cache in ["f16", "f32", "q8_0"] {
+        let server =
+            Launch::new(Model::Architecture("lfm2")).set("--kv-cache-dtype", cache).start();
+        assert_eq!(server.get("/server_info").ok()["worker_speculation"], true, "{cache}");
+    }
+}
+
+#[test]
 fn no_draft_changes_a_bit_with_delta_nets() {
     no_draft_changes_a_bit(Model::Architecture("qwen35"));
 }

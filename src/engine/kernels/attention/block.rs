@@ -6,7 +6,7 @@ use std::ops::Range;
 use llama_cpp_sys_2 as ffi;
 
 use super::fixed::{
-    self, BAND, BLOCK, FIXING, Keys, LEAST_SQUARE, LEFT, Plane, Product, Values, Words,
+    self, BAND, BLOCK, FIXING, Keys, LEAST_SQUARE, LEFT, Plane, Product, Side, Values, Words,
 };
 use super::softmax::{self, Mask, Scores};
 use super::sums::{Sums, Weight};

@@ -165,7 +165,31 @@ impl Plane {
     }
 }
 
-/// A block's keys as the right side of a product: a column for each key.
+/// A block of a cache as the right side of a product.
+pub trait Side {
+    /// Takes these keys, whose ends are multiples of 32.
+    ///
+    /// # Safety
+    /// The plane has those rows, of the width that this was made for.
+    unsafe fn fix<S: Simd>(&mut self, simd: S, from: Plane, keys: Range<usize>, ahead: &mut Ahead) {
+        let fix =
+            if from.quantised { Self::fix_from::<S, true> } else { Self::fix_from::<S, false> };
+        // SAFETY: the caller's promise.
+        *ahead = unsafe { fix(self, simd, from, keys, *ahead) };
+    }
+
+    /// # Safety
+    /// As for `fix`.
+    unsafe fn fix_from<S: Simd, const QUANTISED: bool>(
+        &mut self,
+        simd: S,
+        from: Plane,
+        keys: Range<usize>,
+        ahead: Ahead,
+    ) -> Ahead;
+}
+
+/// It has a column for each key.
 pub struct Keys {
     pub words: Words,
     /// A key is its column times this, over `LEFT`.
@@ -179,24 +203,9 @@ impl Keys {
         let (words, rows) = (Words::unwritten(pairs(width), BLOCK), Words::new(16, pairs(width)));
         Self { words, lengths: [0.0; BLOCK], rows }
     }
+}
 
-    /// Takes these keys, whose ends are multiples of 32.
-    ///
-    /// # Safety
-    /// The plane has those rows, of the width that this was made for.
-    pub unsafe fn fix<S: Simd>(
-        &mut self,
-        simd: S,
-        from: Plane,
-        keys: Range<usize>,
-        ahead: &mut Ahead,
-    ) {
-        let fix =
-            if from.quantised { Self::fix_from::<S, true> } else { Self::fix_from::<S, false> };
-        // SAFETY: the caller's promise.
-        *ahead = unsafe { fix(self, simd, from, keys, *ahead) };
-    }
-
+impl Side for Keys {
     unsafe fn fix_from<S: Simd, const QUANTISED: bool>(
         &mut self,
         simd: S,
@@ -241,7 +250,7 @@ impl Keys {
     }
 }
 
-/// A block's values as the right side of a product: a row for each pair of keys.
+/// It has a row for each pair of keys.
 pub struct Values {
     pub words: Words,
     /// A value is its numbers times this, over `GREATEST`. So it depends on no other key.
@@ -255,22 +264,9 @@ impl Values {
     pub fn new(width: usize) -> Self {
         Self { words: Words::unwritten(BLOCK / 2, width), magnitudes: [0.0; BLOCK] }
     }
+}
 
-    /// # Safety
-    /// As for keys.
-    pub unsafe fn fix<S: Simd>(
-        &mut self,
-        simd: S,
-        from: Plane,
-        keys: Range<usize>,
-        ahead: &mut Ahead,
-    ) {
-        let fix =
-            if from.quantised { Self::fix_from::<S, true> } else { Self::fix_from::<S, false> };
-        // SAFETY: the caller's promise.
-        *ahead = unsafe { fix(self, simd, from, keys, *ahead) };
-    }
-
+impl Side for Values {
     unsafe fn fix_from<S: Simd, const QUANTISED: bool>(
         &mut self,
         simd: S,

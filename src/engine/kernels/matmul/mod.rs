@@ -16,7 +16,8 @@ use llama_cpp_sys_2 as ffi;
 
 use super::ahead::Ahead;
 use super::node::{
-    Node, counts, elements, has_rows_of, optional_source, row, row_count, source, type_name, width,
+    Node, counts, elements, has_rows_of, is_given, optional_source, row, row_count, source,
+    type_name, width,
 };
 use super::operation::{Operation, SMALL, Worker};
 use super::plan::Planner;
@@ -147,10 +148,10 @@ impl Products {
 }
 
 fn are_twins(node: Node, next: Node) -> bool {
-    let kind = |weights: Node| (weights.type_, weights.ne, weights.nb, weights.op);
+    let kind = |weights: Node| is_given(weights).then_some((weights.type_, weights.ne, weights.nb));
     next.op == node.op
         && next.src[1..] == node.src[1..]
-        && kind(source(next, 0)) == kind(source(node, 0))
+        && kind(source(node, 0)).is_some_and(|first| kind(source(next, 0)) == Some(first))
 }
 
 impl<S: Simd> Operation for Product<S> {

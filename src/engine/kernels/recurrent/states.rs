@@ -3,7 +3,7 @@
 use llama_cpp_sys_2 as ffi;
 
 use crate::engine::kernels::graph::Graph;
-use crate::engine::kernels::node::{Node, elements, floats, is_same, root, source, width};
+use crate::engine::kernels::node::{Node, counts, elements, floats, is_same, root, source, width};
 use crate::engine::kernels::operation::{Operation, Worker};
 use crate::engine::kernels::plan::Planner;
 
@@ -61,12 +61,14 @@ impl Copies {
         let gathered = graph.nodes[gather];
         let is_private =
             graph.readers(gathered).iter().all(|&index| index == user || index == idle);
+        let first_row = graph.nodes[back].view_offs / cache.nb[1];
+        let origins = root(source(gathered, 1));
         if !is_private || cache.type_ != ffi::GGML_TYPE_F32 {
             return None;
         }
         Some(Self {
-            states: States { cache, first_row: graph.nodes[back].view_offs / cache.nb[1] },
-            origins: root(source(gathered, 1)),
+            states: States { cache, first_row },
+            origins,
             first: gather.min(user),
             nodes: vec![gather, idle, back],
         })
@@ -95,6 +97,10 @@ impl Operation for Arrange {
     unsafe fn run(&self, _: &Worker<'_>) {
         let Self { states, origins } = *self;
         let numbers = width(states.cache);
+        assert!(
+            states.row(elements(origins)) <= counts(states.cache)[0],
+            "states lie past their cache"
+        );
         // SAFETY: the origins are rows of the cache, and so are their destinations.
         unsafe {
             let origins = std::slice::from_raw_parts(origins.data.cast::<u32>(), elements(origins));

@@ -64,6 +64,10 @@ impl Trial<'_> {
 }
 
 impl Tapes {
+    pub fn forget(&mut self, slot: u32) {
+        self.0.get_mut().unwrap().retain(|&(owner, _), _| owner != slot);
+    }
+
     /// Applies the first `tokens` entries of each of a slot's tapes to its state in `row`.
     pub fn replay(&mut self, slot: u32, row: usize, tokens: usize) -> impl Operation + use<> {
         let tapes = self.0.get_mut().unwrap().iter().filter(|((owner, _), _)| *owner == slot);
