@@ -17,15 +17,16 @@ def arguments() -> argparse.Namespace:
     parser.add_argument(
         "llama_server", nargs="?", type=program, help="built natively, as docs/performance.md says"
     )
+    parser.add_argument("ik_server", nargs="?", type=program, help="that of ik_llama.cpp")
     parser.add_argument("--snapserve", type=program, default=SNAPSERVE)
     parser.add_argument("--baseline", type=program, help="another snapserve, to compare with")
     parser.add_argument("--cgroup", type=Path, help="an empty one with a memory limit")
-    parser.add_argument("--threads", type=int, default=2, help="for both servers (default: 2)")
+    parser.add_argument("--threads", type=int, default=2, help="for every server (default: 2)")
     parser.add_argument(
         "--folder",
         type=Path,
         default=DEV_CACHE / "bench",
-        help="for models, stores and samples: about 10 GB on the disk to be measured",
+        help="for models, stores and samples: about 15 GB on the disk to be measured",
     )
     parser.add_argument(
         "--only",
@@ -35,7 +36,7 @@ def arguments() -> argparse.Namespace:
         help="run these, and keep the other figures of the last run",
     )
     given = parser.parse_args()
-    if not given.llama_server and set(given.only) - experiments.WITHOUT_LLAMA_SERVER:
+    if not given.llama_server and set(given.only) & set(experiments.FOR_THE_PAGE):
         parser.error("these experiments need the path of llama-server")
     if "baseline" in given.only and not given.baseline:
         parser.error("--only baseline needs --baseline")
@@ -47,6 +48,7 @@ def main() -> None:
     lab = Lab(
         snapserve=given.snapserve,
         llama_server=given.llama_server,
+        ik_server=given.ik_server,
         baseline=given.baseline,
         cgroup=given.cgroup,
         threads=given.threads,

@@ -3,20 +3,17 @@
 import re
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
 from .growth import MIB
-from .lab import ROOT, Lab, Samples, interleave, rest, timed
+from .lab import ROOT, SETTLING_SECONDS, Lab, Samples, interleave, rest, timed
 from .process import Failure, expect
 from .servers import Ours
 from .turns import NEW_TOKENS, ONE_SLOT
 
 TURNS = 20
 REPLY_TOKENS = 16
-# After a reply, the server gets memory ready for the next checkpoints.
-SETTLING_SECONDS = 0.3
 # The vocabulary of `tests/python/architectures.py` has this many plain tokens.
 BYTE_TOKENS = range(256)
 
@@ -114,7 +111,7 @@ def cold_prefill(lab: Lab, model: Path, tokens: int, rounds: int) -> Samples:
         if store:
             # The save waits for the write, which must not slow the next trial.
             server.save("long", 0)
-            time.sleep(SETTLING_SECONDS)
+            rest(SETTLING_SECONDS)
         return seconds
 
     trials = {"kept": partial(trial, True), "unkept": partial(trial, False)}

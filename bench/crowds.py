@@ -91,7 +91,7 @@ def sixteen(arena: Arena, start: Conversation, rounds: int, save: bool = True) -
 def gaps(arena: Arena, start: Conversation, rounds: int) -> Samples:
     """The gaps between a stream's tokens, while another client does something else or nothing."""
     server = arena.ours
-    server.start("--max-running-requests", "2")
+    server.start("--max-running-requests", "2", "--no-speculation")
     others = branches(arena, server, start, "other", 3)
     samples: Samples = defaultdict(list)
     visits = itertools.count()

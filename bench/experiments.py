@@ -1,57 +1,32 @@
 """Every experiment by name. Each yields its results under keys that the page reads."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import partial
 
 from . import agent_turns, checkpoints, crowds, durability, fleet, growth, memory, speed, turns
 from .durability import compared
 from .lab import Lab, Samples
 from .process import Failure
-from .servers import PEER_SETTINGS
 
 LENGTH = 4000
-# For each experiment, what the page calls its model, and the lengths of its conversations.
-LADDERS = {
-    "smollm2": ("SmolLM2, F16", [512, 2048, LENGTH]),
-    "quantised": ("0.6B, Q4_K_M", [2000, 8000]),
-    "hybrid": ("350M hybrid, F16", [512, 2048, LENGTH]),
-}
-STORE_SIZES = [1000, 100_000]
 
 Results = Iterator[tuple[str, Samples]]
 
-
-def ladder(lab: Lab, name: str, model: Path, settings: list[str]) -> Results:
-    arena = turns.Arena(lab, model, settings)
-    conversations = arena.grow(LADDERS[name][1])
-    twin = arena.without_ram_tier()
-    for conversation in conversations:
-        key = f"{name}/{len(conversation.tokens)}"
-        yield f"{key}/turn", arena.turns(conversation, twin, rounds=21)
-        yield f"{key}/restore", arena.restores(conversation, rounds=11)
-        yield f"{key}/save", arena.saves(conversation, rounds=3)
-    if name == "smollm2":
-        yield "sixteen", crowds.sixteen(arena, conversations[-1], rounds=1)
-        yield "gaps", crowds.gaps(arena, conversations[-1], rounds=2)
-
-
+# These need a peer.
 FOR_THE_PAGE: dict[str, Callable[[Lab], Results]] = {
-    "speed-f16": lambda lab: speed.measure(lab, "speed-f16", lab.smollm2),
-    "speed-q4": lambda lab: speed.measure(lab, "speed-q4", lab.qwen3),
-    "speed-hybrid": lambda lab: speed.measure(lab, "speed-hybrid", lab.hybrid),
-    "smollm2": lambda lab: ladder(lab, "smollm2", lab.smollm2, list(PEER_SETTINGS)),
-    "quantised": lambda lab: ladder(lab, "quantised", lab.qwen3, ["default"]),
-    "hybrid": lambda lab: ladder(lab, "hybrid", lab.hybrid, ["default"]),
-    "regenerate": lambda lab: iter([("regenerate", turns.regenerate(lab, LENGTH))]),
-    "fleet": lambda lab: iter([("fleet", fleet.costs(lab, LENGTH, rounds=5))]),
-    "memory": lambda lab: iter([("memory", growth.memory(lab, conversations=40))]),
-    "scale": lambda lab: iter([("scale", growth.scale(lab, STORE_SIZES, rounds=21))]),
+    **{name: partial(speed.measure, name=name) for name in speed.SUBJECTS},
+    "passes": lambda lab: iter([("passes", speed.small_passes(lab, rounds=15))]),
 }
+
+
+def beside_a_stream(lab: Lab) -> Results:
+    arena = turns.Arena(lab, lab.smollm2, [])
+    yield "gaps", crowds.gaps(arena, arena.prefill("start", LENGTH)[0], rounds=2)
 
 
 def against_baseline(lab: Lab) -> Results:
     arena = turns.Arena(lab, lab.smollm2, [])
-    start, prefill = arena.prefill("start", LENGTH, None)
+    start, prefill = arena.prefill("start", LENGTH)
     steps: dict[str, Callable[[], Samples]] = {
         "prefill": lambda: prefill,
         "turn": lambda: durability.named_turns(arena, start, rounds=61),
@@ -95,24 +70,16 @@ PRINTED: dict[str, Callable[[Lab], Results]] = {
     "footprint": lambda lab: iter([("footprint", memory.footprint(lab, lab.smollm2, LENGTH))]),
     "keeping": lambda lab: iter([("keeping", memory.keeping(lab, lab.smollm2, (500, 16_000), 15))]),
     "capped": capped,
+    "gaps": beside_a_stream,
+    "fleet": lambda lab: iter([("fleet", fleet.costs(lab, LENGTH, rounds=5))]),
+    "memory": lambda lab: iter([("memory", growth.memory(lab, conversations=40))]),
+    "scale": lambda lab: iter([("scale", growth.scale(lab, [1000, 100_000], rounds=21))]),
     "checkpoints": checkpointed,
     "written": written,
     "agent": agent,
 }
 
 NAMES = [*FOR_THE_PAGE, *PRINTED]
-WITHOUT_LLAMA_SERVER = {
-    "baseline",
-    "long",
-    "resent",
-    "idle",
-    "checkpoints",
-    "written",
-    "agent",
-    "footprint",
-    "keeping",
-    "capped",
-}
 
 
 def run(lab: Lab, wanted: list[str]) -> Results:

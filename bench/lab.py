@@ -22,6 +22,9 @@ ROOT = Path(__file__).parent.parent
 SNAPSERVE = str(ROOT / "target/release/snapserve")
 DEV_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "snapserve-dev"
 
+# After a reply of a hybrid, snapserve gets memory ready for the next checkpoints.
+SETTLING_SECONDS = 0.3
+
 # Samples by label, such as "default/disk". Seconds, unless the label names another unit.
 Samples = dict[str, list[float]]
 # Prepares what it must, and returns the figure.
@@ -46,9 +49,9 @@ def interleave(trials: dict[str, Trial], rounds: int, warm_up: int = 1) -> Sampl
     return {label: samples[label][warm_up:] for label in labels}
 
 
-def rest() -> None:
+def rest(seconds: float = 0.06) -> None:
     """What a server does behind its reply must not be charged to the next one."""
-    time.sleep(0.06)
+    time.sleep(seconds)
 
 
 @dataclass

@@ -137,13 +137,6 @@ class Process:
         assert self.child
         return counter(self.child.pid, file, name)
 
-    def drop_page_cache(self) -> None:
-        """For this server's stored files only."""
-        for path in filter(Path.is_file, self.folder.rglob("*")):
-            with opened(path) as descriptor:
-                os.fsync(descriptor)
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-
 
 def counter(pid: int, file: str, name: str) -> int:
     lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()

@@ -7,9 +7,9 @@ from operator import attrgetter
 from pathlib import Path
 
 from . import crowds
-from .lab import Lab, Samples, Trial, interleave, rest, timed
+from .lab import SETTLING_SECONDS, Lab, Samples, Trial, interleave, rest, timed
 from .passes import Passes
-from .servers import SLOTS, Server
+from .servers import SLOTS, Ours, Server
 from .turns import NEW_TOKENS, Arena
 
 SHORT = 64
@@ -42,7 +42,7 @@ def measure(lab: Lab, name: str) -> Iterator[tuple[str, Samples]]:
     subject = SUBJECTS[name]
     arena = Arena(lab, subject.file(lab), lab.settings(with_ik=subject.ik_loads_it))
 
-    long, first = arena.prefill("long", subject.length, None)
+    long, first = arena.prefill("long", subject.length)
     best = min(first[peer.name][0] for peer in arena.peers)
 
     def prefill(server: Server) -> float:
@@ -50,14 +50,17 @@ def measure(lab: Lab, name: str) -> Iterator[tuple[str, Samples]]:
         prompt = lab.tokens(subject.length - 1)
         return timed(server.complete, "cold", prompt, len(prompt), 1, 0)
 
-    contenders = [arena.ours, *(it for it in arena.peers if first[it.name][0] < HOPELESS * best)]
+    contenders: list[Server] = [arena.ours]
+    contenders += (peer for peer in arena.peers if first[peer.name][0] < HOPELESS * best)
     trials: dict[str, Trial] = {server.name: partial(prefill, server) for server in contenders}
     again = interleave(trials, 2, warm_up=0)
     yield f"{name}/prefill", {label: first[label] + again.get(label, []) for label in first}
 
     def turn(server: Server, tier: str) -> float:
         arena.stage(server, long, tier)
-        return timed(server.resume, long, lab.tokens(NEW_TOKENS), tier)
+        seconds = timed(server.resume, long, lab.tokens(NEW_TOKENS), tier)
+        rest(SETTLING_SECONDS if isinstance(server, Ours) else 0)
+        return seconds
 
     trials = {peer.name: partial(turn, peer, "disk") for peer in arena.peers}
     trials["disk"] = partial(turn, arena.without_ram_tier(), "disk")
@@ -65,8 +68,9 @@ def measure(lab: Lab, name: str) -> Iterator[tuple[str, Samples]]:
     trials["resident"] = partial(turn, arena.ours, "resident")
     arena.warm(long)
     yield f"{name}/turn", interleave(trials, 7)
+    yield f"{name}/save", arena.saves(long, rounds=3)
 
-    short = arena.prefill("short", SHORT, None)[0]
+    short = arena.prefill("short", SHORT)[0]
     for row, start, count, rounds in (
         ("short", short, 1, 5),
         ("long", long, 1, 3),
