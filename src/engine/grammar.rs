@@ -12,8 +12,8 @@ use crate::domain::{Error, ErrorKind, Result, Token, Vocabulary};
 /// The library takes a token with this byte for a special one. No UTF-8 has it.
 const SPECIAL: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
 
-/// More than a draft holds.
-const MOST_FORCED_BYTES: usize = 256;
+/// How far a grammar is asked ahead.
+const MOST_FORCED_BYTES: usize = 64;
 
 /// Compiles grammars for one vocabulary.
 pub struct Grammars(ParserFactory);
@@ -80,16 +80,39 @@ impl Grammar {
         let tokens = self.spell(bytes).ok_or_else(Error::internal)?;
         if !tokens.is_empty() {
             self.matcher.consume_tokens(&tokens).map_err(refusal)?;
-            // This spends of the matcher's limits, so it is done after every token, drafts or not.
-            self.forced = self.matcher.compute_ff_bytes();
-            self.forced.truncate(MOST_FORCED_BYTES);
+            let rest = self.forced.strip_prefix(bytes).unwrap_or_default().to_vec();
+            // Looking ahead spends a little of the matcher's limits, so it is done drafts or not.
+            self.forced = if rest.is_empty() { self.look_ahead()? } else { rest };
         }
         Ok(())
     }
 
-    /// One way to spell the bytes that must come next.
+    /// One way to spell the bytes that seem to be forced next.
     pub fn forced(&self) -> Vec<Token> {
         self.spell(&self.forced).unwrap_or_default()
+    }
+
+    /// The next bytes, for as long as only one printable character fits. The library's own way takes
+    /// the whole run into the parser, which fails a reply that would end long before the run does.
+    fn look_ahead(&mut self) -> Result<Vec<u8>> {
+        let trie = self.tokens.tok_trie();
+        let mut forced = Vec::new();
+        while forced.len() < MOST_FORCED_BYTES {
+            let mut tokens = trie.greedy_tokenize(&forced);
+            let mut only = None;
+            for byte in b' '..=b'~' {
+                let Some(token) = trie.token_id(&[byte]) else { continue };
+                tokens.push(token);
+                let fits = self.matcher.validate_tokens(&tokens).map_err(refusal)? == tokens.len();
+                tokens.pop();
+                if fits && only.replace(byte).is_some() {
+                    return Ok(forced);
+                }
+            }
+            let Some(byte) = only else { break };
+            forced.push(byte);
+        }
+        Ok(forced)
     }
 
     pub fn is_complete(&mut self) -> Result<bool> {

@@ -6,7 +6,7 @@
 use std::iter::zip;
 use std::time::{Duration, Instant};
 
-use super::drafts::{Load, Pace};
+use super::drafts::{Draft, Load, Pace};
 use super::schedule::{Want, leave_one, schedule};
 use super::sequence::Sequence;
 use super::setup::Runtime;
@@ -24,6 +24,13 @@ pub struct Passes<'a> {
     pace: Pace,
     /// The load, width and start of a round of replies alone, until it has ended.
     timed: Option<(Load, usize, Instant)>,
+}
+
+/// A pass with drafts.
+struct TrialPlan {
+    width: usize,
+    /// Each reply's index, and its draft, which is shorter than `width`.
+    drafts: Vec<(usize, Vec<Token>)>,
 }
 
 impl<'a> Passes<'a> {
@@ -56,9 +63,11 @@ impl<'a> Passes<'a> {
         replies.retain(|&index| wants[index] == Want::Decode);
         let held = replies.iter().map(|&index| sequences[index].evaluated()).sum();
         let load = Load::new(replies.len(), held);
-        let trial = self.choose_trial(sequences, &replies, load, &runtime.workshop.vocabulary);
+        let vocabulary = &runtime.workshop.vocabulary;
+        let plan = || self.plan_trial(sequences, &replies, load, vocabulary);
+        let trial = runtime.speculates.then(plan).flatten();
         if replies == scheduled {
-            let width = trial.as_ref().map_or(1, |trial| trial[0].len());
+            let width = trial.as_ref().map_or(1, |trial| trial.width);
             self.timed = Some((load, width, Instant::now()));
         } else {
             self.pace.interrupt();
@@ -66,7 +75,7 @@ impl<'a> Passes<'a> {
 
         let mut slots = runtime.slots().ok_or_else(released)?;
         if let Some(trial) = trial {
-            self.try_out(&mut slots, sequences, &replies, &trial)?;
+            self.try_out(&mut slots, sequences, trial)?;
             for index in replies {
                 counts[index] = 0;
             }
@@ -81,45 +90,48 @@ impl<'a> Passes<'a> {
         }
     }
 
-    /// The tokens to try out for each of the `replies`, if drafts are worth their cost.
-    fn choose_trial(
+    /// Nothing, if the drafts of these `replies` are not worth their cost.
+    fn plan_trial(
         &self,
         sequences: &mut [Sequence],
         replies: &[usize],
         load: Load,
         vocabulary: &Vocabulary,
-    ) -> Option<Vec<Vec<Token>>> {
-        let room = replies.iter().map(|&index| sequences[index].room()).min()?;
-        let widest = (room as usize).min(MAX_TRIED as usize / replies.len());
-        let mut drafts = Vec::new();
-        for &index in replies {
-            drafts.push(sequences[index].draft(widest.checked_sub(1)?, vocabulary)?);
-        }
+    ) -> Option<TrialPlan> {
+        let room = replies.iter().map(|&index| sequences[index].widest_trial()).min()?;
+        let widest = room.min(MAX_TRIED as usize / replies.len());
+        let longest = widest.checked_sub(1)?;
+        let drafts = replies.iter().map(|&index| sequences[index].draft(longest, vocabulary));
+        let drafts = Vec::from_iter(drafts);
         let width = self.pace.width(load, &drafts, widest);
-        let to_try = |(&index, draft): (&usize, _)| sequences[index].tokens_to_try(draft, width);
-        (width > 1).then(|| zip(replies, &drafts).map(to_try).collect())
+        let cut = |draft: Draft| Vec::from_iter(draft.tokens.into_iter().take(width - 1));
+        let drafts = zip(replies.iter().copied(), drafts.into_iter().map(cut)).collect();
+        (width > 1).then_some(TrialPlan { width, drafts })
     }
 
     fn try_out(
         &self,
         slots: &mut Slots<'_>,
         sequences: &mut [Sequence],
-        replies: &[usize],
-        trial: &[Vec<Token>],
+        TrialPlan { width, drafts }: TrialPlan,
     ) -> anyhow::Result<()> {
+        let padded = drafts.iter().map(|(at, draft)| sequences[*at].tokens_to_try(draft, width));
+        let padded = Vec::from_iter(padded);
         let mut counts = vec![0; sequences.len()];
         let mut chunks = Vec::new();
-        for (&index, tokens) in zip(replies, trial) {
-            counts[index] = tokens.len() as u32;
+        for (&(index, _), tokens) in zip(&drafts, &padded) {
+            counts[index] = width as u32;
             chunks.push(Chunk { tokens, ..sequences[index].chunk(1) });
         }
         let began = Instant::now();
         let outputs = slots.context.try_out(&chunks)?;
         self.report(sequences, &counts, began.elapsed());
 
-        for ((&index, tokens), logits) in zip(replies, trial).zip(outputs) {
-            let are_sound = logits.chunks(logits.len() / tokens.len()).all(is_sound);
-            sequences[index].apply_trial(tokens, are_sound.then_some(logits));
+        for ((index, draft), output) in zip(drafts, outputs) {
+            let row = output.len() / width;
+            let logits = &output[..row * (1 + draft.len())];
+            let are_sound = logits.chunks(row).all(is_sound);
+            sequences[index].apply_trial(&draft, width, are_sound.then_some(logits));
         }
         Ok(())
     }

@@ -51,10 +51,12 @@ pub struct Sequence {
     target: u32,
     task: Task,
     /// Absent if it gets no drafts.
-    pub drafter: Option<Drafter>,
+    drafter: Option<Drafter>,
     /// What its grammar demands next.
     forced: Vec<Token>,
     trial: Option<Trial>,
+    /// Its last trial gave NaN, and only a plain pass can tell whether its own token did.
+    is_suspect: bool,
     drafts: DraftCounts,
     ended: Option<FinishReason>,
     /// An abort came while a token was being sampled.
@@ -112,6 +114,7 @@ impl Sequence {
             drafter,
             forced: Vec::new(),
             trial: None,
+            is_suspect: false,
             drafts: DraftCounts::default(),
             ended: ingests.then_some(FinishReason::Length),
             must_abort: false,
@@ -140,7 +143,7 @@ impl Sequence {
     }
 
     /// How many tokens it may evaluate before it has to stop for something.
-    pub fn room(&self) -> u32 {
+    fn room(&self) -> u32 {
         let ahead = self.checkpoint_positions.iter().copied().chain(self.pooled_from());
         let stops = ahead.filter(|&at| at > self.evaluated).chain(self.capture_at);
         stops.fold(self.allowed, u32::min).saturating_sub(self.evaluated)
@@ -215,6 +218,7 @@ impl Sequence {
     pub fn apply(&mut self, count: u32, output: Option<&[f32]>) {
         let is_pooled = self.pooled_from().is_some_and(|at| at <= self.evaluated);
         self.evaluated += count;
+        self.is_suspect = false;
         self.computed = self.computed.max(self.evaluated.min(self.prompt_tokens) - self.reused);
         if self.evaluated < self.prompt_tokens && self.logged.elapsed() >= LOG_EVERY {
             let Self { slot, reused, computed, .. } = *self;
@@ -241,32 +245,38 @@ impl Sequence {
         }
     }
 
-    /// Up to `most` tokens that may follow its reply so far. Nothing, if it gets no drafts.
-    pub fn draft(&mut self, most: usize, vocabulary: &Vocabulary) -> Option<Draft> {
-        let ends = |token| vocabulary.kind(token) == TokenKind::EndOfTurn;
-        Some(self.drafter.as_mut()?.draft(&self.tokens, &self.forced, most, ends))
+    /// The most tokens that it could try out now.
+    pub fn widest_trial(&self) -> usize {
+        if self.is_suspect { 1 } else { self.room() as usize }
     }
 
-    /// Its last token and the draft. A short one is filled up, since a pass has one `width`.
-    pub fn tokens_to_try(&self, draft: &Draft, width: usize) -> Vec<Token> {
+    /// Up to `most` tokens that may follow its reply so far.
+    pub fn draft(&mut self, most: usize, vocabulary: &Vocabulary) -> Draft {
+        let ends = |token| vocabulary.kind(token) == TokenKind::EndOfTurn;
+        let draft = |drafter: &mut Drafter| drafter.draft(&self.tokens, &self.forced, most, ends);
+        self.drafter.as_mut().map(draft).unwrap_or_default()
+    }
+
+    /// Its last token and the draft. A short one is padded, since a pass has one `width`.
+    pub fn tokens_to_try(&self, draft: &[Token], width: usize) -> Vec<Token> {
         let last = self.tokens[self.evaluated as usize];
-        let mut tokens = [&[last], &draft.tokens[..]].concat();
+        let mut tokens = [&[last], draft].concat();
         tokens.resize(width, last);
         tokens
     }
 
-    /// Takes in the result of trying out these tokens. It has no `logits` if they are not all
+    /// Takes in the `logits` after its last token and each of the draft's, unless they are not all
     /// numbers. A wrong token may be the cause, so the reply then goes on as if it had had no draft.
-    pub fn apply_trial(&mut self, tried: &[Token], logits: Option<&[f32]>) {
-        let positions = self.next(tried.len() as u32);
+    pub fn apply_trial(&mut self, draft: &[Token], width: usize, logits: Option<&[f32]>) {
+        let positions = self.next(width as u32);
         self.trial = Some(Trial { positions, is_judged: logits.is_none() });
-        self.drafts.drafted += tried.len() as u32 - 1;
-        match (&mut self.task, logits) {
-            (Task::Generate(scribe), Some(logits)) => {
-                self.evaluated += 1;
-                scribe.sample(logits, &tried[1..]);
-            }
-            _ => self.drafter = None,
+        self.drafts.drafted += draft.len() as u32;
+        if let (Task::Generate(scribe), Some(logits)) = (&mut self.task, logits) {
+            self.evaluated += 1;
+            scribe.sample(logits, draft);
+        } else {
+            self.drafter = None;
+            self.is_suspect = true;
         }
     }
 

@@ -70,15 +70,15 @@ impl Rig {
         self.collect();
     }
 
-    fn try_out(&mut self, tokens: Vec<Token>) {
-        let width = tokens.len() + 1;
-        let tried = self.sequence.tokens_to_try(&Draft { tokens, chances: Vec::new() }, width);
+    /// Beside a reply with a longer draft.
+    fn try_out(&mut self, draft: Vec<Token>) {
+        let width = draft.len() + 3;
         let mut rows = Vec::new();
-        for &token in &tried {
+        for token in self.sequence.tokens_to_try(&draft, width) {
             self.slot.push(token);
-            rows.extend(logits(&self.slot));
+            rows.push(logits(&self.slot));
         }
-        self.sequence.apply_trial(&tried, Some(&rows));
+        self.sequence.apply_trial(&draft, width, Some(&rows[..=draft.len()].concat()));
     }
 
     fn collect(&mut self) {
@@ -146,7 +146,7 @@ proptest! {
     #[test]
     fn no_draft_changes_a_reply_or_its_slot(
         settings in settings(),
-        drafts in prop::collection::vec((0..8usize, prop::collection::vec(0..=END, 1..4)), 1..8),
+        drafts in prop::collection::vec((0..8usize, prop::collection::vec(0..=END, 0..4)), 1..8),
     ) {
         let expected = without_drafts(&settings);
         let reply = sampled(&expected);
@@ -181,9 +181,12 @@ fn an_abort_during_a_trial_keeps_the_tokens_that_were_right() {
 fn a_trial_that_gives_nan_is_taken_back_whole_and_is_the_last() {
     let mut rig = Rig::new(&greedy());
     rig.slot.extend([0; 3]);
-    rig.sequence.apply_trial(&[0; 3], None);
+    rig.sequence.apply_trial(&[0; 2], 3, None);
     rig.collect();
     assert!(rig.sequence.drafter.is_none());
+    assert_eq!(rig.sequence.widest_trial(), 1);
+    rig.pass(1);
+    assert!(rig.sequence.widest_trial() > 1, "others may draft beside it again");
     while !rig.sequence.is_done() {
         rig.pass(1);
     }
@@ -194,7 +197,7 @@ fn a_trial_that_gives_nan_is_taken_back_whole_and_is_the_last() {
 fn a_draft_has_room_only_up_to_the_slots_memory_or_a_capture() {
     let mut rig = Rig::new(&greedy());
     rig.sequence.allowed = 10;
-    assert_eq!(rig.sequence.room(), 7);
+    assert_eq!(rig.sequence.widest_trial(), 7);
     rig.sequence.capture_at = Some(5);
-    assert_eq!(rig.sequence.room(), 2);
+    assert_eq!(rig.sequence.widest_trial(), 2);
 }

@@ -275,3 +275,24 @@ fn what_a_schema_forces_is_drafted() {
     let reply = server.chat(request);
     assert!(drafts(&reply)[1] >= 8, "{reply}");
 }
+
+#[test]
+fn a_reply_may_end_long_before_what_its_schema_forces() {
+    let server = Server::start(Model::Llama);
+    let schema = json!({"type": "string", "pattern": "^(a{1000}){100}$"});
+    let reply =
+        server.chat(json!({"messages": [user("Hi")], "max_tokens": 24, "json_schema": schema}));
+    assert_eq!(reply["choices"][0]["finish_reason"], "length");
+}
+
+#[test]
+fn a_reply_counts_only_its_own_drafts_beside_one_that_is_guessed() {
+    let server = Server::start(Model::Llama);
+    let long = |topic| json!({"messages": [user(filler(topic, 200))], "max_tokens": 4000});
+    server.chat(unguessable(long(2)));
+    let mut rerun = server.stream(CHAT, unguessable(long(2)));
+    rerun.nth(2);
+    let beside = server.chat(unguessable(json!({"reuse": "off"})));
+    assert!(drafts(&beside)[0] < 120, "{}", beside["timings"]);
+    assert!(drafts(&rerun.last().unwrap())[1] > 2000);
+}

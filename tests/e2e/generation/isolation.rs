@@ -214,24 +214,25 @@ fn a_wrong_draft_that_gives_nan_changes_neither_its_reply_nor_the_next() {
         let (_folder, file) = as_gguf(model);
         let server = poisonous(&file).set("--max-running-requests", "1").start();
         let [a, b] = server.tenants();
-        let next = cold_turn(&b, 70);
+        let next = cold_turn(&b, 41);
         let mut request = json!({
             "conversation_id": "c", "messages": [user(filler(1, 30))], "reuse": "off",
             "max_tokens": 40, "ignore_eos": true, "seed": 1, "logprobs": true,
             "logit_bias": {POISON.to_string(): -100},
         });
         let whole = a.chat(request.clone());
-        let text = whole["choices"][0]["message"]["content"].as_str().unwrap();
+        let token = |at: usize| whole["choices"][0]["logprobs"]["content"][at]["token"].as_str();
+        let [first, second] = [0, 1].map(|at| token(at).unwrap());
         // The reply ends before it could write over the draft's rows.
-        request["stop"] = text[2..4].into();
+        request["stop"] = format!("{}{second}", &first[first.len() - 1..]).into();
         let expected = (a.chat(request.clone())["choices"].take(), computed_state(&a, "c"));
 
         let poison = a.post("/detokenize", json!({"tokens": [POISON]})).ok()["text"].take();
-        let content = [&text[..8], poison.as_str().unwrap(), &text[8..]].concat();
+        let content = [first, &poison.as_str().unwrap().repeat(9)].concat();
         let mut reply = a.chat(with(request, json!({"prediction": {"content": content}})));
-        assert!(reply["timings"]["draft_n"].as_u64().unwrap() > 8, "{reply}");
+        assert!(reply["timings"]["draft_n"].as_u64().unwrap() > 1, "{reply}");
         assert_eq!((reply["choices"].take(), computed_state(&a, "c")), expected, "{model:?}");
-        assert_eq!(cold_turn(&b, 70), next, "{model:?}");
+        assert_eq!(cold_turn(&b, 41), next, "{model:?}");
     }
 }
 
