@@ -1,5 +1,5 @@
-//! Asks for memory before it is needed. Memory is fastest when it is asked for in order and at an
-//! even pace, so a kernel spreads the requests for its next task over the work of this one.
+//! Asks for memory before it is needed. Memory is fastest when it is asked for in order, at an even
+//! pace and no sooner than need be, so a kernel spreads the requests over its work.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -20,6 +20,9 @@ pub struct Ahead {
     end: usize,
     run: usize,
     stride: usize,
+    /// The runs from `seam` on lie this much further.
+    jump: usize,
+    seam: usize,
     hint: Hint,
     /// In parts of a byte: the address that `at` should have reached, and what one unit of work adds.
     goal: usize,
@@ -27,29 +30,36 @@ pub struct Ahead {
 }
 
 impl Ahead {
-    pub const NOTHING: Self =
-        Self { at: 0, end: 0, run: RUN, stride: RUN, hint: Hint::Second, goal: 0, pace: 0 };
+    pub const NOTHING: Self = Self::runs(0, RUN, 0, RUN);
 
-    pub fn bytes(start: *const u8, bytes: usize) -> Self {
-        Self::runs(start, RUN, bytes.div_ceil(RUN), RUN)
-    }
-
-    pub fn runs(start: *const u8, run: usize, count: usize, stride: usize) -> Self {
-        let at = start.addr();
+    pub const fn runs(at: usize, run: usize, count: usize, stride: usize) -> Self {
+        let end = at + count * stride;
         Self {
             at,
-            end: at + count * stride,
+            end,
             run,
             stride,
+            jump: 0,
+            seam: end,
             hint: Hint::Second,
             goal: at * PARTS,
             pace: 0,
         }
     }
 
-    /// For memory without gaps that is read once, after so many more bytes have been asked for.
-    pub fn streamed(self, distance: usize) -> Self {
-        Self { hint: Hint::for_streaming(distance), ..self }
+    pub fn bytes(addresses: Range<usize>) -> Self {
+        Self::runs(addresses.start, RUN, addresses.len().div_ceil(RUN), RUN)
+    }
+
+    /// For memory without gaps: these addresses follow it.
+    pub fn then(self, addresses: Range<usize>) -> Self {
+        let jump = addresses.start.wrapping_sub(self.end);
+        Self { seam: self.end, jump, end: self.end + addresses.len(), ..self }
+    }
+
+    /// For memory without gaps that is read as soon as it arrives.
+    pub fn streamed(self) -> Self {
+        Self { hint: Hint::for_streaming(), ..self }
     }
 
     /// Sets the pace at which all has been asked for after this much work, in any unit.
@@ -72,17 +82,14 @@ impl Ahead {
     #[inline(always)]
     fn reach(&mut self, goal: usize) {
         while self.at < goal {
+            let first = self.at.wrapping_add(if self.at < self.seam { 0 } else { self.jump });
+            let lines = (0..RUN / LINE).map(|line| first + line * LINE);
             match self.hint {
-                // Loops of a fixed length cost less.
-                Hint::Once => {
-                    (0..RUN).step_by(LINE).for_each(|at| Hint::Once.prefetch(self.at + at))
-                }
-                Hint::First => {
-                    (0..RUN).step_by(LINE).for_each(|at| Hint::First.prefetch(self.at + at))
-                }
+                // A loop of a fixed length costs less.
+                Hint::First => lines.for_each(|line| Hint::First.prefetch(line)),
                 Hint::Second => {
-                    let mut line = self.at;
-                    while line < self.at + self.run {
+                    let mut line = first;
+                    while line < first + self.run {
                         Hint::Second.prefetch(line);
                         line += LINE;
                     }
@@ -102,12 +109,11 @@ pub struct Fetched {
 
 impl Fetched {
     /// The part of these addresses that is new. The caller will ask for it.
-    pub fn extend(&self, wanted: Range<usize>) -> Ahead {
+    pub fn extend(&self, wanted: Range<usize>) -> Range<usize> {
         if !(self.start.get()..=self.end.get()).contains(&wanted.start) {
             self.start.set(wanted.start);
             self.end.set(wanted.start);
         }
-        let from = self.end.replace(self.end.get().max(wanted.end));
-        Ahead::bytes(std::ptr::without_provenance(from), self.end.get() - from)
+        self.end.replace(self.end.get().max(wanted.end))..self.end.get()
     }
 }

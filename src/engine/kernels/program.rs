@@ -3,7 +3,6 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::ops::Range;
 use std::ptr;
 
 use llama_cpp_sys_2 as ffi;
@@ -183,8 +182,7 @@ unsafe extern "C" fn run_stage(
         }
         if position == 0 || operation.weights().is_some() {
             ahead = next_weights.map_or(Ahead::NOTHING, |weights| {
-                let Range { start, end } = weights.first_rows(thread).bytes(WAITING_BYTES);
-                Ahead::bytes(ptr::without_provenance(start), end - start).streamed(WAITING_BYTES)
+                Ahead::bytes(weights.first_rows(thread).bytes(WAITING_BYTES)).streamed()
             });
         }
         let next_is_small = stage.entries.get(position + 1).is_some_and(|next| next.is_small);

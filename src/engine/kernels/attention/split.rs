@@ -106,7 +106,7 @@ impl<S: Simd> Attention<S> {
             for block in 0..self.blocks() {
                 let ahead = [operands.keys, operands.values].map(|cache| {
                     let start = row(cache, [(block + 1) * BLOCK, tile.key_head, tile.slot]);
-                    Ahead::runs(start, cache.nb[2].min(cache.nb[1]), BLOCK, cache.nb[1])
+                    Ahead::runs(start.addr(), cache.nb[2].min(cache.nb[1]), BLOCK, cache.nb[1])
                 });
                 scratch.attend(simd, (tile, &queries), block, ahead, |first, weights, values| {
                     whole.merge(simd, first, weights, values, width)
@@ -129,7 +129,7 @@ impl<S: Simd> Attention<S> {
             for cache in caches {
                 let bytes = queue.len().min(heads - first) * cache.nb[2];
                 let start = row(cache, [keys.start, first, *slot]);
-                Ahead::runs(start, bytes.min(cache.nb[1]), keys.len(), cache.nb[1])
+                Ahead::runs(start.addr(), bytes.min(cache.nb[1]), keys.len(), cache.nb[1])
                     .fetch(usize::MAX);
             }
         }
@@ -145,8 +145,8 @@ impl<S: Simd> Attention<S> {
             let ahead = caches.map(|cache| {
                 let Some(Seen { slot, keys }) = next else { return Ahead::NOTHING };
                 let bytes = keys.len() * cache.nb[1] / heads;
-                Ahead::bytes(row(cache, [keys.start, 0, *slot]).wrapping_add(head * bytes), bytes)
-                    .streamed(2 * heads * bytes)
+                let start = row(cache, [keys.start, 0, *slot]).addr() + head * bytes;
+                Ahead::bytes(start..start + bytes).streamed()
             });
             let tile = slot * heads + head;
             let queries = queries[tile].get_or_insert_with(|| operands.queries(simd, &tiles[tile]));

@@ -10,7 +10,7 @@ use crate::engine::kernels::node::{Node, floats, place};
 use crate::engine::kernels::simd::{Simd, read};
 
 /// The rows of weights in a tile.
-const ROWS: usize = 4;
+pub const ROWS: usize = 4;
 /// The next weights are asked for after this many vectors of each row.
 const RUN: usize = 4;
 
@@ -45,6 +45,11 @@ float!(F32, 4, |_, bits| bits);
 float!(F16, 2, |simd, bits| simd.widen_f16(bits));
 float!(Bf16, 2, |simd, bits| simd.widen_bf16(bits));
 
+/// The tokens in a tile: as many as leave its sums in registers.
+pub const fn tokens<S: Simd>() -> usize {
+    if S::WIDE { 6 } else { 3 }
+}
+
 /// # Safety
 /// The matrix holds weights of type `W`. Each route has an input of its width, and room for an
 /// output of its height that no other thread uses.
@@ -55,8 +60,7 @@ pub unsafe fn multiply<S: Simd, W: Float>(
     routes: &[Route],
     ahead: Ahead,
 ) {
-    // As many tokens as leave a tile's sums in registers.
-    let passes = tiles(routes, if S::WIDE { 6 } else { 3 });
+    let passes = tiles(routes, tokens::<S>());
     let runs = matrix.height.div_ceil(ROWS) * (matrix.width / S::LANES).div_ceil(RUN);
     let mut ahead = ahead.spread_over(passes.len() * runs);
     for routes in passes {

@@ -33,7 +33,7 @@ use routes::{Route, routes};
 /// The rows of weights in a task. They fill whole tiles, and stay in a core's own cache.
 const TASK_ROWS: usize = 32;
 /// About what is on its way from memory at any moment.
-const LEAD: usize = 12 << 10;
+const LEAD: usize = 4 << 10;
 /// With no more inputs than this to a matrix, memory decides much of a product's time.
 const FEW_INPUTS: usize = 40;
 
@@ -110,6 +110,16 @@ fn kernel_for<S: Simd>(weights: ffi::ggml_type) -> Option<Kernel<S>> {
         ffi::GGML_TYPE_IQ1_M => quantised::<S, Iq1M>(),
         _ => return None,
     })
+}
+
+impl<S: Simd> Kernel<S> {
+    /// The rows that it reads side by side, with so many inputs to a matrix.
+    fn rows_at_once(&self, inputs: usize) -> usize {
+        match self {
+            Self::Float(_) if inputs <= float::tokens::<S>() => float::ROWS,
+            Self::Float(_) | Self::Quantised(_) => TASK_ROWS,
+        }
+    }
 }
 
 impl Products {
@@ -222,23 +232,26 @@ impl<S: Simd> Product<S> {
         };
         let queue = thread.queue(count);
         let is_streamed = routes.len() <= batches.len() * FEW_INPUTS;
-        let ask_for = |rows: Matrix| {
-            let ahead = fetched.extend(rows.start());
-            if is_streamed { ahead.streamed(rows.start().len()) } else { ahead }
-        };
+        let rows_at_once = self.kernel.rows_at_once(routes.len().div_ceil(batches.len()));
+        let distance = rows_at_once * weights.nb[1] + LEAD;
+        let hinted = |ahead: Ahead| if is_streamed { ahead.streamed() } else { ahead };
         // With few inputs, a task whose weights have not arrived takes twice as long.
         let spared = if is_streamed { 2 } else { 0 };
         for task in thread.take_sparing(count, spared) {
             let is_own = queue.contains(&task);
             let (routes, rows) = rows_from(task, if is_own { queue.end } else { task + 1 });
-            ask_for(rows).fetch(usize::MAX);
-            let next = match rows.rows(TASK_ROWS..rows.height) {
-                rest if rest.height > 0 => Some(rest),
-                _ if !is_own => None,
+            hinted(Ahead::bytes(fetched.extend(rows.bytes(distance)))).fetch(usize::MAX);
+            let mut ahead =
+                Ahead::bytes(fetched.extend(rows.bytes(TASK_ROWS * rows.stride + distance)));
+            let next = match () {
+                _ if rows.height > TASK_ROWS || !is_own => None,
                 _ if task + 1 < queue.end => Some(rows_from(task + 1, queue.end).1),
                 _ => next_weights.map(|weights| weights.first_rows(thread)),
             };
-            let ahead = next.map_or(Ahead::NOTHING, ask_for);
+            if let Some(next) = next {
+                ahead = ahead.then(fetched.extend(next.bytes(distance)));
+            }
+            let ahead = hinted(ahead);
             multiply(rows.rows(0..TASK_ROWS), routes, ahead);
         }
     }
@@ -275,10 +288,5 @@ impl Matrix {
     /// The addresses of its first so many bytes.
     pub fn bytes(self, most: usize) -> Range<usize> {
         self.data.addr()..self.data.addr() + most.min(self.height * self.stride)
-    }
-
-    /// What should have been asked for when its first task begins. That reads from all its rows at once.
-    fn start(self) -> Range<usize> {
-        self.bytes(TASK_ROWS * self.stride + LEAD)
     }
 }

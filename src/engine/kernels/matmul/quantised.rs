@@ -19,9 +19,9 @@ const STRIPS: usize = 2;
 /// The most inputs in a tile.
 const TOKENS: usize = 4;
 
-/// About the cycles that one group takes: to unpack for a strip, to load for a tile, and to multiply
+/// The relative times of one group: to unpack for a strip, to load for a tile, and to multiply
 /// by one input. They set the pace at which the next weights are asked for.
-const UNPACKING: usize = 12;
+const UNPACKING: usize = 20;
 const LOADING: usize = 6;
 const MULTIPLYING: usize = 10;
 

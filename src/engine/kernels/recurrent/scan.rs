@@ -249,8 +249,8 @@ impl<S: Simd> Shape<S> {
     /// The next band, which is asked for while this one, at `rows`, goes through its tokens.
     #[inline(always)]
     fn after(self, band: Band, rows: *const f32, tokens: usize) -> Ahead {
-        let numbers = band.rows * self.width;
-        let next = Ahead::bytes(rows.wrapping_add(numbers).cast(), numbers * size_of::<f32>());
+        let bytes = band.rows * self.width * size_of::<f32>();
+        let next = Ahead::bytes(rows.addr() + bytes..rows.addr() + 2 * bytes);
         next.spread_over(tokens * band.rows / ROWS)
     }
 

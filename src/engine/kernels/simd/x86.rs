@@ -35,20 +35,14 @@ impl InstructionSet {
 pub enum Hint {
     Second,
     First,
-    /// The first, and it does not go on into the last.
-    Once,
 }
 
 impl Hint {
-    /// The fastest for memory that is read once, after so many more bytes have been asked for.
-    pub fn for_streaming(distance: usize) -> Self {
+    /// The faster for memory that is read as soon as it arrives.
+    pub fn for_streaming() -> Self {
         static IS_AMD: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
-        // AMD's second cache keeps little of what is read once, and Intel's none.
-        match (*IS_AMD, distance <= 64 << 10) {
-            (true, true) => Self::Once,
-            (true, false) => Self::First,
-            (false, _) => Self::Second,
-        }
+        // Intel's first cache can wait for far fewer lines than its second.
+        if *IS_AMD { Self::First } else { Self::Second }
     }
 
     /// Asks for the line at any address, even one that is not mapped.
@@ -60,7 +54,6 @@ impl Hint {
             match self {
                 Self::Second => _mm_prefetch::<_MM_HINT_T1>(line),
                 Self::First => _mm_prefetch::<_MM_HINT_T0>(line),
-                Self::Once => _mm_prefetch::<_MM_HINT_NTA>(line),
             }
         }
     }
