@@ -11,7 +11,7 @@ from .process import expect
 from .servers import SLOTS, Conversation, Peer, Server
 from .turns import NEW_TOKENS, Arena
 
-STREAM_TOKENS = 32
+STREAM_TOKENS = 64
 REPLY_TOKENS = 16
 GAP_TOKENS = 150
 PAUSE_SECONDS = 0.1

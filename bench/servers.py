@@ -102,7 +102,10 @@ class Peer(Process):
 
     def request_for(self, prompt: Tokens, reply: int, slot: int) -> Json:
         sampling = {"n_predict": reply, "temperature": 0, "ignore_eos": True}
-        return {"prompt": prompt, "id_slot": slot, "return_tokens": True} | sampling
+        # ik_llama.cpp fails on a reply that ends within a character, so it gets only plain tokens.
+        bias = {"logit_bias": [[token, 100] for token in range(260, 324)]}
+        request = {"prompt": prompt, "id_slot": slot, "return_tokens": True} | sampling
+        return request | bias if self.name in IK_SETTINGS else request
 
     def check(self, reply: Json, computed: int, generated: int) -> None:
         counts = reply["timings"]["prompt_n"], reply["timings"]["predicted_n"]

@@ -72,8 +72,8 @@ def measure(lab: Lab, name: str) -> Iterator[tuple[str, Samples]]:
 
     short = arena.prefill("short", SHORT)[0]
     for row, start, count, rounds in (
-        ("short", short, 1, 5),
-        ("long", long, 1, 3),
+        ("short", short, 1, 3),
+        ("long", long, 1, 1),
         ("streams", short, SLOTS, 1),
     ):
         rates = crowds.streams(arena, start, count, rounds)

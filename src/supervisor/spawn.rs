@@ -67,8 +67,9 @@ pub async fn spawn(
         }
     }
     // OpenMP's threads otherwise spin for milliseconds, on a core that the awaited thread may need.
+    // This still keeps them awake from one token to the next.
     if ["GOMP_SPINCOUNT", "OMP_WAIT_POLICY"].iter().all(|name| std::env::var_os(name).is_none()) {
-        command.env("GOMP_SPINCOUNT", "10000");
+        command.env("GOMP_SPINCOUNT", "30000");
     }
     command.env(UNROTATED, if is_cache_unrotated() { "1" } else { "0" });
     let (started, child) = oneshot::channel();

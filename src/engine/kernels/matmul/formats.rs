@@ -32,12 +32,22 @@ pub trait Scheme {
     /// Whether each half of a group has factors of its own.
     const HALVES: bool;
     const HAS_MINIMUM: bool;
+    /// Whether the weights are so fine that inputs need the best step, not a power of two.
+    const IS_FINE: bool = false;
     const PARTS: usize = if Self::HALVES { 2 } else { 1 };
 }
 
 pub struct Whole<const BITS: u32>;
 pub struct Halves<const BITS: u32>;
 pub struct WithMinimum<C>(PhantomData<C>);
+pub struct Fine;
+
+impl Scheme for Fine {
+    const BITS: u32 = 8;
+    const HALVES: bool = false;
+    const HAS_MINIMUM: bool = false;
+    const IS_FINE: bool = true;
+}
 
 impl<const BITS: u32> Scheme for Whole<BITS> {
     const BITS: u32 = BITS;
@@ -173,7 +183,7 @@ pub struct Q8_0;
 impl Format for Q8_0 {
     const WIDTH: usize = 32;
     const BYTES: usize = 34;
-    type Scheme = Whole<8>;
+    type Scheme = Fine;
 
     #[inline(always)]
     fn unpack<S: Simd>(blocks: Blocks<S>, mut take: impl FnMut(Group<S>)) {

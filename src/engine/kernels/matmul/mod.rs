@@ -141,7 +141,7 @@ impl Products {
         let kernel = kernel_for(weights.type_);
         let kernel = kernel.ok_or_else(|| format!("{} weights", type_name(weights)))?;
         if let Kernel::Quantised(kernel) = &kernel {
-            let rounding = Rounding { inputs, offsets: kernel.offsets };
+            let rounding = Rounding { inputs, needs: kernel.needs };
             // Several products in a row often have one input.
             if self.rounded.replace(rounding) != Some(rounding) {
                 self.most_rounded = self.most_rounded.max(rounding.pieces());

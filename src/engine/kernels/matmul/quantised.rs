@@ -8,11 +8,11 @@ use std::mem::MaybeUninit;
 
 use super::Matrix;
 use super::formats::{Blocks, Format, GROUP, Group, Scheme};
-use super::rounding::{GROUPS, Offsets, PIECE, Rounded};
+use super::rounding::{GROUPS, Needs, PIECE, Rounded};
 use super::routes::{Route, tiles};
 use crate::engine::kernels::ahead::Ahead;
 use crate::engine::kernels::node::{Node, row_count};
-use crate::engine::kernels::simd::{Hint, Simd, unrolled, write};
+use crate::engine::kernels::simd::{Hint, ROUNDER, Simd, unrolled, write};
 
 /// The vectors of rows in a tile.
 const STRIPS: usize = 2;
@@ -30,7 +30,7 @@ type Sums<S> = [<S as Simd>::Floats; STRIPS];
 
 /// The functions for one format.
 pub struct Kernel<S: Simd> {
-    pub offsets: Offsets,
+    pub needs: Needs,
     /// The bytes of a piece of a row.
     piece_bytes: usize,
     unpack: unsafe fn(S, Matrix, *mut Panel<S>, &mut Ahead),
@@ -43,7 +43,7 @@ impl<S: Simd> Kernel<S> {
         let bias = if F::Scheme::BITS == 8 { S::BIAS.into() } else { 0 };
         let zero = (!F::Scheme::HAS_MINIMUM).then_some(F::ZERO + bias);
         Self {
-            offsets: Offsets { halves: F::Scheme::HALVES, zero },
+            needs: Needs { is_fine: F::Scheme::IS_FINE, halves: F::Scheme::HALVES, zero },
             piece_bytes: PIECE / F::WIDTH * F::BYTES,
             unpack: unpack::<S, F>,
             tiles: [
@@ -336,7 +336,11 @@ unsafe fn scale<S: Simd, C: Scheme, const TOKENS: usize>(
                 if C::HAS_MINIMUM {
                     *sum = simd.fma((*strips)[strip].minima[half], input_sum, *sum);
                 }
-                let dot = simd.sub(simd.with_bits(dots[token][strip]), origin);
+                let dot = simd.with_bits(dots[token][strip]);
+                let dot = match C::IS_FINE {
+                    true => simd.mul(simd.sub(dot, simd.splat(ROUNDER)), origin),
+                    false => simd.sub(dot, origin),
+                };
                 *sum = simd.fma(dot, (*strips)[strip].scales[half], *sum);
             }
         }

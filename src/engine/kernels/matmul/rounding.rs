@@ -2,7 +2,8 @@
 //!
 //! A step is a power of two, which saves a multiplication for every group of every result. A group's
 //! integer sum starts from the bits of its *origin*, a float whose last bit is worth one step. So the
-//! sum's own bits are the origin plus the scaled sum, as a float.
+//! sum's own bits are the origin plus the scaled sum, as a float. That loses half a bit, which only
+//! fine weights notice. For them the origin's last bit is worth one, and the step is any float.
 
 use super::formats::GROUP;
 use crate::engine::kernels::node::{Node, elements, floats, is_same, place, row_count, width};
@@ -21,14 +22,16 @@ const TASK_INPUTS: usize = 8;
 pub struct Rounded {
     /// Four numbers each.
     pub quants: [[i32; GROUPS]; 8],
+    /// For fine weights, the steps instead.
     pub origins: [f32; GROUPS],
-    /// For each half of a group, or the first for the whole: see `Offsets`.
+    /// For each half of a group, or the first for the whole: see `Needs`.
     pub offsets: [[i32; GROUPS]; 2],
 }
 
-/// What a format needs to know of the sums of the inputs.
+/// How a format needs its inputs, and their sums.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Offsets {
+pub struct Needs {
+    pub is_fine: bool,
     /// Whether each half of a group has its own.
     pub halves: bool,
     /// With the quant that stands for zero, an offset is what the integer sum starts from. Otherwise
@@ -39,12 +42,12 @@ pub struct Offsets {
 #[derive(Clone, Copy)]
 pub struct Rounding {
     pub inputs: Node,
-    pub offsets: Offsets,
+    pub needs: Needs,
 }
 
 impl PartialEq for Rounding {
     fn eq(&self, other: &Self) -> bool {
-        is_same(self.inputs, other.inputs) && self.offsets == other.offsets
+        is_same(self.inputs, other.inputs) && self.needs == other.needs
     }
 }
 
@@ -62,7 +65,7 @@ struct Round<S>(S, Rounding);
 
 impl<S: Simd> Operation for Round<S> {
     unsafe fn run(&self, worker: &Worker<'_>) {
-        let Self(simd, Rounding { inputs, offsets }) = *self;
+        let Self(simd, Rounding { inputs, needs }) = *self;
         let (count, width) = (row_count(inputs), width(inputs));
         let each = TASK_INPUTS.min(count.div_ceil(worker.thread.count));
         for task in worker.thread.take(count.div_ceil(each)) {
@@ -80,7 +83,7 @@ impl<S: Simd> Operation for Round<S> {
                     simd.enter(
                         #[inline(always)]
                         // SAFETY: the plan asked for this room, and only this task writes there.
-                        || unsafe { round(simd, numbers, offsets, to) },
+                        || unsafe { round(simd, numbers, needs, to) },
                     );
                 }
             }
@@ -97,7 +100,7 @@ impl<S: Simd> Operation for Round<S> {
 /// # Safety
 /// `to` is writable.
 #[inline(always)]
-unsafe fn round<S: Simd>(simd: S, numbers: &[f32; PIECE], offsets: Offsets, to: *mut Rounded) {
+unsafe fn round<S: Simd>(simd: S, numbers: &[f32; PIECE], needs: Needs, to: *mut Rounded) {
     for first in (0..GROUPS).step_by(S::LANES) {
         // The floor keeps every float normal.
         let mut most = simd.bits(simd.splat(1e-20));
@@ -113,11 +116,15 @@ unsafe fn round<S: Simd>(simd: S, numbers: &[f32; PIECE], offsets: Offsets, to: 
         // The least step with which every number rounds to at most 127.
         let stretched = simd.mul(simd.with_bits(most), simd.splat(128.0 / 127.49));
         let power = simd.with_bits(simd.and(simd.bits(stretched), f32::INFINITY.to_bits()));
-        let step = simd.mul(power, simd.splat(1.0 / 64.0));
+        let step = match needs.is_fine {
+            true => simd.mul(simd.with_bits(most), simd.splat(1.0 / 127.0)),
+            false => simd.mul(power, simd.splat(1.0 / 64.0)),
+        };
         let factor = simd.div(simd.splat(1.0), step);
-        let origin = simd.mul(step, simd.splat(ROUNDER));
         // An input that is not finite makes this NaN, which then reaches every result.
-        let origin = simd.add(origin, simd.sub(origin, origin));
+        let step = simd.add(step, simd.sub(step, step));
+        let unit = if needs.is_fine { simd.splat(1.0) } else { step };
+        let origin = simd.mul(unit, simd.splat(ROUNDER));
 
         let mut sums = [simd.splat_int(0); 2];
         for (word, columns) in columns.into_iter().enumerate() {
@@ -133,11 +140,11 @@ unsafe fn round<S: Simd>(simd: S, numbers: &[f32; PIECE], offsets: Offsets, to: 
             // SAFETY: the caller's promise.
             unsafe { write(&raw mut (*to).quants[word][first], quants) };
         }
-        if !offsets.halves {
+        if !needs.halves {
             sums[0] = simd.add_int(sums[0], sums[1]);
         }
         for (half, sum) in sums.into_iter().enumerate() {
-            let offset = match offsets.zero {
+            let offset = match needs.zero {
                 Some(zero) => {
                     simd.add_int(simd.bits(origin), simd.mul_int(sum, simd.splat_int(-zero)))
                 }
@@ -147,6 +154,6 @@ unsafe fn round<S: Simd>(simd: S, numbers: &[f32; PIECE], offsets: Offsets, to: 
             unsafe { write(&raw mut (*to).offsets[half][first], offset) };
         }
         // SAFETY: the caller's promise.
-        unsafe { write(&raw mut (*to).origins[first], origin) };
+        unsafe { write(&raw mut (*to).origins[first], if needs.is_fine { step } else { origin }) };
     }
 }

@@ -176,8 +176,12 @@ impl Case {
                 (0..self.width()).map(|i| self.input(i, token, which)).collect();
             for group in input.chunks_mut(32).filter(|_| self.block() > 1) {
                 let most = group.iter().fold(1e-20_f32, |most, x| x.abs().max(most));
-                let step = (most / 127.49).log2().ceil().exp2();
-                group.iter_mut().for_each(|x| *x = (*x / step).round_ties_even() * step);
+                let step = match self.kind {
+                    ffi::GGML_TYPE_Q8_0 => most * (1.0 / 127.0),
+                    _ => (most / 127.49).log2().ceil().exp2(),
+                };
+                let rounded = |x: f32| (f64::from(x) * f64::from(step.recip())).round_ties_even();
+                group.iter_mut().for_each(|x| *x = rounded(*x) as f32 * step);
             }
             for row in &rows[(matrix * self.height) as usize..][..self.height as usize] {
                 let terms = row.iter().zip(&input).map(|(&a, &b)| f64::from(a) * f64::from(b));
@@ -238,12 +242,13 @@ fn every_type_that_the_engine_can_quantise_to_is_known() {
 
 #[test]
 fn an_input_that_is_not_finite_spoils_every_result_of_its_token_and_no_other() {
-    for (set, poison) in
-        instruction_sets().into_iter().flat_map(|set| [(set, f32::NAN), (set, f32::INFINITY)])
+    let inputs = [(ffi::GGML_TYPE_Q4_0, f32::NAN), (ffi::GGML_TYPE_Q4_1, f32::INFINITY), (ffi::GGML_TYPE_Q8_0, f32::INFINITY)];
+    for (set, (kind, poison)) in
+        instruction_sets().into_iter().flat_map(|set| inputs.map(|input| (set, input)))
     {
         let (bench, stack) = (Bench::new(), Stack::Heads(1, 1));
         let case = Case {
-            kind: ffi::GGML_TYPE_Q4_0,
+            kind,
             width: 64,
             height: 32,
             tokens: 0..2,
