@@ -63,9 +63,6 @@ impl Cache {
             let parents = self.disk.with_ballast(|| self.disk.delete_unnamed(&states));
             for key in states.drain(..) {
                 self.queue.drop_if_deleted(key);
-                if self.disk.index().state(key).is_ok_and(|row| row.is_none()) {
-                    self.deferred.remove(key);
-                }
             }
             for parent in parents?.into_iter().filter(|_| ancestors == Ancestors::Go) {
                 let follows = |owner: (Key, OwnerKind)| {

@@ -17,7 +17,7 @@ pub struct HeldPieces {
 }
 
 impl Cache {
-    /// If RAM is full, they are written now if they `may_be_written`.
+    /// If RAM is full, they are written now if they `may_be_written`, and else older ones make way.
     pub fn hold(
         &self,
         scope: Scope,
@@ -40,7 +40,7 @@ impl Cache {
                 self.ram.mark_clean(key, piece, user);
             }
         }
-        while self.is_over_budget() && self.queue.drop_volatile() {}
+        while !may_be_written && self.is_over_budget() && self.queue.drop_volatile() {}
         Ok(HeldPieces { _in_ram: in_ram, _on_disk: pin })
     }
 }

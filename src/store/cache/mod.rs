@@ -47,7 +47,7 @@ pub struct Cache {
     disk: Disk,
     ram: Arc<Ram>,
     queue: WriteQueue,
-    deferred: Deferred,
+    deferred: Arc<Deferred>,
     /// Locked while a state is written behind.
     writing: Mutex<()>,
     /// Pieces to bring from the disk into RAM.
@@ -64,9 +64,13 @@ impl Cache {
         settings: DiskSettings,
     ) -> Result<Self> {
         let ram = Arc::new(Ram::new(config.max_ram_bytes, config.max_warm_conversations));
-        let copies = ram.clone();
-        let disk = Disk::open(folder, vault, settings, move |key| copies.forget(key))?;
-        let (queue, deferred, writing, promotions, has_promotions, has_writes) = Default::default();
+        let deferred = Arc::new(Deferred::default());
+        let (copies, spares) = (ram.clone(), deferred.clone());
+        let disk = Disk::open(folder, vault, settings, move |key| {
+            copies.forget(key);
+            spares.remove(key);
+        })?;
+        let (queue, writing, promotions, has_promotions, has_writes) = Default::default();
         Ok(Self { disk, ram, queue, deferred, writing, promotions, has_promotions, has_writes })
     }
 

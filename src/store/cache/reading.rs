@@ -32,7 +32,9 @@ impl Cache {
     ) -> Result<(Tier, Vec<Lacking>)> {
         let bytes: u64 = pieces.iter().map(|piece| piece.bytes).sum();
         let (from_disk, lacking) = (Mutex::new(Vec::new()), Mutex::new(Vec::new()));
-        on_cores((bytes / PARALLEL_BYTES) as usize, pieces.len(), |at| {
+        on_cores((bytes / PARALLEL_BYTES) as usize, pieces.len(), |from_end| {
+            // A checkpoint comes last, and is the largest by far.
+            let at = pieces.len() - 1 - from_end;
             let key = state.scope().piece(pieces[at].id);
             if let Some(bytes) = self.in_ram(state, key) {
                 return deliver(at, &bytes);

@@ -15,7 +15,7 @@ const CACHE_LINE: usize = 64;
 const WRITE_BYTES: usize = 256 << 10;
 /// A write past the page cache starts and ends on multiples of this, in its file and in memory.
 const BLOCK: usize = 4 << 10;
-const DIRECT_WRITE_BYTES: usize = 2 << 20;
+pub const DIRECT_WRITE_BYTES: usize = 2 << 20;
 
 pub trait Files: Send + Sync {
     /// Makes a private file, or replaces one's contents. Nothing is durable before `sync`.

@@ -58,7 +58,7 @@ pub struct Disk {
     relies_on_page_cache: bool,
     in_use: InUse,
     clock: Clock,
-    /// Told of each object that is removed, so that no copy outlives its file.
+    /// Told of each object that is removed, so that nothing in RAM outlives its file.
     on_remove: Box<dyn Fn(Key) + Send + Sync>,
     /// The latest uses of states, which the index has yet to record.
     uses: Mutex<HashMap<Key, Timestamp>>,

@@ -18,7 +18,8 @@ pub struct FoundLedger {
 impl Disk {
     /// Hands an object's checked payload to `take`, or says what is wrong with it.
     pub fn try_read<T>(&self, key: Key, take: impl FnOnce(&[u8]) -> T) -> Result<Result<T, Flaw>> {
-        self.buffers.with(|buffer| {
+        let length = self.folder.length(Area::Objects, key)?.unwrap_or(0);
+        self.buffers.with(length as usize, |buffer| {
             let file = self
                 .folder
                 .read(&self.folder.path(Area::Objects, key), buffer)?

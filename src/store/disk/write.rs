@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::files::DIRECT_WRITE_BYTES;
 use super::{Area, Disk};
 use crate::domain::Result;
 use crate::store::format::{Header, Key};
@@ -79,7 +80,9 @@ impl Disk {
         }
         let sealed = self.vault.seal(file.header, &file.bytes);
         let path = self.path_of(file);
-        self.buffers.with(|buffer| self.folder.write_directly(&path, &sealed.parts(), buffer))
+        self.buffers.with(DIRECT_WRITE_BYTES, |buffer| {
+            self.folder.write_directly(&path, &sealed.parts(), buffer)
+        })
     }
 
     pub(super) fn put_draft_in_place(&self, ledger: Key) -> Result<()> {

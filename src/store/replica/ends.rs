@@ -8,6 +8,7 @@ use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
 use super::Replica;
+use super::client::CONNECTIONS;
 use super::paths::object_path;
 use crate::domain::{ErrorKind, Result};
 use crate::store::format::{Header, Key, Kind};
@@ -26,26 +27,34 @@ impl UnsentEnds {
         }
     }
 
-    fn oldest(&self, age: Duration) -> Option<(Key, Header)> {
+    fn older_than(&self, age: Duration) -> Vec<(Key, Header)> {
         let ends = self.0.lock();
-        let (state, (header, since)) = ends.front()?;
-        (since.elapsed() >= age).then_some((*state, *header))
+        let old = ends.iter().take_while(|(_, (_, since))| since.elapsed() >= age);
+        old.map(|(state, (header, _))| (*state, *header)).collect()
     }
 }
 
 impl Replica {
-    /// Sends the ends of the turns that are at least `age` old, and at a line.
+    /// Sends the ends of the turns that are at least `age` old, if this disk keeps them for a line.
     pub(super) fn send_ends(&self, age: Duration) -> Result<()> {
-        while let Some((state, header)) = self.unsent_ends.oldest(age) {
-            let index = self.disk().index();
-            let is_wanted = index.state(state)?.is_some_and(|row| row.names.lines > 0)
-                && (index.is_at_a_line(state)? || index.bytes(header.key)?.is_some());
-            match is_wanted.then(|| self.upload(&[(header, None)], &mut HashSet::new())) {
-                // This replica has lost it too.
-                Some(Err(error)) if error.kind == ErrorKind::Corrupt => {}
-                sent => drop(sent.transpose()?),
+        let index = self.disk().index();
+        for ends in self.unsent_ends.older_than(age).chunks(CONNECTIONS) {
+            let mut objects = Vec::new();
+            for &(state, header) in ends {
+                let is_at_a_line = index.state(state)?.is_some_and(|row| row.names.lines > 0);
+                if is_at_a_line && index.missing([header.key])?.is_empty() {
+                    objects.push((header, None));
+                }
             }
-            self.unsent_ends.0.lock().remove(&state);
+            match self.upload(&objects, &mut HashSet::new()) {
+                Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
+                Err(error) => tracing::warn!(%error, "a turn's last checkpoint is not uploaded"),
+                Ok(_) => {}
+            }
+            let mut unsent = self.unsent_ends.0.lock();
+            for (state, _) in ends {
+                unsent.remove(state);
+            }
         }
         Ok(())
     }
