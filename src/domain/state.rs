@@ -172,6 +172,23 @@ impl StateBody {
         Self { evaluated: 0, spans, window, checkpoints, keys, ..self }
     }
 
+    /// With only these of its checkpoints, and computed as far as the last of them.
+    pub fn with_checkpoints(mut self, is_kept: impl Fn(&Checkpoint) -> bool) -> Self {
+        if self.checkpoints.is_empty() {
+            return self;
+        }
+        self.checkpoints.retain(is_kept);
+        let end = self.checkpoints.last().map_or(0, |last| last.at);
+        self.evaluated = end;
+        self.spans.retain(|span| span.end <= end);
+        self.window.retain(|span| span.end <= end);
+        // A checkpoint that holds its own window needs no spans.
+        if self.window.last().is_some_and(|last| last.end < end) {
+            self.window.clear();
+        }
+        self
+    }
+
     /// The engine bytes that it uses, shared or not.
     pub fn size_bytes(&self) -> u64 {
         self.pieces().map(|piece| piece.bytes).sum()

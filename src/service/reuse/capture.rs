@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::copying::{Copier, Copies, Destination, Source};
 use super::search::Candidate;
 use super::spacing::{bound_replay, thin, written};
-use crate::domain::{Checkpoint, Error, PieceRef, Result, Span, Written};
+use crate::domain::{Checkpoint, Error, ErrorKind, PieceRef, Result, Span, Written};
 use crate::layout::SPAN_TOKENS;
 use crate::protocol::Progress;
 use crate::service::ModelInfo;
@@ -57,16 +57,20 @@ impl Capture<'_> {
         let rows = self.window_rows(checkpoints, early);
         let sources = Vec::from_iter(rows.iter().cloned().map(Source::Window));
         let copier = self.copier(&sources, early);
-        early.is_only_in_slot = copier.is_none();
-        let mut copy = || {
-            let pieces = self.take(&sources, copier.as_ref(), &mut early.copies)?;
-            copier.iter().try_for_each(|copier| early.copies.hand_over(copier.to))?;
-            Ok(pieces)
+        let copied = copy_if_there_is_room(copier, |copier| {
+            let pieces = copier.copy(&sources, &mut early.copies)?;
+            early.copies.hand_over(copier.to).map(|()| pieces)
+        });
+        let pieces = match copied {
+            Ok(Some(pieces)) => pieces,
+            Ok(None) => {
+                early.is_only_in_slot = true;
+                early.copies = Copies::default();
+                self.names(&sources)
+            }
+            Err(error) => return *early = EarlyCut { failure: Some(error), ..EarlyCut::default() },
         };
-        match copy() {
-            Ok(pieces) => early.spans.extend(spans(&rows, &mut pieces.into_iter())),
-            Err(error) => *early = EarlyCut { failure: Some(error), ..EarlyCut::default() },
-        }
+        early.spans.extend(spans(&rows, &mut pieces.into_iter()));
     }
 
     pub fn cut(&self, progress: &Progress, early: &EarlyCut) -> Result<Cut> {
@@ -79,9 +83,8 @@ impl Capture<'_> {
         if let Some(Candidate { state, fit, .. }) = self.base {
             // Part of a span would keep the rest alive, which may be another conversation's.
             cut.spans.extend(state.spans.iter().take_while(|span| span.end <= fit.at));
-            cut.window.extend(state.window.iter().take_while(|span| span.end <= fit.at));
         }
-        cut.window.extend(&early.spans);
+        cut.window = [self.inherited_window(), &early.spans].concat();
         cut.checkpoints = self.inherited_checkpoints();
         let taken = self.thin(&mut cut.checkpoints, progress);
 
@@ -99,8 +102,13 @@ impl Capture<'_> {
                 .chain(taken.into_iter().map(|(_, place)| Source::Lane(place))),
         );
         let copier = self.copier(&sources, early);
-        cut.is_only_in_slot = copier.is_none();
-        let mut pieces = self.take(&sources, copier.as_ref(), &mut cut.copies)?.into_iter();
+        let copied =
+            copy_if_there_is_room(copier, |copier| copier.copy(&sources, &mut cut.copies))?;
+        if copied.is_none() {
+            cut.is_only_in_slot = true;
+            cut.copies = Copies::default();
+        }
+        let mut pieces = copied.unwrap_or_else(|| self.names(&sources)).into_iter();
 
         cut.spans.extend(spans(&attention, &mut pieces));
         cut.window.extend(spans(&window, &mut pieces));
@@ -121,6 +129,15 @@ impl Capture<'_> {
         self.base.is_none_or(|Candidate { state, fit, .. }| {
             let mut around_reply = state.checkpoints.iter().rev().take(2);
             !around_reply.any(|it| it.at == fit.at && it.written != Written::AtRest)
+        })
+    }
+
+    /// None, if the job starts from a checkpoint that holds its own window.
+    fn inherited_window(&self) -> &[Span] {
+        let window = self.model.footprint.window;
+        let base = self.base.filter(|it| window.spans_at(&it.state.window, it.fit.at).is_some());
+        base.map_or(&[], |Candidate { state, fit, .. }| {
+            &state.window[..state.window.partition_point(|span| span.end <= fit.at)]
         })
     }
 
@@ -166,9 +183,7 @@ impl Capture<'_> {
     /// The rows of each span that the windows of these checkpoints still lack.
     fn window_rows(&self, checkpoints: &[u32], early: &EarlyCut) -> Vec<Range<u32>> {
         let window = self.model.footprint.window;
-        let inherited = self.base.and_then(|Candidate { state, fit, .. }| {
-            state.window.iter().rfind(|span| span.end <= fit.at)
-        });
+        let inherited = self.inherited_window().last();
         let mut cut_to = early.spans.last().or(inherited).map_or(0, |span| span.end);
         let mut rows = Vec::new();
         for &at in checkpoints {
@@ -199,16 +214,20 @@ impl Capture<'_> {
         fits.then_some(Copier { model, memory, to, check_health })
     }
 
-    fn take(
-        &self,
-        sources: &[Source],
-        copier: Option<&Copier>,
-        copies: &mut Copies,
-    ) -> Result<Vec<PieceRef>> {
-        match copier {
-            Some(copier) => copier.copy(sources, copies),
-            None => Ok(sources.iter().map(|source| source.name(self.model)).collect()),
-        }
+    fn names(&self, sources: &[Source]) -> Vec<PieceRef> {
+        sources.iter().map(|source| source.name(self.model)).collect()
+    }
+}
+
+/// Nothing, if the store has no room for a state that is not to be written.
+fn copy_if_there_is_room(
+    copier: Option<Copier>,
+    copy: impl FnOnce(&Copier) -> Result<Vec<PieceRef>>,
+) -> Result<Option<Vec<PieceRef>>> {
+    let Some(copier) = copier else { return Ok(None) };
+    match copy(&copier) {
+        Err(error) if error.kind == ErrorKind::StorageFull && copier.to.room.is_some() => Ok(None),
+        copied => copied.map(Some),
     }
 }
 

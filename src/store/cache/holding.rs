@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Cache;
 use super::ram::User;
-use crate::domain::{Piece, Result};
+use crate::domain::{ErrorKind, Piece, Result};
 use crate::store::disk::{Commit, Purpose};
 use crate::store::format::Scope;
 use crate::store::locks::Pin;
@@ -17,7 +17,8 @@ pub struct HeldPieces {
 }
 
 impl Cache {
-    /// If RAM is full, they are written now if they `may_be_written`, and else older ones make way.
+    /// If RAM is full, they are written now if they `may_be_written`, and else older
+    /// states make way or they are refused.
     pub fn hold(
         &self,
         scope: Scope,
@@ -40,7 +41,13 @@ impl Cache {
                 self.ram.mark_clean(key, piece, user);
             }
         }
-        while !may_be_written && self.is_over_budget() && self.queue.drop_volatile() {}
+        while !may_be_written && self.is_over_budget() {
+            if !self.queue.drop_volatile() {
+                return Err(
+                    ErrorKind::StorageFull.because("the RAM tier has no room for the state")
+                );
+            }
+        }
         Ok(HeldPieces { _in_ram: in_ram, _on_disk: pin })
     }
 }

@@ -245,6 +245,7 @@ impl Cache {
             || self.queue.drop_oldest(Life::Stranded)
             || self.queue.drop_oldest(Life::Volatile)
         {}
+        self.deferred.clear();
         self.promotions.lock().clear();
         self.ram.clear();
     }

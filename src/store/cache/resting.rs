@@ -8,7 +8,7 @@ use crate::domain::Result;
 use crate::store::disk::{Commit, Purpose};
 use crate::store::eviction::spare_allowance;
 use crate::store::format::Key;
-use crate::store::state::PinnedState;
+use crate::store::state::{Life, PinnedState};
 
 impl Cache {
     /// Gives a new pin those of its spare checkpoints that this replica has.
@@ -31,20 +31,43 @@ impl Cache {
         Ok(())
     }
 
-    /// Writes what is worth keeping of a state's spare checkpoints, and lets the others go. Fails
-    /// if the state is at a conversation's line.
-    pub(super) fn rest(&self, state: Key, purpose: Purpose) -> Result<()> {
+    /// Lets a state wait again that a line has gone back to.
+    pub fn defer(&self, state: &PinnedState) {
+        if state.life() == Life::Stored {
+            self.deferred.add(state);
+        }
+    }
+
+    /// Writes what is worth keeping of a state's spare checkpoints, and lets the others go. If that
+    /// fails for a state at a conversation's line, they all stay.
+    fn rest(&self, state: Key, purpose: Purpose) -> Result<()> {
         let _writing = self.writing.lock();
         let Some(waiting) = self.deferred.get(state) else { return Ok(()) };
-        let outcome = self.disk.index().is_at_a_line(state).and_then(|is_at_a_line| {
-            let kept = waiting.worth_keeping(is_at_a_line || !waiting.is_superseded);
-            self.keep(state, waiting, kept, purpose).or_else(|error| {
-                tracing::debug!(%error, "a state has lost its latest checkpoints");
-                if is_at_a_line { Err(error) } else { Ok(()) }
-            })
-        });
+        let is_at_a_line = self.disk.index().is_at_a_line(state)?;
+        let kept = waiting.worth_keeping(is_at_a_line || !waiting.is_superseded);
+        match self.keep(state, waiting, kept, purpose) {
+            Err(error) if is_at_a_line => return Err(error),
+            Err(error) => tracing::debug!(%error, "a state has lost its latest checkpoints"),
+            Ok(()) => {}
+        }
         self.deferred.remove(state);
-        outcome
+        Ok(())
+    }
+
+    /// The same where RAM must be freed whatever the disk does.
+    pub(super) fn make_way(&self, state: Key, purpose: Purpose) {
+        if let Err(error) = self.rest(state, purpose) {
+            tracing::warn!(%error, "a conversation's last checkpoint has room neither in RAM nor on disk");
+            self.deferred.remove(state);
+        }
+    }
+
+    /// Lets go of a spare checkpoint that is on disk now.
+    pub(super) fn note_written(&self, piece: Key) {
+        self.deferred.written(piece);
+        for state in self.disk.in_use().all() {
+            state.spares().entry(piece).and_modify(|bytes| *bytes = None);
+        }
     }
 
     fn keep(&self, state: Key, waiting: Waiting, kept: Vec<Key>, purpose: Purpose) -> Result<()> {
@@ -59,7 +82,7 @@ impl Cache {
         self.disk.commit(&commit)?;
         self.disk.attach(state, kept)?;
         for (key, piece) in pieces {
-            self.deferred.written(key);
+            self.note_written(key);
             self.ram.mark_clean(key, piece, user);
         }
         Ok(())
@@ -76,7 +99,7 @@ impl Cache {
         self.deferred.oldest_superseded().or_else(|| self.deferred.older_than(age).first().copied())
     }
 
-    /// Fails if a state at a conversation's line has lost its last checkpoint.
+    /// Fails if a state at a conversation's line is left without its last checkpoint.
     pub(super) fn rest_older_than(&self, age: Duration, purpose: Purpose) -> Result<()> {
         let states = self.deferred.older_than(age).into_iter();
         states.map(|state| self.rest(state, purpose)).fold(Ok(()), Result::and)

@@ -35,7 +35,7 @@ impl Cache {
             }
             self.queue.written(state);
             if let Some(end) = state.spare_end_key().filter(|end| commit.pieces.contains_key(end)) {
-                self.deferred.written(end);
+                self.note_written(end);
             }
             for (key, piece) in written {
                 self.ram.mark_clean(key, piece, User::of(state));
@@ -101,7 +101,7 @@ impl Cache {
         while self.has_too_many_spares()
             && let Some(state) = self.next_to_rest(age)
         {
-            outcome = outcome.and(self.rest(state, Purpose::Background));
+            self.make_way(state, Purpose::Background);
         }
         self.drop_expendable();
         outcome
@@ -142,7 +142,7 @@ impl Cache {
         while self.is_over_budget()
             && let Some(state) = self.deferred.oldest_superseded()
         {
-            self.rest(state, Purpose::Foreground).ok();
+            self.make_way(state, Purpose::Foreground);
         }
         while (self.is_over_budget() || self.queue.count(Life::Queued) > MAX_WAITING)
             && let Some(key) = self.queue.next(Duration::ZERO)
@@ -155,7 +155,7 @@ impl Cache {
         while self.is_over_budget()
             && let Some(state) = self.next_to_rest(Duration::ZERO)
         {
-            self.rest(state, Purpose::Foreground).ok();
+            self.make_way(state, Purpose::Foreground);
         }
     }
 

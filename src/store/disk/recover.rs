@@ -231,8 +231,7 @@ impl Disk {
             complete &= self.adopt_file(scope.tenant, key, found)?;
         }
         for spare in state.spare_pieces() {
-            let is_needed = is_saved && state.spare_end() == Some(spare);
-            if self.adopt_file(scope.tenant, key_of(spare), found)? || is_needed {
+            if self.adopt_file(scope.tenant, key_of(spare), found)? {
                 pieces.push(key_of(spare));
             }
         }

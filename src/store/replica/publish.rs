@@ -117,7 +117,7 @@ impl Upload<'_> {
                 named => named?,
             },
         };
-        if turn.is_saved() {
+        if turn.is_saved() && state.is_complete() {
             state.need_end();
         }
         let inherited = self.objects_of_parent(turn, &state)?;

@@ -118,11 +118,11 @@ impl Export {
         written: &mut Written,
         to: &mut dyn Write,
     ) -> Result<()> {
-        let has_pieces = self.with_pieces.contains(&turn.id) && state.is_complete();
-        let mut body = state.body.clone();
+        let mut body = state.body.clone().with_checkpoints(|checkpoint| state.has(checkpoint));
+        let has_pieces =
+            self.with_pieces.contains(&turn.id) && !state.is_text_only() && !body.lacks_pieces();
         body.owner = (&self.conversation).into();
         body.keys.clear();
-        body.checkpoints.retain(|checkpoint| state.has(checkpoint));
         if !has_pieces {
             body = body.without_pieces();
         }

@@ -28,7 +28,10 @@ impl TenantStore {
     /// The caller is looking at the turn's ledger, so that no delete comes between.
     pub(super) fn pin_turn(&self, turn: &Turn) -> Result<Tip> {
         let state = self.source.named(self.scope, &turn.content)?;
-        if turn.is_saved() {
+        // An import can put a save's name on a turn whose end was never written. That is no damage.
+        let row = || self.disk().index().state(state.key());
+        if turn.is_saved() && row()?.is_some_and(|row| row.is_whole() && row.lacking_end.is_none())
+        {
             state.need_end();
         }
         Ok(Tip { turn: turn.id, state })

@@ -180,7 +180,9 @@ impl TenantStore {
             });
             once.map(drop)
         };
-        self.entered(|| self.source.record_turn(target, &tip.state, true, &mut restore))
+        self.entered(|| self.source.record_turn(target, &tip.state, true, &mut restore))?;
+        self.source.cache().defer(&tip.state);
+        Ok(())
     }
 
     /// Notes that a turn is answered although it is not recorded, so that no append skips it.

@@ -246,3 +246,19 @@ fn a_session_too_large_for_ram_keeps_its_slot_while_other_requests_come_and_go()
         chat.say(&server, "Last").reused().from("disk");
     }
 }
+
+#[test]
+fn sessions_whose_windows_are_cut_side_by_side_stay_within_the_ram_tier() {
+    let server = Launch::new(Model::SlidingWindow).set("--max-warm-memory-gb", "0.0003").start();
+    std::thread::scope(|threads| {
+        let requests = [0, 1, 2, 3].map(|topic| {
+            let request = ask([user(filler(topic, 3000))], unstored(&format!("s{topic}")));
+            threads.spawn(|| server.chat(request))
+        });
+        while !requests.iter().all(|request| request.is_finished()) {
+            let ram = server.get("/snapshot_stats").ok()["ram"].clone();
+            // Each may have one batch on its way.
+            assert!(ram["used_bytes"].as_u64() <= ram["budget_bytes"].as_u64().map(|it| 2 * it));
+        }
+    });
+}

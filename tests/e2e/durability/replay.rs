@@ -180,3 +180,54 @@ fn another_replica_goes_on_at_once_and_without_a_replay_once_the_first_has_stopp
     let [reused, all] = say(&third, "Four", "append");
     assert_eq!(reused, all);
 }
+
+#[test]
+fn a_head_that_has_gone_back_needs_no_replay_after_a_stop() {
+    let mut server = recurrent().start();
+    short_turns(&server, &mut Dialogue::named("c"), 24);
+    settle(&server);
+    // Only the turn after it still holds its checkpoint.
+    server.post("/restore_snapshot", json!({"conversation_id": "c", "turn_number": 13})).ok();
+    server.restart();
+    assert_eq!(server.chat(turn("c", "More", "append"))["reuse"]["miss_reason"], Value::Null);
+}
+
+fn copy(server: &Server, from: &str, to: &str) {
+    let file = server.post("/export_snapshot", json!({"conversation_id": from})).bytes;
+    let path = format!("/import_snapshot?conversation_id={to}");
+    Reply::of(server.request(reqwest::Method::POST, &path).body(file)).ok();
+}
+
+#[test]
+fn an_export_after_a_kill_has_its_head_as_far_as_the_last_checkpoint() {
+    let mut server = recurrent().set("--model-path", Model::Hybrid.path()).start();
+    let mut chat = Dialogue::named("c");
+    short_turns(&server, &mut chat, 2);
+    chat.save(&server);
+    let saved_tokens = chat.tokens;
+    short_turns(&server, &mut chat, 3);
+    settle(&server);
+    server.kill9();
+    server.restart();
+
+    copy(&server, "c", "copy");
+    let [original, copied] = ["c", "copy"].map(|name| {
+        server.chat(with(turn(name, "More", "append"), json!({"store": false, "logprobs": true})))
+    });
+    assert_eq!(copied["reuse"]["reused_tokens"], saved_tokens - 1);
+    assert_eq!(copied["choices"], original["choices"]);
+}
+
+#[test]
+fn a_turn_that_an_import_names_without_its_last_checkpoint_is_replayed() {
+    let mut server = recurrent().set("--model-path", Model::Hybrid.path()).start();
+    short_turns(&server, &mut Dialogue::named("c"), 6);
+    copy(&server, "c", "other");
+    let fork = json!({"conversation_id": "other", "turn_number": 2, "to_branch_name": "b"});
+    server.post("/fork_snapshot", fork).ok();
+    copy(&server, "other", "c");
+    server.post("/delete_conversation", json!({"conversation_id": "other"})).ok();
+    server.restart();
+
+    server.post("/restore_snapshot", json!({"conversation_id": "c", "branch_name": "b"})).ok();
+}

@@ -122,4 +122,15 @@ fn checkpoints_that_hold_their_window_as_earlier_releases_made_them_go_on() {
         assert!((added - cold).abs() < 0.005, "{added}, {cold}");
         server.restart();
     }
+
+    // An edit goes back to the old checkpoint, and needs rows that the longer turn has not kept.
+    let info = server.post("/get_snapshot_info", json!({"conversation_id": "c"})).ok();
+    let opening = &info["metadata"]["fill_ids"].as_array().unwrap()[..48];
+    for added in [vec![json!(60); 10], vec![json!(61); 2]] {
+        let prompt = [opening, &added].concat();
+        let edit = json!({"conversation_id": "c", "prompt": prompt, "max_tokens": 0});
+        assert_eq!(server.post("/v1/completions", edit).ok()["reuse"]["reused_tokens"], 47);
+    }
+    server.restart();
+    assert_eq!(append(&server, "c").0, 3);
 }
