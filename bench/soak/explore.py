@@ -1,5 +1,6 @@
 """A short run of one explorer, as the tests make it: `python -m bench.soak.explore BINARY MODEL
-FOLDER SEED CALLS`. The server is killed during some calls, and comes back with other limits."""
+FOLDER SEED CALLS KILLED [FLAG...]`. The server is killed during that share of the calls, and comes
+back with other limits."""
 
 import json
 import sys
@@ -11,7 +12,7 @@ from ..process import Process
 from .caller import Caller, Replica
 from .explorer import Explorer
 
-RETENTION, KILLED_CALLS, KILL_WITHIN_SECONDS = 3, 0.04, 0.03
+RETENTION, KILL_WITHIN_SECONDS = 3, 0.03
 FLAGS = ["--threads", "1", "--context-length", "1024", "--max-running-requests", "2"]
 FLAGS += ["--snapshot-retention-count", str(RETENTION)]
 AMPLE: list[str] = []
@@ -27,7 +28,7 @@ COLD = [
 FULL = ["--max-disk-gb", "0.001"]
 
 
-def explore(server: Process, seed: int, calls: int) -> dict[str, int]:
+def explore(server: Process, seed: int, calls: int, killed: float) -> dict[str, int]:
     replica, faults = Replica(server), Random(seed)
     server.start(*FLAGS)
     replica.up.set()
@@ -43,7 +44,7 @@ def explore(server: Process, seed: int, calls: int) -> dict[str, int]:
 
     limits = AMPLE
     for _ in range(calls):
-        if faults.random() > KILLED_CALLS:
+        if faults.random() > killed:
             explorer.is_cautious = limits == FULL
             explorer.act()
             continue
@@ -60,12 +61,12 @@ def explore(server: Process, seed: int, calls: int) -> dict[str, int]:
 
 
 def main() -> None:
-    binary, model, folder, seed, calls = sys.argv[1:]
+    binary, model, folder, seed, calls, killed, *flags = sys.argv[1:]
     command = [binary, "serve", "--model-path", model, "--snapshot-dir", f"{folder}/store"]
-    command += ["--model-cache-dir", f"{folder}/models"]
+    command += ["--model-cache-dir", f"{folder}/models", *flags]
     server = Process("snapserve", command, Path(folder) / "store")
     try:
-        print(json.dumps(explore(server, int(seed), int(calls))))
+        print(json.dumps(explore(server, int(seed), int(calls), float(killed))))
     finally:
         server.stop()
 

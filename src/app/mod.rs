@@ -2,6 +2,7 @@
 
 mod capture;
 mod signals;
+mod store;
 mod summary;
 
 use std::sync::Arc;
@@ -63,6 +64,7 @@ async fn run(
     let Some(worker) = stop.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
 
     let outcome = async {
+        store::check_worker(worker.control(), &config)?;
         let resolved = match control_dir {
             None => Some(resolved),
             Some(dir) => stop
@@ -107,12 +109,7 @@ async fn serve_site(
 ) -> anyhow::Result<()> {
     let site = resolved.site();
     let keys = site.keys.read()?;
-    let mut usage = None;
-    if let Some(store) = site.store.clone() {
-        let quotas =
-            keys.tenants.iter().filter_map(|key| Some((key.tenant.clone(), key.max_disk_bytes?)));
-        usage = Some(worker.control().storage.open(store, quotas.collect()).await?);
-    }
+    let usage = store::open(worker.control(), resolved, &keys).await?;
     let listener = bind(site).await?;
     let address = listener.local_addr()?;
     let api = http::Api {

@@ -8,7 +8,7 @@ use indicatif::{HumanBytes, HumanCount};
 use crate::config::Resolved;
 use crate::config::settings::DEFAULT_URL;
 use crate::domain::Usage;
-use crate::service::WorkerFacts;
+use crate::service::{Keeps, WorkerFacts};
 
 /// `usage` is absent when there is no store of ours.
 pub fn rows(
@@ -41,12 +41,20 @@ pub fn rows(
         None if is_builtin => rows.push(("store", "none, so a restart keeps nothing".to_owned())),
         None => rows.push(("store", "SGLang keeps its own".to_owned())),
     }
+    if !is_builtin && resolved.site().store.is_some() {
+        let plugin = match &worker.keeps {
+            Keeps::State => "saves keep their computed state".to_owned(),
+            Keeps::Messages(obstacle) => format!("saves keep only their messages: {obstacle}"),
+            Keeps::Nothing(obstacle) => format!("not in use: {obstacle}"),
+        };
+        rows.push(("plug-in", plugin));
+    }
 
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
     let url = format!("http://{address}");
-    rows.extend(is_builtin.then(|| ("console", format!("{url}/"))));
+    rows.extend((is_builtin || store.is_some()).then(|| ("console", format!("{url}/"))));
     rows.push(("api", format!("{url}/v1, described at {url}/docs")));
     // As it was called, since `scripts/serve` runs a binary that is not on the PATH.
     let program = env::args_os().next().unwrap_or_default();

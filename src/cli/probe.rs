@@ -136,8 +136,10 @@ impl Probe {
             cell(&restored["output_ids"]),
             cell(&live["output_ids"]),
         );
-        // A snapshot's last token has not been evaluated yet. Engram gives no count.
-        let reused = restored["reuse"]["reused_tokens"].as_u64();
+        // A snapshot's last token has not been evaluated yet. Engram gives no count, and SGLang
+        // reuses only whole pages, which may be longer than this snapshot.
+        let is_sglang = cell(&info["metadata"]["layer_config"]["layout"]).starts_with("SGLang");
+        let reused = restored["reuse"]["reused_tokens"].as_u64().filter(|_| !is_sglang);
         if let Some(reused) = reused.filter(|&reused| reused + 1 < saved.len() as u64) {
             anyhow::bail!("only {reused} of the snapshot's {} tokens were reused", saved.len());
         }

@@ -93,6 +93,14 @@ pub struct SglangConfig {
     pub file: serde_json::Map<String, serde_json::Value>,
     /// Dynamo's GPU memory service holds the weights.
     pub gms: bool,
+    pub has_store: bool,
+    pub has_tenants: bool,
+    /// The settings of our store that somebody chose, as they were spelled.
+    pub store_settings: Vec<String>,
+    /// The same for those that have no effect with any SGLang.
+    pub unused_settings: Vec<String>,
+    /// What stops the launch if the worker turns out to hold no conversations of ours.
+    pub problems_without_store: Vec<String>,
 }
 
 #[derive(

@@ -54,7 +54,7 @@ impl Settings {
     }
 
     pub(super) fn has_store(&self) -> bool {
-        self.enable_snapshot_persistence.value && !self.runs_sglang()
+        self.enable_snapshot_persistence.value
     }
 }
 

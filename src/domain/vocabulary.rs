@@ -49,6 +49,10 @@ impl Vocabulary {
         self.ends.len()
     }
 
+    pub fn longest_spelling(&self) -> usize {
+        (0..self.size() as Token).map(|token| self.spelling(token).len()).max().unwrap_or(0)
+    }
+
     /// Refuses ids that the other methods, and the engine, would fail on.
     pub fn check(&self, tokens: &[Token]) -> Result<()> {
         match tokens.iter().position(|&token| token as usize >= self.size()) {

@@ -97,8 +97,13 @@ impl ModelRoutes for Relay {
         &self.control
     }
 
-    fn handler(&self, route: &Route, _: MethodRouter<Service>, how: Sglang) -> MethodRouter<App> {
-        proxy::handler(self, route.paths[0], &route.operations, how, route.dialect)
+    fn handler(
+        &self,
+        route: &Route,
+        ours: MethodRouter<Service>,
+        how: Sglang,
+    ) -> MethodRouter<App> {
+        proxy::handler(self, (route.paths[0], &route.operations, route.dialect), ours, how)
     }
 }
 

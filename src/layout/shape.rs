@@ -80,6 +80,20 @@ impl Sections {
 }
 
 impl Layout {
+    /// For a worker that reads its pieces by itself, so that only their sizes matter here.
+    pub fn of_sizes(token_bytes: usize, checkpoint_bytes: usize) -> Self {
+        let table = |row_bytes| {
+            let planes = vec![Plane { element: Element::OPAQUE, row_bytes }];
+            (row_bytes > 0).then_some(Table { header: Vec::new(), planes })
+        };
+        let sections = Sections {
+            attention: table(token_bytes).map(|table| Cache { axes: false, table }),
+            window: None,
+            recurrent: table(checkpoint_bytes),
+        };
+        Self { version: 0, magic: 0, slots: 0, sections: Some(sections) }
+    }
+
     /// Whether the state after any prefix follows from the state after the whole.
     pub fn rewinds(&self) -> bool {
         self.sections

@@ -30,7 +30,7 @@ pub struct GenerationConfig {
 }
 
 impl GenerationConfig {
-    pub(super) fn from_json(file: &serde_json::Map<String, Json>) -> Self {
+    pub fn from_json(file: &serde_json::Map<String, Json>) -> Self {
         let find = |(key, _)| Some((key, file.get(key).filter(|it| !it.is_null())?.clone()));
         let mut config = Self::read(find);
         if file.get("do_sample") == Some(&Json::Bool(false)) {

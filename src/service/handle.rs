@@ -59,7 +59,7 @@ impl Deref for Service {
 }
 
 impl Service {
-    /// Starts the worker. The store is opened later, because a pod is captured without one.
+    /// Starts the built-in worker. The store is opened later, because a pod is captured without one.
     pub async fn start(
         config: &Config,
         file: ModelFile,
@@ -74,12 +74,26 @@ impl Service {
             }
         });
         let builtin = Arc::new(Builtin::start(file, config, on_pass).await?);
-        Ok(Self(Arc::new(Shared {
-            control: Control::start(builtin.clone(), config, instance_id),
-            config: config.service.clone(),
+        let control = Control::start(builtin.clone(), config, instance_id);
+        let replies = ReplyBudget::new(builtin.reply_budget);
+        Ok(Self::over(AnyWorker::Builtin(builtin), control, config, replies, queue))
+    }
+
+    pub(super) fn over(
+        worker: AnyWorker,
+        control: Control,
+        config: &Config,
+        replies: ReplyBudget,
+        queue: Queue,
+    ) -> Self {
+        // A worker that takes no stored state can only compute it again.
+        let rebuild_stale_state = config.service.rebuild_stale_state || !worker.keeps_state();
+        Self(Arc::new(Shared {
+            control,
+            config: ServiceConfig { rebuild_stale_state, ..config.service.clone() },
             slots: config.engine.slots,
-            replies: ReplyBudget::new(builtin.reply_budget),
-            worker: AnyWorker::Builtin(builtin),
+            replies,
+            worker,
             registry: Registry::default(),
             recent: RecentRequests::default(),
             gaps: Gaps::default(),
@@ -89,11 +103,15 @@ impl Service {
             transfers: Room::new(TRANSFERS),
             store_calls: Arc::new(Semaphore::new(STORE_CALLS)),
             captures: AtomicU64::new(0),
-        })))
+        }))
     }
 
     pub fn model(&self) -> &Arc<ModelInfo> {
         self.worker.model()
+    }
+
+    pub fn has_store(&self) -> bool {
+        self.store(&Tenant::default()).is_ok()
     }
 
     pub(super) fn store(&self, tenant: &Tenant) -> Result<TenantStore> {

@@ -19,7 +19,7 @@ mod tokenizer;
 mod turn;
 
 pub use handle::Service;
-pub use lifecycle::{Control, MemoryTag, PauseMode, WorkerFacts, new_instance_id};
+pub use lifecycle::{Control, Keeps, MemoryTag, PauseMode, WorkerFacts, new_instance_id};
 pub use model::ModelInfo;
 pub use reply::*;
 pub use reply_memory::ReplyMemory;

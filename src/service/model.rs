@@ -7,8 +7,8 @@ use anyhow::Context;
 
 use crate::config::Config;
 use crate::domain::{
-    Checkpoint, Error, ErrorKind, Fingerprint, Infill, Pooling, Result, Span, StateBody, Token,
-    Vocabulary,
+    ChatTraits, Checkpoint, Error, ErrorKind, Fingerprint, Infill, Pooling, Result, Span,
+    StateBody, Token, Vocabulary,
 };
 use crate::layout::{Footprint, Layout};
 use crate::model::{AddedTokens, GenerationConfig, ModelFile};
@@ -36,10 +36,9 @@ pub struct ModelInfo {
     pub(super) most_checkpoints: usize,
     pub(super) checkpoint_step: u32,
     /// A model without a usable template still serves everything but chat.
-    template: Result<Template>,
-    added_tokens: Option<AddedTokens>,
-    /// No longer text can fit the context.
-    longest_prompt_bytes: usize,
+    pub(super) template: Result<Template>,
+    pub(super) added_tokens: Option<AddedTokens>,
+    pub(super) longest_token_bytes: usize,
 }
 
 /// The text of `--chat-template`.
@@ -48,20 +47,29 @@ pub(super) fn chosen_template(config: &Config) -> anyhow::Result<Option<String>>
     config.model.chat_template.as_deref().map(read).transpose()
 }
 
+pub(super) fn template(
+    config: &Config,
+    source: &str,
+    traits: &ChatTraits,
+    vocabulary: &Vocabulary,
+) -> Result<Template> {
+    let mut template = Template::new(source, traits)?;
+    if !config.model.trust_special_tokens {
+        template.escaper = Escaper::new(vocabulary);
+    }
+    Ok(template)
+}
+
 fn unusable(template: &Path) -> String {
     format!("cannot use --chat-template {}", template.display())
 }
 
 impl ModelInfo {
     pub(super) fn new(config: &Config, file: ModelFile, ready: Ready) -> anyhow::Result<Self> {
-        let mut template =
-            Template::new(&ready.chat_template.unwrap_or_default(), &ready.chat_traits);
-        match (&mut template, &config.model.chat_template) {
-            (Ok(template), _) if !config.model.trust_special_tokens => {
-                template.escaper = Escaper::new(&ready.vocabulary);
-            }
-            (Err(error), Some(path)) => return Err(error.clone()).with_context(|| unusable(path)),
-            _ => {}
+        let source = ready.chat_template.unwrap_or_default();
+        let template = template(config, &source, &ready.chat_traits, &ready.vocabulary);
+        if let (Err(error), Some(path)) = (&template, &config.model.chat_template) {
+            return Err(error.clone()).with_context(|| unusable(path));
         }
         if let Some(AddedTokens { before, after }) = &file.added_tokens {
             ready
@@ -69,8 +77,6 @@ impl ModelInfo {
                 .check(&[&before[..], after].concat())
                 .context("the tokenizer adds a token that the model lacks")?;
         }
-        let spellings = (0..ready.vocabulary.size() as Token)
-            .map(|token| ready.vocabulary.spelling(token).len());
         Ok(Self {
             served_name: config.model.served_name.clone(),
             path: config.model.path.clone(),
@@ -81,8 +87,7 @@ impl ModelInfo {
             pooling: file.pooling,
             added_tokens: file.added_tokens,
             context_length: ready.sizes.context_length,
-            longest_prompt_bytes: spellings.max().unwrap_or(0)
-                * ready.sizes.context_length as usize,
+            longest_token_bytes: ready.vocabulary.longest_spelling(),
             vocabulary: Arc::new(ready.vocabulary),
             fingerprint: Fingerprint {
                 weights: file.weights,
@@ -108,6 +113,11 @@ impl ModelInfo {
 
     pub(super) fn template(&self) -> Result<&Template> {
         self.template.as_ref().map_err(Clone::clone)
+    }
+
+    /// Whether the server says where in a prompt checkpoints are taken. SGLang chooses by itself.
+    pub(super) fn plans_checkpoints(&self) -> bool {
+        !self.layout.rewinds() && self.most_checkpoints > 0
     }
 
     /// The tokens of a text that is no chat.
@@ -141,10 +151,9 @@ impl ModelInfo {
 
     /// Refuses at once what would take long to tokenise and then be refused.
     pub(super) fn check_text_length(&self, text: &str) -> Result<()> {
-        if text.len() > self.longest_prompt_bytes {
-            let longest_token = self.longest_prompt_bytes / self.context_length as usize;
+        if text.len() > self.longest_token_bytes * self.context_length as usize {
             return Err(self.too_long(
-                text.len().div_ceil(longest_token),
+                text.len().div_ceil(self.longest_token_bytes),
                 0,
                 ", going by its bytes alone",
             ));
@@ -204,7 +213,7 @@ impl ModelInfo {
 
     /// Whether this model could have made a state. Its pieces are then pure payload of the right
     /// sizes, which the engine can take whatever their bits.
-    fn check_pieces(&self, state: &StateBody) -> Result<()> {
+    pub(super) fn check_pieces(&self, state: &StateBody) -> Result<()> {
         self.fingerprint.accept(&state.fingerprint)?;
         if !self.layout.is_understood() {
             return Err(ErrorKind::Unsupported

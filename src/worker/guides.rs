@@ -10,8 +10,9 @@ use std::thread;
 use parking_lot::Mutex;
 
 use super::Outbox;
-use crate::domain::{Error, ErrorKind, Onset, Result, Vocabulary};
+use crate::domain::{ChatTraits, Error, ErrorKind, Onset, Result, Vocabulary};
 use crate::engine::{Formats, Grammar, Grammars, Parser};
+use crate::prompt::Markers;
 use crate::protocol::{CallId, Guide};
 
 /// Compiling recurses through a schema, and parsing through a reply's values.
@@ -36,12 +37,21 @@ pub struct Workshop {
 }
 
 impl Workshop {
-    pub fn new(vocabulary: Arc<Vocabulary>, formats: Option<Formats>) -> Arc<Self> {
+    /// Adds the format of a template's replies to `traits`. The template decides which control
+    /// tokens a reply shows, so the vocabulary depends on it.
+    pub fn new(
+        template: &str,
+        traits: &mut ChatTraits,
+        vocabulary: impl FnOnce(&Markers) -> Vocabulary,
+    ) -> Arc<Self> {
+        let formats = Formats::new(template, &traits.bos, &traits.eos);
+        traits.format = formats.as_ref().and_then(Formats::reply_format);
+        let vocabulary = vocabulary(&Markers::of(template, traits)).into();
         Arc::new(Self { vocabulary, formats, grammars: OnceLock::new(), built: Mutex::default() })
     }
 
     /// Answers the call `id` once its guides can be taken.
-    pub fn begin(self: &Arc<Self>, id: CallId, guide: Guide, outbox: &Outbox) {
+    pub(super) fn begin(self: &Arc<Self>, id: CallId, guide: Guide, outbox: &Outbox) {
         let workshop = self.clone();
         let answers = outbox.clone();
         let work = move || {
@@ -65,7 +75,7 @@ impl Workshop {
         self.built.lock().remove(&id)
     }
 
-    fn build(&self, guide: Guide) -> Result<Guides> {
+    pub fn build(&self, guide: Guide) -> Result<Guides> {
         let mut guides = Guides::default();
         if let Some(constraint) = guide.constraint {
             let grammars = self.grammars.get_or_init(|| Grammars::new(&self.vocabulary));

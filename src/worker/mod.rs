@@ -34,9 +34,10 @@ use parking_lot::Mutex;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use self::engine_loop::Input;
-use self::guides::Workshop;
+pub use self::guides::{STACK as GUIDE_STACK, Workshop, no_thread};
 use self::pulse::Pulse;
 use self::tokenizer::task;
+pub use self::writer::Writer;
 use crate::domain::{Error, ErrorKind, Result};
 use crate::engine::Model;
 use crate::protocol::{

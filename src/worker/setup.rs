@@ -9,9 +9,8 @@ use super::slots::{Slot, Slots, find_planes};
 use super::{ENGINE, SharedModel, batching};
 use crate::config::EngineConfig;
 use crate::domain::{ChatTraits, Token};
-use crate::engine::{self, Chunk, Context, Formats, Model, Part};
+use crate::engine::{self, Chunk, Context, Model, Part};
 use crate::layout::{Extent, Footprint, Layout, Planes, Sample, Window};
-use crate::prompt::Markers;
 use crate::protocol::{Batching, Launch, Memory, Ready, Sizes, SlotPlaces, UNPLANNED_CHECKPOINTS};
 use crate::sys::{SharedMemory, trim_heap};
 
@@ -200,15 +199,13 @@ fn lay_out(
     Ok((slots, places))
 }
 
-/// The template decides which control tokens a reply shows, so the vocabulary depends on it.
 fn study_template(model: &Model, source: &str) -> (ChatTraits, Arc<Workshop>) {
     let [bos, eos] = model.bos_and_eos();
-    let formats = Formats::new(source, &bos, &eos);
-    let format = formats.as_ref().and_then(Formats::reply_format);
-    let traits = ChatTraits { bos, eos, adds_bos: model.adds_bos(), format };
-    let markers = Markers::of(source, &traits);
-    let vocabulary = model.vocabulary(|spelling, is_control| markers.has(spelling, is_control));
-    (traits, Workshop::new(vocabulary.into(), formats))
+    let mut traits = ChatTraits { bos, eos, adds_bos: model.adds_bos(), format: None };
+    let workshop = Workshop::new(source, &mut traits, |markers| {
+        model.vocabulary(|spelling, is_control| markers.has(spelling, is_control))
+    });
+    (traits, workshop)
 }
 
 /// Evaluates two tokens to see what a state looks like and how it grows.

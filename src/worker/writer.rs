@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::guides::{Guides, STACK};
 use super::leash::Leash;
-use crate::domain::{ErrorKind, FinishReason, Result, Token, TokenKind, Vocabulary};
+use crate::domain::{ErrorKind, FinishReason, Result, Token, TokenKind, TokenLogprob, Vocabulary};
 use crate::engine::{self, Mask, Sampler};
 use crate::prompt::{Fragment, ReplyParser, Stop};
 use crate::protocol::{Decoding, Sampled};
@@ -84,6 +84,17 @@ impl Writer {
     /// Gives the next token, and why it is the last if it is.
     pub fn sample(&mut self, logits: &[f32]) -> Result<(Sampled, Option<FinishReason>)> {
         let token = self.choose(logits)?;
+        let logprob =
+            self.settings.logprobs.map(|alternatives| engine::logprob(logits, token, alternatives));
+        self.accept(token, logprob)
+    }
+
+    /// The same for a token that was sampled elsewhere, and that it `allows`.
+    pub fn accept(
+        &mut self,
+        token: Token,
+        logprob: Option<TokenLogprob>,
+    ) -> Result<(Sampled, Option<FinishReason>)> {
         self.sampler.accept(token);
         self.tokens.push(token);
         let kind = self.vocabulary.kind(token);
@@ -109,8 +120,6 @@ impl Writer {
             None => (self.tokens.len() == self.settings.max_tokens as usize)
                 .then_some(FinishReason::Length),
         };
-        let logprob =
-            self.settings.logprobs.map(|alternatives| engine::logprob(logits, token, alternatives));
         Ok((Sampled { token, logprob, fragments }, reason))
     }
 
@@ -195,7 +204,7 @@ impl Writer {
         })
     }
 
-    fn allows(&mut self, token: Token) -> Result<bool> {
+    pub fn allows(&mut self, token: Token) -> Result<bool> {
         let piece = self.vocabulary.visible(token);
         let ends_turn = self.ends_turn(token);
         match &mut self.leash {

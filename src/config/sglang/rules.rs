@@ -36,30 +36,25 @@ pub fn validate(s: &Settings, options: &Options, found: &mut Findings) {
             problems.push(format!("{} cannot be passed to SGLang: {way_out}", used.spelling));
         }
     }
-    let builtin_only: [(&Setting, _); _] = [
-        (&s.tenant_keys, "it shares its cache and snapshots among all callers"),
-        (&s.snapshot_remote, "nothing would reach the bucket"),
-        (&s.encryption_key_file, "nothing would be encrypted"),
-    ];
-    for (setting, reason) in builtin_only.into_iter().filter(|(setting, _)| setting.is_set()) {
-        problems.push(format!("{} cannot be used with SGLang: {reason}", setting.spelling()));
+    if !s.has_store() {
+        problems.extend(problems_without_store(s));
     }
     if let Some(format) = options.gms_load_format().filter(|_| s.uses_gms()) {
         problems.push(format!("DYN_GMS_USE_V1=true cannot be used with {format}: choose one"));
     }
+}
 
-    let store = [s.snapshot_dir.group, s.enable_memory_tiers.group];
-    let engine = [s.model_cache_dir.key, s.threads.key, s.gpu_layers.key, s.kv_cache_dtype.key];
-    let metrics = [s.fpm_trace.key, s.dyn_forwardpass_metric_port.key, s.dyn_fpm_output_path.key];
-    let unused = asked(
-        s,
-        &store,
-        &[&engine[..], &metrics, &[s.single_user.key, s.max_memory_gb.key]].concat(),
-    );
-    if !unused.is_empty() {
-        let unused = unused.into_iter().map(Setting::spelling).collect::<Vec<_>>().join(", ");
-        found.warnings.push(format!("not passed to SGLang, whose own flags go after --: {unused}"));
-    }
+fn problems_without_store(s: &Settings) -> Vec<String> {
+    let needs_store: [(&Setting, _); _] = [
+        (&s.tenant_keys, "it shares its cache and snapshots among all callers"),
+        (&s.snapshot_remote, "nothing would reach the bucket"),
+        (&s.encryption_key_file, "nothing would be encrypted"),
+    ];
+    let asked = needs_store.into_iter().filter(|(setting, _)| setting.is_set());
+    let problem = |(setting, reason): (&Setting, _)| {
+        format!("{} cannot be used with SGLang: {reason}", setting.spelling())
+    };
+    asked.map(problem).collect()
 }
 
 /// Absent for the built-in worker, which has no command.
@@ -81,7 +76,17 @@ pub fn config(s: &Settings, options: &Options) -> Option<SglangConfig> {
             number => Some(format!("{flag}={number}")),
         }
     });
+    let store = [s.snapshot_dir.group, s.enable_memory_tiers.group];
+    let engine = [s.model_cache_dir.key, s.threads.key, s.gpu_layers.key, s.kv_cache_dtype.key];
+    let metrics = [s.fpm_trace.key, s.dyn_forwardpass_metric_port.key, s.dyn_fpm_output_path.key];
+    let unused = [&engine[..], &metrics, &[s.max_memory_gb.key]].concat();
+    let spelled = |settings: Vec<&Setting>| settings.into_iter().map(Setting::spelling).collect();
     Some(SglangConfig {
+        has_store: s.has_store(),
+        has_tenants: s.tenant_keys.is_set(),
+        store_settings: spelled(asked(s, &store, &[s.single_user.key])),
+        unused_settings: spelled(asked(s, &[], &unused)),
+        problems_without_store: problems_without_store(s),
         command: command(s)?,
         arguments: shared.chain(options.arguments()).collect(),
         file: options.file.clone(),

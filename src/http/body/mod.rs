@@ -40,15 +40,25 @@ impl<T: FromFields, S: Sync> FromRequest<S> for Call<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> ApiResult<Self> {
-        let (parts, body) = request.into_parts();
+        let (mut parts, body) = request.into_parts();
+        if let Some(Parsed(fields)) = parts.extensions.remove() {
+            return at_ease(true, || Self::authorise(&parts, Ok(fields)));
+        }
         let share = parts.extensions.get::<Arc<Share>>().ok_or_else(ApiError::internal)?;
         let bytes = read(&parts, body, share).await;
         let large = bytes.as_ref().is_ok_and(|bytes| bytes.len() > limits::SMALL_BODY_BYTES);
-        let parse = || Self::authorise(&parts, bytes.and_then(|it| parse::object(&it, share)));
-        // Other requests' streams share this thread, and must not wait for megabytes to be parsed.
-        if large { tokio::task::block_in_place(parse) } else { parse() }
+        at_ease(large, || Self::authorise(&parts, bytes.and_then(|it| parse::object(&it, share))))
     }
 }
+
+/// Other requests' streams share this thread, and must not wait for megabytes to be parsed.
+fn at_ease<T>(may_be_large: bool, parse: impl FnOnce() -> T) -> T {
+    if may_be_large { tokio::task::block_in_place(parse) } else { parse() }
+}
+
+/// Stands for the body of a request that has been read once already.
+#[derive(Clone)]
+pub struct Parsed(pub Map<String, Value>);
 
 impl<T: FromFields> Call<T> {
     /// For a route whose body is not JSON.

@@ -27,7 +27,10 @@ const TOO_LONG: [&str; 2] = ["context length", "maximum allowed length"];
 
 pub fn lacking(path: &str, how: Sglang) -> ApiError {
     let others = if how == Sglang::IfEngram { " or an Engram server" } else { "" };
-    let message = format!("this SGLang worker has no {path}; use --worker builtin{others}");
+    let message = format!(
+        "this SGLang worker has no {path}, for the reason that the server gave at its start; use a \
+         newer SGLang, --worker builtin{others}"
+    );
     Unsupported.because(message).into()
 }
 

@@ -1,77 +1,95 @@
-//! Routes that SGLang answers. A request has passed our gate and body rules by then, and only its
+//! Routes that SGLang may answer. A request has passed our gate and body rules by then, and only its
 //! fields travel on: no header, and no path but the table's.
 
+mod claim;
 mod failure;
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use axum::body::Body;
+use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderValue, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, MethodRouter};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use serde::Serializer;
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 use tokio::sync::{mpsc, oneshot};
+use tower::ServiceExt;
 use utoipa::openapi::PathItem;
 
-use super::body::{Call, FromFields};
+use self::claim::{Claim, asks, claim};
+use super::body::{Call, FromFields, Parsed};
 use super::error::{ApiError, ApiResult, Dialect};
 use super::routes::App;
-use crate::domain::Result;
+use crate::domain::ErrorKind::{self, Internal, InvalidRequest, NotFound, Unsupported};
+use crate::domain::{Result, Tenant};
+use crate::service::Service;
 use crate::service::sglang::{Relay, Relayed};
 
 /// What becomes of one of the built-in worker's routes when SGLang is the worker.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sglang {
-    /// Admitted as a generation is, and passed on.
+    /// Unless we claim the request, it is admitted as a generation is, and passed on.
     Runs,
-    /// Passed on even while paused or released.
+    /// The same, but passed on even while paused or released.
     LooksUp,
-    /// As `Runs`, to a route that only Engram has.
+    /// Ours if conversations stand on this worker. Otherwise as `Runs`, to a route that only Engram has.
     IfEngram,
+    /// Ours if conversations stand on this worker.
     Lacks,
 }
 
 /// Fields that SGLang would ignore, or that would outlive the request, each with its harmless value.
 const REFUSED: [(&str, &str); 4] =
     [("history", "full"), ("reuse", "auto"), ("if_state", ""), ("background", "false")];
+/// SGLang has one space of such names for all its callers.
+const REFUSED_AMONG_TENANTS: [&str; 4] = ["rid", "request_id", "mm_hashes", "mm_content_hashes"];
 
-/// The request as JSON in UTF-8, however it arrived.
-struct Fields(Vec<u8>);
+/// A request's fields, however they arrived.
+struct Fields(Map<String, Value>);
 
 impl FromFields for Fields {
     fn from_fields(fields: &Value) -> ApiResult<Self> {
-        for (name, harmless) in REFUSED {
-            let asks = match &fields[name] {
-                Value::Null | Value::Bool(false) => false,
-                value => value != harmless,
-            };
-            if asks {
-                return Err(ApiError::refused(name, "leave it out while SGLang is the worker"));
-            }
-        }
         let given = fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-        let mut json = Vec::new();
-        serde_json::Serializer::new(&mut json).collect_map(given).expect("it was JSON already");
-        Ok(Self(json))
+        Ok(Self(given.map(|(name, value)| (name.clone(), value.clone())).collect()))
     }
 }
 
-/// Takes the same methods as the built-in handler, whose `operations` these are.
-pub fn handler(
-    relay: &Relay,
+#[derive(Clone)]
+struct Proxy {
+    relay: Relay,
+    /// Our own handler, if conversations stand on this worker.
+    ours: Option<MethodRouter>,
     path: &'static str,
-    operations: &PathItem,
+    posts: bool,
     how: Sglang,
     dialect: Dialect,
+}
+
+/// Takes the same methods as our own handler.
+pub fn handler(
+    relay: &Relay,
+    route: (&'static str, &PathItem, Dialect),
+    ours: MethodRouter<Service>,
+    how: Sglang,
 ) -> MethodRouter<App> {
-    let (relay, posts) = (relay.clone(), operations.post.is_some());
-    let pass_on = move |Call(_caller, Fields(json))| async move {
-        let relayed = relay.send(path, posts.then_some(json), how != Sglang::LooksUp).await?;
-        reply(relayed, path, how, dialect).await
+    let (path, operations, dialect) = route;
+    let service = relay.service.clone().filter(Service::has_store);
+    if let (Some(service), Sglang::IfEngram | Sglang::Lacks) = (&service, how) {
+        return ours.with_state(service.clone());
+    }
+    let proxy = Proxy {
+        relay: relay.clone(),
+        ours: service.map(|service| ours.with_state(service)),
+        path,
+        posts: operations.post.is_some(),
+        how,
+        dialect,
     };
+    let proxy = Arc::new(proxy);
+    let answer = move |request| async move { proxy.answer(request).await };
     let methods = [
         (MethodFilter::GET, &operations.get),
         (MethodFilter::POST, &operations.post),
@@ -81,8 +99,69 @@ pub fn handler(
     methods.fold(MethodRouter::new(), |router, (method, _)| match how {
         // Unread, because the body of an import is not JSON.
         Sglang::Lacks => router.on(method, move || async move { failure::lacking(path, how) }),
-        _ => router.on(method, pass_on.clone()),
+        _ => router.on(method, answer.clone()),
     })
+}
+
+impl Proxy {
+    async fn answer(&self, request: Request) -> ApiResult<Response> {
+        let (mut parts, body) = request.into_parts();
+        let request = Request::from_parts(parts.clone(), body);
+        let Call(caller, Fields(fields)) = Call::from_request(request, &()).await?;
+        let claim = self.claim(&fields);
+        let Some(ours) = self.ours.clone().filter(|_| claim != Claim::Theirs) else {
+            return self.pass_on(fields, &caller.tenant).await;
+        };
+        parts.extensions.insert(Parsed(fields.clone()));
+        let Ok(own) = ours.oneshot(Request::from_parts(parts, Body::empty())).await;
+        let is_beyond_us = |error| is_one_of(error, &[InvalidRequest, NotFound, Unsupported]);
+        if claim == Claim::Ours || !own.extensions().get().is_some_and(is_beyond_us) {
+            return Ok(own);
+        }
+        match self.pass_on(fields, &caller.tenant).await {
+            // This SGLang lacks the route, or the packages behind it, so our reason tells more.
+            Err(error) if is_one_of(&error, &[Unsupported, Internal]) => Ok(own),
+            theirs => theirs,
+        }
+    }
+
+    async fn pass_on(&self, fields: Map<String, Value>, tenant: &Tenant) -> ApiResult<Response> {
+        let json = self.for_sglang(fields, tenant)?;
+        let needs_model = self.how != Sglang::LooksUp;
+        let relayed = self.relay.send(self.path, self.posts.then_some(json), needs_model).await?;
+        reply(relayed, self.path, self.how, self.dialect).await
+    }
+
+    fn claim(&self, fields: &Map<String, Value>) -> Claim {
+        let Relay { single_user, has_tenants, .. } = self.relay;
+        let is_named = self.path == "/abort_request" || fields.contains_key("rid");
+        match claim(self.path, fields, single_user && self.how == Sglang::Runs) {
+            // SGLang would abort any tenant's requests that begin with that name.
+            _ if has_tenants && is_named => Claim::Ours,
+            claim => claim,
+        }
+    }
+
+    fn for_sglang(&self, mut fields: Map<String, Value>, tenant: &Tenant) -> ApiResult<Vec<u8>> {
+        let among_tenants = REFUSED_AMONG_TENANTS.into_iter().filter(|_| self.relay.has_tenants);
+        let mut refused = REFUSED.into_iter().chain(among_tenants.map(|name| (name, "")));
+        if let Some((name, _)) = refused.find(|&field| asks(&fields, field)) {
+            return Err(ApiError::refused(name, "leave it out while SGLang is the worker"));
+        }
+        if *tenant != Tenant::default() {
+            let salted = |asked: &Value| json!(self.relay.salt(tenant, asked.as_str()));
+            let salt = match fields.get("cache_salt").unwrap_or(&Value::Null) {
+                Value::Array(each) if !each.is_empty() => each.iter().map(salted).collect(),
+                asked => salted(asked),
+            };
+            fields.insert("cache_salt".into(), salt);
+        }
+        Ok(serde_json::to_vec(&fields).expect("it was JSON already"))
+    }
+}
+
+fn is_one_of(error: &ApiError, kinds: &[ErrorKind]) -> bool {
+    kinds.iter().any(|kind| kind.code() == error.code)
 }
 
 async fn reply(

@@ -15,7 +15,7 @@ use crate::domain::{Error, ErrorKind, Result, Tenant, Token};
 use crate::model::{ModelFile, Note};
 use crate::protocol::{Launch, Memory, Signal};
 use crate::service::lifecycle::{
-    Admission, Backend, MemoryTag, PauseMode, SAMPLE_TOKENS, Tags, WorkerFacts,
+    Admission, Backend, Keeps, MemoryTag, PauseMode, SAMPLE_TOKENS, Tags, WorkerFacts,
 };
 use crate::service::model::chosen_template;
 use crate::service::{ModelInfo, blocking, joined};
@@ -95,6 +95,7 @@ impl Backend for Builtin {
             context_length: self.model.context_length,
             cpu_features,
             speculates: self.speculates,
+            keeps: Keeps::State,
             batch_variance: self.batch_variance.clone(),
             memory_saver: self.launch.engine.memory_saver,
             forward_pass_metrics: self.launch.engine.forward_pass_metrics,

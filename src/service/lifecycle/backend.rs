@@ -31,12 +31,21 @@ pub trait Backend: Send + Sync + 'static {
     async fn stop(&self);
 }
 
+/// How much of a conversation can be kept with a worker, and what stops SGLang's plug-in from more.
+#[derive(Clone, Debug)]
+pub enum Keeps {
+    State,
+    Messages(String),
+    Nothing(String),
+}
+
 #[derive(Clone, Debug)]
 pub struct WorkerFacts {
     pub pid: Option<u32>,
     pub served_name: String,
     pub context_length: u32,
     pub cpu_features: Vec<String>,
+    pub keeps: Keeps,
     pub batch_variance: Option<String>,
     pub speculates: bool,
     pub memory_saver: bool,

@@ -7,6 +7,6 @@ mod phase;
 mod storage;
 
 pub use admission::{Admission, Admitted, queue_is_full};
-pub use backend::{Backend, SAMPLE_PROMPT, SAMPLE_TOKENS, WorkerFacts};
+pub use backend::{Backend, Keeps, SAMPLE_PROMPT, SAMPLE_TOKENS, WorkerFacts};
 pub use control::{Control, new_instance_id};
 pub use phase::{MemoryTag, PauseMode, Tags};

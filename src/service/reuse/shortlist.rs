@@ -64,7 +64,9 @@ impl Resumption {
         computed_tokens: u32,
         history: History,
     ) -> ReuseReport {
-        let source = self.from.as_ref().map(|(_, tier)| *tier);
+        // SGLang's own cache may supply a prompt for which nothing is stored.
+        let tier = self.from.as_ref().map_or(Tier::Resident, |(_, tier)| *tier);
+        let source = (reused_tokens > 0).then_some(tier);
         let (diverged_at, miss_reason) = (self.diverged_at, self.miss);
         ReuseReport { source, reused_tokens, computed_tokens, diverged_at, miss_reason, history }
     }

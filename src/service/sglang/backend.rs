@@ -17,10 +17,11 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
 use super::launch::Launch;
+use super::plugin::Findings;
 use super::process::Process;
 use crate::domain::{Error, ErrorKind, Result, Token};
 use crate::service::lifecycle::{
-    Admission, Admitted, Backend, MemoryTag, PauseMode, SAMPLE_PROMPT, SAMPLE_TOKENS, Tags,
+    Admission, Admitted, Backend, Keeps, MemoryTag, PauseMode, SAMPLE_PROMPT, SAMPLE_TOKENS, Tags,
     WorkerFacts,
 };
 use crate::telemetry::{Gauges, Metrics};
@@ -149,6 +150,11 @@ impl Backend for Sglang {
             served_name: process.model.id.clone(),
             context_length: process.model.max_model_len,
             cpu_features: Vec::new(),
+            keeps: match &process.findings {
+                Findings { model: None, obstacle, .. } => Keeps::Nothing(obstacle.clone()),
+                Findings { state: None, obstacle, .. } => Keeps::Messages(obstacle.clone()),
+                _ => Keeps::State,
+            },
             batch_variance: Some("an SGLang worker".into()),
             speculates: false,
             memory_saver: process.report.enable_memory_saver,
@@ -170,6 +176,15 @@ impl Backend for Sglang {
     async fn restart(&self) -> anyhow::Result<()> {
         self.process().tree.kill().await;
         let process = Process::spawn(&self.launch).await?;
+        // States are stamped with what the first one found.
+        let first = self.process();
+        if first.findings.model.is_some() && process.findings != first.findings {
+            process.tree.kill().await;
+            anyhow::bail!(
+                "SGLang came back with another model or cache; put the original back, or restart \
+                 the server to use the new one"
+            );
+        }
         *self.mirror.lock().await = Mirror::default();
         *self.process.write() = Arc::new(process);
         Ok(())
@@ -254,7 +269,7 @@ pub async fn unless_aborted<T>(
     outcome.ok_or_else(aborted)?.map_err(unanswered)
 }
 
-fn unanswered(error: reqwest::Error) -> Error {
+pub fn unanswered(error: reqwest::Error) -> Error {
     ErrorKind::Unavailable.because(format!(
         "SGLang did not answer ({}); if it died it is being restarted, so send the request again",
         error.without_url()

@@ -12,6 +12,7 @@ use secrecy::{ExposeSecret, SecretString};
 use tempfile::TempDir;
 
 use super::output::Ending;
+use super::plugin;
 use crate::config::{Config, SglangConfig};
 
 /// Our own variables, and those that would make a Dynamo-aware child publish metrics or answer the agent itself.
@@ -102,12 +103,11 @@ impl Launch {
         ];
         words.extend(switches.into_iter().filter(|&(_, on)| on).map(|(flag, _)| flag.into()));
         words.extend(self.asked.arguments.iter().map(Into::into));
-        Ok(CommandLine {
-            words,
-            environment: self.environment(&folder),
-            folder,
-            for_capture: self.for_capture,
-        })
+        let mut environment = self.environment(&folder);
+        if self.asked.has_store {
+            environment.extend(plugin::install(folder.path())?);
+        }
+        Ok(CommandLine { words, environment, folder, for_capture: self.for_capture })
     }
 
     /// A later entry replaces an earlier one.

@@ -4,6 +4,7 @@
 
 use std::collections::HashSet;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -16,6 +17,7 @@ use serde_json::Value;
 use tokio::net::TcpSocket;
 
 use super::launch::Launch;
+use super::plugin::{self, Findings};
 use super::tree::Tree;
 use crate::sys::random_bytes;
 
@@ -30,6 +32,9 @@ pub struct Process {
     pub link: Link,
     pub report: Report,
     pub model: Model,
+    pub findings: Findings,
+    /// Where the plug-in listens, if it moves state.
+    pub socket: PathBuf,
     /// How many sockets listened on its port at the start.
     listeners: usize,
 }
@@ -49,6 +54,9 @@ pub struct Report {
     pub enable_memory_saver: bool,
     pub enable_forward_pass_metrics: bool,
     pub enable_metrics: bool,
+    pub incremental_streaming_output: bool,
+    /// The longest prompt that its cache has room for.
+    pub max_req_input_len: Option<u32>,
     weight_cache_mode: Option<String>,
 }
 
@@ -77,6 +85,7 @@ impl Process {
             .command_line(link.address, &link.key)
             .context("cannot prepare SGLang's files")?;
         let key_file = line.config_file();
+        let folder = line.folder.path().to_owned();
         let tree = Tree::spawn(line, link.key.clone()).await?;
 
         tokio::select! {
@@ -86,7 +95,13 @@ impl Process {
         std::fs::remove_file(key_file).context("cannot remove the file with SGLang's key")?;
         match link.check(launch).await {
             Ok((report, model)) => {
-                Ok(Self { listeners: link.listeners(), tree, link, report, model })
+                let mut findings = Findings::read(&folder);
+                if findings.model.is_some() && link.is_engram().await {
+                    findings = Findings::nothing("Engram keeps its own snapshots");
+                }
+                let socket = plugin::socket(&folder);
+                let listeners = link.listeners();
+                Ok(Self { tree, link, report, model, findings, socket, listeners })
             }
             Err(mismatch) => {
                 tree.kill().await;
@@ -125,8 +140,23 @@ impl Link {
         format!("http://{}{path}", self.address)
     }
 
-    /// A GET, or a POST of JSON. Dropping the future or the reply closes the connection.
-    pub fn request(&self, path: &'static str, body: Option<Vec<u8>>) -> RequestBuilder {
+    /// Dropping the future or the reply closes the connection.
+    pub async fn send(
+        &self,
+        path: &'static str,
+        body: Option<Vec<u8>>,
+    ) -> reqwest::Result<Response> {
+        let request = self.request(path, body);
+        let first = request.try_clone().expect("its body is in memory").send().await;
+        match first {
+            // After a 500 it closes the connection unannounced, and the next request may meet that.
+            Err(error) if error.is_request() && !error.is_connect() => request.send().await,
+            first => first,
+        }
+    }
+
+    /// A GET, or a POST of JSON.
+    fn request(&self, path: &'static str, body: Option<Vec<u8>>) -> RequestBuilder {
         let url = self.url(path);
         let request = match body {
             None => self.client.get(url),
@@ -148,6 +178,11 @@ impl Link {
     ) -> anyhow::Result<T> {
         let answer = async { self.call(path, body).await?.json().await };
         answer.await.with_context(|| format!("SGLang's {path} failed"))
+    }
+
+    async fn is_engram(&self) -> bool {
+        let listing = once(self.request("/list_snapshots", Some(b"{}".into()))).await;
+        listing.is_ok_and(|reply| reply.status() != StatusCode::NOT_FOUND)
     }
 
     async fn until_warm(&self) {

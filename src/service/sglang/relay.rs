@@ -7,13 +7,26 @@ use reqwest::Response;
 
 use super::backend::{Sglang, unless_aborted};
 use super::launch::Launch;
+use super::worker::SglangWorker;
 use crate::config::{Config, SglangConfig};
-use crate::domain::Result;
+use crate::domain::{Result, Tenant};
+use crate::service::Service;
+use crate::service::any_worker::AnyWorker;
 use crate::service::lifecycle::{Admitted, Control};
+use crate::service::reply_memory::ReplyBudget;
+use crate::service::turn::Queue;
+
+/// What the replies of all conversations may take together.
+const REPLY_BUDGET: u64 = 1 << 30;
 
 #[derive(Clone)]
 pub struct Relay {
     pub control: Control,
+    /// Absent where conversations cannot stand on this worker.
+    pub service: Option<Service>,
+    /// A request that names no conversation may yet be saved.
+    pub single_user: bool,
+    pub has_tenants: bool,
     sglang: Arc<Sglang>,
     /// Requests that may be running or queued.
     capacity: usize,
@@ -44,7 +57,20 @@ impl Relay {
     ) -> anyhow::Result<Self> {
         let sglang = Arc::new(Sglang::start(Launch::new(config, asked)).await?);
         let capacity = config.engine.slots as usize + config.service.max_queued;
-        Ok(Self { control: Control::start(sglang.clone(), config, instance_id), sglang, capacity })
+        let control = Control::start(sglang.clone(), config, instance_id);
+        let service = SglangWorker::new(sglang.clone(), config).map(|worker| {
+            let worker = AnyWorker::Sglang(worker.into());
+            let replies = ReplyBudget::new(REPLY_BUDGET);
+            Service::over(worker, control.clone(), config, replies, Queue::default())
+        });
+        let single_user = config.service.single_user;
+        Ok(Self { control, service, single_user, has_tenants: asked.has_tenants, sglang, capacity })
+    }
+
+    /// The `cache_salt` with which a tenant's request is passed on.
+    pub fn salt(&self, tenant: &Tenant, asked: Option<&str>) -> Option<String> {
+        let AnyWorker::Sglang(worker) = &self.service.as_ref()?.worker else { return None };
+        worker.salt(tenant, asked.map(|salt| blake3::hash(salt.as_bytes()).into()), None)
     }
 
     /// A request that `needs_model` is admitted first. SGLang's front end answers any other by
@@ -56,7 +82,8 @@ impl Relay {
         needs_model: bool,
     ) -> Result<Relayed> {
         let admitted = needs_model.then(|| self.control.admit(self.capacity)).transpose()?;
-        let request = self.sglang.process().link.request(path, body);
-        Ok(Relayed { response: unless_aborted(admitted.as_ref(), request.send()).await?, admitted })
+        let process = self.sglang.process();
+        let sending = process.link.send(path, body);
+        Ok(Relayed { response: unless_aborted(admitted.as_ref(), sending).await?, admitted })
     }
 }

@@ -29,7 +29,8 @@ impl Snapshots {
 
     /// Sees to it that a turn has its pieces, to its last token.
     pub(super) async fn make_whole(&self, conversation: &ConversationId, tip: Tip) -> Result<Tip> {
-        match tip.state.is_complete() {
+        let is_in_vain = !self.service.worker.keeps_state() && tip.state.lacks_pieces();
+        match tip.state.is_complete() || is_in_vain {
             true => Ok(tip),
             false => Ok(self.repair(conversation, tip, None).await?.0),
         }

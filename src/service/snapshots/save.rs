@@ -73,12 +73,14 @@ impl Snapshots {
             }
             (_, ran) => ran.unwrap_or(named),
         };
-        let is_recomputed = probe.is_some() || !what.tip.state.is_complete();
-        if !what.is_turn && !what.tip.state.is_complete() {
-            what.tip.state = self.recompute(mint(""), what.tip.state.state()).await?;
+        let found = what.tip.state.clone();
+        if what.is_turn {
+            what.tip = self.make_whole(&conversation, what.tip).await?;
+        } else if !found.is_complete() && !self.service.worker.gave_only_text(&found) {
+            what.tip.state = self.recompute(mint(""), found.state()).await?;
         }
-        what.tip = self.make_whole(&conversation, what.tip).await?;
         let state = what.tip.state.id;
+        let is_recomputed = probe.is_some() || state != found.id;
         let how = SaveAs { advance, ..how };
         let saved = self.in_store(move |store| store.save(&conversation, &what, &how)).await?;
         for state in probe.into_iter().chain([state]) {
@@ -182,7 +184,13 @@ impl Snapshots {
             Err(error) if error.kind == ErrorKind::NotFound => {}
             state => return Ok(Subject::of_request(state?, finished)),
         }
-        let probe = self.service.registry.probe(&self.tenant, id).ok_or_else(gone)?;
+        let remembered = self.service.registry.probe(&self.tenant, id);
+        let text = remembered.clone();
+        let bare = self.in_store(move |store| store.pin_bare(id, text)).await?;
+        if let Some(state) = bare.filter(|state| self.service.worker.gave_only_text(state)) {
+            return Ok(Subject::of_request(state, finished));
+        }
+        let probe = remembered.ok_or_else(gone)?;
         // The rid stays the same, so that a repeated save means the same state.
         let state = self.recompute(rid.cloned().unwrap_or_else(|| mint("")), probe).await?;
         Ok(Subject { probe: Some(id), ..Subject::of_request(state, finished) })

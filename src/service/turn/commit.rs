@@ -44,7 +44,7 @@ pub struct Outcome<C> {
 }
 
 pub struct Committed {
-    /// What a save of the rid will mean, and the state itself if the request was a probe.
+    /// What a save of the rid will mean, and the state itself if the store will not keep it.
     pub saveable: Option<(Finished, Option<Arc<State>>)>,
     /// Absent when there is no state to record.
     pub recorder: Result<Option<Recorder>>,
@@ -87,7 +87,7 @@ impl<C: Computed> Outcome<C> {
                 Ok(put) => {
                     if !put.pinned.is_deleted() {
                         self.leave_resident(put.in_slot.clone());
-                        let probe = self.is_probe().then(|| put.pinned.state());
+                        let probe = self.is_unwritten(&put.pinned).then(|| put.pinned.state());
                         saveable = Some((self.finished(put.pinned.id), probe));
                     }
                     Ok(put)
@@ -147,6 +147,12 @@ impl<C: Computed> Outcome<C> {
             && is_anonymous
             && self.finish.is_some()
             && self.keep() == Keep::Cached
+    }
+
+    /// Whether a save of its rid will need more than the store has.
+    fn is_unwritten(&self, state: &State) -> bool {
+        let is_anonymous = matches!(state.owner, Owner::Request(_));
+        self.is_probe() || is_anonymous && self.run.ticket.service.worker.gave_only_text(state)
     }
 
     fn leave_resident(&mut self, state: Arc<State>) {

@@ -3,6 +3,7 @@
 use super::acquire::{self, Seat};
 use super::commit::Committed;
 use super::finish::Outlet;
+use super::on_sglang::{self, Share};
 use super::prepare::Prepared;
 use super::registry::InFlight;
 use super::relay;
@@ -14,17 +15,20 @@ use crate::service::Completion;
 use crate::service::any_worker::AnyWorker;
 use crate::service::builtin::Resident;
 use crate::service::room::Place;
+use crate::service::sglang;
 use crate::store::PinnedState;
 use crate::supervisor::Replies;
 
 /// A request's hold on its worker, which has the state to start from but not yet the job.
 pub enum Acquired {
     Builtin(Seat, Job),
+    Sglang(Share, sglang::Job),
 }
 
 /// The worker has the job.
 pub enum Submitted {
     Builtin(Seat, Replies<Job>),
+    Sglang(Share, sglang::Events),
 }
 
 /// It is safe to cancel.
@@ -33,6 +37,10 @@ pub async fn acquire(ticket: Ticket, place: Place, prepared: Prepared) -> Result
         AnyWorker::Builtin(builtin) => {
             let (seat, job, run) = acquire::acquire(builtin, ticket, place, prepared).await?;
             Ok((run, Acquired::Builtin(seat, job)))
+        }
+        AnyWorker::Sglang(worker) => {
+            let (share, job, run) = on_sglang::acquire(worker, ticket, place, prepared).await?;
+            Ok((run, Acquired::Sglang(share, job)))
         }
     }
 }
@@ -44,12 +52,14 @@ impl Acquired {
                 let job = relay::submit(&mut seat, job).await?;
                 Ok(Submitted::Builtin(seat, job))
             }
+            Self::Sglang(share, job) => Ok(Submitted::Sglang(share, on_sglang::submit(job).await?)),
         }
     }
 
     /// Leaves `state` in the worker, and computes nothing.
     pub async fn load(self, run: &Run, state: &PinnedState) -> Result<()> {
-        let Self::Builtin(mut seat, job) = self;
+        // SGLang has it already.
+        let Self::Builtin(mut seat, job) = self else { return Ok(()) };
         let tokens = job.tokens[..=job.start.at as usize].to_vec();
         let job = Job { tokens, checkpoints: Vec::new(), ..job };
         relay::submit(&mut seat, job).await?.next().await?;
@@ -70,6 +80,9 @@ impl Submitted {
     ) -> Result<(Completion, Committed)> {
         match self {
             Self::Builtin(seat, job) => relay::relay(run, seat, job, in_flight, outlet).await,
+            Self::Sglang(share, events) => {
+                on_sglang::relay(run, share, events, in_flight, outlet).await
+            }
         }
     }
 }

@@ -4,13 +4,12 @@ use std::mem;
 
 use super::acquire::Seat;
 use super::commit::Computed;
-use super::plan::Keep;
 use super::run::Run;
 use crate::domain::Result;
-use crate::layout::{BATCH_BYTES, Size};
+use crate::layout::Size;
 use crate::protocol::{CHECKPOINTS, Progress};
 use crate::service::builtin::Resident;
-use crate::service::reuse::{Capture, Cut, Destination};
+use crate::service::reuse::{Capture, Cut};
 
 impl Seat {
     /// Cuts the windows of these checkpoints while the job waits. This blocks.
@@ -22,7 +21,7 @@ impl Seat {
 
     fn capture<'a>(&'a self, run: &'a Run, check_health: bool) -> Capture<'a> {
         let service = &run.ticket.service;
-        let to = destination(run);
+        let to = run.destination();
         // A state that is to be written cannot build on one that only the slot has.
         let is_written = to.as_ref().is_some_and(|to| to.room.is_none());
         let base = run.resumption.from.as_ref().map(|(base, _)| base);
@@ -40,19 +39,6 @@ impl Seat {
             check_health,
         }
     }
-}
-
-fn destination(run: &Run) -> Option<Destination> {
-    let (store, arrival) = run.store().ok()?;
-    let room = match run.intent.commit.keep {
-        Keep::InRam => Some(store.room_in_ram()),
-        Keep::Cached if !run.is_passing_embedding() => None,
-        // The job's own memory has room for one batch.
-        Keep::Cached | Keep::ForChoices | Keep::Nothing => {
-            Some(store.room_in_ram().max(BATCH_BYTES))
-        }
-    };
-    Some(Destination { store, arrival, room })
 }
 
 impl Computed for Seat {

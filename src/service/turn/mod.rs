@@ -13,6 +13,7 @@ mod history;
 mod in_slot;
 mod keyed;
 mod lock;
+mod on_sglang;
 mod parking;
 mod plan;
 mod prepare;

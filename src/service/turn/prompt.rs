@@ -94,7 +94,7 @@ impl Preparer {
             PromptPlan::Again(state) => {
                 let mut prompt = self.again(&state).await?;
                 // Other conversations that are computed again may share its system prompt.
-                if let Some(chat) = prompt.chat.clone().filter(|_| !self.model.layout.rewinds())
+                if let Some(chat) = prompt.chat.clone().filter(|_| self.model.plans_checkpoints())
                     && let Ok(fresh) = self.chat(chat, None).await
                 {
                     prompt.checkpoints.from_start = fresh.checkpoints.from_start;
@@ -173,7 +173,7 @@ impl Preparer {
             let template = model.template()?;
             let text = template.render_prompt(&chat, continues)?;
             model.check_text_length(&text)?;
-            let landmarks = (!model.layout.rewinds()).then(|| template.landmarks(&chat, &text));
+            let landmarks = model.plans_checkpoints().then(|| template.landmarks(&chat, &text));
             let known = known
                 .filter(|it| it.fingerprint == model.fingerprint && it.transcript.chat.is_some());
             let known = known.and_then(|it| {

@@ -20,6 +20,7 @@ use crate::sys::random_bytes;
 /// Ten minutes are promised from the end of a stream, which a slow client sees later than we do.
 const SAVEABLE: Duration = Duration::from_secs(12 * 60);
 const MAX_PROBES: usize = 1 << 17;
+const MAX_BARE_TOKENS: usize = 16 << 20;
 /// Fewer tokens are computed sooner than another request's state is captured and loaded.
 pub const WORTH_SHARING: u32 = 128;
 const STAGED: Duration = Duration::from_secs(60);
@@ -36,11 +37,27 @@ pub struct Registry(Arc<Mutex<Requests>>);
 struct Requests {
     running: HashMap<Name, Running>,
     finished: Expiring<Name, Finished>,
-    /// A probe's state is never written, so its few tokens stay here to compute it again.
+    /// A probe's state is never written, so its few tokens stay here to compute it again. So does
+    /// the text of an anonymous request for which SGLang gave no state.
     probes: Expiring<(Tenant, StateId), Arc<State>>,
     staged: Expiring<Name, ConversationId>,
     /// The last request to finish, if it was anonymous.
     latest: Option<Finished>,
+}
+
+impl Requests {
+    fn remember(&mut self, tenant: &Tenant, state: Arc<State>) {
+        let may_be_long = state.lacks_pieces();
+        self.probes.insert((tenant.clone(), state.id), state, SAVEABLE);
+        let kept = &mut self.probes.0;
+        if kept.len() > MAX_PROBES {
+            kept.pop_front();
+        }
+        let length = |(state, _): &(Arc<State>, Instant)| state.transcript.tokens.len();
+        while may_be_long && kept.values().map(length).sum::<usize>() > MAX_BARE_TOKENS {
+            kept.pop_front();
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -223,10 +240,7 @@ impl InFlight {
     pub fn finish(&self, finished: Finished, probe: Option<Arc<State>>) {
         let mut requests = self.registry.0.lock();
         if let Some(state) = probe {
-            requests.probes.insert((self.name.0.clone(), state.id), state, SAVEABLE);
-            if requests.probes.0.len() > MAX_PROBES {
-                requests.probes.0.pop_front();
-            }
+            requests.remember(&self.name.0, state);
         }
         requests.latest = finished.conversation.is_none().then(|| finished.clone());
         requests.finished.insert(self.name.clone(), finished, SAVEABLE);

@@ -1,11 +1,12 @@
 //! A request whose starting point is settled, whichever worker runs it.
 
 use super::lock::ConversationLock;
-use super::plan::{Intent, Work};
+use super::plan::{Intent, Keep, Work};
 use super::prompt::Prompt;
 use super::ticket::Ticket;
 use crate::domain::{Digest, ErrorKind, Result};
-use crate::service::reuse::{Base, Resumption, Search, fit};
+use crate::layout::BATCH_BYTES;
+use crate::service::reuse::{Base, Destination, Resumption, Search, fit};
 use crate::service::room::Place;
 use crate::service::{MissReason, no_store};
 use crate::store::{Arrival, PinnedState, TenantStore};
@@ -41,6 +42,20 @@ impl Run {
     pub fn is_passing_embedding(&self) -> bool {
         let Intent { work, commit, .. } = &self.intent;
         *work == Work::Embed && self.ticket.session.is_none() && !commit.names_state()
+    }
+
+    /// Where its pieces go. Nothing, without a store.
+    pub fn destination(&self) -> Option<Destination> {
+        let (store, arrival) = self.store().ok()?;
+        let room = match self.intent.commit.keep {
+            Keep::InRam => Some(store.room_in_ram()),
+            Keep::Cached if !self.is_passing_embedding() => None,
+            // The job's own memory has room for one batch.
+            Keep::Cached | Keep::ForChoices | Keep::Nothing => {
+                Some(store.room_in_ram().max(BATCH_BYTES))
+            }
+        };
+        Some(Destination { store, arrival, room })
     }
 
     /// The store, and the request's tie to its owner. A turn's dates from when it took the lock.

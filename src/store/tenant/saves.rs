@@ -77,7 +77,8 @@ impl TenantStore {
         ToSave { tip, is_turn, request }: &ToSave,
         mut change: impl FnMut(&mut Ledger, &Draft, Timestamp) -> Result<Selector>,
     ) -> Result<(Snapshot, u64)> {
-        if !tip.state.is_complete() {
+        // An SGLang may have given it no pieces to lose.
+        if !tip.state.is_complete() && !tip.state.lacks_pieces() {
             return Err(evicted());
         }
         tip.state.need_end();
@@ -109,7 +110,7 @@ impl TenantStore {
     ) -> Result<Snapshot> {
         let mut turn = ledger.tree.get(turn).ok_or_else(made_and_deleted)?.clone();
         // A bucket has a snapshot's pieces by now.
-        turn.content.is_whole_in_bucket = true;
+        turn.content.is_whole_in_bucket |= turn.content.size_bytes > 0;
         Ok(self.describe(conversation, &ledger.tree, &[((&selector).into(), &turn)])?.remove(0))
     }
 

@@ -111,6 +111,19 @@ impl TenantStore {
             .ok_or_else(evicted)
     }
 
+    /// A state that never had pieces. The store keeps none such until it is named, so the caller
+    /// gives what it has `remembered`.
+    pub fn pin_bare(
+        &self,
+        id: StateId,
+        remembered: Option<Arc<State>>,
+    ) -> Result<Option<PinnedState>> {
+        let _open = self.disk().enter()?;
+        let stored = self.source.cache().pin(&self.scope, id)?;
+        let unnamed = || Some(self.disk().in_use().pin(self.scope, Text::made(remembered?)));
+        Ok(stored.or_else(unnamed).filter(|state| state.lacks_pieces()))
+    }
+
     /// Whether this replica has at least a state's text. Asking is no use of the state.
     pub fn has(&self, id: StateId) -> bool {
         let (disk, key) = (self.disk(), self.scope.state(id));

@@ -5,7 +5,7 @@ mod choices;
 mod fields;
 mod histories;
 mod items;
-mod model;
+pub mod model;
 mod retries;
 mod selecting;
 mod truncation;

@@ -4,17 +4,22 @@ use std::process::Command;
 
 use crate::support::*;
 
-fn explore(model: Model, seed: u32) {
+/// `run` is the seed, the calls, the share of them that is killed, and any flags. Gives the tally.
+pub fn tally_of(model: Model, run: &[&str]) -> Value {
     let folder = tempfile::tempdir().unwrap();
     let output = Command::new(python("").get_program())
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .args(["-B", "-m", "bench.soak.explore", env!("CARGO_BIN_EXE_snapserve"), &model.path()])
         .arg(folder.path())
-        .args([&seed.to_string(), "500"])
+        .args(run)
         .output()
         .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let tally: Value = serde_json::from_slice(&output.stdout).unwrap();
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn explore(model: Model, seed: u32) {
+    let tally = tally_of(model, &[&seed.to_string(), "500", "0.04"]);
     for (event, least) in
         [("kills", 10), ("markers seen to be gone", 300), ("refused with 409", 10)]
     {

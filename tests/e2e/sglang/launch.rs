@@ -130,7 +130,6 @@ fn a_launch_that_would_expose_sglang_or_break_a_promise_is_refused() {
         ("-- --config FILE", "admin-api-key: sesame", "sglang.yaml cannot be passed to SGLang"),
         ("-- --config FILE --config FILE", "", "SGLang takes one --config"),
         ("-- --config FILE", "key: [sesame", "is not valid YAML"),
-        ("--tenant-keys FILE", "", "--tenant-keys cannot be used with SGLang"),
         ("DYN_GMS_USE_V1=true -- --load-format gms", "", "cannot be used with --load-format gms"),
         ("--worker builtin -- --tp 2", "", "need --worker sglang"),
     ] {
@@ -139,6 +138,18 @@ fn a_launch_that_would_expose_sglang_or_break_a_promise_is_refused() {
         assert!(said.contains(refusal) && !said.contains("sesame"), "{line}: {said}");
         assert!(noted(&launch, "arguments").is_empty(), "{line}");
     }
+}
+
+#[test]
+fn a_worker_without_the_plug_in_gets_no_tenants_and_no_store() {
+    let shared = stand_in::launch().with_tenants();
+    assert!(shared.fails().contains("--tenant-keys cannot be used with SGLang"));
+    assert_eq!(living(&stand_in::pids(&shared)), []);
+
+    let server = stand_in::launch().start();
+    assert!(
+        server.log().contains("this worker did not load it") && !server.launch.store().exists()
+    );
 }
 
 #[test]

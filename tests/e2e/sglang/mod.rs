@@ -1,6 +1,7 @@
 //! SGLang as the worker. A real one is slow to start, so most tests front a stand-in.
 
 mod capture;
+mod conversations;
 mod launch;
 mod lifecycle;
 mod proxy;
@@ -11,13 +12,29 @@ use std::fs;
 
 use rustix::process::Pid;
 
-use crate::support::{Launch, dev_cache};
+use crate::support::{Launch, Model, dev_cache};
+
+const ON_THE_CPU: &str = "--device cpu --attention-backend torch_native \
+    --disable-overlap-schedule --max-total-tokens 4096 --sleep-on-idle";
+
+fn python_command(words: &[&str]) -> String {
+    let python = dev_cache().join("python/bin/python");
+    shlex::try_join([python.to_str().unwrap()].iter().chain(words).copied()).unwrap()
+}
 
 /// A launch whose worker is the tests' Python with these words.
 fn fronting(model: &str, words: &[&str]) -> Launch {
-    let python = dev_cache().join("python/bin/python");
-    let command = shlex::try_join([python.to_str().unwrap()].iter().chain(words).copied());
-    Launch::model_path(model).set("--worker", "sglang").set("--worker-command", command.unwrap())
+    Launch::model_path(model)
+        .set("--worker", "sglang")
+        .set("--worker-command", python_command(words))
+}
+
+/// A real SGLang on the CPU, with `more` arguments.
+fn stock(model: Model, more: &str) -> Launch {
+    fronting(&model.path(), &["-m", "sglang.launch_server"])
+        .set("--worker-args", format!("{ON_THE_CPU} --model-impl transformers {more}"))
+        // More threads would only contend with the other tests.
+        .env("OMP_NUM_THREADS", "1")
 }
 
 /// A process's state and parent, unless it is gone.

@@ -5,12 +5,10 @@ use std::fs;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::stand_in::wait_for_successor;
-use super::{LISTENING, LOOPBACK, descendants, fronting, living, state_and_parent, tcp_sockets};
+use super::{LISTENING, LOOPBACK, descendants, living, state_and_parent, stock, tcp_sockets};
+use crate::fleet::Seaweed;
 use crate::pod::criu::{Replica, capture, restore, succeeds};
-use crate::support::{Model, Server, Value, json, user, wait_for};
-
-const ON_THE_CPU: &str = "-- --device cpu --model-impl transformers \
-    --attention-backend torch_native --disable-overlap-schedule --max-total-tokens 4096";
+use crate::support::{Dialogue, Model, Server, Value, filler, json, user, wait_for};
 
 const NO_GPU: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/python/no_gpu");
 
@@ -22,14 +20,26 @@ fn text(chunk: &Value) -> &str {
 
 #[test]
 fn a_clone_of_sglang_chats_streams_pauses_comes_back_and_leaves_nothing_behind() {
-    let launch = fronting(&Model::SmolLm2.path(), &["-m", "sglang.launch_server"]);
     // SGLang runs offline in snapshot mode, so the built-in worker fetches the model.
     drop(Server::start(Model::SmolLm2));
-    let launch = launch.args(ON_THE_CPU.split(' ')).args(["--enable-forward-pass-metrics"]);
+    let bucket = Seaweed::start();
+    let replica = || bucket.join(stock(Model::SmolLm2, ""), "clones");
+    // Another replica has saved a conversation, and gone on with a fork of it.
+    let mut chat = Dialogue::named("c");
+    let expected = {
+        let other = replica().start();
+        chat.say(&other, format!("Remember these numbers: {}", filler(1, 400)));
+        chat.save(&other);
+        Dialogue { id: Some("other".into()), ..chat.clone() }
+            .say(&other, "Which came first?")
+            .output()
+    };
+
+    let launch = replica().args(["--enable-forward-pass-metrics"]);
     let metrics_on = [("DYN_FORWARDPASS_METRIC_PORT", "20380"), ("DYN_FPM_TRACE", "1")];
-    // More threads would only contend with the other tests.
-    let python = [("OMP_NUM_THREADS", "1"), ("PYTHONPATH", NO_GPU)];
-    succeeds(capture(&launch).envs(metrics_on).envs(python));
+    let own = launch.command();
+    let own = own.get_envs().filter_map(|(name, value)| Some((name, value?)));
+    succeeds(capture(&launch).envs(own).envs(metrics_on).env("PYTHONPATH", NO_GPU));
     let clone = Replica::start(restore(&launch, "clone").envs(metrics_on));
     let (server, pid) = (&clone.client, Pid::from_raw(clone.pid).unwrap());
     let assert_settings = || {
@@ -38,6 +48,7 @@ fn a_clone_of_sglang_chats_streams_pauses_comes_back_and_leaves_nothing_behind()
         assert_eq!(json!(reported.map(|name| &info[name])), json!([true, true, false]));
     };
     assert_settings();
+    assert_eq!(chat.say(server, "Which came first?").reused().from("remote").output(), expected);
 
     let twin = restore(&launch, "twin").output().unwrap();
     let pid_of_twin = fs::read_to_string(launch.path("twin/pid")).unwrap_or_default();
@@ -67,7 +78,7 @@ fn a_clone_of_sglang_chats_streams_pauses_comes_back_and_leaves_nothing_behind()
     assert_eq!(server.get("/get_model_info").ok()["model_type"], "llama");
     let too_long = json!({"messages": [user("word ".repeat(9000))]});
     server.post(CHAT, too_long).error(400, "context_length_exceeded");
-    server.post("/save_snapshot", json!({"rid": "r"})).error(501, "unsupported");
+    server.post("/save_snapshot", json!({"rid": "r"})).error(404, "not_found");
     let tree = descendants(pid);
     let mut listeners = tcp_sockets(&tree);
     listeners.retain(|(_, state)| state == LISTENING);
@@ -90,6 +101,7 @@ fn a_clone_of_sglang_chats_streams_pauses_comes_back_and_leaves_nothing_behind()
     server.post(CHAT, question.clone()).error(503, "unavailable");
     server.post("/resume_memory_occupation", json!({})).ok();
     assert_eq!(answer(server.chat(question.clone())), first);
+    chat.say(server, "And after a release?").reused();
     let log = fs::read_to_string(clone.folder.join("log")).unwrap();
     let calls = ["pause kv_cache", "resume kv_cache", "pause weights", "resume weights"];
     assert_eq!(calls.map(|call| log.matches(&format!("saver: {call}")).count()), [2, 2, 1, 1]);
@@ -102,6 +114,7 @@ fn a_clone_of_sglang_chats_streams_pauses_comes_back_and_leaves_nothing_behind()
     wait_for_successor(server, Pid::from_raw(reported as i32).unwrap());
     assert_eq!(living(&tree), []);
     assert_eq!(answer(server.chat(question)), first);
+    chat.say(server, "And after a restart?").reused();
     assert_settings();
 
     let tree = descendants(pid);
