@@ -12,6 +12,8 @@ from random import Random
 from .process import Json, Process, expect, program
 
 CHAT = "/v1/chat/completions"
+# For the writes behind a reply.
+REST_SECONDS = 0.5
 TEXT = "the ship left harbour before dawn and nobody on board spoke of weather or cargo"
 
 
@@ -24,6 +26,11 @@ def chat(server: Process, messages: list[Json], **fields: object) -> tuple[float
     began = time.perf_counter()
     reply = server.call(CHAT, body)
     return time.perf_counter() - began, reply
+
+
+def flush(server: Process) -> None:
+    time.sleep(REST_SECONDS)
+    server.call("/flush_cache", {})
 
 
 def words_for(server: Process, tokens: int) -> int:
@@ -48,8 +55,7 @@ def measure(server: Process, tokens: int, runs: int) -> Json:
     server.start()
     # SGLang's first pass is slow, and the server has read its latest conversations into RAM.
     chat(server, [message(runs, 12)])
-    server.call("/flush_cache", {})
-    server.drop_page_cache()
+    flush(server)
     restored, cold = [], []
     for run, (history, length, expected) in enumerate(saved):
         name = f"saved-{run}"
@@ -59,7 +65,7 @@ def measure(server: Process, tokens: int, runs: int) -> Json:
         expect("the reuse", (reuse["source"], reuse["reused_tokens"]), ("disk", length - 1))
         cold.append(chat(server, history, reuse="off", store=False, max_tokens=1)[0])
         # The restored state again, without what SGLang has computed since.
-        server.call("/flush_cache", {})
+        flush(server)
         turn = {"conversation_id": name, "turn_number": 1}
         server.call("/restore_snapshot", turn)
         _, reply = chat(server, history[-1:], conversation_id=name, history="append")

@@ -28,6 +28,8 @@ use crate::telemetry::{Gauges, Metrics};
 
 /// How long SGLang's scheduler may take to drop the requests that it was told to abort.
 const IDLE_DEADLINE: Duration = Duration::from_secs(60);
+/// SGLang is busy for a moment after its last reply.
+const LAST_PASS: Duration = Duration::from_millis(500);
 const IDLE_POLL: Duration = Duration::from_millis(50);
 /// A scrape should show our own figures even while SGLang is stuck.
 const SCRAPE_DEADLINE: Duration = Duration::from_secs(2);
@@ -66,6 +68,17 @@ impl Sglang {
         }
     }
 
+    async fn flush_within(&self, patience: Duration) -> Result<bool> {
+        let start = Instant::now();
+        while !self.flush_if_idle().await? {
+            if start.elapsed() > patience {
+                return Ok(false);
+            }
+            tokio::time::sleep(IDLE_POLL).await;
+        }
+        Ok(true)
+    }
+
     async fn call_or_kill(&self, path: &'static str, body: Value) -> Result<()> {
         let process = self.process();
         let Err(error) = process.link.call(path, Some(body)).await else { return Ok(()) };
@@ -94,14 +107,10 @@ impl Sglang {
     /// Our count of requests is not enough: SGLang works on for seconds after a client has left.
     async fn quiesce(&self, mirror: &mut Mirror) -> Result<()> {
         self.pause(mirror, Some(PauseMode::Abort)).await?;
-        let start = Instant::now();
-        while !self.flush_if_idle().await? {
-            if start.elapsed() > IDLE_DEADLINE {
-                self.pause(mirror, mirror.asked).await?;
-                return Err(ErrorKind::Unavailable
-                    .because("SGLang did not fall idle, so nothing was released; retry"));
-            }
-            tokio::time::sleep(IDLE_POLL).await;
+        if !self.flush_within(IDLE_DEADLINE).await? {
+            self.pause(mirror, mirror.asked).await?;
+            return Err(ErrorKind::Unavailable
+                .because("SGLang did not fall idle, so nothing was released; retry"));
         }
         Ok(())
     }
@@ -207,7 +216,7 @@ impl Backend for Sglang {
 
     async fn flush_cache(&self) -> Result<()> {
         let mirror = self.mirror.lock().await;
-        if mirror.released || self.flush_if_idle().await? {
+        if mirror.released || self.flush_within(LAST_PASS).await? {
             return Ok(());
         }
         Err(ErrorKind::Conflict
