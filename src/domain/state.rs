@@ -174,10 +174,11 @@ impl StateBody {
 
     /// With only these of its checkpoints, and computed as far as the last of them.
     pub fn with_checkpoints(mut self, is_kept: impl Fn(&Checkpoint) -> bool) -> Self {
-        if self.checkpoints.is_empty() {
+        let keeps_end = self.checkpoints.last().is_none_or(&is_kept);
+        self.checkpoints.retain(is_kept);
+        if keeps_end {
             return self;
         }
-        self.checkpoints.retain(is_kept);
         let end = self.checkpoints.last().map_or(0, |last| last.at);
         self.evaluated = end;
         self.spans.retain(|span| span.end <= end);

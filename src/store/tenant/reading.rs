@@ -29,9 +29,7 @@ impl TenantStore {
     pub(super) fn pin_turn(&self, turn: &Turn) -> Result<Tip> {
         let state = self.source.named(self.scope, &turn.content)?;
         // An import can put a save's name on a turn whose end was never written. That is no damage.
-        let row = || self.disk().index().state(state.key());
-        if turn.is_saved() && row()?.is_some_and(|row| row.is_whole() && row.lacking_end.is_none())
-        {
+        if turn.is_saved() && state.is_complete() {
             state.need_end();
         }
         Ok(Tip { turn: turn.id, state })
