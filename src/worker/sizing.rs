@@ -148,7 +148,7 @@ fn the_trained_length_is_cut_to_what_memory_holds() {
         needs.sizes().map(|(sizes, _)| sizes)
     };
     let lengths = [64, 16, 6, 1].map(|gib| sizes(None, gib).unwrap().context_length);
-    assert_eq!(lengths, [131_072, 31_488, 8192, 2304]);
-    assert!(sizes(Some(16_384), 6).unwrap().budget >= 4 << 30);
-    assert!(sizes(Some(32_768), 6).unwrap_err().to_string().contains("lower --context-length"));
+    assert_eq!(lengths, [131_072, 61_952, 8192, 4352]);
+    assert!(sizes(Some(16_384), 6).unwrap().budget >= 2 << 30);
+    assert!(sizes(Some(65_536), 6).unwrap_err().to_string().contains("lower --context-length"));
 }

@@ -242,19 +242,16 @@ fn every_type_that_the_engine_can_quantise_to_is_known() {
 
 #[test]
 fn an_input_that_is_not_finite_spoils_every_result_of_its_token_and_no_other() {
-    let inputs = [(ffi::GGML_TYPE_Q4_0, f32::NAN), (ffi::GGML_TYPE_Q4_1, f32::INFINITY), (ffi::GGML_TYPE_Q8_0, f32::INFINITY)];
+    let inputs = [
+        (ffi::GGML_TYPE_Q4_0, f32::NAN),
+        (ffi::GGML_TYPE_Q4_1, f32::INFINITY),
+        (ffi::GGML_TYPE_Q8_0, f32::INFINITY),
+    ];
     for (set, (kind, poison)) in
         instruction_sets().into_iter().flat_map(|set| inputs.map(|input| (set, input)))
     {
         let (bench, stack) = (Bench::new(), Stack::Heads(1, 1));
-        let case = Case {
-            kind,
-            width: 64,
-            height: 32,
-            tokens: 0..2,
-            stack,
-            threads: 1,
-        };
+        let case = Case { kind, width: 64, height: 32, tokens: 0..2, stack, threads: 1 };
         let node = case.nodes(&bench).1;
         // SAFETY: the inputs are live, and have that many numbers.
         unsafe { *(*(*node).src[1]).data.cast::<f32>().add(40) = poison };
