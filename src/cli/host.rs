@@ -14,7 +14,7 @@ pub fn facts() -> Host {
     };
     Host {
         cores: cores(),
-        memory_bytes: [installed_memory(), memory_limit()].into_iter().flatten().min(),
+        memory_bytes: [installed_memory(), cgroup_limit()].into_iter().flatten().min(),
         gpu_build: cfg!(any(feature = "cuda", feature = "metal", feature = "vulkan")),
         data_home: folder("XDG_DATA_HOME", ".local/share"),
         cache_home: folder("XDG_CACHE_HOME", ".cache"),
@@ -48,12 +48,19 @@ fn installed_memory() -> Option<u64> {
     Some(kibibytes << 10)
 }
 
-/// The tightest limit of this process's cgroup and those above it.
-fn memory_limit() -> Option<u64> {
-    let root = Path::new("/sys/fs/cgroup");
+fn cgroup_limit() -> Option<u64> {
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let versions = [("::/", "", "memory.max"), (":memory:/", "memory", "memory.limit_in_bytes")];
-    let files = versions.into_iter().flat_map(|(mark, folder, file)| {
+    tightest_limit(Path::new("/sys/fs/cgroup"), &groups)
+}
+
+/// Of the cgroups listed and those above them. Past `memory.high` a process lives, but crawls.
+fn tightest_limit(root: &Path, groups: &str) -> Option<u64> {
+    let limits = [
+        ("::/", "", "memory.max"),
+        ("::/", "", "memory.high"),
+        (":memory:/", "memory", "memory.limit_in_bytes"),
+    ];
+    let files = limits.into_iter().flat_map(|(mark, folder, file)| {
         let group = groups.lines().find_map(|line| Some(line.split_once(mark)?.1));
         let above = Path::new(group.unwrap_or_default()).ancestors();
         above.map(move |group| root.join(folder).join(group).join(file))
@@ -64,4 +71,18 @@ fn memory_limit() -> Option<u64> {
 fn field(file: &str, prefix: &str) -> Option<String> {
     let text = fs::read_to_string(file).ok()?;
     text.lines().find_map(|line| Some(line.strip_prefix(prefix)?.trim().to_owned()))
+}
+
+#[test]
+fn the_memory_limit_is_the_tightest_of_any_kind_above_this_process() {
+    let root = tempfile::tempdir().unwrap();
+    fs::create_dir_all(root.path().join("pod/app")).unwrap();
+    for (file, text, tightest) in [
+        ("pod/app/memory.max", "max\n", None),
+        ("pod/memory.max", "900\n", Some(900)),
+        ("pod/app/memory.high", "700\n", Some(700)),
+    ] {
+        fs::write(root.path().join(file), text).unwrap();
+        assert_eq!(tightest_limit(root.path(), "0::/pod/app\n"), tightest);
+    }
 }

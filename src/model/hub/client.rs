@@ -65,7 +65,7 @@ impl<'a> Client<'a> {
 
         let revision = self.id.revision.replace('/', "%2F");
         let path = format!("api/models/{}/revision/{revision}", self.id.repository);
-        let reply = self.send(Method::GET, self.endpoint.join(&path)?, 0, retries)?;
+        let reply = self.send(Method::GET, self.endpoint.join(&path)?, None, retries)?;
         let info: Info = reply.json().context("the hub's list of files makes no sense")?;
         ensure!(is_hex(&info.sha, 40), "the hub named no commit for {}", self.id.repository);
         let files = info.siblings.into_iter().map(|file| file.rfilename).collect();
@@ -74,7 +74,7 @@ impl<'a> Client<'a> {
 
     pub fn describe(&self, commit: &str, name: &str) -> Result<RemoteFile> {
         let url = self.endpoint.join(&format!("{}/resolve/{commit}/{name}", self.id.repository))?;
-        let reply = self.send(Method::HEAD, url.clone(), 0, RETRIES)?;
+        let reply = self.send(Method::HEAD, url.clone(), None, RETRIES)?;
         let etag = header(&reply, "x-linked-etag").or(header(&reply, ETAG.as_str()));
         let checksum = etag
             .map(|etag| etag.trim_start_matches("W/").trim_matches('"').to_owned())
@@ -86,12 +86,19 @@ impl<'a> Client<'a> {
         Ok(RemoteFile { name: name.into(), size, checksum, url })
     }
 
-    /// The file from `offset` on, or, with status 200, all of it.
+    /// The file from `offset` on, or, with status 200, all of it. The hub refuses its largest files
+    /// to a request without a range.
     pub fn open(&self, file: &RemoteFile, offset: u64) -> Result<Response> {
-        self.send(Method::GET, file.url.clone(), offset, RETRIES)
+        self.send(Method::GET, file.url.clone(), Some(offset), RETRIES)
     }
 
-    fn send(&self, method: Method, url: Url, offset: u64, retries: u32) -> Result<Response> {
+    fn send(
+        &self,
+        method: Method,
+        url: Url,
+        offset: Option<u64>,
+        retries: u32,
+    ) -> Result<Response> {
         let mut retried = 0;
         loop {
             let (error, requested) = match self.follow(&method, url.clone(), offset) {
@@ -118,7 +125,7 @@ impl<'a> Client<'a> {
     }
 
     /// Follows redirects by hand, because a large file's checksum is on the redirect itself.
-    fn follow(&self, method: &Method, mut url: Url, offset: u64) -> Result<Response> {
+    fn follow(&self, method: &Method, mut url: Url, offset: Option<u64>) -> Result<Response> {
         for _ in 0..MAX_REDIRECTS {
             let mut request = self.http.request(method.clone(), url.clone());
             if let Some(token) = &self.token
@@ -126,7 +133,7 @@ impl<'a> Client<'a> {
             {
                 request = request.bearer_auth(token.expose_secret());
             }
-            if offset > 0 {
+            if let Some(offset) = offset {
                 request = request.header(RANGE, format!("bytes={offset}-"));
             }
             // Without the URL, which may be a signed one.

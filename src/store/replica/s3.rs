@@ -11,7 +11,7 @@ use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{
     BackoffConfig, ClientConfigKey, Error as S3Error, ObjectStore, ObjectStoreExt, PutMode,
-    RetryConfig, UpdateVersion,
+    RetryConfig, UpdateVersion, WriteMultipart,
 };
 use parking_lot::RwLock;
 use tokio::runtime::{Builder, Runtime};
@@ -26,6 +26,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const SLOWEST_BYTES_A_SECOND: u64 = 16 << 10;
 /// Collection trusts a ledger to land within its window.
 const LONGEST_CONDITIONAL_WRITE: Duration = Duration::from_secs(30);
+/// One request takes at most 5 GB.
+const LARGEST_REQUEST: usize = 4 << 30;
 /// Written during a long write, and never read.
 const PROBE: &str = "probe";
 
@@ -193,6 +195,23 @@ impl Client {
     }
 }
 
+/// Only pieces can be larger than one request, and their writes have no condition.
+async fn upload(
+    store: &impl ObjectStore,
+    path: &Path,
+    bytes: Vec<u8>,
+    mode: PutMode,
+    largest_request: usize,
+) -> Result<(), S3Error> {
+    if bytes.len() <= largest_request || mode != PutMode::Overwrite {
+        return store.put_opts(path, bytes.into(), mode.into()).await.map(drop);
+    }
+    let upload = store.put_multipart(path).await?;
+    let mut parts = WriteMultipart::new_with_chunk_size(upload, largest_request);
+    parts.put(bytes.into());
+    parts.finish().await.map(drop)
+}
+
 async fn within<T>(limit: Duration, call: impl Future<Output = T>) -> Result<T> {
     tokio::time::timeout(limit, call)
         .await
@@ -243,7 +262,7 @@ impl Bucket for S3 {
         };
         self.run(async |client| {
             let path = path.into();
-            let upload = client.writer.put_opts(&path, bytes.into(), mode.into());
+            let upload = upload(&client.writer, &path, bytes, mode, LARGEST_REQUEST);
             let outcome = tokio::select! {
                 biased;
                 outcome = within(limit, upload) => outcome?,
@@ -251,7 +270,7 @@ impl Bucket for S3 {
             };
             match outcome {
                 Err(S3Error::AlreadyExists { .. } | S3Error::Precondition { .. }) => Ok(false),
-                other => other.map(|_| true).map_err(explain),
+                other => other.map(|()| true).map_err(explain),
             }
         })
     }
@@ -308,6 +327,15 @@ mod tests {
 
     fn credentials(given: &[(&str, &str)]) -> Result<Variables> {
         profile(&given.iter().map(|&(name, value)| (name.into(), value.into())).collect())
+    }
+
+    #[tokio::test]
+    async fn a_piece_that_is_too_large_for_one_request_arrives_whole() {
+        let store = object_store::memory::InMemory::new();
+        let path = Path::from("piece");
+        let bytes = Vec::from_iter(0..=250);
+        upload(&store, &path, bytes.clone(), PutMode::Overwrite, 100).await.unwrap();
+        assert_eq!(store.get(&path).await.unwrap().bytes().await.unwrap(), bytes);
     }
 
     #[test]

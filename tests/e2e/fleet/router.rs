@@ -1,4 +1,4 @@
-//! The manifests' router under a real HAProxy, on loopback and with no replica behind it.
+//! The manifests' router under a real HAProxy, on loopback.
 
 use std::fs;
 use std::iter::repeat_with;
@@ -10,17 +10,57 @@ use reqwest::Method;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use yaml_rust2::YamlLoader;
 
-use crate::support::{Client, wait_for};
+use crate::support::{Client, Model, Reply, Server, Value, filler, json, user, wait_for, with};
 
 const CONFIG: &str = include_str!("../../../docker/kubernetes/base/haproxy.cfg");
 const MANIFEST: &str = include_str!("../../../docker/kubernetes/base/router.yaml");
 
-struct Router(Child);
+struct Router {
+    process: Child,
+    clients: SocketAddr,
+    probe: SocketAddr,
+    _dns: UdpSocket,
+}
+
+impl Router {
+    fn start(replicas: &[Server]) -> Self {
+        let (port, path) = liveness_probe();
+        let free = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let [clients, probe] = free.map(|listener| listener.local_addr().unwrap());
+        let dns = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let nameserver = format!("nameserver silent {}", dns.local_addr().unwrap());
+        let mut config = CONFIG
+            .replace("bind :30000", &format!("bind {clients}"))
+            .replace(&format!("bind :{port}"), &format!("bind {probe}"))
+            .replace("parse-resolv-conf", &nameserver);
+        assert!(!config.contains("bind :"));
+        for (number, replica) in replicas.iter().enumerate() {
+            let address = replica.url.trim_start_matches("http://");
+            config += &format!("    server test{number} {address} no-check\n");
+        }
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, config).unwrap();
+        let haproxy = Command::new("haproxy")
+            .args(["-q", "-db", "-f"])
+            .arg(file.path())
+            .env("PATH", format!("{}:/usr/sbin", std::env::var("PATH").unwrap()))
+            .env("REPLICAS", "replicas.invalid")
+            .stdout(std::process::Stdio::null())
+            .spawn();
+        let process = haproxy.expect("HAProxy is missing; run scripts/setup-tests");
+        let mut router = Self { process, clients, probe, _dns: dns };
+        wait_for("the router", || {
+            assert!(router.process.try_wait().unwrap().is_none(), "HAProxy stopped");
+            status(clients, &path)
+        });
+        router
+    }
+}
 
 impl Drop for Router {
     fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        let _ = self.process.kill();
+        let _ = self.process.wait();
     }
 }
 
@@ -42,29 +82,9 @@ fn status(address: SocketAddr, path: &str) -> Option<u16> {
 fn idle_connections_do_not_fail_the_liveness_probe() {
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
-    let (port, path) = liveness_probe();
-    let free = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-    let [clients, probe] = free.map(|listener| listener.local_addr().unwrap());
-    let dns = UdpSocket::bind("127.0.0.1:0").unwrap();
-    let config = CONFIG
-        .replace("bind :30000", &format!("bind {clients}"))
-        .replace(&format!("bind :{port}"), &format!("bind {probe}"))
-        .replace("parse-resolv-conf", &format!("nameserver silent {}", dns.local_addr().unwrap()));
-    assert!(!config.contains("bind :"));
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, config).unwrap();
-    let haproxy = Command::new("haproxy")
-        .args(["-q", "-db", "-f"])
-        .arg(file.path())
-        .env("PATH", format!("{}:/usr/sbin", std::env::var("PATH").unwrap()))
-        .env("REPLICAS", "replicas.invalid")
-        .stdout(std::process::Stdio::null())
-        .spawn();
-    let mut router = Router(haproxy.expect("HAProxy is missing; run scripts/setup-tests"));
-    wait_for("the router", || {
-        assert!(router.0.try_wait().unwrap().is_none(), "HAProxy stopped");
-        status(clients, &path)
-    });
+    let path = liveness_probe().1;
+    let router = Router::start(&[]);
+    let Router { clients, probe, .. } = router;
     let idle = |count| -> Vec<_> {
         repeat_with(|| TcpStream::connect(clients).unwrap()).take(count).collect()
     };
@@ -73,4 +93,46 @@ fn idle_connections_do_not_fail_the_liveness_probe() {
     assert_eq!([status(clients, &path), status(probe, &path)], [Some(200); 2]);
     let _too_many = idle(700);
     assert_eq!([status(clients, &path), status(probe, &path)], [None, Some(200)]);
+}
+
+/// The replicas share no bucket, so a request that changes replicas reuses nothing.
+#[test]
+fn an_agents_turns_stay_on_one_replica() {
+    let replicas = [(); 2].map(|()| Server::start(Model::Llama));
+    let router = Router::start(&replicas);
+    let client = Client::new(format!("http://{}", router.clients));
+    let respond = |header: &str, fields: Value| {
+        let request = client.request(Method::POST, "/v1/responses").header(header, header);
+        Reply::of(request.json(&with(json!({"max_output_tokens": 16}), fields))).ok()
+    };
+    let cached = |response: &Value| {
+        response["usage"]["input_tokens_details"]["cached_tokens"].as_u64().unwrap()
+    };
+
+    let labels = [
+        ("x-claude-code-session-id", json!({})),
+        ("x-session-id", json!({})),
+        ("session-id", json!({})),
+        ("other", json!({"prompt_cache_key": "key"})),
+    ];
+    for (topic, (header, fields)) in labels.into_iter().enumerate() {
+        let fields = with(fields, json!({"input": [user(filler(topic, 200))]}));
+        respond(header, fields.clone());
+        assert!(cached(&respond(header, fields)) > 150, "{header}");
+    }
+    let states = || client.post("/list_session_states", json!({"session_id": "session-id"})).ok();
+    assert_eq!(states(), states());
+
+    let mut response = respond("other", json!({"input": filler(4, 200)}));
+    for _ in 0..2 {
+        let next = json!({"input": "More", "previous_response_id": response["id"]});
+        response = respond("other", next);
+        assert!(cached(&response) > 150);
+    }
+
+    respond("other", json!({"input": filler(5, 200), "conversation_id": "c"}));
+    for conversation in [json!("c"), json!("c"), json!({"id": "c"}), json!({"id": "c"})] {
+        let next = json!({"input": "More", "conversation": conversation});
+        assert!(cached(&respond("other", next)) > 150);
+    }
 }

@@ -40,7 +40,7 @@ pub struct State {
 pub struct Request {
     pub head: bool,
     pub path: String,
-    pub offset: usize,
+    pub offset: Option<usize>,
     pub token: Option<String>,
 }
 
@@ -99,7 +99,7 @@ impl MockHub {
     /// The offset of each download of a large file since the last call.
     pub fn take_downloads(&self) -> Vec<usize> {
         let requests = std::mem::take(&mut self.state().requests);
-        requests.iter().filter(|r| r.path.starts_with("/content/")).map(|r| r.offset).collect()
+        requests.iter().filter(|r| r.path.starts_with("/content/")).flat_map(|r| r.offset).collect()
     }
 }
 
@@ -125,12 +125,17 @@ impl State {
             return head(status, 0, &format!("{header}\r\n"));
         }
         if let Some(name) = path.strip_prefix("/content/") {
-            let offset = if self.ignore_ranges { 0 } else { request.offset };
+            // As the hub does for its largest files.
+            let Some(offset) = request.offset else { return head(400, 0, "") };
+            let offset = if self.ignore_ranges { 0 } else { offset };
             let body = self.body(name);
             let end = self.cut_every.map(|count| offset + count).or(self.cut_at);
             let sent = &body[offset..end.unwrap_or(body.len()).clamp(offset, body.len())];
-            return [&head(if offset > 0 { 206 } else { 200 }, body.len() - offset, ""), sent]
-                .concat();
+            return [
+                &head(if self.ignore_ranges { 200 } else { 206 }, body.len() - offset, ""),
+                sent,
+            ]
+            .concat();
         }
         if let Some(revision) = path.strip_prefix(&format!("/api/models/{REPOSITORY}/revision/")) {
             if !["main", COMMIT].contains(&revision) {
@@ -179,8 +184,7 @@ fn read_request(stream: &TcpStream) -> Option<Request> {
     Some(Request {
         head: lines.first()?.starts_with("HEAD"),
         path: lines.first()?.split(' ').nth(1)?.into(),
-        offset: after("range: bytes=")
-            .map_or(0, |range| range.trim_end_matches('-').parse().unwrap()),
+        offset: after("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap()),
         token: after("authorization: Bearer ").map(Into::into),
     })
 }

@@ -244,18 +244,21 @@ pub async fn create(
         generation => generation?,
     };
     let mut assembler = Assembler::new(service.model(), &generation.rid, generation.created, echo);
+    // A router learns from this which replica has the response's state.
+    let header = [("x-response-id", generation.rid.to_string())];
     if streamed {
         let opening = frames(assembler.take_events());
-        return Ok(sse::events(generation, opening, move |event| {
+        let events = sse::events(generation, opening, move |event| {
             match event {
                 None => assembler.keep_alive(),
                 Some(Ok(event)) => assembler.push(event),
                 Some(Err(error)) => assembler.fail(error),
             }
             frames(assembler.take_events())
-        }));
+        });
+        return Ok((header, events).into_response());
     }
-    Ok(Json(assembler.collect(generation).await?).into_response())
+    Ok((header, Json(assembler.collect(generation).await?)).into_response())
 }
 
 fn frames(events: Vec<StreamEvent>) -> Vec<Frame> {
