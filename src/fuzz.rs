@@ -4,7 +4,7 @@
 //! mutations reach what lies behind those. It panics where a property fails, and tells whether the
 //! parser accepted the input.
 
-use crate::{http, layout, model, prompt, protocol, store};
+use crate::{domain, http, layout, model, prompt, protocol, store};
 
 /// Between parts. No text holds it, and one mutation can copy it.
 const SEPARATOR: &[u8] = b"\xc1|\xc1";
@@ -44,6 +44,7 @@ targets! {
     BODIES: http::fuzz::bodies, MIB;
     MESSAGES: http::fuzz::messages, MIB;
     ITEMS: http::fuzz::items, MIB;
+    PICTURES: domain::picture_fuzz, 64 * MIB;
 }
 
 impl Target {

@@ -44,6 +44,8 @@ enum Agent {
 struct Model {
     id: String,
     max_model_len: u32,
+    #[serde(default)]
+    input_modalities: Vec<String>,
 }
 
 impl Model {
@@ -124,11 +126,17 @@ fn opencode(url: &str, key: &str, model: &Model) -> anyhow::Result<Command> {
         serde_json::from_str(given.as_deref().unwrap_or("{}"))
             .with_context(|| format!("${OPENCODE_SETTINGS} is not a JSON object"))?;
     let limit = json!({"context": model.max_model_len, "output": model.reply_tokens()});
+    let mut card = json!({"limit": limit});
+    // OpenCode sends pictures only to a model that it knows to see. The other two always do.
+    if model.input_modalities.iter().any(|modality| modality == "image") {
+        card["attachment"] = true.into();
+        card["modalities"] = json!({"input": model.input_modalities, "output": ["text"]});
+    }
     let provider = json!({
         "npm": "@ai-sdk/openai-compatible",
         "env": [KEY_VARIABLE],
         "options": {"baseURL": format!("{url}/v1")},
-        "models": {&model.id: {"limit": limit}},
+        "models": {&model.id: card},
     });
     let providers = settings.entry("provider").or_insert(json!({})).as_object_mut();
     providers

@@ -108,6 +108,11 @@ fn model(s: &Settings) -> anyhow::Result<ModelConfig> {
         path: required(&s.model_path)?.display().to_string(),
         served_name: required(&s.served_model_name)?,
         chat_template: s.chat_template.value.clone(),
+        projector: match &s.mmproj.value {
+            _ if s.no_mmproj.value => ProjectorChoice::Without,
+            Some(path) => ProjectorChoice::File(path.clone()),
+            None => ProjectorChoice::Find,
+        },
         trust_special_tokens: s.trust_special_tokens.value,
         sampling_defaults: s.sampling_defaults.value,
         cache_dir: required(&s.model_cache_dir)?,

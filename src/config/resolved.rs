@@ -34,6 +34,14 @@ pub struct Site {
     pub keys: KeySources,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ProjectorChoice {
+    /// The one that comes with the model, if any does.
+    Find,
+    File(PathBuf),
+    Without,
+}
+
 #[derive(Clone, Debug)]
 pub struct ModelConfig {
     /// A hub id, a folder of safetensors or a GGUF file.
@@ -41,6 +49,7 @@ pub struct ModelConfig {
     pub served_name: String,
     /// A Jinja file to use instead of the model's own template.
     pub chat_template: Option<PathBuf>,
+    pub projector: ProjectorChoice,
     pub trust_special_tokens: bool,
     pub sampling_defaults: SamplingDefaults,
     /// Holds converted models and remembered digests.

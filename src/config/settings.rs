@@ -109,6 +109,10 @@ settings! {
         served_model_name: Option<String> = None, value_name: "NAME";
         /// A Jinja template to use instead of the model's own
         chat_template: Option<PathBuf> = None;
+        /// The projector with which the model sees pictures [default: the one that comes with it]
+        mmproj: Option<PathBuf> = None;
+        /// Serve the model without its projector
+        no_mmproj: bool = false;
         /// Read control tokens that a chat's messages spell as tokens, not as text
         trust_special_tokens: bool = false;
         /// Whose sampling a request gets where it names none

@@ -59,6 +59,9 @@ fn exclusive(s: &Settings, found: &mut Findings) {
     };
     refuse(&s.api_key, &s.api_key_file, "give the key once");
     refuse(&s.admin_api_key, &s.admin_api_key_file, "give the key once");
+    if s.no_mmproj.value {
+        refuse(&s.mmproj, &s.no_mmproj, "give one of them");
+    }
     if s.single_user.value {
         let shared = "it would let one user continue another's conversation";
         refuse(&s.single_user, &s.tenant_keys, shared);

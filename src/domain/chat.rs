@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::Picture;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Chat {
     pub messages: Vec<Message>,
@@ -26,13 +28,37 @@ pub enum Role {
 pub struct Message {
     pub role: Role,
     pub content: String,
+    /// In order, each with its byte offset in `content`. Only replies are serialised, and have none.
+    #[serde(skip)]
+    pub pictures: Vec<(usize, Picture)>,
     pub name: Option<String>,
     pub reasoning: Option<String>,
     pub tool_calls: Vec<ToolCall>,
     pub tool_call_id: Option<String>,
 }
 
+/// A part of a message's content.
+#[derive(Clone, Debug)]
+pub enum Segment {
+    Text(String),
+    Picture(Picture),
+}
+
+impl Segment {
+    pub fn into_text(self) -> Option<String> {
+        match self {
+            Self::Text(text) => Some(text),
+            Self::Picture(_) => None,
+        }
+    }
+}
+
 impl Chat {
+    /// In order, and each as often as it is shown.
+    pub fn pictures(&self) -> impl Iterator<Item = &Picture> {
+        self.messages.iter().flat_map(|message| &message.pictures).map(|(_, picture)| picture)
+    }
+
     /// The last message, if it is a reply that could go on.
     pub fn open_reply(&self) -> Option<&Message> {
         self.messages.last().filter(|it| it.role == Role::Assistant && it.tool_calls.is_empty())
@@ -62,8 +88,10 @@ impl Chat {
 }
 
 impl Message {
-    /// Adds what the model wrote after this part of its reply.
+    /// Adds what comes after this part of it.
     pub fn extend(&mut self, rest: Self) {
+        let moved = |(offset, picture)| (self.content.len() + offset, picture);
+        self.pictures.extend(rest.pictures.into_iter().map(moved));
         self.content += &rest.content;
         if let Some(reasoning) = rest.reasoning {
             *self.reasoning.get_or_insert_default() += &reasoning;
@@ -71,10 +99,44 @@ impl Message {
         self.tool_calls.extend(rest.tool_calls);
     }
 
+    /// Texts that follow each other are joined with a newline.
+    pub fn of_segments(role: Role, segments: impl IntoIterator<Item = Segment>) -> Self {
+        let mut message = Self::new(role, "");
+        let mut separator = "";
+        for segment in segments {
+            match segment {
+                Segment::Text(text) => {
+                    message.content.extend([separator, &text]);
+                    separator = "\n";
+                }
+                Segment::Picture(picture) => {
+                    message.pictures.push((message.content.len(), picture));
+                    separator = "";
+                }
+            }
+        }
+        message
+    }
+
+    /// Its pictures, and any text around them.
+    pub fn segments(&self) -> Vec<Segment> {
+        let text = |text: &str| (!text.is_empty()).then(|| Segment::Text(text.to_owned()));
+        let mut segments = Vec::new();
+        let mut start = 0;
+        for (offset, picture) in &self.pictures {
+            segments.extend(text(&self.content[start..*offset]));
+            segments.push(Segment::Picture(picture.clone()));
+            start = *offset;
+        }
+        segments.extend(text(&self.content[start..]));
+        segments
+    }
+
     pub fn new(role: Role, content: impl Into<String>) -> Self {
         Self {
             role,
             content: content.into(),
+            pictures: Vec::new(),
             name: None,
             reasoning: None,
             tool_calls: Vec::new(),

@@ -3,7 +3,8 @@
 use std::ops::{Deref, Range};
 
 use super::{
-    Chat, Digest, ErrorKind, Owner, PieceId, PrefixKey, Result, Sampling, StateId, Timestamp, Token,
+    Chat, Digest, ErrorKind, Owner, Picture, PieceId, PrefixKey, Result, Sampling, StateId,
+    Timestamp, Token,
 };
 
 /// Whatever gives a state's bytes their meaning. A path or a name is no part of it.
@@ -73,6 +74,14 @@ pub struct Span {
     pub piece: PieceRef,
 }
 
+/// What a projector's encoder made of a picture: the rows of its tiles, as little-endian floats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Encoding {
+    /// The picture's key, which covers the projector too.
+    pub key: Digest,
+    pub piece: PieceRef,
+}
+
 /// A place that a model which cannot rewind can go back to, after exactly `at` tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Checkpoint {
@@ -111,6 +120,15 @@ pub struct Transcript {
     pub replies: Vec<Range<u32>>,
     /// Absent once raw text or token ids have been added, since messages no longer tell it all.
     pub chat: Option<Chat>,
+    /// Without a `chat`, the pictures that `tokens` show.
+    pub loose_pictures: Vec<Picture>,
+}
+
+impl Transcript {
+    /// Each of its pictures once.
+    pub fn pictures(&self) -> Vec<Picture> {
+        Picture::distinct(self.chat.iter().flat_map(Chat::pictures).chain(&self.loose_pictures))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -127,6 +145,8 @@ pub struct StateBody {
     pub window: Vec<Span>,
     /// Ascending; the last is at `evaluated`. Empty for a model that can rewind.
     pub checkpoints: Vec<Checkpoint>,
+    /// Of its pictures, as far as they could be kept. Continuing the state needs none.
+    pub encodings: Vec<Encoding>,
     pub owner: Owner,
     /// When its request arrived.
     pub created: Timestamp,
@@ -159,7 +179,8 @@ impl StateBody {
     }
 
     fn rows(&self) -> impl Iterator<Item = PieceRef> + '_ {
-        self.spans.iter().chain(&self.window).map(|span| span.piece)
+        let cached = self.spans.iter().chain(&self.window).map(|span| span.piece);
+        cached.chain(self.encodings.iter().map(|encoding| encoding.piece))
     }
 
     /// It is only what was said. A state of one token needs no pieces to be whole.
@@ -168,8 +189,8 @@ impl StateBody {
     }
 
     pub fn without_pieces(self) -> Self {
-        let (spans, window, checkpoints, keys) = Default::default();
-        Self { evaluated: 0, spans, window, checkpoints, keys, ..self }
+        let (spans, window, checkpoints, encodings, keys) = Default::default();
+        Self { evaluated: 0, spans, window, checkpoints, encodings, keys, ..self }
     }
 
     /// With only these of its checkpoints, and computed as far as the last of them.

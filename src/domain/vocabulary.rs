@@ -2,9 +2,21 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ErrorKind, Result};
+use super::{ErrorKind, Result, is_picture_token};
 
 pub type Token = u32;
+
+/// A picture token spells a byte that no text has, and then one of its own. So the keys of prompts
+/// differ where their pictures do.
+static PICTURE_SPELLINGS: [[u8; 2]; 256] = {
+    let mut spellings = [[0xff; 2]; 256];
+    let mut byte = 0;
+    while byte < 256 {
+        spellings[byte][1] = byte as u8;
+        byte += 1;
+    }
+    spellings
+};
 
 /// The spellings of the tokens that ask a model to fill in the middle of a text.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -66,11 +78,14 @@ impl Vocabulary {
     }
 
     pub fn kind(&self, token: Token) -> TokenKind {
-        self.kinds[token as usize]
+        if is_picture_token(token) { TokenKind::Control } else { self.kinds[token as usize] }
     }
 
     /// The token's bytes in a prompt. They need not be whole characters.
     pub fn spelling(&self, token: Token) -> &[u8] {
+        if is_picture_token(token) {
+            return &PICTURE_SPELLINGS[token as usize % PICTURE_SPELLINGS.len()];
+        }
         let index = token as usize;
         let start = index.checked_sub(1).map_or(0, |previous| self.ends[previous]);
         &self.spellings[start as usize..self.ends[index] as usize]

@@ -63,16 +63,23 @@ impl Backend {
         mut params: ffi::llama_context_params,
         make: impl FnOnce(ffi::llama_context_params) -> T,
     ) -> T {
-        let owner = ptr::from_ref(&*self.0).cast::<c_void>();
         if self.0.borrow().kernels.is_err() {
             // This sees the nodes of every device.
             params.cb_eval = Some(inspect);
-            params.cb_eval_user_data = owner.cast_mut();
-            return make(params);
+            params.cb_eval_user_data = ptr::from_ref(&*self.0).cast_mut().cast();
         }
+        self.wrap(|| make(params))
+    }
+
+    /// Has our kernels, if they can run, serve the CPU back ends that `make` makes.
+    pub fn wrap<T>(&self, make: impl FnOnce() -> T) -> T {
+        if self.0.borrow().kernels.is_err() {
+            return make();
+        }
+        let owner = ptr::from_ref(&*self.0).cast::<c_void>();
         // SAFETY: only this thread makes contexts.
         unsafe { snapserve_backend_hooks(&Hooks { owner, preview, run }) };
-        let made = make(params);
+        let made = make();
         // SAFETY: as above.
         unsafe { snapserve_backend_hooks(ptr::null()) };
         made
@@ -116,7 +123,7 @@ impl Backend {
     }
 
     /// Takes a slot's recurrent state, if it has one, through the first `tokens` of those that were
-    /// tried out. It then has `length`.
+    /// tried out. The next token then has the position `time`.
     ///
     /// # Safety
     /// The memory is that of the context, and the slot's last pass was tried out with as many tokens.
@@ -125,7 +132,7 @@ impl Backend {
         memory: ffi::llama_memory_t,
         slot: u32,
         tokens: u32,
-        length: u32,
+        time: u32,
     ) -> anyhow::Result<()> {
         let state = &mut *self.0.borrow_mut();
         // SAFETY: the caller's promise. The engine's back end lives as long as the context.
@@ -135,7 +142,7 @@ impl Backend {
             else {
                 return Ok(());
             };
-            snapserve_recurrent_length(memory, row as u32, length);
+            snapserve_recurrent_length(memory, row as u32, time);
             if tokens > 0 {
                 let status = kernels.keep(engine, slot, row, tokens as usize);
                 ensure!(status == ffi::GGML_STATUS_SUCCESS, "a replay failed with status {status}");

@@ -12,7 +12,7 @@ use super::backend::Backend;
 use super::cache::Cache;
 use super::{Model, log};
 use crate::config::{CacheType, EngineConfig};
-use crate::domain::Token;
+use crate::domain::{Position, Tiles, Token};
 use crate::sys::SharedMemory;
 
 /// `LLAMA_STATE_SEQ_VERSION` of the pinned engine, which backend.cpp checks.
@@ -37,13 +37,16 @@ pub struct Context {
     model: Arc<Model>,
     cache: Option<Cache>,
     backend: Backend,
-    /// For each slot, the positions that were tried out and are not yet kept.
+    /// For each slot, the rows that were tried out and are not yet kept.
     tried: Vec<Option<Range<u32>>>,
+    /// For each slot, what turns its rows into the engine's positions.
+    tiles: Vec<Tiles>,
 }
 
 /// One slot's share of a pass.
 pub struct Chunk<'a> {
     pub slot: u32,
+    /// The first token's row.
     pub position: u32,
     pub tokens: &'a [Token],
 }
@@ -54,6 +57,14 @@ enum Output {
     LastLogits,
     AllLogits,
     HiddenStates,
+}
+
+/// What the model reads in a pass.
+#[derive(Clone, Copy)]
+enum Input<'a> {
+    Tokens,
+    /// The numbers that stand for the one chunk's picture tokens.
+    Encoded(&'a [f32]),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,7 +121,8 @@ impl Context {
         };
         let raw = NonNull::new(raw).with_context(log::complaints).with_context(failure)?;
         let tried = vec![None; config.slots as usize];
-        let context = Self { raw, model, cache, backend, tried };
+        let tiles = vec![Tiles::default(); config.slots as usize];
+        let context = Self { raw, model, cache, backend, tried, tiles };
         ensure!(
             !context.memory().is_null(),
             "this model keeps no state; use a decoder-only language model"
@@ -141,7 +153,20 @@ impl Context {
     /// Runs one pass, and returns the logits of each chunk's last token. With `embed` there is one
     /// chunk, whose output is the hidden state of each of its tokens.
     pub fn evaluate(&mut self, chunks: &[Chunk<'_>], embed: bool) -> anyhow::Result<Vec<&[f32]>> {
-        self.pass(chunks, if embed { Output::HiddenStates } else { Output::LastLogits })
+        let output = if embed { Output::HiddenStates } else { Output::LastLogits };
+        self.pass(chunks, Input::Tokens, output)
+    }
+
+    /// Runs a pass of rows of one tile, given their encoding, and returns the last one's logits.
+    pub fn evaluate_tile(&mut self, chunk: &Chunk<'_>, encoded: &[f32]) -> anyhow::Result<&[f32]> {
+        let width = self.model.projector().context("the model has no projector")?.row_width;
+        ensure!(encoded.len() == chunk.tokens.len() * width, "a picture's encoding misfits");
+        Ok(self.pass(std::slice::from_ref(chunk), Input::Encoded(encoded), Output::LastLogits)?[0])
+    }
+
+    /// Says where the pictures lie in the prompt that the slot holds, or is about to.
+    pub fn place(&mut self, slot: u32, tiles: Tiles) {
+        self.tiles[slot as usize] = tiles;
     }
 
     /// Whether passes can be tried out.
@@ -160,7 +185,7 @@ impl Context {
         for Chunk { slot, position, tokens } in chunks {
             self.tried[*slot as usize] = Some(*position..position + tokens.len() as u32);
         }
-        self.pass(chunks, Output::AllLogits)
+        self.pass(chunks, Input::Tokens, Output::AllLogits)
     }
 
     /// Leaves the slot with `length` tokens: none, some or all of the chunk that was tried out.
@@ -168,21 +193,27 @@ impl Context {
         let tried = self.tried[slot as usize].take();
         let tried = tried.filter(|tried| (tried.start..=tried.end).contains(&length));
         let tried = tried.with_context(|| format!("slot {slot} tried out no token {length}"))?;
+        let time = self.tiles[slot as usize].time_after(length);
         // SAFETY: the memory is this context's, and those tokens were the slot's last.
-        unsafe { self.backend.keep(self.memory(), slot, length - tried.start, length) }?;
+        unsafe { self.backend.keep(self.memory(), slot, length - tried.start, time) }?;
         self.truncate(slot, length)
     }
 
-    fn pass(&mut self, chunks: &[Chunk<'_>], output: Output) -> anyhow::Result<Vec<&[f32]>> {
+    fn pass(
+        &mut self,
+        chunks: &[Chunk<'_>],
+        input: Input<'_>,
+        output: Output,
+    ) -> anyhow::Result<Vec<&[f32]>> {
         let mut tokens = Vec::new();
         let mut positions = Vec::new();
         let mut slots = Vec::new();
         let mut wanted = Vec::new();
         let mut outputs = Vec::new();
         for chunk in chunks {
-            for (position, &token) in (chunk.position..).zip(chunk.tokens) {
+            for (row, &token) in (chunk.position..).zip(chunk.tokens) {
                 tokens.push(token as i32);
-                positions.push(position as i32);
+                positions.push(self.tiles[chunk.slot as usize].position(row));
                 slots.push(chunk.slot as i32);
                 wanted.push(0);
             }
@@ -193,20 +224,31 @@ impl Context {
         }
         let mut ones = vec![1; tokens.len()];
         let mut slot_lists: Vec<*mut i32> = slots.iter_mut().map(ptr::from_mut).collect();
+        // One axis after the other. The engine reads as many as the model and the input have.
+        let axes: [fn(&Position) -> u32; 4] = [|it| it.time, |it| it.line, |it| it.column, |_| 0];
+        let places = axes.into_iter().flat_map(|axis| positions.iter().map(axis));
+        let mut places = Vec::from_iter(places.map(|place| place as i32));
+        let (token, embd) = match input {
+            Input::Tokens => (tokens.as_mut_ptr(), ptr::null_mut()),
+            Input::Encoded(numbers) => (ptr::null_mut(), numbers.as_ptr().cast_mut()),
+        };
+        let attends_both_ways = matches!(input, Input::Encoded(_))
+            && self.model.projector().is_some_and(|projector| projector.attends_both_ways);
         let batch = ffi::llama_batch {
             n_tokens: tokens.len() as i32,
-            token: tokens.as_mut_ptr(),
-            embd: ptr::null_mut(),
-            pos: positions.as_mut_ptr(),
+            token,
+            embd,
+            pos: places.as_mut_ptr(),
             n_seq_id: ones.as_mut_ptr(),
             seq_id: slot_lists.as_mut_ptr(),
             logits: wanted.as_mut_ptr(),
         };
         let raw = self.raw.as_ptr();
         let embed = output == Output::HiddenStates;
-        // SAFETY: the batch's arrays all have `n_tokens` entries and outlive the call.
+        // SAFETY: the batch's arrays all have `n_tokens` entries, outlive the call and are only read.
         let decode = || unsafe {
             ffi::llama_set_embeddings(raw, embed);
+            ffi::llama_set_causal_attn(raw, !attends_both_ways);
             ffi::llama_decode(raw, batch)
         };
         let status = match output {
@@ -235,16 +277,18 @@ impl Context {
         outputs.into_iter().map(read).collect()
     }
 
-    /// Drops every token from `length` on, and checks that exactly `length` are left.
+    /// Drops every token from `length` on, and checks that exactly `length` are left. A tile stays
+    /// or goes whole.
     pub fn truncate(&mut self, slot: u32, length: u32) -> anyhow::Result<()> {
+        let time = self.tiles[slot as usize].time_after(length);
         // SAFETY: the memory is live and the slot is one of its sequences.
-        unsafe { ffi::llama_memory_seq_rm(self.memory(), slot as i32, length as i32, -1) };
+        unsafe { ffi::llama_memory_seq_rm(self.memory(), slot as i32, time as i32, -1) };
         if length == 0 {
             self.tried[slot as usize] = None;
             self.backend.forget(slot);
         }
-        let held = self.length(slot);
-        ensure!(held == length, "slot {slot} holds {held} tokens instead of {length}");
+        let held = self.time(slot);
+        ensure!(held == time, "slot {slot} holds {held} positions instead of {time}");
         Ok(())
     }
 
@@ -254,7 +298,13 @@ impl Context {
         unsafe { ffi::llama_memory_clear(self.memory(), true) }
     }
 
+    /// The rows that the slot holds. A tile on a grid counts whole once it is begun.
     pub fn length(&self, slot: u32) -> u32 {
+        self.tiles[slot as usize].rows_before(self.time(slot))
+    }
+
+    /// One more than the slot's latest position.
+    fn time(&self, slot: u32) -> u32 {
         // SAFETY: the memory is live and the slot is one of its sequences.
         (unsafe { ffi::llama_memory_seq_pos_max(self.memory(), slot as i32) } + 1) as u32
     }

@@ -13,7 +13,10 @@ thread_local! {
 
 pub fn install() {
     // SAFETY: the callback is a plain function that takes no user data.
-    unsafe { ffi::llama_log_set(Some(record), std::ptr::null_mut()) };
+    unsafe {
+        ffi::llama_log_set(Some(record), std::ptr::null_mut());
+        ffi::mtmd_log_set(Some(record), std::ptr::null_mut());
+    }
 }
 
 /// The errors that this thread logged since the last call. The first ones name the cause.

@@ -11,7 +11,7 @@ use llama_cpp_sys_2 as ffi;
 
 use super::kernels::Kernels;
 use super::pieces::{Special, tokenize_in_pieces};
-use super::{cpu, log};
+use super::{Projector, cpu, log};
 use crate::config::EngineConfig;
 use crate::domain::{Infill, Token, TokenKind, Vocabulary};
 
@@ -19,9 +19,11 @@ pub struct Model {
     pub(super) raw: NonNull<ffi::llama_model>,
     pub(super) vocab: *const ffi::llama_vocab,
     specials: Vec<Special>,
+    projector: Option<Projector>,
 }
 
 // SAFETY: the engine only reads a model after loading it, and documents tokenizing as thread-safe.
+// A projector locks its encoder.
 unsafe impl Send for Model {}
 // SAFETY: as above.
 unsafe impl Sync for Model {}
@@ -60,7 +62,7 @@ impl Model {
             let other = ffi::llama_model_has_encoder(model) || ffi::llama_model_is_diffusion(model);
             (ffi::llama_model_get_vocab(model), ffi::llama_model_has_decoder(model) && !other)
         };
-        let mut model = Self { raw, vocab, specials: Vec::new() };
+        let mut model = Self { raw, vocab, specials: Vec::new(), projector: None };
         ensure!(
             causal,
             "{} does not generate token by token; use a decoder-only language model",
@@ -72,6 +74,28 @@ impl Model {
         model.specials =
             (0..model.vocabulary_size() as i32).flat_map(|t| model.special(t)).collect();
         Ok(model)
+    }
+
+    pub fn load_projector(&mut self, path: &Path, config: &EngineConfig) -> anyhow::Result<()> {
+        // A window then reaches over more rows than it has tokens.
+        ensure!(
+            !(self.has_grid_positions() && self.sliding_window().is_some()),
+            "the model has both a sliding window and positions on several axes"
+        );
+        // SAFETY: the model drops its projector first.
+        self.projector = Some(unsafe { Projector::load(path, self.raw.as_ptr(), config) }?);
+        Ok(())
+    }
+
+    pub fn projector(&self) -> Option<&Projector> {
+        self.projector.as_ref()
+    }
+
+    /// Whether a row's position has a line and a column too.
+    pub fn has_grid_positions(&self) -> bool {
+        // SAFETY: the model is live.
+        let kind = unsafe { ffi::llama_model_rope_type(self.raw.as_ptr()) };
+        matches!(kind, ffi::LLAMA_ROPE_TYPE_MROPE | ffi::LLAMA_ROPE_TYPE_IMROPE)
     }
 
     pub fn trained_context(&self) -> u32 {
@@ -223,6 +247,7 @@ impl Model {
 
 impl Drop for Model {
     fn drop(&mut self) {
+        self.projector = None;
         // SAFETY: every context holds an `Arc` of its model, so none is left.
         unsafe { ffi::llama_model_free(self.raw.as_ptr()) }
     }

@@ -5,7 +5,7 @@
 
 use super::planes::{Planes, Rows};
 use super::shape::{Cache, Layout, Sections, Table};
-use crate::domain::Token;
+use crate::domain::{Position, Tiles, Token, is_picture_token};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Extent {
@@ -40,7 +40,8 @@ impl Layout {
         let blob = match &sections.window {
             None => map(0),
             Some(cache) => {
-                let cell_bytes = cell(cache, 0, 0, 0).count() * 4 + sections.window_row_bytes();
+                let any_cell = cell(cache, 0, Tiles::default().position(0), 0);
+                let cell_bytes = any_cell.count() * 4 + sections.window_row_bytes();
                 let cells = 1 + bytes.len().checked_sub(map(1).len)? / cell_bytes;
                 map(cells.min(tokens.len()) as u32)
             }
@@ -59,16 +60,18 @@ impl Layout {
     ) -> Blob {
         let mut blob = Blob::default();
         let count = tokens.len() as u32;
+        let tiles = Tiles::of(tokens);
         blob.words([self.magic, slot]);
         if let (Some(cache), Extent::Whole) = (&sections.attention, extent) {
-            blob.planes.attention = blob.cache(cache, self.slots, slot, tokens, 0);
+            blob.planes.attention = blob.cache(cache, self.slots, slot, tokens, &tiles, 0);
         }
         if let Some(cache) = &sections.window {
-            blob.planes.window = blob.cache(cache, self.slots, slot, tokens, count - window);
+            blob.planes.window =
+                blob.cache(cache, self.slots, slot, tokens, &tiles, count - window);
         }
         if let Some(table) = &sections.recurrent {
             // One cell, at the last position, listing no sequence.
-            blob.words([1, count - 1, 0]);
+            blob.words([1, tiles.position(count - 1).time, 0]);
             blob.planes.recurrent = blob.table(table, 1);
         }
         blob
@@ -78,11 +81,13 @@ impl Layout {
 fn cell(
     cache: &Cache,
     slot: u32,
-    position: u32,
+    Position { time, line, column }: Position,
     token: Token,
 ) -> impl Iterator<Item = u32> + use<> {
-    let axes = cache.axes.then_some([position, position, token]);
-    [position, 1].into_iter().chain(axes.into_iter().flatten()).chain([slot])
+    // The engine never sees a picture token, and notes -1.
+    let token = if is_picture_token(token) { u32::MAX } else { token };
+    let axes = cache.axes.then_some([column, line, token]);
+    [time, 1].into_iter().chain(axes.into_iter().flatten()).chain([slot])
 }
 
 impl Blob {
@@ -108,13 +113,14 @@ impl Blob {
         slots: u32,
         slot: u32,
         tokens: &[Token],
+        tiles: &Tiles,
         first: u32,
     ) -> Vec<Rows> {
-        let positions = first..tokens.len() as u32;
-        let cells = positions.len() as u32;
+        let rows = first..tokens.len() as u32;
+        let cells = rows.len() as u32;
         self.words([slots].into_iter().chain((0..slot).map(|_| 0)).chain([cells]));
         self.words(
-            positions.flat_map(|position| cell(cache, slot, position, tokens[position as usize])),
+            rows.flat_map(|row| cell(cache, slot, tiles.position(row), tokens[row as usize])),
         );
         let planes = self.table(&cache.table, cells);
         self.words((slot + 1..slots).map(|_| 0));

@@ -30,7 +30,7 @@ pub(super) struct Sections {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Cache {
-    /// Each cell repeats its position twice, as models with multi-axis RoPE do for text.
+    /// Each cell has a column, a line and a token too, as in models with multi-axis RoPE.
     pub axes: bool,
     pub table: Table,
 }

@@ -17,6 +17,7 @@ mod hub;
 mod note;
 mod pooling;
 mod progress;
+mod projector;
 mod source;
 
 use std::path::PathBuf;
@@ -27,9 +28,11 @@ use self::cache::{Cache, Stat};
 use self::fingerprint::Digests;
 pub use self::generation::GenerationConfig;
 use self::gguf::Gguf;
+use self::hub::Fetched;
 pub use self::note::Note;
+use self::projector::ProjectorFile;
 use self::source::Source;
-use crate::config::{ModelConfig, SamplingDefaults};
+use crate::config::{ModelConfig, ProjectorChoice, SamplingDefaults};
 use crate::domain::{self, Digest, Pooling, Token};
 
 /// What a tokenizer puts around a text that is no chat.
@@ -47,6 +50,7 @@ pub struct ModelFile {
     pub weights: Digest,
     /// Covers what decides token ids.
     pub tokenizer: Digest,
+    pub projector: Option<ProjectorFile>,
     pub model_type: String,
     pub architectures: Vec<String>,
     /// The defaults in force, which `--sampling-defaults` chooses.
@@ -75,9 +79,14 @@ pub async fn prepare(config: &ModelConfig) -> Result<ModelFile> {
 
 fn prepare_blocking(config: &ModelConfig) -> Result<ModelFile> {
     let cache = Cache::new(&config.cache_dir);
-    let local = match Source::locate(&config.path)? {
-        Source::Local(path) => path,
-        Source::Hub(id) => hub::fetch(&id, &config.hub, &cache)?,
+    let (local, from_hub) = match Source::locate(&config.path)? {
+        Source::Local(path) => (path, None),
+        Source::Hub(id) => {
+            let wants_projector = config.projector == ProjectorChoice::Find;
+            let Fetched { model, projector } =
+                hub::fetch(&id, wants_projector, &config.hub, &cache)?;
+            (model, Some(projector))
+        }
     };
     let converted = local.is_dir().then(|| convert::cached(&local, &cache)).transpose();
     let converted = converted.with_context(|| format!("cannot use the model {}", config.path))?;
@@ -94,6 +103,21 @@ fn prepare_blocking(config: &ModelConfig) -> Result<ModelFile> {
         Some(_) => pooling::of_folder(&local),
         None => pooling::of_gguf(&model),
     };
+    let projector = match &config.projector {
+        ProjectorChoice::Without => None,
+        ProjectorChoice::File(path) => {
+            Some(ProjectorFile::open(path, &cache).context("cannot use --mmproj")?)
+        }
+        ProjectorChoice::Find => {
+            let found = match &converted {
+                Some(converted) => converted.projector.clone(),
+                None => from_hub.unwrap_or_else(|| projector::beside(&model)),
+            };
+            let warn =
+                |error: &_| tracing::warn!("the model is served without pictures: {error:#}");
+            found.and_then(|path| ProjectorFile::open(&path, &cache).inspect_err(warn).ok())
+        }
+    };
     let (model_type, architectures) = match converted {
         Some(converted) => (converted.model_type, converted.architectures),
         None => (model.architecture.clone(), vec![model.architecture.clone()]),
@@ -108,6 +132,7 @@ fn prepare_blocking(config: &ModelConfig) -> Result<ModelFile> {
         path,
         weights,
         tokenizer,
+        projector,
         model_type,
         architectures,
         generation,
@@ -120,6 +145,7 @@ fn prepare_blocking(config: &ModelConfig) -> Result<ModelFile> {
 impl ModelFile {
     /// Fails if loading the file again would give another model than the one that was hashed.
     pub fn check_unchanged(&self) -> Result<()> {
+        self.projector.iter().try_for_each(ProjectorFile::check_unchanged)?;
         if self.parts.iter().all(|(path, stat)| Stat::of(path).is_ok_and(|now| now == *stat)) {
             return Ok(());
         }

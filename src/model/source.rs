@@ -35,12 +35,17 @@ impl Source {
     }
 }
 
-/// The folder itself, unless all that it has to offer is GGUF.
-fn in_folder(folder: &Path) -> Result<PathBuf> {
+pub fn names_in(folder: &Path) -> Result<Vec<String>> {
     let entries =
         folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))?.flatten();
     let mut names: Vec<_> = entries.flat_map(|entry| entry.file_name().into_string()).collect();
     names.sort();
+    Ok(names)
+}
+
+/// The folder itself, unless all that it has to offer is GGUF.
+fn in_folder(folder: &Path) -> Result<PathBuf> {
+    let names = names_in(folder)?;
     if names.iter().any(|name| name == convert::WEIGHTS || name == convert::INDEX) {
         return Ok(folder.into());
     }

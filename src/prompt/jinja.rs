@@ -8,8 +8,9 @@ use minijinja::value::{Enumerator, Object, Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, Value};
 
 use super::list::{self, with_changing_lists};
+use super::marks::{mark, replace_placeholders, split_at_mark, without_marks};
 use super::tojson::{self, Verbatim};
-use crate::domain::{Chat, Error, ErrorKind, Message, Result, ToolCall};
+use crate::domain::{Chat, Error, ErrorKind, Message, Result, Role, ToolCall};
 
 const NAME: &str = "chat template";
 
@@ -32,6 +33,8 @@ pub struct Jinja {
     pub reasoning_field: &'static str,
     /// The template takes content only as a list of parts.
     pub wants_parts: bool,
+    /// What it prints for a picture among a user's parts. Some space a message by its parts.
+    pub placeholder: Option<String>,
 }
 
 impl Jinja {
@@ -66,7 +69,12 @@ impl Jinja {
         environment.add_global("documents", ());
         let source = with_changing_lists(without_generation_tags(&source.replace("\r\n", "\n")));
         environment.add_template_owned(NAME, source).map_err(broken)?;
-        Ok(Self { environment, reasoning_field: "reasoning_content", wants_parts: false })
+        Ok(Self {
+            environment,
+            reasoning_field: "reasoning_content",
+            wants_parts: false,
+            placeholder: None,
+        })
     }
 
     pub fn render(&self, chat: &Chat, add_generation_prompt: bool) -> Result<String> {
@@ -89,19 +97,40 @@ impl Jinja {
             .chain(arguments.map(|(name, value)| (name.as_str(), Value::from(Serde(value)))))
             .chain(RESERVED.into_iter().zip(request));
         let template = self.environment.get_template(NAME).map_err(refusal)?;
-        template.render(Value::from_pairs(variables)).map_err(refusal)
+        let text = template.render(Value::from_pairs(variables)).map_err(refusal)?;
+        Ok(match self.placeholder.as_deref() {
+            None | Some("") => text,
+            Some(placeholder) => replace_placeholders(&text, placeholder),
+        })
+    }
+
+    /// As a list, each picture is a part of its own, and its mark opens the text after it.
+    fn content_value(&self, message: &Message) -> Value {
+        let text = |text: String| {
+            Value::from_pairs([("type", "text".into()), ("text", Value::from(text))])
+        };
+        let has_picture_parts = self.placeholder.is_some() && message.role == Role::User;
+        let mut parts = Vec::new();
+        let mut opening = String::new();
+        let mut rest = message.content.as_str();
+        while has_picture_parts && let Some((before, id, after)) = split_at_mark(rest) {
+            parts.extend(Some(opening + before).filter(|it| !it.is_empty()).map(text));
+            parts.push(Value::from_pairs([("type", Value::from("image"))]));
+            opening = mark(id);
+            rest = after;
+        }
+        if parts.is_empty() && !self.wants_parts {
+            return Value::from(rest);
+        }
+        parts.into_iter().chain([text(opening + rest)]).collect()
     }
 
     /// Absent fields are left out, because templates test for them with `in` and `is defined`.
     fn message_value(&self, message: &Message) -> Value {
-        let (calls, mut content) = (&message.tool_calls, Value::from(&message.content));
-        if self.wants_parts {
-            content =
-                Value::from_iter([Value::from_pairs([("type", "text".into()), ("text", content)])]);
-        }
+        let calls = &message.tool_calls;
         let fields = [
             ("role", Some(Value::from(<&str>::from(message.role)))),
-            ("content", Some(content)),
+            ("content", Some(self.content_value(message))),
             ("name", message.name.as_ref().map(Value::from)),
             (self.reasoning_field, message.reasoning.as_ref().map(Value::from)),
             ("tool_calls", (!calls.is_empty()).then(|| calls.iter().map(call_value).collect())),
@@ -190,12 +219,14 @@ fn strftime_now(date: Date) -> Value {
 fn refusal(error: minijinja::Error) -> Error {
     let mut causes =
         std::iter::successors(std::error::Error::source(&error), |cause| cause.source());
-    ErrorKind::InvalidRequest.because(match causes.find_map(|cause| cause.downcast_ref()) {
+    ErrorKind::InvalidRequest.because(without_marks(&match causes
+        .find_map(|cause| cause.downcast_ref())
+    {
         Some(Raised(message)) => {
             format!("the model's chat template refuses this chat: \"{message}\"")
         }
         None => format!("the model's chat template fails on these messages or tools: {error}"),
-    })
+    }))
 }
 
 /// `{% generation %}` marks tokens for training and prints its body. A block that always runs does

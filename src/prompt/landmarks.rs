@@ -58,7 +58,9 @@ impl Template {
 
     fn last_message_start(&self, chat: &Chat, rendered: &str) -> Option<usize> {
         let mut edited = chat.clone();
-        edited.messages.last_mut()?.content = QUESTION.to_owned();
+        let last = edited.messages.last_mut()?;
+        last.content = QUESTION.to_owned();
+        last.pictures.clear();
         self.shared_before_question(&edited, rendered)
     }
 

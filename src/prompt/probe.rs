@@ -7,7 +7,8 @@ use super::dialect::{
     ARGS, Body, CALL_ID, Dialect, END_THINK, PYTHON_CALLS, Padding, Syntax, THINK,
 };
 use super::jinja::Jinja;
-use crate::domain::{Chat, Message, ReplyFormat, Role, ToolCall};
+use super::marks::mark;
+use crate::domain::{Chat, Digest, Message, ReplyFormat, Role, ToolCall};
 
 /// Words that no template holds and that no filter changes.
 pub const QUESTION: &str = "SnapserveProbeQuestion";
@@ -142,6 +143,24 @@ fn leading_space(text: &str) -> &str {
 pub fn generation_prompt(jinja: &Jinja) -> Option<String> {
     let chat = Chat { messages: vec![user()], ..Chat::default() };
     Some(jinja.render(&chat, true).ok()?.split_once(QUESTION)?.1.to_owned())
+}
+
+/// Tells `jinja` what the template prints for a picture among a message's parts, if it knows them.
+pub fn learn_placeholder(jinja: &mut Jinja) {
+    let mark = mark(Digest([0; 32]));
+    let render = |jinja: &Jinja, placeholder: &str| {
+        let message = Message::new(Role::User, [QUESTION, placeholder, &mark, ANSWER].concat());
+        after(jinja, false, vec![message], "")
+    };
+    jinja.placeholder = Some(String::new());
+    let of_parts = render(jinja, "").unwrap_or_default();
+    jinja.placeholder = None;
+    let printed = of_parts.split_once(QUESTION).and_then(|(_, rest)| rest.split_once(&mark));
+    let Some((printed, _)) = printed else { return };
+    // A template that knows no parts prints the list itself.
+    if !printed.trim().is_empty() && render(jinja, printed).as_ref() == Some(&of_parts) {
+        jinja.placeholder = Some(printed.trim().to_owned());
+    }
 }
 
 /// The markup that a reply has before its content, apart from reasoning.

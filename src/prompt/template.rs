@@ -4,6 +4,7 @@ use super::dialect::REPLY_MARKERS;
 use super::escape::Escaper;
 use super::fold::{flatten, fold};
 use super::jinja::{DATE, Jinja, check_arguments};
+use super::marks::write_marks;
 use super::probe::{self, ANSWER, CallSample, QUESTION, Reasoning, Tools};
 use super::repair::Repair;
 use super::tools::Tool;
@@ -62,6 +63,7 @@ impl Template {
             jinja.wants_parts = true;
             jinja.wants_parts = probe::generation_prompt(&jinja).is_some();
         }
+        probe::learn_placeholder(&mut jinja);
         let tools = Tools::of(&jinja, traits.format.as_ref());
         let mut reasoning = Reasoning::of(&mut jinja, source, traits.format.as_ref());
         let (answer_lead, call) = match &tools {
@@ -110,7 +112,7 @@ impl Template {
         date.map(|date| chat.template_arguments.entry(DATE).or_insert(date));
     }
 
-    /// Its tokens go through `escaper.unescape`.
+    /// Its pictures are marks, and the tokens between those go through `escaper.unescape`.
     pub fn render(&self, chat: &Chat, add_generation_prompt: bool) -> Result<String> {
         if chat.messages.is_empty() {
             return Err(ErrorKind::InvalidRequest.because("`messages` is empty; send at least one"));
@@ -119,6 +121,7 @@ impl Template {
         check_arguments(chat)?;
         let attempt = |is_flat: bool| {
             let mut chat = chat.clone();
+            write_marks(&mut chat);
             self.escaper.escape_chat(&mut chat, !is_flat);
             if is_flat {
                 flatten(&mut chat);

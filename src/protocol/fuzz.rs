@@ -67,6 +67,7 @@ fn ready() -> Ready {
         batching: Batching::default(),
         speculates: true,
         rope_factors: None,
+        encoded_row_bytes: Some(Ok(4)),
     }
 }
 
@@ -84,6 +85,7 @@ fn commands() -> impl Iterator<Item = Command> {
     let calls = [
         Launch {
             model: "model.gguf".into(),
+            projector: None,
             engine: engine(),
             chat_template: None,
             batching: None,

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use crate::config::EngineConfig;
 use crate::domain::{
-    ChatTraits, Constraint, DraftCounts, FinishReason, Infill, Pooling, Result, Sampling, Token,
-    TokenLogprob, Vocabulary,
+    ChatTraits, Constraint, DraftCounts, FinishReason, Infill, Pooling, Result, Sampling, Stretch,
+    Token, TokenLogprob, Vocabulary,
 };
 use crate::layout::{Footprint, Layout, Rows};
 use crate::prompt::{Fragment, Reading};
@@ -22,6 +23,7 @@ pub const UNPLANNED_CHECKPOINTS: usize = 2;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {
     pub model: PathBuf,
+    pub projector: Option<PathBuf>,
     pub engine: EngineConfig,
     /// Takes the place of the model's own.
     pub chat_template: Option<String>,
@@ -60,6 +62,8 @@ pub struct Ready {
     pub speculates: bool,
     /// Which of LongRoPE's two sets of factors this context's length has chosen.
     pub rope_factors: Option<String>,
+    /// If the launch has a projector: the bytes of a row that it encodes, or why it cannot be used.
+    pub encoded_row_bytes: Option<Result<usize>>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -83,7 +87,7 @@ pub struct SlotPlaces {
     pub lane: Range<usize>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CallId(pub u64);
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -114,6 +118,10 @@ pub enum Signal {
     Clear(u32),
     /// Drop what a `Guide` call built, unless a job has taken it.
     Forget(CallId),
+    /// Answers `AtPicture` with the encoding of that picture's rows from there on.
+    Show(CallId, ByteBuf),
+    /// Stop an `Encode` call, which then fails, unless it is over.
+    Abandon(CallId),
 }
 
 pub trait Call: Into<AnyCall> + 'static {
@@ -148,6 +156,8 @@ calls! {
     Launch -> Ready,
     Tokenize -> Vec<Token>,
     Detokenize -> String,
+    Arrange -> Vec<Stretch>,
+    Encode -> ByteBuf,
     Guide -> (),
     Job -> JobEvent,
     Memory -> (),
@@ -163,6 +173,19 @@ pub struct Tokenize {
 pub struct Detokenize {
     pub tokens: Vec<Token>,
     pub skip_special: bool,
+}
+
+/// Asks what the projector makes of a picture of this size.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Arrange {
+    pub width: u32,
+    pub height: u32,
+}
+
+/// Asks for a picture's encoding. The server sends one at a time.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Encode {
+    pub file: ByteBuf,
 }
 
 /// Builds what a reply is held to and parsed with, for the job that names this call.
@@ -257,6 +280,8 @@ pub enum JobEvent {
     /// The windows of the checkpoints at these positions are about to be given back. The job is
     /// paused until `Proceed`.
     Sliding(Vec<u32>),
+    /// The job has come to the picture token at this position, and waits for `Show`.
+    AtPicture(u32),
     Parked(Parked),
     Finished(Box<Finish>),
 }

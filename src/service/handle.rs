@@ -142,13 +142,15 @@ impl Service {
         mut chat: Chat,
         for_reply: bool,
     ) -> Result<(Vec<Token>, String)> {
+        let tokenizer = self.worker.tokenizer();
         let model = self.model().clone();
+        let gallery = model.gallery(&*tokenizer, chat.pictures().collect()).await?;
         let text = blocking(move || {
             let template = model.template()?;
             template.set_date(&mut chat, None);
             template.check(&chat).and_then(|()| template.render(&chat, for_reply))
         });
-        let tokens = self.model().tokenize_rendered(&*self.worker.tokenizer(), text.await?).await?;
+        let tokens = self.model().tokenize_rendered(&*tokenizer, &text.await?, &gallery).await?;
         Ok((tokens, self.model().template()?.name().to_owned()))
     }
 }

@@ -2,6 +2,7 @@
 
 mod any_worker;
 mod builtin;
+mod gallery;
 mod gaps;
 mod handle;
 mod lifecycle;

@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use anyhow::Context;
 
-use crate::config::Config;
+use crate::config::{Config, ProjectorChoice};
 use crate::domain::{
-    ChatTraits, Checkpoint, Error, ErrorKind, Fingerprint, Infill, Pooling, Result, Span,
-    StateBody, Token, Vocabulary,
+    ChatTraits, Checkpoint, Error, ErrorKind, Fingerprint, Infill, Picture, Pooling, Result, Span,
+    StateBody, Token, Vocabulary, is_picture_token,
 };
 use crate::layout::{Footprint, Layout};
 use crate::model::{AddedTokens, GenerationConfig, ModelFile};
-use crate::prompt::{Escaper, Template};
+use crate::prompt::{Escaper, Template, split_at_mark};
 use crate::protocol::Ready;
 use crate::service::blocking;
+use crate::service::gallery::{Gallery, Projector, within_limits};
 use crate::service::tokenizer::Tokenizer;
 use crate::supervisor::is_cache_unrotated;
 use crate::sys::read_text;
@@ -28,6 +29,8 @@ pub struct ModelInfo {
     pub context_length: u32,
     pub vocabulary: Arc<Vocabulary>,
     pub infill: Option<Infill>,
+    /// Present if the model sees.
+    pub(super) projector: Option<Projector>,
     /// An error for a model whose embeddings cannot be made here.
     pub(super) pooling: Result<Pooling>,
     pub(super) fingerprint: Fingerprint,
@@ -60,12 +63,38 @@ pub(super) fn template(
     Ok(template)
 }
 
+/// One that was only found must not keep a model from being served.
+fn projector(
+    config: &Config,
+    file: &ModelFile,
+    ready: &Ready,
+) -> anyhow::Result<Option<Projector>> {
+    let Some((file, row_bytes)) = file.projector.as_ref().zip(ready.encoded_row_bytes.clone())
+    else {
+        return Ok(None);
+    };
+    let row_bytes =
+        row_bytes.with_context(|| format!("cannot use the projector {}", file.path.display()));
+    match row_bytes {
+        Ok(row_bytes) => {
+            tracing::info!(projector = ?file.path, "the model sees pictures");
+            Ok(Some(Projector { digest: file.digest, row_bytes }))
+        }
+        Err(error) if config.model.projector == ProjectorChoice::Find => {
+            tracing::warn!("the model is served without pictures: {error:#}");
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    }
+}
+
 fn unusable(template: &Path) -> String {
     format!("cannot use --chat-template {}", template.display())
 }
 
 impl ModelInfo {
     pub(super) fn new(config: &Config, file: ModelFile, ready: Ready) -> anyhow::Result<Self> {
+        let projector = projector(config, &file, &ready)?;
         let source = ready.chat_template.unwrap_or_default();
         let template = template(config, &source, &ready.chat_traits, &ready.vocabulary);
         if let (Err(error), Some(path)) = (&template, &config.model.chat_template) {
@@ -84,6 +113,7 @@ impl ModelInfo {
             architectures: file.architectures,
             generation: file.generation,
             infill: ready.infill,
+            projector,
             pooling: file.pooling,
             added_tokens: file.added_tokens,
             context_length: ready.sizes.context_length,
@@ -111,6 +141,11 @@ impl ModelInfo {
         })
     }
 
+    /// Whether a chat may have pictures.
+    pub fn sees(&self) -> bool {
+        self.projector.is_some()
+    }
+
     pub(super) fn template(&self) -> Result<&Template> {
         self.template.as_ref().map_err(Clone::clone)
     }
@@ -135,14 +170,39 @@ impl ModelInfo {
         }
     }
 
+    /// `shown` has each picture as often as the conversation shows it.
+    pub(super) async fn gallery(
+        &self,
+        tokenizer: &dyn Tokenizer,
+        shown: Vec<&Picture>,
+    ) -> Result<Arc<Gallery>> {
+        Gallery::new(within_limits(shown)?, self.projector, tokenizer).await.map(Arc::new)
+    }
+
     /// The tokens of what the template printed.
     pub(super) async fn tokenize_rendered(
         self: &Arc<Self>,
         tokenizer: &dyn Tokenizer,
-        text: String,
+        mut text: &str,
+        gallery: &Gallery,
     ) -> Result<Vec<Token>> {
-        let (model, has_escapes) = (self.clone(), Escaper::has_escapes(&text));
-        let tokens = tokenizer.tokenize(text, false).await?;
+        let mut tokens = Vec::new();
+        while let Some((before, id, after)) = split_at_mark(text) {
+            tokens.extend(self.tokenize_escaped(tokenizer, before).await?);
+            tokens.extend(gallery.tokens_of(id)?);
+            text = after;
+        }
+        tokens.extend(self.tokenize_escaped(tokenizer, text).await?);
+        Ok(tokens)
+    }
+
+    async fn tokenize_escaped(
+        self: &Arc<Self>,
+        tokenizer: &dyn Tokenizer,
+        text: &str,
+    ) -> Result<Vec<Token>> {
+        let (model, has_escapes) = (self.clone(), Escaper::has_escapes(text));
+        let tokens = tokenizer.tokenize(text.to_owned(), false).await?;
         if !has_escapes {
             return Ok(tokens);
         }
@@ -190,7 +250,9 @@ impl ModelInfo {
         rebuild: bool,
     ) -> Result<bool> {
         if state.fingerprint.tokenizer == self.fingerprint.tokenizer {
-            self.vocabulary.check(&state.transcript.tokens)?;
+            let mut tokens = state.transcript.tokens.clone();
+            tokens.retain(|&token| !is_picture_token(token));
+            self.vocabulary.check(&tokens)?;
         }
         match has_pieces.then(|| self.check_pieces(state)) {
             Some(Err(error)) if rebuild && error.kind != ErrorKind::InvalidRequest => Ok(false),

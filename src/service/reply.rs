@@ -170,6 +170,9 @@ pub struct Timings {
     pub estimated_saved: Option<Duration>,
     #[serde(default)]
     pub drafts: DraftCounts,
+    /// The pictures that went through the encoder.
+    #[serde(default)]
+    pub encoded_pictures: u32,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

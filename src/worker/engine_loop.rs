@@ -5,23 +5,31 @@
 
 use std::mem;
 use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
 
 use super::drafts::Drafter;
 use super::passes::Passes;
+use super::pictures::projector;
 use super::pooling::Pool;
 use super::schedule::Want;
 use super::scribe::Scribe;
 use super::sequence::{Sequence, Task};
 use super::setup::Runtime;
+use super::shown::Shown;
 use super::slots::Slots;
 use super::writer::Writer;
 use super::{ENGINE, Outbox, released};
-use crate::domain::{Error, ErrorKind, Result};
-use crate::protocol::{CallId, Decoding, Goal, Job, JobEvent, Memory, Signal};
+use crate::domain::{Error, ErrorKind, Result, Tiles};
+use crate::engine::Prepared;
+use crate::protocol::{CallId, Decoding, Encode, Goal, Job, JobEvent, Memory, Signal};
+
+/// The encoder stands back for the jobs once it has run this long.
+const ENCODER_TURN: Duration = Duration::from_millis(20);
 
 pub enum Input {
     Run(CallId, Box<Job>),
     SetMemory(CallId, Memory),
+    Encode(CallId, Result<Prepared>),
     Signal(Signal),
     /// A reply that is written on another thread has its next token.
     Wake,
@@ -30,12 +38,17 @@ pub enum Input {
 struct Loop<'a> {
     runtime: Runtime,
     outbox: &'a Outbox,
+    inputs: &'a Receiver<Input>,
     wake: Sender<Input>,
+    passes: Passes<'a>,
     /// In slot order, because the engine batches only slots that follow each other.
     sequences: Vec<Sequence>,
     /// Those that have no slot for the time being. The server holds their state.
     parked: Vec<Sequence>,
     frozen: bool,
+    to_encode: Option<(CallId, Result<Prepared>)>,
+    /// The latest `Encode` call that the server has no more use for. Its picture may not be here yet.
+    abandoned: Option<CallId>,
 }
 
 pub fn run(
@@ -44,23 +57,26 @@ pub fn run(
     wake: Sender<Input>,
     outbox: &Outbox,
 ) -> anyhow::Result<()> {
-    let mut passes = Passes::new(runtime.launch.engine.forward_pass_metrics.then_some(outbox));
-    let mut this =
-        Loop { runtime, outbox, wake, sequences: Vec::new(), parked: Vec::new(), frozen: false };
+    let mut this = Loop {
+        passes: Passes::new(runtime.launch.engine.forward_pass_metrics.then_some(outbox)),
+        runtime,
+        outbox,
+        inputs,
+        wake,
+        sequences: Vec::new(),
+        parked: Vec::new(),
+        frozen: false,
+        to_encode: None,
+        abandoned: None,
+    };
     loop {
-        ENGINE.beat();
-        if this.wants().iter().all(|want| *want == Want::Nothing) {
-            this.obey(ENGINE.wait(|| inputs.recv())?)?;
+        match this.to_encode.take() {
+            Some((id, picture)) => this.encode(id, picture)?,
+            None => {
+                this.wait_if_idle()?;
+                this.round()?;
+            }
         }
-        for input in inputs.try_iter() {
-            this.obey(input)?;
-        }
-        let wants = this.wants();
-        passes.run(&mut this.runtime, &mut this.sequences, &wants)?;
-        this.collect()?;
-        passes.end_round();
-        this.settle()?;
-        this.park()?;
     }
 }
 
@@ -70,10 +86,67 @@ fn fault(error: anyhow::Error) -> Error {
 
 impl Loop<'_> {
     fn wants(&self) -> Vec<Want> {
-        self.sequences
-            .iter()
-            .map(|sequence| if self.frozen { Want::Nothing } else { sequence.want() })
-            .collect()
+        let want = |sequence: &Sequence| match self.frozen && !sequence.is_ending_tile() {
+            true => Want::Nothing,
+            false => sequence.want(),
+        };
+        self.sequences.iter().map(want).collect()
+    }
+
+    fn is_idle(&self) -> bool {
+        self.wants().iter().all(|want| *want == Want::Nothing)
+    }
+
+    fn wait_if_idle(&mut self) -> anyhow::Result<()> {
+        if self.is_idle() {
+            self.obey(ENGINE.wait(|| self.inputs.recv())?)?;
+        }
+        Ok(())
+    }
+
+    fn round(&mut self) -> anyhow::Result<()> {
+        ENGINE.beat();
+        for input in self.inputs.try_iter() {
+            self.obey(input)?;
+        }
+        let wants = self.wants();
+        self.passes.run(&mut self.runtime, &mut self.sequences, &wants)?;
+        self.collect()?;
+        self.passes.end_round();
+        self.settle()?;
+        self.park()
+    }
+
+    /// A picture takes seconds, so the encoder and the jobs take turns of equal length.
+    fn encode(&mut self, id: CallId, picture: Result<Prepared>) -> anyhow::Result<()> {
+        let model = self.runtime.model().ok_or_else(released);
+        let mut outcome = Ok(());
+        let mut turn_began = Instant::now();
+        let pause = || {
+            if turn_began.elapsed() >= ENCODER_TURN {
+                outcome = self.run_beside_encoder(id, turn_began.elapsed());
+                turn_began = Instant::now();
+            }
+            outcome.is_ok() && self.abandoned != Some(id)
+        };
+        let encoding = model.and_then(|model| {
+            let failed = |error| fault(anyhow::Error::context(error, "a picture was not encoded"));
+            projector(&model)?.encode(&picture?, pause).map_err(failed)
+        });
+        outcome.map(|()| self.outbox.reply::<Encode>(id, encoding.map(Into::into)))
+    }
+
+    /// Runs the jobs for this long, if they have work. A freeze stops the encoder too.
+    fn run_beside_encoder(&mut self, id: CallId, turn: Duration) -> anyhow::Result<()> {
+        let began = Instant::now();
+        loop {
+            self.round()?;
+            if self.frozen && self.abandoned != Some(id) {
+                self.wait_if_idle()?;
+            } else if self.is_idle() || began.elapsed() >= turn {
+                return Ok(());
+            }
+        }
     }
 
     fn obey(&mut self, input: Input) -> anyhow::Result<()> {
@@ -87,6 +160,14 @@ impl Loop<'_> {
                 // Reading weights takes as long as their disk does, and shows no progress.
                 let outcome = ENGINE.wait(|| self.runtime.set_memory(memory));
                 outbox.reply::<Memory>(id, outcome.map_err(fault));
+            }
+            Input::Encode(id, picture) => self.to_encode = Some((id, picture)),
+            Input::Signal(Signal::Abandon(id)) => self.abandoned = self.abandoned.max(Some(id)),
+            Input::Signal(Signal::Show(id, encoding)) => {
+                if let Some(model) = self.runtime.model() {
+                    let shown = Shown::new(&encoding, projector(&model)?);
+                    self.change(id, |sequence| sequence.shown = shown);
+                }
             }
             Input::Signal(Signal::Abort(id)) => self.change(id, Sequence::abort),
             Input::Signal(Signal::Capture(id, at)) => {
@@ -120,6 +201,10 @@ impl Loop<'_> {
 
     fn admit(&mut self, id: CallId, mut job: Job) -> Result<()> {
         let model = self.runtime.model().ok_or_else(released)?;
+        // Only an imported state can have such tokens.
+        if Tiles::of(&job.tokens).has_grid() && !model.has_grid_positions() {
+            return Err(ErrorKind::Incompatible.because("the state has another model's pictures"));
+        }
         let mut drafter = None;
         let task = match &mut job.goal {
             Goal::Ingest => Task::Ingest,
@@ -226,6 +311,9 @@ impl Loop<'_> {
                     && let Some(checkpoints) = sequence.pause_for_window()
                 {
                     self.outbox.reply::<Job>(sequence.id, Ok(JobEvent::Sliding(checkpoints)));
+                }
+                if let Some(position) = sequence.ask_for_picture() {
+                    self.outbox.reply::<Job>(sequence.id, Ok(JobEvent::AtPicture(position)));
                 }
                 if sequence.pause_for_capture() || sequence.is_done() {
                     progress = Some(sequence.progress(&mut slots)?);

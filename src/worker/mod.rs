@@ -11,12 +11,14 @@ mod guides;
 mod leash;
 mod mirror;
 mod passes;
+mod pictures;
 mod pooling;
 mod pulse;
 mod schedule;
 mod scribe;
 mod sequence;
 mod setup;
+mod shown;
 mod sizing;
 mod sliding;
 mod slots;
@@ -41,7 +43,7 @@ pub use self::writer::Writer;
 use crate::domain::{Error, ErrorKind, Result};
 use crate::engine::Model;
 use crate::protocol::{
-    self, AnyCall, Call, CallId, Command, Detokenize, Event, Guide, Launch, Tokenize,
+    self, AnyCall, Arrange, Call, CallId, Command, Detokenize, Event, Guide, Launch, Tokenize,
 };
 use crate::sys::SharedMemory;
 
@@ -81,13 +83,25 @@ pub fn run() -> anyhow::Result<()> {
                 Command::Call(id, call) => match call {
                     AnyCall::Launch(_) => answers.reply::<Launch>(id, Err(Error::internal())),
                     AnyCall::Tokenize(it) => {
-                        let work = move |model: &Model| model.tokenize(&it.text, it.add_special);
+                        let work =
+                            move |model: &Model| Ok(model.tokenize(&it.text, it.add_special));
                         drop(to_tokenizer.send(task::<Tokenize>(id, work)))
                     }
                     AnyCall::Detokenize(it) => {
                         let work =
-                            move |model: &Model| model.detokenize(&it.tokens, it.skip_special);
+                            move |model: &Model| Ok(model.detokenize(&it.tokens, it.skip_special));
                         drop(to_tokenizer.send(task::<Detokenize>(id, work)))
+                    }
+                    AnyCall::Arrange(size) => {
+                        let work = move |model: &Model| pictures::arrange(model, *size);
+                        drop(to_tokenizer.send(task::<Arrange>(id, work)))
+                    }
+                    AnyCall::Encode(file) => {
+                        let to_engine = to_engine.clone();
+                        drop(to_tokenizer.send(Box::new(move |model, _| {
+                            let prepared = model.and_then(|model| pictures::prepare(&model, *file));
+                            drop(to_engine.send(Input::Encode(id, prepared)))
+                        })))
                     }
                     AnyCall::Guide(guide) => match workshop.get() {
                         Some(workshop) => workshop.begin(id, *guide, &answers),

@@ -20,7 +20,7 @@ pub struct Passes<'a> {
     /// Present if the server wants to hear of each pass.
     observer: Option<&'a Outbox>,
     rounds: u64,
-    last_embedded: bool,
+    last_went_alone: bool,
     pace: Pace,
     /// The load, width and start of a round of replies alone, until it has ended.
     timed: Option<(Load, usize, Instant)>,
@@ -35,7 +35,7 @@ struct TrialPlan {
 
 impl<'a> Passes<'a> {
     pub fn new(observer: Option<&'a Outbox>) -> Self {
-        Self { observer, rounds: 0, last_embedded: false, pace: Pace::default(), timed: None }
+        Self { observer, rounds: 0, last_went_alone: false, pace: Pace::default(), timed: None }
     }
 
     pub fn run(
@@ -44,7 +44,7 @@ impl<'a> Passes<'a> {
         sequences: &mut [Sequence],
         wants: &[Want],
     ) -> anyhow::Result<()> {
-        let mut counts = schedule(wants, self.last_embedded);
+        let mut counts = schedule(wants, self.last_went_alone);
         if runtime.batching.runs_alone {
             let served = Vec::from_iter(sequences.iter().map(|sequence| sequence.served));
             leave_one(&mut counts, &served);
@@ -57,7 +57,7 @@ impl<'a> Passes<'a> {
         for &index in &scheduled {
             sequences[index].served = self.rounds;
         }
-        self.last_embedded = scheduled.iter().any(|&index| wants[index].embeds());
+        self.last_went_alone = wants[scheduled[0]].goes_alone();
 
         let mut replies = scheduled.clone();
         replies.retain(|&index| wants[index] == Want::Decode);
@@ -80,7 +80,7 @@ impl<'a> Passes<'a> {
                 counts[index] = 0;
             }
         }
-        self.evaluate(&mut slots, sequences, &counts)
+        self.evaluate(&mut slots, sequences, wants, &counts)
     }
 
     /// A round ends once its tokens are sampled and its wrong drafts are taken back.
@@ -141,6 +141,7 @@ impl<'a> Passes<'a> {
         &self,
         slots: &mut Slots<'_>,
         sequences: &mut [Sequence],
+        wants: &[Want],
         counts: &[u32],
     ) -> anyhow::Result<()> {
         let running = Vec::from_iter((0..counts.len()).filter(|&index| counts[index] > 0));
@@ -152,7 +153,14 @@ impl<'a> Passes<'a> {
         }
         let chunks = Vec::from_iter(running.iter().map(|&at| sequences[at].chunk(counts[at])));
         let began = Instant::now();
-        let outputs = slots.context.evaluate(&chunks, self.last_embedded)?;
+        let first = running[0];
+        let outputs = match wants[first] {
+            Want::Tile { .. } => {
+                let encoded = sequences[first].shown.next(counts[first]);
+                vec![slots.context.evaluate_tile(&chunks[0], encoded)?]
+            }
+            want => slots.context.evaluate(&chunks, matches!(want, Want::Embed { .. }))?,
+        };
         self.report(sequences, counts, began.elapsed());
 
         let mut written = Vec::new();

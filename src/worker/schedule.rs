@@ -19,33 +19,41 @@ pub enum Want {
         tokens: u32,
         served: u64,
     },
+    /// The rest of a picture's tile, which goes alone too. It `is_whole` if it needs a single pass.
+    Tile {
+        tokens: u32,
+        served: u64,
+        is_whole: bool,
+    },
     Nothing,
 }
 
 impl Want {
-    pub fn embeds(self) -> bool {
-        matches!(self, Self::Embed { .. })
+    pub fn goes_alone(self) -> bool {
+        matches!(self, Self::Embed { .. } | Self::Tile { .. })
     }
 }
 
 /// The number of tokens that each sequence evaluates: one for every stream, and a chunk of one prompt.
 ///
 /// A lone sequence is always cut the same way, which is what makes a resumed turn exact.
-pub fn schedule(wants: &[Want], last_pass_embedded: bool) -> Vec<u32> {
-    let others_wait = wants.iter().any(|want| *want != Want::Nothing && !want.embeds());
-    let embeddings = wants.iter().enumerate().filter_map(|(index, want)| match *want {
-        Want::Embed { tokens, served } => Some((served, index, tokens)),
+pub fn schedule(wants: &[Want], last_went_alone: bool) -> Vec<u32> {
+    let limit = if wants.contains(&Want::Decode) { CHUNK_BESIDE_STREAMS } else { MAX_CHUNK };
+    let others_wait = wants.iter().any(|want| *want != Want::Nothing && !want.goes_alone());
+    let loners = wants.iter().enumerate().filter_map(|(index, want)| match *want {
+        Want::Embed { tokens, served } => Some((served, index, tokens.min(MAX_EMBEDDED))),
+        Want::Tile { tokens, served, is_whole: true } => Some((served, index, tokens)),
+        Want::Tile { tokens, served, is_whole: false } => Some((served, index, tokens.min(limit))),
         _ => None,
     });
-    if let Some((_, alone, tokens)) = embeddings.min()
-        && !(last_pass_embedded && others_wait)
+    if let Some((_, alone, tokens)) = loners.min()
+        && !(last_went_alone && others_wait)
     {
         let mut counts = vec![0; wants.len()];
-        counts[alone] = tokens.min(MAX_EMBEDDED);
+        counts[alone] = tokens;
         return counts;
     }
     let mut counts: Vec<u32> = wants.iter().map(|want| u32::from(*want == Want::Decode)).collect();
-    let limit = if counts.contains(&1) { CHUNK_BESIDE_STREAMS } else { MAX_CHUNK };
     let prompts = wants.iter().enumerate().filter_map(|(index, want)| match *want {
         Want::Prefill { tokens, served } => Some((served, index, tokens)),
         _ => None,
@@ -90,6 +98,15 @@ mod tests {
         let mut counts = [1, 0, 32, 1];
         leave_one(&mut counts, &[5, 1, 3, 4]);
         assert_eq!(counts, [0, 0, 32, 0]);
+    }
+
+    #[test]
+    fn a_tile_is_cut_beside_streams_unless_it_attends_both_ways() {
+        let beside_a_stream =
+            |is_whole| [Want::Decode, Want::Tile { tokens: 256, served: 0, is_whole }];
+        assert_eq!(schedule(&beside_a_stream(false), false), [0, CHUNK_BESIDE_STREAMS]);
+        assert_eq!(schedule(&beside_a_stream(true), false), [0, 256]);
+        assert_eq!(schedule(&beside_a_stream(true), true), [1, 0]);
     }
 
     #[test]

@@ -15,11 +15,13 @@ use super::drafts::{Draft, Drafter};
 use super::pooling::Pool;
 use super::schedule::Want;
 use super::scribe::{Scribe, Step};
+use super::shown::Shown;
 use super::sliding::Sliding;
 use super::slots::{Slots, Taken};
 use super::writer::{Cut, Ending};
 use crate::domain::{
-    DraftCounts, Error, ErrorKind, FinishReason, Result, Token, TokenKind, Vocabulary,
+    DraftCounts, Error, ErrorKind, FinishReason, Result, Tiles, Token, TokenKind, Vocabulary,
+    is_picture_token,
 };
 use crate::engine::Chunk;
 use crate::layout::{Extent, Window};
@@ -41,7 +43,9 @@ pub struct Sequence {
     pub must_leave: bool,
     /// The last pass that it took part in.
     pub served: u64,
+    pub shown: Shown,
     tokens: Vec<Token>,
+    tiles: Tiles,
     prompt_tokens: u32,
     reused: u32,
     computed: u32,
@@ -104,6 +108,8 @@ impl Sequence {
             logged: Instant::now(),
             must_leave: false,
             served: 0,
+            shown: Shown::default(),
+            tiles: Tiles::of(&job.tokens),
             tokens: job.tokens,
             prompt_tokens,
             reused: job.start.at,
@@ -134,6 +140,7 @@ impl Sequence {
         match self.room().min(self.target.saturating_sub(self.evaluated)) {
             _ if self.paused || self.must_leave => Want::Nothing,
             0 => Want::Nothing,
+            tokens if self.is_at_picture() => self.shown.want(tokens, served),
             tokens if pooled_from.is_some_and(|at| at <= self.evaluated) => {
                 Want::Embed { tokens, served }
             }
@@ -144,9 +151,34 @@ impl Sequence {
 
     /// How many tokens it may evaluate before it has to stop for something.
     fn room(&self) -> u32 {
+        let next_tile = self.tiles.from(self.evaluated);
+        if let Some(tile) = next_tile.as_ref().filter(|_| self.is_at_picture()) {
+            return tile.end - self.evaluated;
+        }
         let ahead = self.checkpoint_positions.iter().copied().chain(self.pooled_from());
+        let ahead = ahead.chain(next_tile.map(|tile| tile.start));
         let stops = ahead.filter(|&at| at > self.evaluated).chain(self.capture_at);
         stops.fold(self.allowed, u32::min).saturating_sub(self.evaluated)
+    }
+
+    fn is_at_picture(&self) -> bool {
+        self.tokens.get(self.evaluated as usize).copied().is_some_and(is_picture_token)
+    }
+
+    /// No state ends there, so a capture or an abort waits for the tile's end.
+    fn is_inside_tile(&self) -> bool {
+        self.tiles.cut_after(self.evaluated) > self.evaluated
+    }
+
+    /// It has been aborted, and must get there even while all others stand still.
+    pub fn is_ending_tile(&self) -> bool {
+        self.ended == Some(FinishReason::Aborted) && self.is_inside_tile()
+    }
+
+    /// The position from which it needs a picture's encoding, if it has not asked for that yet.
+    pub fn ask_for_picture(&mut self) -> Option<u32> {
+        let needs_rows = self.is_at_picture() && self.evaluated < self.target;
+        (needs_rows && self.shown.ask()).then_some(self.evaluated)
     }
 
     pub fn evaluated(&self) -> u32 {
@@ -217,6 +249,9 @@ impl Sequence {
     /// Takes in the result of a pass, which has no `output` if it poisoned the slot.
     pub fn apply(&mut self, count: u32, output: Option<&[f32]>) {
         let is_pooled = self.pooled_from().is_some_and(|at| at <= self.evaluated);
+        if self.is_at_picture() {
+            self.shown.advance(count);
+        }
         self.evaluated += count;
         self.is_suspect = false;
         self.computed = self.computed.max(self.evaluated.min(self.prompt_tokens) - self.reused);
@@ -252,7 +287,8 @@ impl Sequence {
 
     /// Up to `most` tokens that may follow its reply so far.
     pub fn draft(&mut self, most: usize, vocabulary: &Vocabulary) -> Draft {
-        let ends = |token| vocabulary.kind(token) == TokenKind::EndOfTurn;
+        let ends =
+            |token| vocabulary.kind(token) == TokenKind::EndOfTurn || is_picture_token(token);
         let draft = |drafter: &mut Drafter| drafter.draft(&self.tokens, &self.forced, most, ends);
         self.drafter.as_mut().map(draft).unwrap_or_default()
     }
@@ -346,7 +382,8 @@ impl Sequence {
             Task::Generate(scribe) if self.ended.is_none() => scribe.abort(),
             _ => {}
         }
-        self.target = self.target.min(self.evaluated);
+        let end = if self.capture { self.tiles.cut_after(self.evaluated) } else { self.evaluated };
+        self.target = self.target.min(end);
         self.tokens.truncate(self.target as usize + 1);
         self.end(FinishReason::Aborted);
     }
@@ -395,7 +432,7 @@ impl Sequence {
 
     /// Pauses the job if it has come as far as the server wants for a capture.
     pub fn pause_for_capture(&mut self) -> bool {
-        let is_ready = !self.paused && !self.is_sampling();
+        let is_ready = !self.paused && !self.is_sampling() && !self.is_inside_tile();
         let is_due = self.capture_at.take_if(|at| *at <= self.evaluated && is_ready).is_some();
         self.paused |= is_due;
         is_due
@@ -423,6 +460,7 @@ impl Sequence {
 
     pub fn unpark(&mut self, slot: u32, slots: &mut Slots<'_>) -> anyhow::Result<()> {
         self.slot = slot;
+        slots.context.place(slot, self.tiles.clone());
         if self.evaluated > 0 {
             slots.load(slot, Extent::Whole, self.held(), self.parked_checkpoint.clone())?;
         }

@@ -6,9 +6,9 @@ use super::guides::Workshop;
 use super::mirror::Mirror;
 use super::sizing::Needs;
 use super::slots::{Slot, Slots, find_planes};
-use super::{ENGINE, SharedModel, batching};
+use super::{ENGINE, SharedModel, batching, pictures};
 use crate::config::EngineConfig;
-use crate::domain::{ChatTraits, Token};
+use crate::domain::{ChatTraits, ErrorKind, Result, Token};
 use crate::engine::{self, Chunk, Context, Model, Part};
 use crate::layout::{Extent, Footprint, Layout, Planes, Sample, Window};
 use crate::protocol::{Batching, Launch, Memory, Ready, Sizes, SlotPlaces, UNPLANNED_CHECKPOINTS};
@@ -37,11 +37,15 @@ pub struct Runtime {
 }
 
 pub fn start(
-    launch: Launch,
+    mut launch: Launch,
     memory: SharedMemory,
     shared: SharedModel,
 ) -> anyhow::Result<(Runtime, Ready)> {
-    let model = Arc::new(Model::load(&launch.model, &launch.engine)?);
+    let mut model = Model::load(&launch.model, &launch.engine)?;
+    let projector_outcome =
+        launch.projector.as_ref().map(|path| model.load_projector(path, &launch.engine));
+    launch.projector.take_if(|_| model.projector().is_none());
+    let model = Arc::new(model);
     let trained = model.trained_context();
     let config = &launch.engine;
     let mut batching = match &launch.batching {
@@ -55,7 +59,9 @@ pub fn start(
     // A GPU may have appeared since an earlier start measured.
     batching.variance = context.declined().or(batching.variance);
     let mut rope_factors = context.rope_factors();
-    let (weights, is_understood) = (model.weight_bytes(), layout.is_understood());
+    let projector_file = launch.projector.as_ref().map(std::fs::metadata).transpose()?;
+    let weights = model.weight_bytes() + projector_file.map_or(0, |file| file.len());
+    let is_understood = layout.is_understood();
     let (sizes, reason) = Needs { config, trained, weights, footprint, is_understood }.sizes()?;
     let context_length = sizes.context_length;
     tracing::info!("each slot has a context of {context_length} tokens: {reason}");
@@ -111,6 +117,8 @@ pub fn start(
         batching: batching.clone(),
         speculates,
         rope_factors: rope_factors.map(String::from),
+        encoded_row_bytes: projector_outcome
+            .map(|loaded| encoded_row_bytes(loaded, &model, &layout)),
     };
     state_exactness(&batching);
     *shared.lock() = Some(model);
@@ -130,6 +138,15 @@ pub fn start(
         stride,
     };
     Ok((runtime, ready))
+}
+
+/// Or why the projector cannot be used.
+fn encoded_row_bytes(loaded: anyhow::Result<()>, model: &Model, layout: &Layout) -> Result<usize> {
+    loaded.map_err(|error| ErrorKind::Unsupported.because(format!("{error:#}")))?;
+    if !layout.is_understood() {
+        return Err(ErrorKind::Unsupported.because("the model's state cannot be cut into spans"));
+    }
+    Ok(pictures::projector(model)?.row_width * size_of::<f32>())
 }
 
 fn measure_batching(
@@ -263,7 +280,13 @@ impl Runtime {
         let model = match (memory, self.model()) {
             (Memory::Nothing, _) => None,
             (_, Some(model)) => Some(model),
-            (_, None) => Some(Arc::new(Model::load(&self.launch.model, &self.launch.engine)?)),
+            (_, None) => {
+                let mut model = Model::load(&self.launch.model, &self.launch.engine)?;
+                if let Some(path) = &self.launch.projector {
+                    model.load_projector(path, &self.launch.engine)?;
+                }
+                Some(Arc::new(model))
+            }
         };
         self.model.lock().clone_from(&model);
         if let (Memory::Everything, None, Some(model)) = (memory, &self.context, model) {

@@ -4,7 +4,7 @@
 //! its rows in place, and recurrent state passes through the slot's lane. A cache on a GPU is
 //! saved and loaded whole, and the server sees a mirror of its rows.
 //!
-//! A token's row is its position, in a sliding window too, so a restored slot is laid out like one
+//! A token's row is its index, in a sliding window too, so a restored slot is laid out like one
 //! that kept its state, and rounds alike.
 //!
 //! What a job has computed is checked here before the server can read it. A slot in which NaN or
@@ -15,7 +15,7 @@ use std::ops::Range;
 use anyhow::{Context as _, ensure};
 
 use super::mirror::Mirror;
-use crate::domain::Token;
+use crate::domain::{Tiles, Token};
 use crate::engine::{Context, Part};
 use crate::layout::{Extent, Layout, Planes, Window};
 use crate::protocol::{Origin, Start};
@@ -71,6 +71,7 @@ impl Slots<'_> {
         Start { slot, at, from }: Start,
         tokens: &[Token],
     ) -> anyhow::Result<()> {
+        self.context.place(slot, Tiles::of(tokens));
         let tokens = &tokens[..at as usize];
         match from {
             Origin::Slot => {}

@@ -1,4 +1,4 @@
-//! The threads that turn text into tokens and back, beside the engine's.
+//! The threads that turn text into tokens and back, and pictures into tiles, beside the engine's.
 
 use std::io;
 use std::sync::{Arc, mpsc};
@@ -21,8 +21,11 @@ pub static PULSES: [Pulse; 2] = [const { Pulse::new() }; 2];
 type Task = Box<dyn FnOnce(Result<Arc<Model>>, &Outbox) + Send>;
 
 /// A task that answers the call `id` with what `work` makes of the model.
-pub fn task<C: Call>(id: CallId, work: impl FnOnce(&Model) -> C::Reply + Send + 'static) -> Task {
-    Box::new(move |model, outbox| outbox.reply::<C>(id, model.map(|model| work(&model))))
+pub fn task<C: Call>(
+    id: CallId,
+    work: impl FnOnce(&Model) -> Result<C::Reply> + Send + 'static,
+) -> Task {
+    Box::new(move |model, outbox| outbox.reply::<C>(id, model.and_then(|model| work(&model))))
 }
 
 pub fn start(model: &SharedModel, outbox: &Outbox) -> io::Result<mpsc::Sender<Task>> {

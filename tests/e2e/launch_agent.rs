@@ -124,6 +124,21 @@ fn opencode_gets_a_provider_beside_the_users_own() {
 }
 
 #[test]
+fn opencode_is_told_that_a_model_sees() {
+    let mut server = server();
+    let modalities = |server: &Server| {
+        let started = start(launch(server, "opencode").env("SNAPSERVE_API_KEY", KEY));
+        let settings = &started.environment["OPENCODE_CONFIG_CONTENT"];
+        let settings: Value = serde_json::from_str(settings).unwrap();
+        settings["provider"]["snapserve"]["models"][NAME]["modalities"]["input"].clone()
+    };
+    assert_eq!(modalities(&server), Value::Null);
+    server.launch = server.launch.clone().set("--model-path", Model::Seeing("qwen").path());
+    server.restart();
+    assert_eq!(modalities(&server), json!(["text", "image"]));
+}
+
+#[test]
 fn a_missing_key_agent_or_server_is_named() {
     let mut server = server();
     let mut command = launch(&server, "claude");

@@ -17,6 +17,7 @@ mod layers;
 mod models;
 mod observability;
 mod openai_package;
+mod pictures;
 mod pod;
 mod readme;
 mod sglang;

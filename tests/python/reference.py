@@ -18,6 +18,7 @@ def greedy_steps(
     tokenizer: transformers.PreTrainedTokenizerFast,
     ids: list[int],
     steps: int,
+    **inputs: torch.Tensor,
 ) -> list[list[dict[str, object]]]:
     output = model.generate(
         torch.tensor([ids]),
@@ -25,6 +26,7 @@ def greedy_steps(
         max_new_tokens=steps,
         output_logits=True,
         return_dict_in_generate=True,
+        **inputs,
     )
     tops = [logits[0].log_softmax(-1).topk(TOP) for logits in output.logits]
     return [

@@ -29,9 +29,10 @@ fn words(message: &Value) -> String {
     let call = |call: &Value| {
         format!("{}({})", cell(&call["function"]["name"]), cell(&call["function"]["arguments"]))
     };
-    let content = message["content"].as_str().map(str::to_owned);
-    Vec::from_iter(content.into_iter().chain(items(&message["tool_calls"]).iter().map(call)))
-        .join("\n")
+    let parts =
+        items(&message["content"]).iter().map(|it| it["text"].as_str().unwrap_or("[picture]"));
+    let content = message["content"].as_str().into_iter().chain(parts).map(str::to_owned);
+    Vec::from_iter(content.chain(items(&message["tool_calls"]).iter().map(call))).join("\n")
 }
 
 /// A reply of `/get_messages`. The text is indented, so that none of it can pass for a role.

@@ -79,7 +79,8 @@ pub fn config(s: &Settings, options: &Options) -> Option<SglangConfig> {
     let store = [s.snapshot_dir.group, s.enable_memory_tiers.group];
     let engine = [s.model_cache_dir.key, s.threads.key, s.gpu_layers.key, s.kv_cache_dtype.key];
     let metrics = [s.fpm_trace.key, s.dyn_forwardpass_metric_port.key, s.dyn_fpm_output_path.key];
-    let unused = [&engine[..], &metrics, &[s.max_memory_gb.key]].concat();
+    let unused =
+        [&engine[..], &metrics, &[s.max_memory_gb.key, s.mmproj.key, s.no_mmproj.key]].concat();
     let spelled = |settings: Vec<&Setting>| settings.into_iter().map(Setting::spelling).collect();
     Some(SglangConfig {
         has_store: s.has_store(),

@@ -8,6 +8,7 @@ use crate::domain::Chat;
 use crate::http::error::ApiResult;
 use crate::http::limits;
 use crate::http::wire::messages::ChatFields;
+use crate::http::wire::parts::Intake;
 use crate::http::wire::prompts::PromptFields;
 use crate::http::wire::sampling::SamplingParams;
 use crate::http::wire::tools::ToolChoiceFields;
@@ -70,7 +71,10 @@ pub fn outcome<T>(result: ApiResult<T>) -> Result<T, String> {
 }
 
 fn meaning(fields: &Value) -> impl PartialEq + std::fmt::Debug + use<> {
-    let chat = outcome(ChatFields::from_fields(fields).and_then(ChatFields::chat));
+    let chat = outcome(
+        ChatFields::from_fields(fields)
+            .and_then(|chat: ChatFields| chat.read(&mut Intake::new(true))),
+    );
     let tools = chat.as_ref().map_or(&[][..], |Chat { tools, .. }| tools);
     let choice = outcome(ToolChoiceFields::from_fields(fields).and_then(|it| it.choice(tools)));
     let output = outcome(SamplingParams::from_fields(fields).and_then(SamplingParams::output));

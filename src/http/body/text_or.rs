@@ -1,11 +1,11 @@
 //! Fields that take text or something richer. A derived untagged enum would report only that no
-//! variant matched, so `Serialize` and `untagged` are there for the spec alone.
+//! variant matched, so `untagged` is there only for replies and the spec.
 
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_untagged::UntaggedEnumVisitor;
 use utoipa::ToSchema;
 
-#[derive(Serialize, ToSchema)]
+#[derive(Clone, Serialize, ToSchema)]
 #[serde(untagged)]
 pub enum TextOrList<T> {
     Text(String),

@@ -3,6 +3,7 @@
 import { send } from "./api.js";
 import { button, fill, h, redraw, toast } from "./dom.js";
 import { alert, canRebuild, explain, keyForm } from "./failure.js";
+import { picture, readAsUrl, TYPES } from "./pictures.js";
 import { message } from "./transcript.js";
 
 /** @typedef {import("./conversation.js").Conversation} Conversation */
@@ -19,24 +20,59 @@ export function composer(conversation) {
     "aria-label": "System prompt",
     input: () => conversation.write({ system: system.value }),
   });
-  const input = h("textarea", { rows: "2", "aria-label": "Message", input: typed, keydown });
+  const input = h("textarea", { rows: "2", "aria-label": "Message", input: typed, keydown, paste });
+  /** @type {HTMLInputElement} */
+  const chooser = h("input", { type: "file", accept: TYPES, multiple: true, hidden: true, change });
+  const attacher = button("Attach a picture", () => chooser.click());
+  const attached = h("div", { class: "attached" });
+  attacher.hidden = true;
+  send("/v1/models").then(
+    async (reply) => {
+      attacher.hidden = !(await reply.json()).data[0].input_modalities.includes("image");
+    },
+    // The page says elsewhere that the server is away.
+    () => {},
+  );
   /** @type {HTMLSelectElement} */
   const line = h("select", {
     change: () => conversation.pickLine(/** @type {LineName} */ (line.value)),
   });
   const target = h("label", { class: "check muted" }, "Send on", line);
   const editing = h("p", { class: "editing muted" });
-  const warning = h("p", { class: "cause" }, "This text is too long to outlast a reload.");
+  const warning = h("p", { class: "cause" }, "This message is too large to outlast a reload.");
   // Stop never takes the place of Send, where the second click of a double click would land.
   const stop = button("Stop", () => conversation.stop());
   const submitter = h("button", { class: "primary" }, "Send");
-  const row = h("div", { class: "row" }, input, stop, submitter);
-  const element = h("form", { class: "composer", submit }, warning, system, editing, target, row);
+  const row = h("div", { class: "row" }, input, attacher, stop, submitter);
+  const element = h("form", { class: "composer", submit }, warning, system, editing, target, attached, row, chooser);
 
   function typed() {
-    const { edit } = conversation.draft;
-    if (edit) edit.messages[0].content = input.value;
-    conversation.write(edit ? { edit } : { text: input.value });
+    conversation.compose({ text: input.value });
+  }
+
+  function change() {
+    attach([...(chooser.files ?? [])]);
+    chooser.value = "";
+  }
+
+  /** @param {ClipboardEvent} event */
+  function paste({ clipboardData }) {
+    const files = [...(clipboardData?.files ?? [])];
+    if (!attacher.hidden) attach(files.filter((file) => TYPES.split(",").includes(file.type)));
+  }
+
+  /** @param {File[]} files */
+  async function attach(files) {
+    for (const file of files) {
+      const url = await readAsUrl(file).catch(() => toast(`${file.name} cannot be read.`));
+      if (url) conversation.compose({ pictures: [...conversation.composed.pictures, url] });
+    }
+  }
+
+  /** @param {string} url @param {number} index @param {string[]} all */
+  function thumbnail(url, index, all) {
+    const remove = () => conversation.compose({ pictures: all.filter((_, at) => at !== index) });
+    return h("div", {}, picture(url), button("Remove", remove, "quiet"));
   }
 
   /** @param {KeyboardEvent} event */
@@ -66,7 +102,10 @@ export function composer(conversation) {
   function draw() {
     const { draft, turn, tree, lines, exchanges } = conversation;
     const { edit } = draft;
-    setValue(input, edit ? (edit.messages[0].content ?? "") : draft.text);
+    const { text, pictures } = conversation.composed;
+    setValue(input, text);
+    attached.hidden = pictures.length === 0;
+    redraw(attached, pictures, () => pictures.map(thumbnail));
     setValue(system, draft.system);
     input.placeholder = turn ? `Continue from turn ${turn.turn_number}` : "Message";
     system.hidden = tree?.turns.length !== 0;

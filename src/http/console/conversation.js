@@ -6,6 +6,7 @@ import { call } from "./api.js";
 import { ENDINGS, run } from "./exchange.js";
 import { addressOf, endOf, linesAfter, nameOf } from "./lines.js";
 import { recall, remember } from "./memory.js";
+import { contentOf, picturesOf, textOf } from "./pictures.js";
 import { MESSAGES } from "./transcript.js";
 
 /** @typedef {import("./api.js").Schemas} Schemas */
@@ -50,7 +51,7 @@ export class Conversation {
   requests = [];
   /** Why the last read failed. @type {unknown} */
   error;
-  /** @type {{text: string, system: string, edit?: Edit}} */
+  /** @type {{text: string, system: string, pictures?: string[], edit?: Edit}} */
   draft = { text: "", system: "" };
   /** @type {Exchange[]} */
   exchanges = [];
@@ -223,6 +224,22 @@ export class Conversation {
     this.#changed();
   }
 
+  /** What the composer holds: the message that is being edited, or else the draft. */
+  get composed() {
+    const { text, pictures = [], edit } = this.draft;
+    if (!edit) return { text, pictures };
+    const { content } = edit.messages[0];
+    return { text: textOf(content), pictures: picturesOf(content) };
+  }
+
+  /** @param {Partial<Conversation["composed"]>} change */
+  compose(change) {
+    const { text, pictures } = { ...this.composed, ...change };
+    const { edit } = this.draft;
+    if (edit) edit.messages[0].content = contentOf(text, pictures);
+    this.write(edit ? { edit } : { text, pictures });
+  }
+
   /** Starts to edit a message of the turn in view. @param {number} index */
   edit(index) {
     const { messages, message_count, state_id } = this.said ?? {};
@@ -236,8 +253,9 @@ export class Conversation {
 
   /** Sends the edit if there is one, or else the draft. */
   send() {
-    const { text, system, edit } = this.draft;
-    if (!this.canSend || !(edit ? edit.messages[0].content : text)?.trim()) return;
+    const { system, edit } = this.draft;
+    const { text, pictures } = this.composed;
+    if (!this.canSend || (!text.trim() && pictures.length === 0)) return;
     if (edit) {
       const wants = edit.messages.at(-1)?.role === "assistant" ? "nothing" : "reply";
       this.draft.edit = undefined;
@@ -245,7 +263,7 @@ export class Conversation {
       return this.#start({ ...edit, wants }, "new");
     }
     const from = this.turn?.state_id;
-    const messages = [{ role: "user", content: text }];
+    const messages = [{ role: "user", content: contentOf(text, pictures) }];
     if (!from && system.trim()) messages.unshift({ role: "system", content: system });
     this.draft = { text: "", system: from ? system : "" };
     this.#start({ from, messages, wants: "reply" }, from ? this.line : "head");
@@ -352,7 +370,8 @@ export class Conversation {
     } else {
       for (const { role, content } of messages) {
         const field = role === "system" && this.turns.length === 0 ? "system" : "text";
-        draft[field] = [content, draft[field]].filter(Boolean).join("\n");
+        draft[field] = [textOf(content), draft[field]].filter(Boolean).join("\n");
+        draft.pictures = [...picturesOf(content), ...(draft.pictures ?? [])];
       }
     }
     this.discard(exchange);
@@ -381,7 +400,7 @@ export class Conversation {
 
   #changed() {
     const { draft, exchanges, endings } = this;
-    const isBlank = !draft.text && !draft.system && !draft.edit;
+    const isBlank = !draft.text && !draft.system && !draft.pictures?.length && !draft.edit;
     const hasNothing = isBlank && exchanges.length === 0 && endings.length === 0;
     const kept = hasNothing ? undefined : { draft, exchanges, endings };
     this.isKept = remember(`conversation.${this.id}`, kept);

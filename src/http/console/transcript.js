@@ -3,6 +3,7 @@
 import { button, h, note } from "./dom.js";
 import { count, reuse } from "./figures.js";
 import { markdown } from "./markdown.js";
+import { partsOf, picture, textOf } from "./pictures.js";
 
 /** @typedef {import("./api.js").Schemas} Schemas */
 /** @typedef {import("./dom.js").Child} Child */
@@ -39,7 +40,9 @@ export function message({ role, name, content, reasoning_content, tool_calls = [
     h("h4", { class: "author" }, role, name && h("bdi", {}, name)),
     reasoning_content &&
       h("details", {}, h("summary", {}, "Reasoning"), text(reasoning_content, "muted")),
-    content != null && (role === "assistant" ? markdown(content) : text(content)),
+    role === "assistant"
+      ? content != null && markdown(textOf(content))
+      : partsOf(content).map((it) => (it.type === "text" ? text(it.text) : picture(it.image_url.url))),
     tool_calls.map((it) => text(`${it.function.name}(${it.function.arguments})`, "call")),
     footer,
   );

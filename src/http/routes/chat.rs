@@ -16,7 +16,7 @@ use crate::http::wire::check::{at_most, ensure};
 use crate::http::wire::envelope::{Envelope, Heading};
 use crate::http::wire::logprobs::{ChatLogprobs, LogprobFields};
 use crate::http::wire::messages::{self, AssistantMessage, ChatFields, ContentPart};
-use crate::http::wire::parts::OmittedContent;
+use crate::http::wire::parts::{Intake, OmittedContent};
 use crate::http::wire::refused;
 use crate::http::wire::report::finish_reason;
 use crate::http::wire::sampling::{ChoicesField, SamplingParams, StreamFields, TruncationField};
@@ -110,8 +110,9 @@ pub async fn create(
     State(service): State<Service>,
     Call(caller, body): Call<ChatRequest>,
 ) -> ApiResult<Response> {
-    let mut omitted = OmittedContent::default();
-    let chat = body.chat.read(&mut omitted)?;
+    let mut intake = Intake::new(service.model().sees());
+    let chat = body.chat.read(&mut intake)?;
+    let omitted = intake.omitted;
     let logprobs = body.logprobs.wanted()?;
     let other_choices = body.choices.others()?;
     let mut output = Output {

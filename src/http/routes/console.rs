@@ -7,7 +7,7 @@ use crate::domain::ErrorKind;
 use crate::http::error::ApiResult;
 
 /// Only these files may run or be loaded, and no script may turn a string into markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
@@ -24,7 +24,7 @@ const FILES: &[(&str, &str, &str)] = files! {
     "text/javascript; charset=utf-8" in "../console/": "actions.js" "api.js" "browser.js" "chat.js"
         "conversation.js" "conversations.js" "detail.js" "dialog.js" "dom.js" "exchange.js"
         "failure.js" "figures.js" "frame.js" "lines.js" "main.js" "markdown.js" "memory.js"
-        "overview.js" "requests.js" "sessions.js" "transcript.js" "tree.js",
+        "overview.js" "pictures.js" "requests.js" "sessions.js" "transcript.js" "tree.js",
     "text/javascript; charset=utf-8" in "../console/vendor/": "markdown-it.js",
     "text/plain; charset=utf-8" in "../console/vendor/": "markdown-it.LICENSE",
 };

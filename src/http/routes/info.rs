@@ -26,6 +26,8 @@ pub struct ModelCard {
     created: i64,
     owned_by: &'static str,
     max_model_len: u32,
+    /// `text`, and `image` if the model sees.
+    input_modalities: &'static [&'static str],
 }
 
 fn card(app: &App) -> ModelCard {
@@ -36,6 +38,7 @@ fn card(app: &App) -> ModelCard {
         created: unix_seconds(app.started),
         owned_by: "snapserve",
         max_model_len: worker.context_length,
+        input_modalities: if worker.sees { &["text", "image"] } else { &["text"] },
     }
 }
 

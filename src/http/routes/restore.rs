@@ -13,6 +13,7 @@ use crate::http::wire::logprobs::{
     ChatLogprobs, LogprobFields, SglangLogprobFields, SglangLogprobs,
 };
 use crate::http::wire::messages::{AssistantMessage, ChatFields};
+use crate::http::wire::parts::Intake;
 use crate::http::wire::record::Place;
 use crate::http::wire::refused;
 use crate::http::wire::report::{Reuse, finish_reason};
@@ -72,7 +73,7 @@ impl Continuation {
         given.map_or(Ok(()), |field| Err(ApiError::invalid(field, problem)))
     }
 
-    fn read(self, logprobs: Option<u32>) -> ApiResult<(Input, Output)> {
+    fn read(self, logprobs: Option<u32>, sees: bool) -> ApiResult<(Input, Output)> {
         let input = match self.given_inputs()[..] {
             [first, second, ..] => {
                 return Err(ApiError::invalid(
@@ -80,7 +81,7 @@ impl Continuation {
                     format_args!("give this or `{second}`, not both"),
                 ));
             }
-            ["messages"] => Input::Chat(self.chat.chat()?),
+            ["messages"] => Input::Chat(self.chat.read(&mut Intake::new(sees))?),
             ["text"] => Input::Text(self.own.text.unwrap_or_default()),
             _ => Input::Tokens(self.own.continuation_ids.unwrap_or_default()),
         };
@@ -124,7 +125,7 @@ pub async fn restore(
         let continuation = match body.own.create_new_request {
             Some(true) => {
                 let logprobs = chat_logprobs.max(body.sglang_logprobs.wanted()?);
-                let (input, output) = body.continuation.read(logprobs)?;
+                let (input, output) = body.continuation.read(logprobs, service.model().sees())?;
                 Some((input, Output { memory: caller.reply_memory, ..output }))
             }
             _ => body.continuation.expect_none().map(|()| None)?,

@@ -10,6 +10,7 @@ use crate::http::error::ApiResult;
 use crate::http::limits;
 use crate::http::wire::check::{at_most, json_at_most};
 use crate::http::wire::messages::ChatFields;
+use crate::http::wire::parts::Intake;
 use crate::http::wire::prompts::{Batch, PromptItem};
 use crate::service::Service;
 
@@ -99,7 +100,7 @@ pub struct TokenizedChat {
 
 /// Turn a chat into token ids
 ///
-/// The ids are those of a chat that starts cold.
+/// The ids are those of a chat that starts cold. A picture's are above any vocabulary, and cannot be sent back.
 #[utoipa::path(
     post, path = "/tokenize_chat", tag = "Tokens",
     request_body(content = TokenizeChatRequest, example = json!({"messages": [{"role": "user", "content": "Hello"}]})),
@@ -109,7 +110,7 @@ pub async fn tokenize_chat(
     State(service): State<Service>,
     Call(_caller, body): Call<TokenizeChatRequest>,
 ) -> ApiResult<Json<TokenizedChat>> {
-    let chat = body.chat.chat()?;
+    let chat = body.chat.read(&mut Intake::new(service.model().sees()))?;
     json_at_most("messages", &chat, limits::TOKENIZE_BYTES)?;
     let (token_ids, chat_template_name) =
         service.tokenize_chat(chat, body.own.add_generation_prompt.unwrap_or(true)).await?;

@@ -5,11 +5,12 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::check::{at_most, ensure, json_at_most, required};
-use super::parts::OmittedContent;
+use super::parts::{Intake, Site};
+use super::pictures::{Source, data_url};
 use super::tools;
-use crate::domain::{Chat, Message, Role, ToolCall};
+use crate::domain::{Chat, Message, Role, Segment, ToolCall};
 use crate::http::body::TextOrList;
-use crate::http::error::{ApiError, ApiResult};
+use crate::http::error::ApiResult;
 use crate::http::limits;
 
 #[derive(Deserialize, ToSchema)]
@@ -26,11 +27,7 @@ pub struct ChatFields {
 }
 
 impl ChatFields {
-    pub fn chat(self) -> ApiResult<Chat> {
-        self.read(&mut OmittedContent::default())
-    }
-
-    pub fn read(self, omitted: &mut OmittedContent) -> ApiResult<Chat> {
+    pub fn read(self, intake: &mut Intake) -> ApiResult<Chat> {
         let messages = required("messages", self.messages)?;
         ensure(!messages.is_empty(), "messages", "the list is empty; send at least one message")?;
         at_most("messages", messages.len(), limits::MESSAGES, "messages")?;
@@ -39,7 +36,7 @@ impl ChatFields {
             messages: messages
                 .into_iter()
                 .enumerate()
-                .map(|(at, message)| message.read(at, at == last, omitted))
+                .map(|(at, message)| message.read(at, at == last, intake))
                 .collect::<ApiResult<_>>()?,
             tools: tools::definitions(self.tools.unwrap_or_default())?,
             template_arguments: template_arguments(
@@ -86,18 +83,19 @@ pub struct ChatMessage {
 
 impl ChatMessage {
     /// A client can mend its newest message, but would send a flaw in any other with every turn.
-    fn read(self, at: usize, is_last: bool, omitted: &mut OmittedContent) -> ApiResult<Message> {
+    fn read(self, at: usize, is_last: bool, intake: &mut Intake) -> ApiResult<Message> {
         let field = format!("messages[{at}].content");
         let role = self.role.into();
-        let content = match self.content {
-            content if is_last && matches!(role, Role::System | Role::User) => {
-                text(&field, required(&field, content)?)?
+        let can_be_mended = is_last && matches!(role, Role::System | Role::User);
+        let said = match self.content {
+            None if !can_be_mended => Message::new(role, self.refusal.unwrap_or_default()),
+            content => {
+                let site = Site { field: &field, role, can_be_mended };
+                message(site, required(&field, content)?, intake)?
             }
-            Some(content) => text_with_stand_ins(content, omitted),
-            None => self.refusal.unwrap_or_default(),
         };
         if self.audio.is_some() {
-            omitted.note("audio");
+            intake.omitted.note("audio");
         }
         let call = |EchoedCall { id, function, custom }| {
             let EchoedFunction { name, arguments, input } = function.or(custom).unwrap_or_default();
@@ -111,12 +109,11 @@ impl ChatMessage {
         let older =
             self.function_call.map(|it| EchoedCall { id: None, function: Some(it), custom: None });
         Ok(Message {
-            role,
-            content,
             name: self.name,
             reasoning: self.reasoning_content.or(self.reasoning).filter(|text| !text.is_empty()),
             tool_calls: self.tool_calls.into_iter().flatten().chain(older).map(call).collect(),
             tool_call_id: self.tool_call_id,
+            ..said
         })
     }
 }
@@ -143,52 +140,68 @@ impl From<ChatRole> for Role {
     }
 }
 
-/// Only text is understood.
+/// Text, or a picture if the model sees.
 #[derive(Deserialize, ToSchema)]
 pub struct ContentPart {
     r#type: Option<String>,
     text: Option<String>,
     refusal: Option<String>,
+    /// For `image_url` and `input_image`: a `data:` URL, alone or as the `url` of an object.
+    image_url: Option<Value>,
+}
+
+/// The kinds of part that are pictures, in chat completions and in responses.
+pub const PICTURE_KINDS: [&str; 2] = ["image_url", "input_image"];
+
+pub fn picture_source(image_url: Value) -> Source {
+    let url = match image_url {
+        Value::Object(mut fields) => fields.remove("url").unwrap_or_default(),
+        url => url,
+    };
+    Source::of_url(serde_json::from_value(url).ok())
 }
 
 /// Parts are joined with newlines.
 pub fn text(field: &str, content: TextOrList<ContentPart>) -> ApiResult<String> {
-    let parts = match content {
-        TextOrList::Text(text) => return Ok(text),
-        TextOrList::List(parts) => parts,
-    };
-    let read = |(at, part): (usize, ContentPart)| match part.r#type.as_deref() {
-        None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "refusal") => {
-            required(&format!("{field}[{at}].text"), part.text.or(part.refusal))
-        }
-        Some(kind) => Err(ApiError::refused(
-            &format!("{field}[{at}]"),
-            format_args!("send text, not `{kind:.40}`"),
-        )),
-    };
-    Ok(parts.into_iter().enumerate().map(read).collect::<ApiResult<Vec<_>>>()?.join("\n"))
+    let site = Site { field, role: Role::User, can_be_mended: true };
+    message(site, content, &mut Intake::new(false)).map(|message| message.content)
 }
 
-/// The same, with a few words in place of each part that is no text. Reasoning is left out.
-pub fn text_with_stand_ins(
+/// Unless it can be mended, a few words take the place of each part that the model cannot read, and
+/// reasoning is left out.
+pub fn message(
+    site: Site<'_>,
     content: TextOrList<ContentPart>,
-    omitted: &mut OmittedContent,
-) -> String {
+    intake: &mut Intake,
+) -> ApiResult<Message> {
     let parts = match content {
-        TextOrList::Text(text) => return text,
+        TextOrList::Text(text) => return Ok(Message::new(site.role, text)),
         TextOrList::List(parts) => parts,
     };
-    let read = |part: ContentPart| match part.r#type.as_deref() {
-        Some(kind @ ("thinking" | "redacted_thinking" | "reasoning")) => {
-            omitted.note(kind);
-            None
+    let mut segments = Vec::new();
+    for (at, part) in parts.into_iter().enumerate() {
+        let field = &format!("{}[{at}]", site.field);
+        let site = Site { field, ..site };
+        match part.r#type.as_deref() {
+            None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "refusal") => {
+                match part.text.or(part.refusal) {
+                    None if !site.can_be_mended => {}
+                    text => segments.push(Segment::Text(required(&format!("{field}.text"), text)?)),
+                }
+            }
+            Some(kind @ ("thinking" | "redacted_thinking" | "reasoning"))
+                if !site.can_be_mended =>
+            {
+                intake.omitted.note(kind)
+            }
+            Some(kind) if PICTURE_KINDS.contains(&kind) => {
+                let source = picture_source(part.image_url.unwrap_or_default());
+                segments.push(intake.picture(site, kind, source)?);
+            }
+            Some(kind) => segments.push(intake.unreadable(site, kind)?),
         }
-        None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "refusal") => {
-            part.text.or(part.refusal)
-        }
-        Some(kind) => Some(omitted.stand_in(kind)),
-    };
-    Vec::from_iter(parts.into_iter().flat_map(read)).join("\n")
+    }
+    Ok(Message::of_segments(site.role, segments))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -218,21 +231,52 @@ pub fn arguments_text(arguments: Option<Value>) -> String {
 /// A message as it can be sent again.
 #[derive(Serialize, ToSchema)]
 pub struct StoredMessage {
-    #[serde(flatten)]
-    body: AssistantMessage,
+    role: &'static str,
+    /// A list if it has pictures. Null when a reply is only tool calls.
+    content: Option<TextOrList<StoredPart>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<AssistantCall>,
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tool_call_id: Option<String>,
 }
 
+#[derive(Serialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum StoredPart {
+    Text { text: String },
+    ImageUrl { image_url: StoredPicture },
+}
+
+#[derive(Serialize, ToSchema)]
+struct StoredPicture {
+    /// The file that was sent, as a `data:` URL.
+    url: String,
+}
+
+impl From<Segment> for StoredPart {
+    fn from(segment: Segment) -> Self {
+        match segment {
+            Segment::Text(text) => Self::Text { text },
+            Segment::Picture(picture) => {
+                Self::ImageUrl { image_url: StoredPicture { url: data_url(&picture) } }
+            }
+        }
+    }
+}
+
 impl From<Message> for StoredMessage {
     fn from(mut message: Message) -> Self {
-        Self {
-            name: message.name.take(),
-            tool_call_id: message.tool_call_id.take(),
-            body: message.into(),
-        }
+        let segments = (!message.pictures.is_empty()).then(|| message.segments());
+        let parts = segments.map(|all| TextOrList::List(all.into_iter().map(Into::into).collect()));
+        let name = message.name.take();
+        let tool_call_id = message.tool_call_id.take();
+        let AssistantMessage { role, content, reasoning_content, tool_calls } = message.into();
+        let content = parts.or(content.map(TextOrList::Text));
+        Self { role, content, reasoning_content, tool_calls, name, tool_call_id }
     }
 }
 

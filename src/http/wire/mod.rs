@@ -5,6 +5,7 @@ pub mod envelope;
 pub mod logprobs;
 pub mod messages;
 pub mod parts;
+pub mod pictures;
 pub mod prompts;
 pub mod record;
 pub mod refused;

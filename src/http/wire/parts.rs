@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::domain::{Chat, parse_json};
+use super::pictures::{self, Source};
+use crate::domain::{Chat, Role, Segment, parse_json};
+use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
 use crate::prompt::dumps;
 
@@ -28,6 +30,47 @@ impl OmittedContent {
     pub fn stand_in(&mut self, kind: &str) -> String {
         self.note(kind);
         format!("[{kind:.40} left out]")
+    }
+}
+
+/// Reads the parts of one request that are no text.
+pub struct Intake {
+    /// The model takes pictures.
+    pub sees: bool,
+    pub omitted: OmittedContent,
+}
+
+/// Where a part stands.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    pub field: &'a str,
+    pub role: Role,
+    /// A person has just sent it. A flaw in any other part would come again with every turn.
+    pub can_be_mended: bool,
+}
+
+impl Intake {
+    pub fn new(sees: bool) -> Self {
+        Self { sees, omitted: OmittedContent::default() }
+    }
+
+    /// A part of this `kind` that the model cannot read.
+    pub fn unreadable(&mut self, site: Site<'_>, kind: &str) -> ApiResult<Segment> {
+        if site.can_be_mended {
+            return Err(ApiError::refused(site.field, format_args!("send text, not `{kind:.40}`")));
+        }
+        Ok(Segment::Text(self.omitted.stand_in(kind)))
+    }
+
+    pub fn picture(&mut self, site: Site<'_>, kind: &str, source: Source) -> ApiResult<Segment> {
+        match source {
+            _ if !self.sees || !matches!(site.role, Role::User | Role::Tool) => {
+                self.unreadable(site, kind)
+            }
+            Source::Base64(base64) => pictures::read(site.field, base64).map(Segment::Picture),
+            Source::Elsewhere if site.can_be_mended => Err(pictures::not_fetched(site.field)),
+            Source::Elsewhere => self.unreadable(site, kind),
+        }
     }
 }
 

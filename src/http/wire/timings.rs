@@ -20,6 +20,9 @@ pub struct Timings {
     /// From the end of the wait until the first token.
     prompt_ms: f64,
     prompt_per_second: f64,
+    /// Pictures that went through the encoder, within `prompt_ms`. Absent if none did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    encoded_n: Option<u32>,
     /// Tokens that were generated.
     predicted_n: u32,
     /// From the first token until the last.
@@ -42,13 +45,15 @@ impl Timings {
     }
 
     pub fn new(timings: service::Timings, reuse: ReuseReport, generated: u32) -> Self {
-        let service::Timings { wait, prefill, decode, estimated_saved, drafts } = timings;
+        let service::Timings { wait, prefill, decode, estimated_saved, drafts, encoded_pictures } =
+            timings;
         Self {
             wait_ms: ms(wait),
             cache_n: reuse.reused_tokens,
             prompt_n: reuse.computed_tokens,
             prompt_ms: ms(prefill),
             prompt_per_second: per_second(reuse.computed_tokens, prefill),
+            encoded_n: (encoded_pictures > 0).then_some(encoded_pictures),
             predicted_n: generated,
             predicted_ms: ms(decode),
             predicted_per_second: per_second(generated.saturating_sub(1), decode),

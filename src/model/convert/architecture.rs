@@ -39,8 +39,9 @@ impl Family {
         let Some(&(_, family)) = MODEL_TYPES.iter().find(|(name, _)| *name == model_type) else {
             bail!(
                 "its model type is {model_type}, and only these are converted from safetensors: \
-                 {}; {USE_GGUF}",
-                MODEL_TYPES.map(|(name, _)| name).join(", ")
+                 {}, {}; {USE_GGUF}",
+                MODEL_TYPES.map(|(name, _)| name).join(", "),
+                super::vision::MODEL_TYPE
             );
         };
         ensure!(

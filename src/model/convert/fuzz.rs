@@ -8,7 +8,8 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
-use super::{CONFIG, Checkpoint, Gguf, Settings, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, plan};
+use super::{CONFIG, Checkpoint, Settings, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, plan};
+use crate::model::gguf::Gguf;
 
 /// Enough for every seed.
 const DATA_BYTES: usize = 1024;

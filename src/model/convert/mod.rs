@@ -11,6 +11,7 @@ mod plan;
 mod settings;
 mod splitting;
 mod tokenizer;
+mod vision;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -26,7 +27,7 @@ pub use self::tokenizer::added_tokens;
 use super::cache::{self, Cache, Stat};
 use super::fingerprint;
 use super::generation::GenerationConfig;
-use super::gguf::Gguf;
+use super::gguf::Part;
 
 /// Part of the cache key. Raise it whenever the same folder would convert to other bytes.
 const VERSION: u32 = 1;
@@ -39,9 +40,20 @@ const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const CHAT_TEMPLATE: &str = "chat_template.jinja";
+const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
 /// All that a conversion reads besides the weights.
-pub const SIDE_FILES: [&str; 7] =
-    [CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, INDEX];
+pub const SIDE_FILES: [&str; 9] = [
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    CHAT_TEMPLATE,
+    INDEX,
+    PROCESSOR_TEMPLATE,
+    PREPROCESSOR_CONFIG,
+];
 
 /// Ends every refusal of a model that is sound but beyond this converter.
 const USE_GGUF: &str = "use a GGUF build of the model instead (--model-path FILE.gguf, or \
@@ -50,20 +62,22 @@ const USE_GGUF: &str = "use a GGUF build of the model instead (--model-path FILE
 
 pub struct Converted {
     pub path: PathBuf,
+    pub projector: Option<PathBuf>,
     pub model_type: String,
     pub architectures: Vec<String>,
 }
 
 /// Refuses an unsupported model without its weights, and names the files that hold them.
 pub fn check_folder(folder: &Path) -> Result<Vec<String>> {
-    Family::of(&Settings::required(folder, CONFIG)?)?;
+    let config = Settings::required(folder, CONFIG)?;
+    Family::of(&vision::text_config(&config)?.unwrap_or(config))?;
     tokenizer::check_present(folder)?;
     checkpoint::shard_names(folder)
 }
 
 pub fn cached(folder: &Path, cache: &Cache) -> Result<Converted> {
     let shards = check_folder(folder)?;
-    let checkpoint = Checkpoint::open(folder, &shards)?;
+    let mut checkpoint = Checkpoint::open(folder, &shards)?;
 
     let side_files = SIDE_FILES.into_iter().filter(|name| folder.join(name).exists());
     let mut key = blake3::Hasher::new();
@@ -79,11 +93,21 @@ pub fn cached(folder: &Path, cache: &Cache) -> Result<Converted> {
 
     let config = Settings::required(folder, CONFIG)?;
     let path = cache.converted(key.finalize());
-    if Gguf::open(&path).is_err() {
-        publish(&plan(folder, &config, &checkpoint)?, &inputs, &path)?;
+    let text_config = vision::text_config(&config)?;
+    let projector = text_config.is_some().then(|| path.with_extension("mmproj.gguf"));
+    if let Some(path) = &projector {
+        let checkpoint = vision::split(&mut checkpoint);
+        if Part::read(path).is_err() {
+            publish(&vision::plan(folder, &config, &checkpoint)?, &inputs, path)?;
+        }
+    }
+    if Part::read(&path).is_err() {
+        let config = text_config.as_ref().unwrap_or(&config);
+        publish(&plan(folder, config, &checkpoint)?, &inputs, &path)?;
     }
     Ok(Converted {
         path,
+        projector,
         model_type: config.need("model_type")?,
         architectures: config.get("architectures")?.unwrap_or_default(),
     })
@@ -103,7 +127,7 @@ fn plan<'a>(folder: &Path, config: &Settings, checkpoint: &'a Checkpoint) -> Res
 
 fn publish(plan: &Plan, inputs: &[(PathBuf, Stat)], path: &Path) -> Result<()> {
     let _lock = cache::lock(&path.with_extension("lock"))?;
-    if Gguf::open(path).is_ok() {
+    if Part::read(path).is_ok() {
         return Ok(());
     }
     tracing::info!(to = ?path, "converting the model to GGUF");

@@ -10,7 +10,8 @@ use serde_json::Value as Json;
 use super::settings::{Settings, read_optional};
 use super::splitting::Splitting;
 use super::{
-    CHAT_TEMPLATE, GENERATION_CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, USE_GGUF,
+    CHAT_TEMPLATE, GENERATION_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_TEMPLATE, SPECIAL_TOKENS,
+    TOKENIZER, TOKENIZER_CONFIG, USE_GGUF,
 };
 use crate::model::AddedTokens;
 use crate::model::gguf::{Metadata, Value};
@@ -274,6 +275,13 @@ fn added_around(processor: &Json) -> (Option<&str>, Option<&str>) {
 
 fn chat_template(folder: &Path, options: &Settings) -> Result<Option<String>> {
     if let Some(template) = read_optional(folder, CHAT_TEMPLATE)? {
+        return Ok(Some(template));
+    }
+    // A processor's own, which a model without pictures does not use.
+    if folder.join(PREPROCESSOR_CONFIG).exists()
+        && let Some(template) =
+            Settings::optional(folder, PROCESSOR_TEMPLATE)?.get("chat_template")?
+    {
         return Ok(Some(template));
     }
     Ok(match options.get("chat_template")? {

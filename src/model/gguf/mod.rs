@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-pub use self::names::{models_among, part_names, tagged};
+pub use self::names::{models_among, part_names, projector_among, tagged};
 pub use self::read::Part;
 pub use self::value::{Metadata, Value};
 pub use self::write::{Precision, TensorInfo, Writer};

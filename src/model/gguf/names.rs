@@ -5,6 +5,11 @@ use std::collections::BTreeSet;
 /// llama.cpp's marks for the draft heads of speculative decoding.
 const DRAFT_MARKS: [&str; 4] = ["mtp-", "eagle3-", "dflash-", "dspark-"];
 
+/// A projector's precisions, the most wanted first.
+const PRECISIONS: [&str; 4] = ["f16", "bf16", "q8_0", "f32"];
+/// Words that tell nothing of which model a file belongs to.
+const FILLERS: [&str; 9] = ["mmproj", "model", "f16", "bf16", "fp16", "f32", "fp32", "ud", "i1"];
+
 /// All the files of the model that this one belongs to.
 pub fn part_names(name: &str) -> Vec<String> {
     match split_name(name) {
@@ -26,6 +31,34 @@ pub fn models_among(names: &[String]) -> Vec<&str> {
     let (companions, models): (Vec<_>, _) = candidates.partition(|name| is_companion(name));
     // With no model to accompany, the mark is a part of the model's own name.
     if models.is_empty() { companions } else { models }
+}
+
+/// The projector of `model` among these files. Another model's might fit it and show it nonsense, so
+/// a projector must have the model's name, unless it has none and all these models have one name.
+pub fn projector_among<'a>(names: &'a [String], model: &str) -> Option<&'a str> {
+    let own = title(model);
+    let is_alone = models_among(names).into_iter().all(|other| title(other) == own);
+    let suits = |name: &&str| {
+        let is_projector =
+            name.ends_with(".gguf") && name.contains("mmproj") && !is_companion(name);
+        is_projector && (title(name) == own || title(name).is_empty() && is_alone)
+    };
+    let rank = |name: &&str| {
+        let has = |precision: &&str| !tagged(&[name], precision).is_empty();
+        PRECISIONS.iter().position(has).unwrap_or(PRECISIONS.len())
+    };
+    names.iter().map(String::as_str).filter(suits).min_by_key(rank)
+}
+
+/// The words of a file's name that say which model it is, whatever its quantisation.
+fn title(path: &str) -> Vec<String> {
+    let name = path.rsplit('/').next().unwrap_or(path);
+    let stem = split_name(name).map_or(name.trim_end_matches(".gguf"), |(stem, ..)| stem);
+    let stem = stem.to_lowercase();
+    // What follows a quantisation's first word, as in Q4_K_M, belongs to it.
+    let is_telling = |word: &&str| !names_a_quantisation(word) && !word.starts_with("mxfp");
+    let words = stem.split(['-', '.']).flat_map(|part| part.split('_').take_while(is_telling));
+    words.filter(|word| !FILLERS.contains(word)).map(String::from).collect()
 }
 
 /// A draft head, an importance matrix, or the `._` file that macOS writes beside a copy.
@@ -79,4 +112,28 @@ fn split_name(name: &str) -> Option<(&str, u16, u16)> {
     let (stem, part) = rest.rsplit_once('-')?;
     let number = |digits: &str| digits.parse().ok().filter(|&n| digits.len() == 5 && n > 0);
     Some((stem, number(part)?, number(count)?))
+}
+
+#[test]
+fn a_projector_is_taken_only_for_the_model_that_it_is_named_for() {
+    // The first file is the model.
+    for (files, expected) in [
+        (
+            "m-3.1-Q4_K_M.gguf m-3.1-UD-Q8_K_XL.gguf mmproj-BF16.gguf mmproj-F16.gguf",
+            Some("mmproj-F16.gguf"),
+        ),
+        (
+            "Q8_0/m-Q8_0-00001-of-00002.gguf m-BF16.gguf mmproj-model-f16.gguf",
+            Some("mmproj-model-f16.gguf"),
+        ),
+        (
+            "m.Q8_0.gguf other-Q8_0.gguf m.mmproj-Q8_0.gguf mmproj-other-f16.gguf",
+            Some("m.mmproj-Q8_0.gguf"),
+        ),
+        ("m-Q8_0.gguf other-Q8_0.gguf mmproj-F16.gguf", None),
+        ("m-4b-Q8_0.gguf mmproj-m-vl-4b-F16.gguf ._mmproj-F16.gguf", None),
+    ] {
+        let names = Vec::from_iter(files.split(' ').map(String::from));
+        assert_eq!(projector_among(&names, &names[0]), expected, "{files}");
+    }
 }

@@ -18,14 +18,26 @@ use self::client::{Client, Listing};
 pub use self::id::ModelId;
 use self::id::{Choice, is_plain_path};
 use super::cache::{self, Cache};
-use super::convert;
+use super::{convert, gguf};
 use crate::config::HubConfig;
 
-/// The model's GGUF file, or its folder of safetensors.
-pub fn fetch(id: &ModelId, hub: &HubConfig, cache: &Cache) -> Result<PathBuf> {
+pub struct Fetched {
+    /// A GGUF file, or a folder of safetensors.
+    pub model: PathBuf,
+    /// That of a GGUF file, if it is wanted and the repository has one.
+    pub projector: Option<PathBuf>,
+}
+
+pub fn fetch(
+    id: &ModelId,
+    wants_projector: bool,
+    hub: &HubConfig,
+    cache: &Cache,
+) -> Result<Fetched> {
     let folder = format!("models--{}", id.repository.replace('/', "--"));
     let repository = Repository {
         id,
+        wants_projector,
         dir: hub.cache_dir.join(&folder),
         locks: hub.cache_dir.join(".locks").join(&folder),
     };
@@ -37,16 +49,19 @@ pub fn fetch(id: &ModelId, hub: &HubConfig, cache: &Cache) -> Result<PathBuf> {
     let known = commit.as_ref().and_then(|commit| {
         Some(Listing { commit: commit.clone(), files: cache.recall(&note(commit))? })
     });
-    if let Some(Ok(model)) = known.as_ref().map(|listing| repository.assemble(listing, None)) {
-        return Ok(model);
+    if let Some(listing) = known
+        && let Ok(model) = repository.assemble(&listing, None)
+    {
+        return Ok(repository.with_projector(model, &listing, hub));
     }
     let cached = commit.clone().context("it has not been downloaded").and_then(|commit| {
         let files = cache.recall(&note(&commit));
         let files = files.unwrap_or_else(|| files_below(&repository.snapshot(&commit)));
-        repository.assemble(&Listing { commit, files }, None)
+        let listing = Listing { commit, files };
+        Ok((repository.assemble(&listing, None)?, listing))
     });
     if hub.offline {
-        return cached.with_context(|| {
+        return cached.map(|(model, listing)| repository.with_projector(model, &listing, hub)).with_context(|| {
             format!(
                 "cannot load {} from {} while offline; unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE \
                  to download it",
@@ -61,9 +76,9 @@ pub fn fetch(id: &ModelId, hub: &HubConfig, cache: &Cache) -> Result<PathBuf> {
     let listing = match client.list(if cached.is_ok() { 0 } else { retry::RETRIES }) {
         Ok(listing) => listing,
         Err(error) => {
-            let Ok(model) = cached else { return Err(error) };
+            let Ok((model, listing)) = cached else { return Err(error) };
             tracing::warn!("using the cached model: {error:#}");
-            return Ok(model);
+            return Ok(repository.with_projector(model, &listing, hub));
         }
     };
     let model = repository.assemble(&listing, Some(&client))?;
@@ -72,12 +87,13 @@ pub fn fetch(id: &ModelId, hub: &HubConfig, cache: &Cache) -> Result<PathBuf> {
         cache::replace(&repository.reference(), listing.commit.as_bytes())
             .with_context(|| format!("cannot write to {}", repository.dir.display()))?;
     }
-    Ok(model)
+    Ok(repository.with_projector(model, &listing, hub))
 }
 
 /// One repository's folder in the cache.
 struct Repository<'a> {
     id: &'a ModelId,
+    wants_projector: bool,
     dir: PathBuf,
     locks: PathBuf,
 }
@@ -120,6 +136,29 @@ impl Repository<'_> {
                 Ok(snapshot)
             }
         }
+    }
+
+    /// A model whose projector cannot be had is served without it.
+    fn with_projector(&self, model: PathBuf, listing: &Listing, hub: &HubConfig) -> Fetched {
+        let name = model.to_str().filter(|_| self.wants_projector && model.is_file());
+        let name = name.and_then(|model| gguf::projector_among(&listing.files, model));
+        let projector = name.and_then(|name| {
+            let path = self.snapshot(&listing.commit).join(name);
+            let download = || {
+                ensure!(!hub.offline, "the hub is not asked while offline");
+                self.download(&Client::new(hub, self.id)?, &listing.commit, name)
+            };
+            if !path.is_file()
+                && let Err(error) = download()
+            {
+                tracing::warn!(
+                    "the model is served without pictures: cannot download {name}: {error:#}"
+                );
+                return None;
+            }
+            Some(path)
+        });
+        Fetched { model, projector }
     }
 
     fn download(&self, client: &Client, commit: &str, name: &str) -> Result<()> {

@@ -52,7 +52,9 @@ impl Builtin {
         let (engine, chat_template) = (config.engine.clone(), chosen_template(config)?);
         let note = Note::about_running(&file, "batching", config);
         let batching = note.recall();
-        let mut launch = Launch { model: file.path.clone(), engine, chat_template, batching };
+        let projector = file.projector.as_ref().map(|projector| projector.path.clone());
+        let mut launch =
+            Launch { model: file.path.clone(), projector, engine, chat_template, batching };
         let Spawned { link, ready, memory } = spawn(&launch, config.watchdog, &on_pass).await?;
         if launch.batching.is_none() {
             note.keep(&ready.batching);
@@ -95,6 +97,7 @@ impl Backend for Builtin {
             context_length: self.model.context_length,
             cpu_features,
             speculates: self.speculates,
+            sees: self.model.sees(),
             keeps: Keeps::State,
             batch_variance: self.batch_variance.clone(),
             memory_saver: self.launch.engine.memory_saver,
@@ -116,6 +119,10 @@ impl Backend for Builtin {
         self.check_model().await?;
         let Spawned { link, ready, memory } =
             spawn(&self.launch, self.watchdog, &self.on_pass).await?;
+        if let Some(Err(error)) = ready.encoded_row_bytes.as_ref().filter(|_| self.model.sees()) {
+            link.stop().await;
+            return Err(error.clone().into());
+        }
         *self.worker.write() = (Worker::new(link, &memory, &ready)?, ready.cpu_features);
         Ok(())
     }

@@ -10,15 +10,15 @@ use tokio::sync::Mutex;
 use super::blanks::Blanks;
 use super::memory::SlotMemory;
 use super::slots::{Demand, Lease, Slots};
-use crate::domain::{Result, Tenant, Token};
+use crate::domain::{Picture, Result, Stretch, Tenant, Token};
 use crate::protocol::{
-    Call, CallId, Decoding, Detokenize, Goal, Guide, Job, JobEvent, Origin, Ready, Sampled, Signal,
-    Start, Tokenize,
+    Arrange, Call, CallId, Decoding, Detokenize, Encode, Goal, Guide, Job, JobEvent, Origin, Ready,
+    Sampled, Signal, Start, Tokenize,
 };
-use crate::service::joined;
 use crate::service::lifecycle::{SAMPLE_PROMPT, SAMPLE_TOKENS};
 use crate::service::room::Place;
 use crate::service::tokenizer::Tokenizer;
+use crate::service::{blocking, joined};
 use crate::store::TenantStore;
 use crate::supervisor::Link;
 use crate::sys::{SharedMemory, random_bytes};
@@ -31,6 +31,9 @@ pub struct Worker {
     pub slots: Arc<Slots>,
     pub blanks: Arc<Blanks>,
     long_text: Arc<Mutex<()>>,
+    /// A picture's pixels can take hundreds of megabytes, so each process has those of one at a time.
+    decoding: Arc<Mutex<()>>,
+    encoding: Arc<Mutex<()>>,
     /// Held by the request whose guides are being built.
     guiding: parking_lot::Mutex<HashMap<Tenant, Arc<Mutex<()>>>>,
 }
@@ -47,6 +50,18 @@ impl Drop for Guided {
     }
 }
 
+/// Stops an `Encode` call when it is dropped.
+struct Encoder {
+    id: CallId,
+    link: Link,
+}
+
+impl Drop for Encoder {
+    fn drop(&mut self) {
+        self.link.signal(Signal::Abandon(self.id));
+    }
+}
+
 impl Worker {
     pub fn new(link: Link, memory: &SharedMemory, ready: &Ready) -> anyhow::Result<Arc<Self>> {
         let blanks = Blanks::new(&ready.footprint);
@@ -57,6 +72,8 @@ impl Worker {
             slots,
             blanks,
             long_text: Arc::default(),
+            decoding: Arc::default(),
+            encoding: Arc::default(),
             guiding: Default::default(),
         }))
     }
@@ -80,6 +97,28 @@ impl Worker {
         joined(tokio::spawn(async move {
             let _alone = alone;
             replies.next().await
+        }))
+        .await
+    }
+
+    /// Fails if the picture's file is broken.
+    pub async fn check_picture(&self, picture: Picture) -> Result<()> {
+        let alone = self.decoding.clone().lock_owned().await;
+        blocking(move || {
+            let _alone = alone;
+            picture.pixels().map(drop)
+        })
+        .await
+    }
+
+    /// A caller that leaves stops the encoder, and holds its turn until that has stopped.
+    pub async fn encode(&self, picture: &Picture) -> Result<Vec<u8>> {
+        let alone = self.encoding.clone().lock_owned().await;
+        let mut replies = self.link.call(Encode { file: picture.file.to_vec().into() });
+        let _encoder = Encoder { id: replies.id, link: self.link.clone() };
+        joined(tokio::spawn(async move {
+            let _alone = alone;
+            replies.next().await.map(|encoding| encoding.into_vec())
         }))
         .await
     }
@@ -143,5 +182,9 @@ impl Tokenizer for Worker {
 
     async fn detokenize(&self, tokens: Vec<Token>, skip_special: bool) -> Result<String> {
         self.translate(tokens.len(), Detokenize { tokens, skip_special }).await
+    }
+
+    async fn arrange(&self, &Picture { width, height, .. }: &Picture) -> Result<Vec<Stretch>> {
+        self.link.call(Arrange { width, height }).next().await
     }
 }

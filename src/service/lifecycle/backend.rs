@@ -48,6 +48,8 @@ pub struct WorkerFacts {
     pub keeps: Keeps,
     pub batch_variance: Option<String>,
     pub speculates: bool,
+    /// Chats may have pictures.
+    pub sees: bool,
     pub memory_saver: bool,
     pub forward_pass_metrics: bool,
     /// What to release before a pod's capture.

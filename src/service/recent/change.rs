@@ -7,7 +7,9 @@ use std::collections::HashSet;
 
 use super::excerpts::{ALIKE_CHARS, CONTEXT, Excerpts, common_start};
 use super::likeness::{is_version_of_chat, is_version_of_text};
-use crate::domain::{Chat, Message, Role, State, StateId, Token, TokenKind, Vocabulary};
+use crate::domain::{
+    Chat, Message, Role, State, StateId, Token, TokenKind, Vocabulary, is_picture_token,
+};
 use crate::service::reuse::fit;
 
 /// Tokens in a row that count as a repeat. Fewer would match on the template's markers alone.
@@ -109,11 +111,15 @@ impl Change {
 
 /// The text of some tokens as a person reads it.
 fn spell(tokens: &[Token], vocabulary: &Vocabulary) -> String {
+    let is_same_picture =
+        |&one: &Token, &next: &Token| is_picture_token(one) && is_picture_token(next);
     let spelling = |&token: &Token| match vocabulary.kind(token) {
+        _ if is_picture_token(token) => "[picture]".as_bytes(),
         TokenKind::Control | TokenKind::EndOfTurn => "¶".as_bytes(),
         TokenKind::Text | TokenKind::Marker => vocabulary.spelling(token),
     };
-    String::from_utf8_lossy(&Vec::from_iter(tokens.iter().map(spelling)).concat()).into_owned()
+    let firsts = tokens.chunk_by(is_same_picture).map(|run| &run[0]);
+    String::from_utf8_lossy(&Vec::from_iter(firsts.map(spelling)).concat()).into_owned()
 }
 
 /// The part in which the rendered prompts, equal through `common`, go separate ways.

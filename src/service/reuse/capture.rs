@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::copying::{Copier, Copies, Destination, Source};
 use super::search::Candidate;
 use super::spacing::{bound_replay, thin, written};
-use crate::domain::{Checkpoint, Error, ErrorKind, PieceRef, Result, Span, Written};
+use crate::domain::{Checkpoint, Encoding, Error, ErrorKind, PieceRef, Result, Span, Written};
 use crate::layout::SPAN_TOKENS;
 use crate::protocol::Progress;
 use crate::service::ModelInfo;
@@ -21,6 +21,7 @@ pub struct Cut {
     pub spans: Vec<Span>,
     pub window: Vec<Span>,
     pub checkpoints: Vec<Checkpoint>,
+    pub encodings: Vec<Encoding>,
     pub copies: Copies,
     /// No store has room for its pieces, so they have only been given names.
     pub is_only_in_slot: bool,

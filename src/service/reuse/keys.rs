@@ -60,7 +60,14 @@ pub fn keys(state: &StateBody, vocabulary: &Vocabulary) -> Vec<PrefixKey> {
     lengths.sort_unstable();
     lengths.dedup();
     let prefixes = Prefixes::new(text, &state.fingerprint, state.salt);
-    lengths.into_iter().map(|length| prefixes.key(length)).collect()
+    let of_encodings = state.encodings.iter().map(|it| encoding_key(it.key, state.salt));
+    lengths.into_iter().map(|length| prefixes.key(length)).chain(of_encodings).collect()
+}
+
+/// Finds the states that have an encoding of the picture with this key, after whatever text.
+pub fn encoding_key(picture: Digest, salt: Option<Digest>) -> PrefixKey {
+    let salt = salt.map(|salt| salt.to_string()).unwrap_or_default();
+    blake3::hash(format!("encoding {picture} {salt}").as_bytes()).into()
 }
 
 /// The tokens as a client would send them back, and the length of that text before each token.

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::spacing::FAR;
-use crate::domain::{Checkpoint, StateBody, Token, Transcript, Vocabulary};
+use crate::domain::{Checkpoint, StateBody, Token, Transcript, Vocabulary, cut_before};
 use crate::service::MissReason;
 
 /// A reply's first characters can merge with this many tokens before it, as "\n" does with "\n".
@@ -56,7 +56,7 @@ pub fn fit_with(
 
     let (common, length) = (common as u32, tokens.len() as u32);
     // The last token is always evaluated, because its logits are needed.
-    let limit = common.min(state.evaluated).min(length - 1);
+    let limit = cut_before(&tokens, common.min(state.evaluated).min(length - 1));
     let mut usable = state.checkpoints.iter().filter(|checkpoint| checkpoint.at <= limit);
     let rewinds = state.checkpoints.is_empty();
     let at = if rewinds { limit } else { usable.rfind(|it| has(it)).map_or(0, |it| it.at) };

@@ -11,7 +11,7 @@ pub mod spacing;
 
 pub use capture::{Capture, Cut, EarlyCut};
 pub use copying::Destination;
-pub use keys::keys;
+pub use keys::{encoding_key, keys};
 #[cfg(test)]
 pub use matching::tests::state as test_state;
 pub use matching::{Fit, fit, shared_length};

@@ -165,6 +165,7 @@ impl Backend for Sglang {
                 _ => Keeps::State,
             },
             batch_variance: Some("an SGLang worker".into()),
+            sees: false,
             speculates: false,
             memory_saver: process.report.enable_memory_saver,
             forward_pass_metrics: process.report.enable_forward_pass_metrics,

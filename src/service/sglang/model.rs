@@ -59,6 +59,7 @@ pub fn study(
         generation: GenerationConfig::from_json(&report.sampling),
         context_length: process.model.max_model_len.min(longest_prompt),
         infill: None,
+        projector: None,
         pooling: Err(ErrorKind::Unsupported.because(no_embeddings)),
         fingerprint,
         footprint: layout.footprint(0).unwrap_or_default(),

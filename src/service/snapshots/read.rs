@@ -3,7 +3,7 @@
 use super::catalog::Snapshots;
 use crate::domain::{
     Chat, Choice, ConversationId, ErrorKind, FinishReason, Message, RequestId, Result, Role,
-    SessionId, Snapshot, State, StateId, Timestamp,
+    SessionId, Snapshot, State, StateId, Timestamp, is_picture_token,
 };
 use crate::prompt::Fragment;
 use crate::service::reply::Recording;
@@ -45,7 +45,9 @@ impl Snapshots {
         Ok(match &state.transcript.chat {
             Some(chat) => Ok(chat.clone()),
             None if state.fingerprint.tokenizer == model.fingerprint.tokenizer => {
-                Err(self.service.detokenize(state.transcript.tokens.clone(), false).await?)
+                let mut tokens = state.transcript.tokens.clone();
+                tokens.retain(|&token| !is_picture_token(token));
+                Err(self.service.detokenize(tokens, false).await?)
             }
             None => return Err(ErrorKind::Incompatible.because(
                 "the state holds token ids of another `tokenizer` and no messages; /get_snapshot_info has the ids",

@@ -9,7 +9,8 @@ use super::prompt::Prompt;
 use super::registry::{Prefill, Running, WORTH_SHARING};
 use super::run::{Run, Wish};
 use super::ticket::Ticket;
-use crate::domain::{Pooling, Result};
+use super::viewing::Viewing;
+use crate::domain::{ErrorKind, Pooling, Result, Tiles, cut_before};
 use crate::layout::Size;
 use crate::protocol::{Goal, Job, UNPLANNED_CHECKPOINTS};
 use crate::service::builtin::{Builtin, Demand, Guided, Lease, Reservation, Worker};
@@ -34,6 +35,7 @@ pub struct Seat {
     /// The places where later prompts are likely to part from this one.
     pub wanted_checkpoints: Vec<u32>,
     pub early_cut: EarlyCut,
+    pub viewing: Box<Viewing>,
     _guided: Option<Guided>,
 }
 
@@ -69,8 +71,12 @@ pub async fn acquire(
     let pooling = (intent.work == Work::Embed).then(|| model.pooling.clone()).transpose()?;
     // A state does not keep its tokens' hidden states.
     if pooling.is_some_and(|pooling| pooling != Pooling::Last) {
+        if !prompt.gallery.pictures.is_empty() {
+            return Err(ErrorKind::Unsupported.because("this model's pooling cannot take pictures"));
+        }
         base = Base::Cold(MissReason::Disabled);
     }
+    let may_reuse = !matches!(base, Base::Cold(_));
     let own_model = model.clone();
     let ((mut decoding, guide), prompt, intent) = blocking(move || {
         Ok((decoding(&own_model, &intent, prompt.rendered.as_ref())?, prompt, intent))
@@ -94,6 +100,7 @@ pub async fn acquire(
         find_start(&ticket, &worker, prompt, base, &intent, needs).await?;
     let wanted_checkpoints = wanted_checkpoints(&model, &prompt, &resumption);
     let run = Run::new(ticket, place, prompt, intent, resumption)?;
+    let viewing = Box::new(Viewing::new(&run, &worker, may_reuse).await?);
     let Run { prompt, intent, .. } = &run;
     let length = prompt.tokens.len();
 
@@ -104,7 +111,7 @@ pub async fn acquire(
         None if intent.work == Work::Generate => Goal::Generate(decoding.into()),
         None => Goal::Ingest,
     };
-    let checkpoints = match model.layout.rewinds() {
+    let mut checkpoints = match model.layout.rewinds() {
         true => Vec::new(),
         false => spacing::plan(
             start.at,
@@ -114,6 +121,11 @@ pub async fn acquire(
             model.checkpoint_step,
         ),
     };
+    for at in &mut checkpoints {
+        *at = cut_before(&prompt.tokens, *at);
+    }
+    checkpoints.dedup();
+    checkpoints.retain(|&at| at > start.at);
     let capture = intent.commit.keep != Keep::Nothing;
     let demand = match capture {
         true => needs.demand(&model, start.at, length, checkpoints.len()),
@@ -122,8 +134,16 @@ pub async fn acquire(
     let tokens = prompt.tokens.clone();
     let job = Job { start, tokens, checkpoints, goal, allowed: demand.now.tokens, capture };
     let early_cut = EarlyCut::default();
-    let seat =
-        Seat { builtin, worker, lease, demand, wanted_checkpoints, early_cut, _guided: guided };
+    let seat = Seat {
+        builtin,
+        worker,
+        lease,
+        demand,
+        wanted_checkpoints,
+        early_cut,
+        viewing,
+        _guided: guided,
+    };
     Ok((seat, job, run))
 }
 
@@ -191,10 +211,16 @@ fn resume(
     Ok((prompt, filled, resumption))
 }
 
-/// The ends of its messages, and where it has just parted from a stored state.
+/// The ends of its messages, where it has just parted from a stored state, and around its last picture.
 fn wanted_checkpoints(model: &ModelInfo, prompt: &Prompt, resumption: &Resumption) -> Vec<u32> {
     let mut wanted = prompt.checkpoints.within(prompt.tokens.len() as u32);
     let parting = resumption.diverged_at.filter(|&at| at >= resumption.at() + spacing::FAR);
     wanted.extend(parting.map(|at| spacing::before_parting(&prompt.tokens, at, &model.vocabulary)));
-    wanted
+    if let Some(last) = prompt.gallery.sightings(&prompt.tokens).pop() {
+        let tiles = Tiles::of(&prompt.tokens[..last.range.end]);
+        let first_tile = tiles.from(last.range.start as u32).map(|rows| rows.start);
+        let around = [last.range.end as u32].into_iter().chain(first_tile);
+        wanted.extend(around.take(model.most_checkpoints.saturating_sub(wanted.len())));
+    }
+    wanted.into_iter().map(|at| cut_before(&prompt.tokens, at)).collect()
 }

@@ -8,6 +8,7 @@ use super::plan::{Intent, Keep, Record, Work};
 use super::record::Recorder;
 use super::registry::Finished;
 use super::run::Run;
+use super::viewing::Effort;
 use crate::config::HealthFailurePolicy;
 use crate::domain::{
     ErrorKind, FinishReason, Message, Owner, Result, State, StateBody, StateId, TokenKind,
@@ -29,6 +30,10 @@ const PROBE_BYTES: usize = 2 << 10;
 pub trait Computed: Send + 'static {
     /// Gives the state as pieces. A worker that has less than `progress` says corrects that.
     fn cut(&self, run: &Run, progress: &mut Progress, check_health: bool) -> Result<Cut>;
+    /// What its pictures took.
+    fn effort(&self) -> Effort {
+        Effort::default()
+    }
     /// The job has ended, and this is the state that it leaves in the worker.
     fn leave(&mut self, resident: Resident);
 }
@@ -144,6 +149,7 @@ impl<C: Computed> Outcome<C> {
         let is_anonymous = matches!(ticket.owner, Owner::Request(_));
         is_brief
             && is_small()
+            && prompt.gallery.pictures.is_empty()
             && is_anonymous
             && self.finish.is_some()
             && self.keep() == Keep::Cached
@@ -221,6 +227,7 @@ impl<C: Computed> Outcome<C> {
             spans: cut.spans.clone(),
             window: cut.window.clone(),
             checkpoints: cut.checkpoints.clone(),
+            encodings: cut.encodings.clone(),
             owner: run.ticket.owner.clone(),
             created: run.ticket.arrival.as_ref().map_or(run.ticket.created, |arrival| arrival.at),
             salt: run.intent.settings.salt,
@@ -253,6 +260,8 @@ impl<C: Computed> Outcome<C> {
                 None => chat.messages.push(self.message.clone()),
             }
         }
-        Transcript { tokens, replies, chat }
+        let loose_pictures =
+            if chat.is_none() { prompt.gallery.pictures.clone() } else { Vec::new() };
+        Transcript { tokens, replies, chat, loose_pictures }
     }
 }

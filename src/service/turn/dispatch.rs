@@ -60,12 +60,14 @@ impl Acquired {
     pub async fn load(self, run: &Run, state: &PinnedState) -> Result<()> {
         // SGLang has it already.
         let Self::Builtin(mut seat, job) = self else { return Ok(()) };
+        // Not if another projector read its pictures.
+        let is_whole = job.start.at == state.evaluated;
         let tokens = job.tokens[..=job.start.at as usize].to_vec();
         let job = Job { tokens, checkpoints: Vec::new(), ..job };
         relay::submit(&mut seat, job).await?.next().await?;
         let tenant = run.ticket.tenant.clone();
-        seat.lease.resident =
-            Some(Resident { tenant, state: state.state(), probe: false, is_only_copy: false });
+        let resident = Resident { tenant, state: state.state(), probe: false, is_only_copy: false };
+        seat.lease.resident = is_whole.then_some(resident);
         Ok(())
     }
 }

@@ -30,11 +30,16 @@ pub struct Outlet {
 impl Outlet {
     /// Counts more of the reply's memory, and stops the request if there is none left for it.
     fn charge(&mut self, run: &Run, bytes: u64) {
-        let Ticket { service, tenant, admitted, .. } = &run.ticket;
+        let Ticket { service, tenant, .. } = &run.ticket;
         if let Err(error) = service.replies.charge(tenant, &run.intent.output.memory, bytes) {
-            self.refusal.get_or_insert(error);
-            admitted.abort.cancel();
+            self.refuse(run, error);
         }
+    }
+
+    /// Stops the request, whose caller then gets this error.
+    pub fn refuse(&mut self, run: &Run, error: Error) {
+        self.refusal.get_or_insert(error);
+        run.ticket.admitted.abort.cancel();
     }
 
     fn send(
@@ -107,7 +112,8 @@ pub async fn finish(
     let reuse = run.resumption.report(reused, computed, run.intent.settings.history);
     let miss_reason = reuse.miss_reason.map(<&str>::from);
     metrics.prompted(reuse.source, reused, computed, miss_reason);
-    metrics.prefill_speed.observe(computed, prefill);
+    let effort = held.effort();
+    metrics.prefill_speed.observe(computed, prefill.saturating_sub(effort.waited));
     let timings = Timings {
         // This task may have heard of the job's start long after the worker began it.
         wait: (began - arrived).min(arrived.elapsed().saturating_sub(prefill + decode)),
@@ -115,6 +121,7 @@ pub async fn finish(
         decode,
         estimated_saved: metrics.prefill_speed.estimate(reused.into()),
         drafts,
+        encoded_pictures: effort.encoded,
     };
     let is_kept = run.intent.commit.keep.outlives_request();
     let conversation = run.ticket.owner.conversation().filter(|_| is_kept).cloned();

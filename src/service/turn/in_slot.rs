@@ -5,6 +5,7 @@ use std::mem;
 use super::acquire::Seat;
 use super::commit::Computed;
 use super::run::Run;
+use super::viewing::Effort;
 use crate::domain::Result;
 use crate::layout::Size;
 use crate::protocol::{CHECKPOINTS, Progress};
@@ -43,7 +44,15 @@ impl Seat {
 
 impl Computed for Seat {
     fn cut(&self, run: &Run, progress: &mut Progress, check_health: bool) -> Result<Cut> {
-        self.capture(run, check_health).cut(progress, &self.early_cut)
+        let mut cut = self.capture(run, check_health).cut(progress, &self.early_cut)?;
+        if progress.evaluated > 0 && !cut.is_only_in_slot {
+            cut.encodings = self.viewing.encodings.clone();
+        }
+        Ok(cut)
+    }
+
+    fn effort(&self) -> Effort {
+        self.viewing.effort
     }
 
     fn leave(&mut self, resident: Resident) {

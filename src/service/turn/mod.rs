@@ -27,6 +27,7 @@ mod seams;
 mod start;
 mod ticket;
 mod truncate;
+mod viewing;
 
 pub use execute::load;
 pub use history::without_instructions;

@@ -9,6 +9,7 @@ use super::truncate::truncate;
 use crate::domain::{Chat, Digest, ErrorKind, Result, State, Tenant};
 use crate::prompt::{Reading, Spelling, Turn};
 use crate::protocol::{Decoding, Guide};
+use crate::service::gallery::within_limits;
 use crate::service::reuse::Base;
 use crate::service::{Input, ModelInfo, Service};
 use crate::store::PinnedState;
@@ -35,6 +36,7 @@ pub async fn prepare(
         base.state().filter(|state| state.salt == settings.salt).map(PinnedState::state);
     let preparer = Preparer { continues_reply: output.continues_reply, ..Preparer::new(service) };
     if let PromptPlan::Whole(Input::Chat(chat)) = &mut prompt {
+        within_limits(chat.pictures())?;
         let earlier = dated_by.as_ref().and_then(|state| state.transcript.chat.as_ref());
         preparer.model.template()?.set_date(chat, earlier);
         if let Base::Search(None) = base {

@@ -7,8 +7,9 @@ use super::checkpoints::CheckpointPositions;
 use super::history;
 use super::plan::PromptPlan;
 use super::seams::{KnownStart, known_start, seam_before};
-use crate::domain::{Chat, ErrorKind, Result, State, Token, TokenKind, Transcript};
+use crate::domain::{Chat, ErrorKind, Picture, Result, State, Token, TokenKind, Transcript};
 use crate::prompt::Landmarks;
+use crate::service::gallery::Gallery;
 use crate::service::reuse::{Fit, Resumption, shared_length};
 use crate::service::tokenizer::Tokenizer;
 use crate::service::{History, Input, ModelInfo, Service, blocking};
@@ -25,6 +26,7 @@ pub struct Prompt {
     pub rendered: Option<Rendered>,
     /// The messages, if they tell the whole prompt. They are whole even where it is truncated.
     pub chat: Option<Arc<Chat>>,
+    pub gallery: Arc<Gallery>,
     pub checkpoints: CheckpointPositions,
     /// How many messages `tokens` leave out, if they were allowed to.
     pub truncated: Option<u32>,
@@ -63,6 +65,7 @@ impl Prompt {
             respell,
             rendered: None,
             chat: None,
+            gallery: Arc::default(),
             checkpoints,
             truncated: None,
         }
@@ -115,17 +118,20 @@ impl Preparer {
     }
 
     async fn after(&self, state: &State, input: Input) -> Result<Prompt> {
+        let mut prompt = self.again(state).await?;
         let (added, rendered) = match input {
             Input::Chat(chat) => {
                 let continues = self.continues(&chat);
                 let text = self.model.template()?.render_continuation(&chat, continues)?;
-                let tokens = self.tokenize_rendered(&text).await?;
+                prompt.gallery = self
+                    .gallery(prompt.gallery.pictures.iter().chain(chat.pictures()).collect())
+                    .await?;
+                let tokens = self.tokenize_rendered(&text, &prompt.gallery).await?;
                 (tokens, Some(Rendered { chat: chat.into(), text, continues }))
             }
             Input::Text(text) => (self.tokenize(text, false).await?, None),
             Input::Tokens(tokens) => (self.model.vocabulary.check(&tokens).map(|()| tokens)?, None),
         };
-        let mut prompt = self.again(state).await?;
         let ends_turn = |token: &Token| self.model.vocabulary.kind(*token) == TokenKind::EndOfTurn;
         if rendered.is_some() && added.first().is_some_and(ends_turn) {
             prompt.tokens.pop_if(|last| ends_turn(last));
@@ -135,21 +141,27 @@ impl Preparer {
     }
 
     /// The prompt that computes `state` again. Its messages are used if it has no tokens, or
-    /// those of another tokenizer.
+    /// those of another tokenizer or projector.
     async fn again(&self, state: &State) -> Result<Prompt> {
-        let Transcript { mut tokens, mut replies, chat } = state.transcript.clone();
-        if tokens.is_empty() || state.fingerprint.tokenizer != self.model.fingerprint.tokenizer {
+        let Transcript { mut tokens, mut replies, chat, .. } = state.transcript.clone();
+        let gallery = self.gallery(state.transcript.pictures().iter().collect()).await?;
+        let has_stale_pictures = self.model.sees() && chat.is_some() && !gallery.covers(&tokens, 0);
+        if tokens.is_empty()
+            || has_stale_pictures
+            || state.fingerprint.tokenizer != self.model.fingerprint.tokenizer
+        {
             let messages = chat.as_ref().ok_or_else(|| {
                 ErrorKind::Incompatible.because(
                     "the state holds token ids of another `tokenizer` and no messages, so it \
                      cannot be rebuilt",
                 )
             })?;
-            tokens =
-                self.tokenize_rendered(&self.model.template()?.render(messages, false)?).await?;
+            tokens = self
+                .tokenize_rendered(&self.model.template()?.render(messages, false)?, &gallery)
+                .await?;
             replies.clear();
         }
-        Ok(Prompt { replies, chat: chat.map(Arc::new), ..Prompt::raw(tokens, false) })
+        Ok(Prompt { replies, chat: chat.map(Arc::new), gallery, ..Prompt::raw(tokens, false) })
     }
 
     /// Whether a request that may be either is the whole history or follows `state`.
@@ -169,6 +181,8 @@ impl Preparer {
 
     pub async fn chat(&self, chat: Arc<Chat>, known: Option<Arc<State>>) -> Result<Prompt> {
         let (model, continues) = (self.model.clone(), self.continues(&chat));
+        let gallery = self.gallery(chat.pictures().collect()).await?;
+        let own_gallery = gallery.clone();
         let (chat, text, landmarks, known) = blocking(move || {
             let template = model.template()?;
             let text = template.render_prompt(&chat, continues)?;
@@ -177,23 +191,30 @@ impl Preparer {
             let known = known
                 .filter(|it| it.fingerprint == model.fingerprint && it.transcript.chat.is_some());
             let known = known.and_then(|it| {
-                known_start(&it.transcript, &text, &model.vocabulary, &template.escaper)
+                known_start(
+                    &it.transcript,
+                    &text,
+                    &model.vocabulary,
+                    &own_gallery,
+                    &template.escaper,
+                )
             });
             Ok((chat, text, landmarks, known))
         })
         .await?;
         let KnownStart { mut tokens, mut replies, offset } = known.unwrap_or_default();
-        let rest = self.tokenize_rendered(&text[offset..]).await?;
+        let rest = self.tokenize_rendered(&text[offset..], &gallery).await?;
         match tokens.pop() {
             Some(seam) if rest.first() != Some(&seam) => {
-                tokens = self.tokenize_rendered(&text).await?;
+                tokens = self.tokenize_rendered(&text, &gallery).await?;
                 replies.clear();
             }
             _ => tokens.extend(rest),
         }
         // How many of the tokens the text before `end` shares, if they meet at `(index, start)`.
         let position = async |(index, start): (usize, usize), end: usize| {
-            let before = self.tokenize_rendered(&text[start..text.floor_char_boundary(end)]);
+            let before =
+                self.tokenize_rendered(&text[start..text.floor_char_boundary(end)], &gallery);
             before.await.map(|before| (index + shared_length(&before, &tokens[index..])) as u32)
         };
         let mut checkpoints = CheckpointPositions::default();
@@ -205,24 +226,35 @@ impl Preparer {
             }
             let end = last_message_end.unwrap_or(text.len());
             for offset in notes_end.into_iter().chain(last_message_start).chain([end]) {
-                let seam =
-                    seam_before(offset, &text, &tokens, &self.model.vocabulary).unwrap_or_default();
+                let seam = seam_before(offset, &text, &tokens, &self.model.vocabulary, &gallery)
+                    .unwrap_or_default();
                 checkpoints
                     .from_end
                     .push((tokens.len() as u32 - position(seam, offset).await?).max(1));
             }
         }
         let rendered = Some(Rendered { chat: chat.clone(), text, continues });
-        Ok(Prompt { chat: Some(chat), replies, rendered, checkpoints, ..Prompt::raw(tokens, true) })
+        Ok(Prompt {
+            chat: Some(chat),
+            replies,
+            rendered,
+            gallery,
+            checkpoints,
+            ..Prompt::raw(tokens, true)
+        })
     }
 
     fn continues(&self, chat: &Chat) -> bool {
         self.continues_reply && chat.open_reply().is_some()
     }
 
-    async fn tokenize_rendered(&self, text: &str) -> Result<Vec<Token>> {
+    async fn gallery(&self, shown: Vec<&Picture>) -> Result<Arc<Gallery>> {
+        self.model.gallery(&*self.tokenizer, shown).await
+    }
+
+    async fn tokenize_rendered(&self, text: &str, gallery: &Gallery) -> Result<Vec<Token>> {
         self.model.check_text_length(text)?;
-        self.model.tokenize_rendered(&*self.tokenizer, text.to_owned()).await
+        self.model.tokenize_rendered(&*self.tokenizer, text, gallery).await
     }
 
     async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>> {

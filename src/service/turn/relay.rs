@@ -3,6 +3,9 @@
 
 use std::time::Instant;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+
 use super::acquire::{GROWTH, Seat};
 use super::commit::{Committed, Outcome};
 use super::finish::{Outlet, PartialReply, finish};
@@ -35,6 +38,8 @@ pub async fn relay(
     let mut reply = PartialReply::new();
     let (mut aborted, mut captures) = (false, Vec::new());
     let mut parking = Parking::new(link.clone(), id);
+    // At most one, since the job waits for it.
+    let mut fetches = FuturesUnordered::new();
     let ask_for_earliest = |captures: &[CaptureRequest]| {
         captures
             .iter()
@@ -62,6 +67,13 @@ pub async fn relay(
                 continue;
             }
             event = job.next() => event?,
+            Some(fetched) = fetches.next() => {
+                match fetched {
+                    Ok(fetched) => link.signal(Signal::Show(id, seat.viewing.take(fetched).into())),
+                    Err(error) => outlet.refuse(&run, error),
+                }
+                continue;
+            }
             () = outlet.events.closed(), if !aborted && !outlet.is_keyed => {
                 admitted.abort.cancel();
                 continue;
@@ -69,6 +81,7 @@ pub async fn relay(
             () = admitted.abort.cancelled(), if !aborted => {
                 aborted = true;
                 link.signal(Signal::Abort(id));
+                fetches.clear();
                 continue;
             }
             Some(request) = in_flight.capture_requests.recv() => {
@@ -82,6 +95,10 @@ pub async fn relay(
             JobEvent::Sampled(sampled) => {
                 seat.builtin.last_token.send_replace(Some(Instant::now()));
                 reply.push(sampled, &run, outlet);
+            }
+            JobEvent::AtPicture(_) if aborted => {}
+            JobEvent::AtPicture(position) => {
+                fetches.push(seat.viewing.fetch(&run, seat.worker.clone(), position))
             }
             JobEvent::Parked(left) => {
                 parking.has_left(&mut seat.lease, &left);

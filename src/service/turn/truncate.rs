@@ -13,11 +13,16 @@ use crate::service::blocking;
 
 /// About the bytes that a template adds to a message.
 const FRAME_BYTES: usize = 16;
+/// About the text that takes as many tokens as a picture.
+const PICTURE_BYTES: usize = 2048;
 
 fn weight(message: &Message) -> usize {
     let calls =
         message.tool_calls.iter().map(|call| call.name.len() + call.arguments.len() + FRAME_BYTES);
-    FRAME_BYTES + message.content.len() + calls.sum::<usize>()
+    FRAME_BYTES
+        + message.content.len()
+        + PICTURE_BYTES * message.pictures.len()
+        + calls.sum::<usize>()
 }
 
 /// Each message before which the chat may be cut, with the weight of all before it.

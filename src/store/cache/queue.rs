@@ -63,7 +63,9 @@ impl Table {
             return;
         }
         let probe_bytes = if life == Life::Probe { state.unwritten_bytes() } else { 0 };
-        let text_bytes = state.transcript.chat.as_ref().map_or(0, |chat| chat.bytes() as u64);
+        let files = state.transcript.pictures().into_iter().map(|picture| picture.file.len());
+        let chat_bytes = state.transcript.chat.as_ref().map_or(0, |chat| chat.bytes());
+        let text_bytes = (chat_bytes + files.sum::<usize>()) as u64;
         self.probe_bytes += probe_bytes;
         self.text_bytes += text_bytes;
         prefixes(&state).for_each(|prefix| self.prefixes.entry(prefix).or_default().push(state.id));

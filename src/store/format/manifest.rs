@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::codec::{UNPARSED, check_foreign};
+use super::pictures::StoredPictures;
 use super::stream::Stream;
 use super::{Flaw, Key, ReadText, Scope, StoredOwner, decode, encode};
 use crate::domain::{
@@ -49,22 +50,25 @@ pub struct Manifest {
     /// When each checkpoint is written. Before version 3 all went with their state.
     #[serde(default)]
     written: Vec<u8>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pictures: Option<StoredPictures>,
 }
 
 /// A role's place in `ROLES`, content, name, reasoning, tool calls and the id of the call that it
 /// answers. A call is its id, name and arguments.
 type StoredMessage<Text> = (u8, Text, Option<Text>, Option<Text>, Vec<[Text; 3]>, Option<Text>);
 
+pub type Chunks = Vec<(Key, Arc<Vec<u8>>)>;
+
 /// A state's text, as files. Those that were read are copied as they are, never encoded again.
 pub struct TextFiles {
     pub manifest: Arc<Vec<u8>>,
-    pub chunks: Vec<(Key, Arc<Vec<u8>>)>,
+    pub chunks: Chunks,
 }
 
 impl TextFiles {
     pub fn of(state: &State, scope: &Scope) -> Self {
         let (manifest, chunks) = Manifest::of(state, scope);
-        let chunks = chunks.into_iter().map(|(key, bytes)| (key, Arc::new(bytes))).collect();
         Self { manifest: Arc::new(encode(&manifest)), chunks }
     }
 
@@ -85,14 +89,21 @@ impl Manifest {
     }
 
     /// With its chunks.
-    pub fn of(state: &State, scope: &Scope) -> (Self, Vec<(Key, Vec<u8>)>) {
+    pub fn of(state: &State, scope: &Scope) -> (Self, Chunks) {
         let mut chunks = Vec::new();
-        let manifest = Self::build(state, |bytes| Stream::cut(bytes, scope, &mut chunks));
+        let pictures = StoredPictures::of(state, scope, &mut chunks);
+        let mut cut = Vec::new();
+        let manifest = Self::build(state, pictures, |bytes| Stream::cut(bytes, scope, &mut cut));
+        chunks.extend(cut.into_iter().map(|(key, bytes)| (key, Arc::new(bytes))));
         (manifest, chunks)
     }
 
-    fn build(state: &State, mut stream: impl FnMut(Vec<u8>) -> Stream) -> Self {
-        let Transcript { tokens, replies, chat } = &state.transcript;
+    fn build(
+        state: &State,
+        pictures: Option<StoredPictures>,
+        mut stream: impl FnMut(Vec<u8>) -> Stream,
+    ) -> Self {
+        let Transcript { tokens, replies, chat, .. } = &state.transcript;
         let words = |words: &[u32]| {
             Vec::from_iter(words.iter().map(|it| it.to_le_bytes())).into_flattened()
         };
@@ -137,6 +148,7 @@ impl Manifest {
                 let settings = encode(&(&chat.tools, &chat.template_arguments));
                 (stream(messages), stream(settings))
             }),
+            pictures,
         }
     }
 
@@ -146,11 +158,16 @@ impl Manifest {
         let streams = [&self.tokens, &self.replies, &self.spans, &self.checkpoints, &self.keys];
         let chunks: Result<Vec<_>> =
             streams.into_iter().chain(&self.window).chain(chat).map(|it| it.keys(read)).collect();
-        let mut placed = Vec::new();
-        for stream in [self.spans, self.checkpoints].into_iter().chain(self.window) {
-            placed.extend(stream.join(read)?);
+        let placed = |stream: Stream| items(&stream.join(read)?, unpack);
+        let mut chunks = chunks?.concat();
+        let mut pieces = placed(self.spans)?;
+        pieces.extend(self.window.map(placed).transpose()?.unwrap_or_default());
+        if let Some(pictures) = &self.pictures {
+            chunks.extend(&pictures.files);
+            pieces.extend(pictures.encodings().iter().map(|encoding| encoding.piece));
         }
-        Ok((chunks?.concat(), items(&placed, unpack)?))
+        pieces.extend(placed(self.checkpoints)?);
+        Ok((chunks, pieces))
     }
 
     /// The state of a manifest that a caller sent.
@@ -164,23 +181,31 @@ impl Manifest {
         }
         // Its file brings every piece that it names.
         self.written.clear();
-        let mut state = self.into_state(chunk).map_err(|_| UNPARSED)?;
-        state.body.transcript.chat = chat;
-        Ok(state)
+        self.into_state_with(chat, chunk).map_err(|_| UNPARSED)
     }
 
-    pub fn into_state(self, chunk: ReadText) -> Result<State> {
-        let join = |stream: Stream| stream.join(chunk);
-        let chat = match self.chat {
-            Some((messages, settings)) => Some(load_chat(&join(messages)?, &join(settings)?)?),
+    pub fn into_state(mut self, chunk: ReadText) -> Result<State> {
+        let chat = match self.chat.take() {
+            Some((messages, settings)) => {
+                Some(load_chat(&messages.join(chunk)?, &settings.join(chunk)?)?)
+            }
             None => None,
         };
+        self.into_state_with(chat, chunk)
+    }
+
+    fn into_state_with(self, chat: Option<Chat>, chunk: ReadText) -> Result<State> {
+        let join = |stream: Stream| stream.join(chunk);
         let unknown_request = || Owner::Request(RequestId::from_random("", self.id.0));
-        let transcript = Transcript {
+        let mut transcript = Transcript {
             tokens: items(&join(self.tokens)?, |&bytes| u32::from_le_bytes(bytes))?,
             replies: items(&join(self.replies)?, |pair: &[u8; 8]| word(pair)..word(&pair[4..]))?,
             chat,
+            loose_pictures: Vec::new(),
         };
+        if let Some(pictures) = &self.pictures {
+            pictures.restore(&mut transcript, chunk)?;
+        }
         let spans =
             |stream| items(&join(stream)?, |item| Span { end: word(item), piece: unpack(item) });
         let mut checkpoints = items(&join(self.checkpoints)?, |item| Checkpoint {
@@ -214,6 +239,7 @@ impl Manifest {
             spans: spans(self.spans)?,
             window: self.window.map(spans).transpose()?.unwrap_or_default(),
             checkpoints,
+            encodings: self.pictures.as_ref().map_or(Vec::new(), StoredPictures::encodings),
             owner: self.owner.map_or_else(unknown_request, |owner| owner.0),
             created: self.created.unwrap_or(Timestamp(0)),
             salt: self.salt,
@@ -283,7 +309,8 @@ fn load_chat(mut stream: &[u8], settings: &[u8]) -> Result<Chat> {
         let role = *ROLES.get(usize::from(role)).ok_or_else(malformed)?;
         let call = |[id, name, arguments]: [String; 3]| ToolCall { id, name, arguments };
         let tool_calls = calls.into_iter().map(call).collect();
-        messages.push(Message { role, content, name, reasoning, tool_calls, tool_call_id });
+        let message = Message::new(role, content);
+        messages.push(Message { name, reasoning, tool_calls, tool_call_id, ..message });
     }
     let (tools, template_arguments) = decode(settings).map_err(|_| malformed())?;
     Ok(Chat { messages, tools, template_arguments })

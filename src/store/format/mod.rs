@@ -14,6 +14,7 @@ mod key;
 mod ledger;
 mod manifest;
 mod owner;
+mod pictures;
 mod preamble;
 mod receipt;
 mod stream;

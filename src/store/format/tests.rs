@@ -160,7 +160,9 @@ fn state() -> State {
             layout: "layout".into(),
         },
         model_name: "model".into(),
+        encodings: Vec::new(),
         transcript: Transcript {
+            loose_pictures: Vec::new(),
             tokens: vec![7, 0x0908],
             replies: vec![10..11, 12..13],
             chat: Some(chat),

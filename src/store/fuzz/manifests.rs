@@ -8,7 +8,8 @@ use std::sync::Arc;
 use serde_bytes::ByteBuf;
 
 use crate::domain::{
-    Checkpoint, KeyId, Message, Result, Role, State, StateId, Tenant, Timestamp, ToolCall,
+    Checkpoint, Encoding, KeyId, Message, Picture, Result, Role, State, StateId, Tenant, Timestamp,
+    ToolCall, picture_fuzz,
 };
 use crate::store::format::{
     Flaw, Identity, Key, Manifest, Marker, Receipt, Scope, StoredLedger, StoredOwner, Vault,
@@ -46,15 +47,26 @@ pub(super) fn rich_state() -> State {
     State { id, parent, body }
 }
 
+fn with_picture(mut state: State) -> State {
+    let picture = Picture::read(picture_fuzz::seeds().remove(0).remove(0)).unwrap();
+    state.body.encodings.push(Encoding { key: picture.id, piece: state.spans[0].piece });
+    state.body.transcript.chat.as_mut().unwrap().messages[0].pictures.push((1, picture));
+    state
+}
+
 pub fn seeds() -> Vec<Vec<Vec<u8>>> {
     let seed = |kind: u8, file, others: Vec<(Key, Vec<u8>)>| {
         [vec![kind], file].into_iter().chain(others.into_iter().map(|(_, bytes)| bytes)).collect()
     };
     let mut seeds = Vec::new();
     let long = String::from_iter((0..600).map(|number| number.to_string()));
-    for state in [rich_state(), extend(None, None, &long).0] {
+    for state in [rich_state(), with_picture(rich_state()), extend(None, None, &long).0] {
         let (manifest, chunks) = Manifest::of(&state, &scope());
-        seeds.push(seed(b'm', encode(&manifest), chunks));
+        seeds.push(seed(
+            b'm',
+            encode(&manifest),
+            chunks.into_iter().map(|(key, bytes)| (key, bytes.to_vec())).collect(),
+        ));
     }
     let owner = StoredOwner((&name("c")).into());
     let outcome = ByteBuf::from("{}");
@@ -111,7 +123,7 @@ fn manifest(file: &[u8], chunks: &[&[u8]]) -> Option<()> {
     let state = decode::<Manifest>(file).ok()?.into_state(&next).ok()?;
     let (written, files) = Manifest::of(&state, &scope());
     let files: HashMap<_, _> = files.into_iter().collect();
-    let chunk = |key| Ok(files[&key].clone());
+    let chunk = |key| Ok(files[&key].to_vec());
     let read = || decode::<Manifest>(&encode(&written)).unwrap();
     // As text, because a NaN does not equal itself.
     assert_eq!(format!("{:?}", read().into_state(&chunk).unwrap()), format!("{state:?}"));

@@ -130,7 +130,7 @@ impl Export {
         let (manifest, chunks) = Manifest::of(&exported, &archive::scope());
         for (key, chunk) in chunks {
             if written.chunks.insert(key) {
-                write_frame(to, &Frame::Chunk(chunk.into()))?;
+                write_frame(to, &Frame::Chunk(chunk.to_vec().into()))?;
             }
         }
         write_frame(to, &Frame::State(Box::new(manifest), has_pieces))?;

@@ -1,6 +1,6 @@
 //! What must hold of a file's states and names before any of it is used.
 
-use crate::domain::{Checkpoint, MAX_METADATA_BYTES, StateBody, parse_json};
+use crate::domain::{Checkpoint, MAX_METADATA_BYTES, StateBody, cut_before, parse_json};
 use crate::store::tree::Turn;
 
 const MAX_PIECE_BYTES: u64 = 4 << 30;
@@ -17,6 +17,7 @@ pub fn check_structure(state: &StateBody) -> Result<(), &'static str> {
     // A restore from a checkpoint takes the spans before it whole.
     let ends_a_span =
         |at: &Checkpoint| state.spans.binary_search_by_key(&at.at, |span| span.end).is_ok();
+    let may_cut = |at| cut_before(&state.transcript.tokens, at) == at;
     let replies = state.transcript.replies.iter().flat_map(|reply| [reply.start, reply.end]);
     let names = [&state.model_name, &state.fingerprint.layout, &state.fingerprint.cache_type];
     let sampling = state.sampling;
@@ -48,6 +49,15 @@ pub fn check_structure(state: &StateBody) -> Result<(), &'static str> {
         (
             state.spans.is_empty() || state.checkpoints.iter().all(ends_a_span),
             "a state has a checkpoint inside a span",
+        ),
+        (
+            state
+                .checkpoints
+                .iter()
+                .map(|checkpoint| checkpoint.at)
+                .chain([state.evaluated])
+                .all(may_cut),
+            "a state is cut inside a picture",
         ),
         (state.evaluated == 0 || state.pieces().next().is_some(), "a state has no pieces"),
         (state.pieces().all(|piece| piece.bytes <= MAX_PIECE_BYTES), "a piece is too large"),

@@ -204,6 +204,7 @@ pub fn extend(from: Option<&State>, owner: Option<&str>, text: &str) -> (State, 
         },
         model_name: "tiny".into(),
         transcript: Transcript { chat: Some(Chat::default()), ..Transcript::default() },
+        encodings: Vec::new(),
         evaluated: 0,
         sampling: Sampling::default(),
         spans: Vec::new(),
@@ -215,7 +216,7 @@ pub fn extend(from: Option<&State>, owner: Option<&str>, text: &str) -> (State, 
         confined: false,
         keys: Vec::new(),
     });
-    let Transcript { tokens, replies, chat } = &mut body.transcript;
+    let Transcript { tokens, replies, chat, .. } = &mut body.transcript;
     tokens.extend(text.bytes().map(Token::from).chain([0]));
     let end = tokens.len() as u32 - 1;
     replies.push(end - 1..end);

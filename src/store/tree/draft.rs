@@ -23,7 +23,7 @@ pub struct Draft<'a> {
 impl<'a> Draft<'a> {
     /// With `has_reply`, its last message or stretch of tokens was generated, and is no part of its prompt.
     pub fn of(state: &'a State, has_reply: bool) -> Self {
-        let Transcript { tokens, replies, chat } = &state.transcript;
+        let Transcript { tokens, replies, chat, .. } = &state.transcript;
         let last_reply = replies.last().filter(|reply| {
             tokens.len().checked_sub(reply.end as usize).is_some_and(|after| after <= 1)
         });
@@ -121,6 +121,9 @@ fn hash_starts(messages: &[Message]) -> Vec<u64> {
         let mut add = |text: &str| hash = XxHash3_64::oneshot_with_seed(hash, text.as_bytes());
         add(message.role.into());
         add(message.content.trim());
+        for (_, picture) in &message.pictures {
+            add(&picture.id.to_string());
+        }
         for call in &message.tool_calls {
             add(&call.name);
             add(&call.arguments.split_whitespace().collect::<String>());

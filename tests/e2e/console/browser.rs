@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::families::parrot;
-use crate::support::{dev_cache, json};
+use crate::support::{Model, dev_cache, json};
 
 const REPLY: &str = "<i>Hello</i><img src=y onload=f()>";
 
@@ -15,6 +15,7 @@ fn run(stories: &str) {
         .arg(concat!("BINARY=", env!("CARGO_BIN_EXE_snapserve")))
         .arg(format!("MODEL={}", model.path("parrot.gguf").display()))
         .arg(format!("OTHER_MODEL={}", other_model.path("parrot.gguf").display()))
+        .arg(format!("SEEING_MODEL={}", Model::Seeing("qwen").path()))
         .arg(format!("REPLY={REPLY}"))
         .arg(format!("WEED={}", dev_cache().join("seaweedfs/bin/weed").display()))
         .args(["node", "--test", "--test-reporter=spec"])
@@ -28,6 +29,11 @@ fn run(stories: &str) {
 #[test]
 fn the_chat_loses_nothing_in_chromium() {
     run("chat");
+}
+
+#[test]
+fn pictures_are_attached_and_shown_in_chromium() {
+    run("pictures");
 }
 
 #[test]

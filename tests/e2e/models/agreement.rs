@@ -2,7 +2,7 @@
 
 use crate::support::{Client, Launch, Model, Server, Value, json, run_python, user};
 
-const STEPS: usize = 4;
+pub const STEPS: usize = 4;
 /// In nats. The reference computes in F32, and the engine has F16 matrices and an F16 cache.
 const TOLERANCE: f64 = 0.05;
 
@@ -35,10 +35,10 @@ fn token_ids(server: &Client, chat: &Value) -> Value {
 
 /// The widest gap between the five top logprobs and the reference's for the same tokens, over
 /// the prompt's last position and the decoding steps that follow it.
-fn widest_gap(server: &Client, chat: &Value, expected: &Value) -> f64 {
+pub fn widest_gap(server: &Client, chat: &Value, expected: &Value) -> f64 {
     let reply = server.chat(json!({
         "messages": chat, "max_tokens": STEPS, "temperature": 0, "ignore_eos": true,
-        "logprobs": true, "top_logprobs": 5, "reuse": "off",
+        "logprobs": true, "top_logprobs": 5,
     }));
     let steps = reply["choices"][0]["logprobs"]["content"].as_array().unwrap();
     assert_eq!(steps.len(), STEPS);

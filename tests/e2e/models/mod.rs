@@ -1,13 +1,13 @@
 //! `--model-path`: conversion, downloads, identity, sampling defaults and bad files.
 
-mod agreement;
+pub mod agreement;
 mod architectures;
 mod bad_files;
 mod cache;
 mod download;
 mod invariance;
 mod mixed;
-mod mock_hub;
+pub mod mock_hub;
 mod perplexity;
 pub mod quantised;
 mod sampling;

@@ -1,4 +1,4 @@
-//! The models that tests serve. All but `SmolLm2` are tiny, have random weights and a context of
+//! The models that tests serve. All but `SmolLm2` and `SmolVlm` are tiny, have random weights and a context of
 //! 8,192 tokens, and are generated once for each version of the scripts that make them.
 
 use std::fs::{self, File};
@@ -29,8 +29,12 @@ pub enum Model {
     Generated(&'static str),
     /// An entry of `architectures.py`. It has no end of turn to speak of, and a longer context.
     Architecture(&'static str),
+    /// An entry of `seeing.py`: a folder with an `Architecture`'s file and a projector.
+    Seeing(&'static str),
     /// A real model, from the hub.
     SmolLm2,
+    /// A real model that sees.
+    SmolVlm,
 }
 
 impl Model {
@@ -51,6 +55,8 @@ impl Model {
             Self::SlidingWindow => "sliding-window.gguf",
             Self::Generated(name) => name,
             Self::Architecture(name) => return architecture(name).to_str().unwrap().into(),
+            Self::Seeing(name) => return seeing(name).to_str().unwrap().into(),
+            Self::SmolVlm => return "HuggingFaceTB/SmolVLM-256M-Instruct".into(),
             Self::SmolLm2 => return "HuggingFaceTB/SmolLM2-135M-Instruct".into(),
         };
         GENERATED.join(name).to_str().unwrap().into()
@@ -64,6 +70,10 @@ static GENERATED: LazyLock<PathBuf> = LazyLock::new(|| {
 fn architecture(name: &str) -> PathBuf {
     let arguments = |folder: PathBuf| vec![name.into(), folder.join("model.gguf")];
     made_once(&["architectures.py"], name, arguments).join("model.gguf")
+}
+
+fn seeing(name: &str) -> PathBuf {
+    made_once(&["seeing.py", "architectures.py"], name, |folder| vec![name.into(), folder])
 }
 
 /// The folder that the first of these scripts fills, given the `arguments` for an empty one.

@@ -20,8 +20,8 @@ pub struct Operands {
     pub queries: Node,
     pub keys: Node,
     pub values: Node,
-    /// Shared by all heads.
-    pub mask: Node,
+    /// Shared by all heads. A picture's encoder has none.
+    pub mask: Option<Node>,
     /// For each head, the score of one more key, whose value is zero.
     pub sinks: Option<Node>,
     pub scale: f32,
@@ -127,8 +127,9 @@ impl Operands {
     }
 
     fn mask(&self, token: usize, slot: usize, block: usize) -> &Mask {
+        let Some(mask) = self.mask else { return &[0; BLOCK] };
         // SAFETY: the mask has a row for each token and slot, as long as the cache.
-        unsafe { &*row(self.mask, [token, 0, slot]).cast::<Mask>().add(block) }
+        unsafe { &*row(mask, [token, 0, slot]).cast::<Mask>().add(block) }
     }
 }
 

@@ -36,10 +36,13 @@ pub fn plan<S: Simd>(simd: S, planner: &mut Planner<'_>, index: usize) -> Result
         // The engine pads a cache to 256 cells.
         && keys.ne[1] % fixed::BLOCK as i64 == 0
         && keys.ne[1..] == values.ne[1..];
-    let mask = optional_source(node, 3).filter(|mask| {
-        suits && has_rows_of(mask, ffi::GGML_TYPE_F16) && mask.ne[2..] == [1, queries.ne[3]]
+    let mask = optional_source(node, 3);
+    let mask_suits = mask.is_none_or(|mask| {
+        has_rows_of(mask, ffi::GGML_TYPE_F16) && mask.ne[2..] == [1, queries.ne[3]]
     });
-    let mask = mask.ok_or("attention of an unusual shape")?;
+    if !suits || !mask_suits {
+        return Err("attention of an unusual shape".into());
+    }
     let sinks = optional_source(node, 4);
     let operands = Operands { queries, keys, values, mask, sinks, scale, cap };
     planner.put(index, Attention::new(simd, operands, node));

@@ -7,6 +7,7 @@ use crate::domain::Message;
 use crate::http::body::FromFields;
 use crate::http::body::fuzz::outcome;
 use crate::http::error::ApiResult;
+use crate::http::wire::parts::Intake;
 use crate::service::Output;
 
 pub fn seeds() -> Vec<Vec<Vec<u8>>> {
@@ -44,5 +45,5 @@ fn read(fields: &Value) -> ApiResult<Vec<Message>> {
         FromFields::from_fields(fields)?;
     let (tools, _) = input::tools(tools.unwrap_or_default())?;
     tool_choice.map_or(Ok(()), |choice| choice.apply(&tools, &mut Output::default()))?;
-    input::messages(system, messages.unwrap_or_default(), &mut Default::default())
+    input::messages(system, messages.unwrap_or_default(), &mut Intake::new(true))
 }

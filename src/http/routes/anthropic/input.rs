@@ -5,13 +5,14 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::domain::{Message, Role, ToolCall};
+use crate::domain::{Message, Role, Segment, ToolCall};
 use crate::http::body::TextOrList;
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
 use crate::http::wire::check::{at_most, ensure, required};
 use crate::http::wire::messages::ChatRole;
-use crate::http::wire::parts::{OmittedContent, arguments};
+use crate::http::wire::parts::{Intake, Site, arguments};
+use crate::http::wire::pictures::Source;
 use crate::http::wire::tools::definitions;
 use crate::prompt::ToolChoice;
 use crate::service::Output;
@@ -19,6 +20,8 @@ use crate::service::Output;
 /// Claude Code begins its system prompt with such a line. It differs between sessions, and would
 /// keep them from sharing anything.
 const BILLING: &str = "x-anthropic-billing-header:";
+/// Opens the result of a call that failed.
+const FAILED: &str = "Error: ";
 
 #[derive(Deserialize, ToSchema)]
 pub struct InputMessage {
@@ -29,8 +32,8 @@ pub struct InputMessage {
 
 #[derive(Deserialize, ToSchema)]
 pub struct InputBlock {
-    /// `text`, `thinking`, `tool_use`, `tool_result`, `search_result`, `compaction`, or a `document`
-    /// of text. Others are left out.
+    /// `text`, `thinking`, `tool_use`, `tool_result`, `search_result`, `compaction`, a `document`
+    /// of text, or an `image` if the model sees. Others are left out.
     r#type: String,
     text: Option<String>,
     thinking: Option<String>,
@@ -41,54 +44,76 @@ pub struct InputBlock {
     /// Text, or blocks.
     content: Option<Value>,
     is_error: Option<bool>,
-    /// A document's contents, or where a search result is from.
+    /// A document's contents, a picture's `base64` data, or where a search result is from.
     source: Option<Value>,
     title: Option<String>,
     context: Option<String>,
 }
 
 impl InputBlock {
-    /// Its text, if it is of a kind that consists of text.
-    fn into_text(self, omitted: &mut OmittedContent) -> Option<String> {
+    /// What the model reads of it, if it is a picture or of a kind that consists of text.
+    fn into_segments(self, site: Site<'_>, intake: &mut Intake) -> ApiResult<Option<Vec<Segment>>> {
         let mut source = self.source.unwrap_or_default();
         let (origin, body) = match (self.r#type.as_str(), source["type"].as_str()) {
+            ("image", _) if site.role != Role::Assistant => {
+                return Ok(Some(vec![intake.picture(site, "image", picture_source(source))?]));
+            }
             ("search_result", _) => (source.as_str().map(str::to_owned), self.content),
             ("compaction", _) => (None, self.content),
             ("document", Some("text")) => (None, source.get_mut("data").map(Value::take)),
             ("document", Some("content")) => (None, source.get_mut("content").map(Value::take)),
-            _ => return self.text,
+            _ => return Ok(self.text.map(|text| vec![Segment::Text(text)])),
         };
-        let body = texts(TextOrList::deserialize(body?).ok()?, omitted);
-        let heading = [self.title, origin, self.context].into_iter().flatten();
-        Some(Vec::from_iter(heading.chain(body)).join("\n"))
+        let Some(body) = body.and_then(|body| TextOrList::deserialize(body).ok()) else {
+            return Ok(None);
+        };
+        let heading = [self.title, origin, self.context].into_iter().flatten().map(Segment::Text);
+        Ok(Some(heading.chain(segments(body, site.field, site.role, intake)?).collect()))
     }
 }
 
-fn texts(content: TextOrList<InputBlock>, omitted: &mut OmittedContent) -> Vec<String> {
+fn picture_source(mut source: Value) -> Source {
+    let mut text = |key| serde_json::from_value(source.get_mut(key)?.take()).ok();
+    text("data").map_or_else(|| Source::of_url(text("url")), Source::Base64)
+}
+
+/// Those of the blocks within another block, or of the system prompt.
+fn segments(
+    content: TextOrList<InputBlock>,
+    place: &str,
+    role: Role,
+    intake: &mut Intake,
+) -> ApiResult<Vec<Segment>> {
     let blocks = match content {
-        TextOrList::Text(text) => return vec![text],
+        TextOrList::Text(text) => return Ok(vec![Segment::Text(text)]),
         TextOrList::List(blocks) => blocks,
     };
-    let text = |block: InputBlock| {
+    let mut segments = Vec::new();
+    for (at, block) in blocks.into_iter().enumerate() {
+        let site = Site { field: &format!("{place}[{at}]"), role, can_be_mended: false };
         let kind = block.r#type.clone();
-        block.into_text(omitted).unwrap_or_else(|| omitted.stand_in(&kind))
-    };
-    blocks.into_iter().map(text).collect()
+        match block.into_segments(site, intake)? {
+            Some(read) => segments.extend(read),
+            None => segments.push(intake.unreadable(site, &kind)?),
+        }
+    }
+    Ok(segments)
 }
 
 pub fn messages(
     system: Option<TextOrList<InputBlock>>,
     given: Vec<InputMessage>,
-    omitted: &mut OmittedContent,
+    intake: &mut Intake,
 ) -> ApiResult<Vec<Message>> {
     ensure(!given.is_empty(), "messages", "the list is empty; send at least one message")?;
-    let without_billing = |text: &String| match text.strip_prefix(BILLING) {
+    let without_billing = |text: String| match text.strip_prefix(BILLING) {
         Some(rest) => rest.split_once('\n').map(|(_, rest)| rest.trim_start().to_owned()),
-        None => Some(text.clone()),
+        None => Some(text),
     };
     let system: Vec<_> = system
-        .map_or(Vec::new(), |system| texts(system, omitted))
-        .iter()
+        .map_or(Ok(Vec::new()), |system| segments(system, "system", Role::System, intake))?
+        .into_iter()
+        .filter_map(Segment::into_text)
         .filter_map(without_billing)
         .filter(|it| !it.is_empty())
         .collect();
@@ -104,7 +129,7 @@ pub fn messages(
                 role.into(),
                 blocks,
                 at == last,
-                omitted,
+                intake,
             )?,
         }
     }
@@ -120,7 +145,7 @@ fn add(
     role: Role,
     blocks: Vec<InputBlock>,
     is_last: bool,
-    omitted: &mut OmittedContent,
+    intake: &mut Intake,
 ) -> ApiResult<()> {
     let can_be_mended =
         is_last && role == Role::User && blocks.iter().all(|it| it.r#type != "tool_result");
@@ -131,7 +156,7 @@ fn add(
         let field = |name: &str| format!("{place}[{at}].{name}");
         let kind = block.r#type.clone();
         match (kind.as_str(), role) {
-            ("text", _) => parts.push(required(&field("text"), block.text)?),
+            ("text", _) => parts.push(Segment::Text(required(&field("text"), block.text)?)),
             ("thinking", Role::Assistant) => {
                 if let Some(text) = block.thinking.filter(|it| !it.is_empty()) {
                     own.reasoning.get_or_insert_default().push_str(&text);
@@ -146,28 +171,41 @@ fn add(
                 let content = block.content.map(serde_json::from_value).transpose();
                 let content =
                     content.map_err(|error| ApiError::invalid(&field("content"), error))?;
-                let failed = if block.is_error == Some(true) { "Error: " } else { "" };
-                let lines = content.map_or(Vec::new(), |content| texts(content, omitted));
-                let text = format!("{failed}{}", lines.join("\n"));
-                let tool_call_id = Some(required(&field("tool_use_id"), block.tool_use_id)?);
-                messages.push(Message { tool_call_id, ..Message::new(Role::Tool, text) });
-            }
-            _ => match block.into_text(omitted) {
-                Some(text) if role == Role::Assistant => parts.push(text + "\n\n"),
-                Some(text) => parts.push(text),
-                // Another server's hidden reasoning, or the work of its own tools.
-                None if role == Role::Assistant => omitted.note(&kind),
-                None if can_be_mended && ["image", "document"].contains(&kind.as_str()) => {
-                    let way_out = format_args!("send text, not `{kind}`");
-                    return Err(ApiError::refused(&field("type"), way_out));
+                let content = content.unwrap_or(TextOrList::List(Vec::new()));
+                let mut said = segments(content, &field("content"), Role::Tool, intake)?;
+                if block.is_error == Some(true) {
+                    match said.first_mut() {
+                        Some(Segment::Text(text)) => text.insert_str(0, FAILED),
+                        _ => said.insert(0, Segment::Text(FAILED.to_owned())),
+                    }
                 }
-                None => parts.push(omitted.stand_in(&kind)),
-            },
+                let tool_call_id = Some(required(&field("tool_use_id"), block.tool_use_id)?);
+                messages.push(Message { tool_call_id, ..Message::of_segments(Role::Tool, said) });
+            }
+            _ => {
+                let can_be_mended = can_be_mended && ["image", "document"].contains(&kind.as_str());
+                let at_fault = if kind == "image" && intake.sees { "source" } else { "type" };
+                let site = Site { field: &field(at_fault), role, can_be_mended };
+                match block.into_segments(site, intake)? {
+                    Some(read) if role == Role::Assistant => {
+                        parts.push(Segment::Text(Message::of_segments(role, read).content + "\n\n"))
+                    }
+                    Some(read) => parts.extend(read),
+                    // Another server's hidden reasoning, or the work of its own tools.
+                    None if role == Role::Assistant => intake.omitted.note(&kind),
+                    None => parts.push(intake.unreadable(site, &kind)?),
+                }
+            }
         }
     }
     if !parts.is_empty() || messages.len() == before {
-        own.content = parts.join(if role == Role::Assistant { "" } else { "\n" });
-        messages.push(own);
+        messages.push(match role {
+            Role::Assistant => Message {
+                content: parts.into_iter().filter_map(Segment::into_text).collect(),
+                ..own
+            },
+            _ => Message::of_segments(role, parts),
+        });
     }
     Ok(())
 }

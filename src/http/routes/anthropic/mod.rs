@@ -22,7 +22,7 @@ use crate::http::error::{AnthropicFailure, ApiError, ApiResult};
 use crate::http::sse;
 use crate::http::wire::check::required;
 use crate::http::wire::messages::template_arguments;
-use crate::http::wire::parts::OmittedContent;
+use crate::http::wire::parts::Intake;
 use crate::http::wire::refused;
 use crate::http::wire::sampling::{FormatKind, SamplingParams, TruncationField, stop_strings};
 use crate::http::wire::turn::TurnFields;
@@ -86,7 +86,7 @@ request!(MessageRequest {
 } refusing refused::GENERATION, refused::NO_SUFFIX, refused::NEW_REPLY, refused::ONE_CHOICE, refused::MESSAGES);
 
 impl MessageRequest {
-    fn read(self, caller: Caller) -> ApiResult<(GenerateRequest, Omitted)> {
+    fn read(self, caller: Caller, sees: bool) -> ApiResult<(GenerateRequest, Omitted)> {
         let own = self.own;
         if own.thread.is_some_and(|thread| thread.r#type != "create") {
             let way_out =
@@ -96,12 +96,12 @@ impl MessageRequest {
         let mut output = self.sampling.output()?;
         let config = own.output_config.unwrap_or_default();
         let (tools, omitted_tools) = input::tools(own.tools.unwrap_or_default())?;
-        let mut omitted_content = OmittedContent::default();
+        let mut intake = Intake::new(sees);
         let mut chat = Chat {
             messages: input::messages(
                 own.system,
                 required("messages", own.messages)?,
-                &mut omitted_content,
+                &mut intake,
             )?,
             tools,
             template_arguments: template_arguments(own.chat_template_kwargs, config.effort)?,
@@ -129,7 +129,7 @@ impl MessageRequest {
         output.continues_reply = output.max_tokens != Some(0);
         Ok((
             self.turn.request(caller, Input::Chat(chat), output)?,
-            Omitted { omitted_tools, omitted_content },
+            Omitted { omitted_tools, omitted_content: intake.omitted },
         ))
     }
 }
@@ -152,7 +152,7 @@ pub async fn create(
     Call(caller, body): Call<MessageRequest>,
 ) -> ApiResult<Response> {
     let streamed = body.own.stream == Some(true);
-    let (mut request, omitted) = body.read(caller)?;
+    let (mut request, omitted) = body.read(caller, service.model().sees())?;
     request.rid.get_or_insert_with(|| RequestId::from_random("msg_", random_bytes()));
     let max_tokens = request.output.max_tokens;
     let mut generation = service::generate(&service, request).await?;
@@ -194,6 +194,7 @@ pub async fn count_tokens(
     State(service): State<Service>,
     Call(caller, body): Call<MessageRequest>,
 ) -> ApiResult<Json<TokenCount>> {
-    let input_tokens = service::count_tokens(&service, body.read(caller)?.0).await?;
+    let input_tokens =
+        service::count_tokens(&service, body.read(caller, service.model().sees())?.0).await?;
     Ok(Json(TokenCount { input_tokens }))
 }

@@ -9,6 +9,7 @@ use crate::domain::Message;
 use crate::http::body::FromFields;
 use crate::http::body::fuzz::outcome;
 use crate::http::error::ApiResult;
+use crate::http::wire::parts::Intake;
 
 pub fn seeds() -> Vec<Vec<Vec<u8>>> {
     let custom = json!({"type": "custom", "name": "f", "format": {"definition": "start: /a/"}});
@@ -43,5 +44,5 @@ fn read(fields: &Value) -> ApiResult<Vec<Message>> {
     let Some(TextOrList::List(mut given)) = input else { return Ok(Vec::new()) };
     let more = given.iter_mut().map(InputItem::take_tools).collect::<ApiResult<Vec<_>>>()?.concat();
     let tools = Toolset::read(tools.into_iter().flatten().chain(more).collect())?;
-    input::messages("input", given, &tools, &mut Default::default())
+    input::messages("input", given, &tools, &mut Intake::new(true))
 }

@@ -6,15 +6,15 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::toolset::{INPUT, Toolset};
-use crate::domain::{Message, Role, ToolCall};
+use crate::domain::{Message, Role, Segment, ToolCall};
 use crate::http::body::TextOrList;
 use crate::http::error::{ApiError, ApiResult};
 
 use crate::http::wire::check::required;
 use crate::http::wire::messages::{
-    ChatRole, ContentPart, arguments_text, text, text_with_stand_ins,
+    ChatRole, ContentPart, PICTURE_KINDS, arguments_text, message, picture_source,
 };
-use crate::http::wire::parts::{OmittedContent, arguments};
+use crate::http::wire::parts::{Intake, Site, arguments};
 
 #[derive(Deserialize, ToSchema)]
 pub struct InputItem {
@@ -31,7 +31,7 @@ pub struct InputItem {
     arguments: Option<Value>,
     /// What a custom tool was called with.
     input: Option<String>,
-    /// Text, or parts. A stand-in takes the place of a part that is not text.
+    /// Text, or parts. A stand-in takes the place of a part that the model cannot read.
     output: Option<Value>,
     /// Who sent an `agent_message`.
     author: Option<String>,
@@ -65,12 +65,12 @@ pub fn messages(
     name: &str,
     items: Vec<InputItem>,
     tools: &Toolset,
-    omitted: &mut OmittedContent,
+    intake: &mut Intake,
 ) -> ApiResult<Vec<Message>> {
     let count = items.len();
     let mut messages = Vec::new();
     for (at, item) in items.into_iter().enumerate() {
-        add(&mut messages, &format!("{name}[{at}]"), item, tools, at + 1 == count, omitted)?;
+        add(&mut messages, &format!("{name}[{at}]"), item, tools, at + 1 == count, intake)?;
     }
     Ok(messages)
 }
@@ -82,11 +82,16 @@ fn add(
     item: InputItem,
     tools: &Toolset,
     is_last: bool,
-    omitted: &mut OmittedContent,
+    intake: &mut Intake,
 ) -> ApiResult<()> {
     let field = |name: &str| format!("{place}.{name}");
-    let mut text_of =
-        |content: Option<_>| content.map(|it| text_with_stand_ins(it, omitted)).unwrap_or_default();
+    let mut read = |role, content: Option<_>, can_be_mended: bool| match content {
+        None if !can_be_mended => Ok(Message::new(role, "")),
+        content => {
+            let field = &field("content");
+            message(Site { field, role, can_be_mended }, required(field, content)?, intake)
+        }
+    };
     let mut call = |name: String, arguments: String| {
         let id = item.call_id.clone().or(item.id.clone()).unwrap_or_default();
         let name = tools.shown_name(item.namespace.clone(), name);
@@ -95,27 +100,23 @@ fn add(
     match item.r#type.as_deref().unwrap_or("message") {
         "message" => {
             let role = required(&field("role"), item.role)?.into();
-            let content = match is_last {
-                true => text(&field("content"), required(&field("content"), item.content)?)?,
-                false => text_of(item.content),
-            };
+            let said = read(role, item.content, is_last)?;
             match role {
                 Role::Assistant => {
-                    reply(messages, |open| open.content.is_empty()).content = content
+                    reply(messages, |open| open.content.is_empty()).content = said.content
                 }
-                role => messages.push(Message::new(role, content)),
+                _ => messages.push(said),
             }
         }
         "agent_message" => {
             let heading = item.author.map(|author| format!("Message from {author}:\n"));
-            messages.push(Message::new(
-                Role::User,
-                heading.unwrap_or_default() + &text_of(item.content),
-            ));
+            let mut whole = Message::new(Role::User, heading.unwrap_or_default());
+            whole.extend(read(Role::User, item.content, false)?);
+            messages.push(whole);
         }
-        "reasoning" => match text_of(item.content) {
+        "reasoning" => match read(Role::Assistant, item.content, false)?.content {
             // Another server's reasoning is only a summary or ciphertext, which no template can use.
-            none if none.is_empty() => omitted.note("reasoning"),
+            none if none.is_empty() => intake.omitted.note("reasoning"),
             thought => reply(messages, |_| false).reasoning = Some(thought),
         },
         "function_call" => {
@@ -135,7 +136,7 @@ fn add(
         | "shell_call_output"
         | "apply_patch_call_output" => messages.push(Message {
             tool_call_id: item.call_id.or(item.id),
-            ..Message::new(Role::Tool, result_text(item.output.unwrap_or_default(), omitted))
+            ..result(&field("output"), item.output.unwrap_or_default(), intake)?
         }),
         "additional_tools" if item.tools.is_none() => {}
         "item_reference" => return Err(ApiError::invalid(&field("id"), "this field is required")),
@@ -146,23 +147,32 @@ fn add(
             ));
         }
         // Another server's own state, or the work of its tools, which is in the messages that follow.
-        kind => omitted.note(kind),
+        kind => intake.omitted.note(kind),
     }
     Ok(())
 }
 
-fn result_text(output: Value, omitted: &mut OmittedContent) -> String {
-    let part = |part: Value| match (part["text"].as_str(), part["type"].as_str()) {
-        (Some(text), _) => text.to_owned(),
-        (None, Some(kind)) => omitted.stand_in(kind),
-        (None, None) => part.to_string(),
+fn result(place: &str, output: Value, intake: &mut Intake) -> ApiResult<Message> {
+    let parts = match output {
+        Value::Null => Vec::new(),
+        Value::String(text) => return Ok(Message::new(Role::Tool, text)),
+        Value::Array(parts) => parts,
+        other => return Ok(Message::new(Role::Tool, other.to_string())),
     };
-    match output {
-        Value::Null => String::new(),
-        Value::String(text) => text,
-        Value::Array(parts) => Vec::from_iter(parts.into_iter().map(part)).join("\n"),
-        other => other.to_string(),
-    }
+    let read = |(at, mut part): (usize, Value)| {
+        let site =
+            Site { field: &format!("{place}[{at}]"), role: Role::Tool, can_be_mended: false };
+        match (part["text"].as_str(), part["type"].as_str().map(str::to_owned)) {
+            (Some(text), _) => Ok(Segment::Text(text.to_owned())),
+            (None, Some(kind)) if PICTURE_KINDS.contains(&kind.as_str()) => {
+                intake.picture(site, &kind, picture_source(part["image_url"].take()))
+            }
+            (None, Some(kind)) => intake.unreadable(site, &kind),
+            (None, None) => Ok(Segment::Text(part.to_string())),
+        }
+    };
+    let segments = parts.into_iter().enumerate().map(read).collect::<ApiResult<Vec<_>>>()?;
+    Ok(Message::of_segments(Role::Tool, segments))
 }
 
 /// The assistant's message that the list ends with if it `has_room`, or else a new one.

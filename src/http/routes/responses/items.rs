@@ -14,29 +14,39 @@ use super::assembler::Assembler;
 use super::input::{self, InputItem};
 use super::output::{ItemBody, OutputItem, OutputPart, ResponseObject, Status};
 use super::toolset::Toolset;
-use crate::domain::{ConversationId, ErrorKind, Message, RequestId, Role};
-use crate::http::body::FromFields;
+use crate::domain::{ConversationId, ErrorKind, Message, RequestId, Role, Segment};
+use crate::http::body::{FromFields, TextOrList};
 use crate::http::error::{ApiError, ApiResult};
 use crate::http::limits;
 use crate::http::wire::check::{at_most, within};
-use crate::http::wire::parts::OmittedContent;
+use crate::http::wire::parts::Intake;
+use crate::http::wire::pictures::data_url;
 use crate::service::{Snapshots, StoredResponse};
 
 fn bodies(message: &Message) -> Vec<ItemBody> {
     let (text, role) = (message.content.clone(), message.role.into());
+    let part = |segment| match segment {
+        Segment::Text(text) => OutputPart::InputText { text },
+        Segment::Picture(picture) => {
+            OutputPart::InputImage { image_url: data_url(&picture), detail: "auto" }
+        }
+    };
+    let parts =
+        (!message.pictures.is_empty()).then(|| message.segments().into_iter().map(part).collect());
     let own = match message.role {
         Role::Tool => ItemBody::FunctionCallOutput {
             call_id: message.tool_call_id.clone().unwrap_or_default(),
-            output: text,
+            output: parts.map_or(TextOrList::Text(text), TextOrList::List),
         },
         Role::Assistant => {
             let part =
                 OutputPart::OutputText { text, annotations: Vec::new(), logprobs: Vec::new() };
             ItemBody::Message { role, content: vec![part] }
         }
-        Role::System | Role::User => {
-            ItemBody::Message { role, content: vec![OutputPart::InputText { text }] }
-        }
+        Role::System | Role::User => ItemBody::Message {
+            role,
+            content: parts.unwrap_or(vec![OutputPart::InputText { text }]),
+        },
     };
     let only_more = message.content.is_empty()
         && (message.reasoning.is_some() || !message.tool_calls.is_empty());
@@ -81,7 +91,10 @@ pub fn without_item(messages: &[Message], position: usize) -> (usize, Option<Mes
         ItemBody::FunctionCall { .. } => {
             drop(rest.tool_calls.remove(rest.tool_calls.len() - from_end))
         }
-        _ => rest.content.clear(),
+        _ => {
+            rest.content.clear();
+            rest.pictures.clear();
+        }
     }
     (index, Some(rest).filter(|_| count > 1))
 }
@@ -138,7 +151,7 @@ pub async fn read(
     field: &str,
     mut items: Vec<InputItem>,
     tools: &Toolset,
-    omitted: &mut OmittedContent,
+    intake: &mut Intake,
 ) -> ApiResult<Vec<Message>> {
     at_most(field, items.len(), limits::MESSAGES, "items")?;
     let (mut bytes, mut known) = (0, HashMap::new());
@@ -157,7 +170,7 @@ pub async fn read(
             *item = InputItem::from_fields(found)?;
         }
     }
-    input::messages(field, items, tools, omitted)
+    input::messages(field, items, tools, intake)
 }
 
 #[derive(Deserialize, ToSchema)]

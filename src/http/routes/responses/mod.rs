@@ -32,7 +32,7 @@ use crate::http::limits;
 use crate::http::sse::{self, Frame};
 use crate::http::wire::check::{ensure, json_at_most, name};
 use crate::http::wire::messages::template_arguments;
-use crate::http::wire::parts::OmittedContent;
+use crate::http::wire::parts::Intake;
 use crate::http::wire::sampling::{FormatKind, SamplingParams, TruncationField};
 use crate::http::wire::tools::ToolChoiceFields;
 use crate::http::wire::turn::TurnFields;
@@ -112,7 +112,7 @@ impl ResponseRequest {
             TextOrObject::Text(id) | TextOrObject::Object(ConversationRef { id }) => id,
         });
         let conversation: Option<ConversationId> = name("conversation", conversation)?;
-        let mut omitted = OmittedContent::default();
+        let mut intake = Intake::new(service.model().sees());
         let messages = match own.input {
             None => Vec::new(),
             Some(TextOrList::Text(text)) => vec![Message::new(Role::User, text)],
@@ -133,7 +133,7 @@ impl ResponseRequest {
                     "input",
                     given,
                     &toolset,
-                    &mut omitted,
+                    &mut intake,
                 )
                 .await?
             }
@@ -187,7 +187,7 @@ impl ResponseRequest {
         echo.label_format(format_label);
         echo.tools = toolset.offered;
         echo.omitted_tools = toolset.omitted;
-        echo.omitted_content = omitted;
+        echo.omitted_content = intake.omitted;
         echo.reasoning = reasoning;
         echo.prewarm = is_prewarm;
         let mut request = self.turn.request(caller, Input::Chat(chat), output)?;

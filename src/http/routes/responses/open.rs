@@ -20,7 +20,7 @@ use crate::http::error::ApiResult;
 use crate::http::routes::{PathId, SnapshotCall, once};
 use crate::http::wire::check::{ensure, json_at_most, required};
 use crate::http::wire::envelope::unix_seconds;
-use crate::http::wire::parts::OmittedContent;
+use crate::http::wire::parts::Intake;
 use crate::service::{OpenConversation, Service};
 
 #[derive(Deserialize, ToSchema)]
@@ -80,7 +80,7 @@ pub async fn create(
             "items",
             body.items.items.unwrap_or_default(),
             &Toolset::default(),
-            &mut OmittedContent::default(),
+            &mut Intake::new(snapshots.service.model().sees()),
         )
         .await?;
         Ok(ConversationObject::from(
@@ -182,7 +182,7 @@ pub async fn add_items(
                 "items",
                 given,
                 &Toolset::default(),
-                &mut OmittedContent::default(),
+                &mut Intake::new(snapshots.service.model().sees()),
             )
             .await?,
         ]

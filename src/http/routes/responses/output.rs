@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::domain::{RequestId, Sampling, Timestamp};
+use crate::http::body::TextOrList;
 use crate::http::wire::envelope::unix_seconds;
 use crate::http::wire::logprobs::Logprob;
 use crate::http::wire::parts::OmittedContent;
@@ -244,17 +245,18 @@ pub enum ItemBody {
     },
     FunctionCallOutput {
         call_id: String,
-        output: String,
+        /// A list if it has pictures.
+        output: TextOrList<OutputPart>,
     },
 }
 
 #[derive(Clone, Serialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
-#[expect(clippy::enum_variant_names, reason = "they are OpenAI's")]
 pub enum OutputPart {
     OutputText { text: String, annotations: Vec<Value>, logprobs: Vec<Logprob> },
     ReasoningText { text: String },
     InputText { text: String },
+    InputImage { image_url: String, detail: &'static str },
 }
 
 #[derive(Serialize, ToSchema)]

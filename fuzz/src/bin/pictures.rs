@@ -1,0 +1,2 @@
+#![no_main]
+snapserve_fuzz::target!(PICTURES);
