@@ -27,7 +27,10 @@ story("a picture is attached, shown, and kept through an edit", [], async (it) =
   const shown = page.locator(".transcript article img");
   const isShown = async () => {
     await shown.evaluate((image) => image.decode());
-    assert.equal(await shown.getAttribute("src"), `data:image/png;base64,${buffer.toString("base64")}`);
+    assert.equal(
+      await shown.getAttribute("src"),
+      `data:image/png;base64,${buffer.toString("base64")}`,
+    );
   };
   await isShown();
   assert.equal(await page.locator(".attached img").count(), 0);

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import numpy as np
 from architectures import WIDTH, Model, Type, Value, gemma4, heads, qwen35
 
 PATCH, LAYERS = 4, 2

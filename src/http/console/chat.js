@@ -44,7 +44,17 @@ export function composer(conversation) {
   const stop = button("Stop", () => conversation.stop());
   const submitter = h("button", { class: "primary" }, "Send");
   const row = h("div", { class: "row" }, input, attacher, stop, submitter);
-  const element = h("form", { class: "composer", submit }, warning, system, editing, target, attached, row, chooser);
+  const element = h(
+    "form",
+    { class: "composer", submit },
+    warning,
+    system,
+    editing,
+    target,
+    attached,
+    row,
+    chooser,
+  );
 
   function typed() {
     conversation.compose({ text: input.value });

@@ -42,7 +42,9 @@ export function message({ role, name, content, reasoning_content, tool_calls = [
       h("details", {}, h("summary", {}, "Reasoning"), text(reasoning_content, "muted")),
     role === "assistant"
       ? content != null && markdown(textOf(content))
-      : partsOf(content).map((it) => (it.type === "text" ? text(it.text) : picture(it.image_url.url))),
+      : partsOf(content).map((it) =>
+          it.type === "text" ? text(it.text) : picture(it.image_url.url),
+        ),
     tool_calls.map((it) => text(`${it.function.name}(${it.function.arguments})`, "call")),
     footer,
   );
