@@ -64,7 +64,7 @@ def measure(given: argparse.Namespace, folder: Path) -> dict[str, list[float]]:
             ours.child.kill()
             ours.start()
             took, restored = first_token(ours, picture, "Which colour is it?", conversation_id=name)
-            expect("the tier after a crash", restored["reuse"]["source"], "disk")
+            expect("the pictures encoded after a crash", restored["timings"].get("encoded_n"), None)
             seconds["after a crash"].append(took)
         _, again = first_token(ours, picture, "Which colour is it?", reuse="off")
         expect("the restored answer", restored["choices"], again["choices"])

@@ -15,10 +15,12 @@ from reference import greedy_steps
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     request = json.load(sys.stdin)
-    # Pillow scales as the engine does.
-    processor = transformers.AutoProcessor.from_pretrained(request["model"], backend="pil")
     model = transformers.AutoModelForImageTextToText.from_pretrained(
         request["model"], dtype=torch.float32
+    )
+    # Pillow scales as the engine does. The server does not download the file that has the length.
+    processor = transformers.AutoProcessor.from_pretrained(
+        request["model"], backend="pil", image_seq_len=model.model.image_seq_len
     )
     parts = [{"type": "image"}, {"type": "text", "text": request["question"]}]
     prompt = processor.apply_chat_template(

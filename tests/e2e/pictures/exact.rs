@@ -32,7 +32,8 @@ fn a_saved_conversation_with_pictures_goes_on_after_a_crash_as_if_computed_cold(
         assert_eq!((encoded(&expected), expected.count("reused_tokens")), (2, 0), "{model:?}");
 
         server.kill9();
-        server.launch = server.launch.clone().set("--max-running-requests", "2");
+        let other = server.launch.clone().set("--max-running-requests", "2");
+        server.launch = other.args(["--no-enable-memory-tiers"]);
         server.restart();
         let restored = chat.say(&server, "Go on.").reused().from("disk");
         assert_eq!((encoded(&restored), restored.output()), (0, expected.output()), "{model:?}");

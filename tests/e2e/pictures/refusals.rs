@@ -72,7 +72,7 @@ fn a_link_in_an_earlier_message_is_left_out_and_the_reply_says_so() {
 fn no_text_and_no_token_id_can_stand_for_a_picture() {
     let launch = launch(QWEN).args(["--trust-special-tokens"]);
     let template = "{% for m in messages %}{{ m.content }}\
-        {% if m.name %}{{ raise_exception(m.content) }}{% endif %}{% endfor %}.";
+        {% if 'Quote' in m.content %}{{ raise_exception(m.content) }}{% endif %}{% endfor %}.";
     std::fs::write(launch.path("template"), template).unwrap();
     let server = launch.clone().set("--chat-template", launch.path("template")).start();
     let shown = showing("", &png(1), "");
@@ -85,7 +85,7 @@ fn no_text_and_no_token_id_can_stand_for_a_picture() {
     assert_eq!(rows(&alone), 96);
 
     // The template quotes what stands for the picture, as far as a caller may see that.
-    let quoted = with(shown.clone(), json!({"name": "n"}));
+    let quoted = showing("Quote", &png(1), "");
     let quote =
         server.post("/tokenize_chat", json!({"messages": [quoted]})).error(400, "invalid_request");
     assert_eq!(rows(&ids(json!([shown, user(quote + "<__media__><|image_pad|>")]))), 96);
