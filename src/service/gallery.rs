@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::tokenizer::Tokenizer;
+use super::tokenizer::{Tokenizer, blind};
 use crate::domain::{
-    Digest, Error, ErrorKind, Picture, Result, Tiles, Token, is_picture_token, picture_tokens,
+    Digest, Error, Picture, Result, Tiles, Token, is_picture_token, picture_tokens,
 };
 
 /// What the server knows of the model's projector.
@@ -39,13 +39,6 @@ pub struct Tokenised {
 pub struct Sighting {
     pub range: Range<usize>,
     pub of: Arc<Tokenised>,
-}
-
-pub fn blind() -> Error {
-    ErrorKind::Incompatible.because(
-        "the conversation has pictures, and this model does not see; serve it with a projector, or \
-         send the whole history without them",
-    )
 }
 
 /// Refuses a conversation that shows too many pictures, and else gives each of them once.

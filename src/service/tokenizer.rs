@@ -2,8 +2,7 @@
 
 use async_trait::async_trait;
 
-use super::gallery::blind;
-use crate::domain::{Picture, Result, Stretch, Token};
+use crate::domain::{Error, ErrorKind, Picture, Result, Stretch, Token};
 
 #[async_trait]
 pub trait Tokenizer: Send + Sync {
@@ -15,4 +14,11 @@ pub trait Tokenizer: Send + Sync {
     async fn arrange(&self, _: &Picture) -> Result<Vec<Stretch>> {
         Err(blind())
     }
+}
+
+pub fn blind() -> Error {
+    ErrorKind::Incompatible.because(
+        "the conversation has pictures, and this model does not see; serve it with a projector, or \
+         send the whole history without them",
+    )
 }

@@ -14,7 +14,7 @@ use super::error::{AnthropicFailure, Failure, OpenAiFailure};
 use super::limits;
 use super::routes::anthropic::InputBlock;
 use super::table::Route;
-use super::wire::messages::ContentPart;
+use super::wire::messages::{ContentPart, StoredPart};
 use super::wire::tools::ChosenTool;
 
 const DESCRIPTION: &str = "A language-model server that saves, restores and branches conversation state. \
@@ -36,6 +36,7 @@ pub fn document(routes: &[Route]) -> String {
     add_schema::<ChosenTool>(&mut named);
     add_schema::<ContentPart>(&mut named);
     add_schema::<InputBlock>(&mut named);
+    add_schema::<StoredPart>(&mut named);
     let schemas: Map<_, _> = named.into_iter().map(|(name, it)| (name, plain(&it))).collect();
 
     let replies: Value = serde_json::from_str(REPLIES).expect("the examples are JSON");

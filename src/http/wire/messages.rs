@@ -246,13 +246,13 @@ pub struct StoredMessage {
 
 #[derive(Serialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
-enum StoredPart {
+pub enum StoredPart {
     Text { text: String },
     ImageUrl { image_url: StoredPicture },
 }
 
 #[derive(Serialize, ToSchema)]
-struct StoredPicture {
+pub struct StoredPicture {
     /// The file that was sent, as a `data:` URL.
     url: String,
 }

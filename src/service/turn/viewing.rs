@@ -14,8 +14,9 @@ use crate::domain::{
 };
 use crate::service::blocking;
 use crate::service::builtin::Worker;
-use crate::service::gallery::{Sighting, Tokenised, blind, count_rows};
+use crate::service::gallery::{Sighting, Tokenised, count_rows};
 use crate::service::reuse::encoding_key;
+use crate::service::tokenizer::blind;
 use crate::store::{HeldPieces, PinnedState, TenantStore};
 
 /// It must fit a frame to the worker.

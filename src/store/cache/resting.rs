@@ -23,8 +23,9 @@ impl Cache {
         if !elsewhere.is_empty() {
             // The collector may have claimed one before it was pinned.
             let _claim = self.disk.in_use().files().claim(elsewhere.clone())?;
-            let missing = self.disk.index().missing(elsewhere.iter().copied())?;
-            for key in elsewhere.into_iter().filter(|key| !missing.contains(key)) {
+            // A damaged one counts, so that its state is reported as damaged and not as evicted.
+            let unwritten = self.disk.index().unwritten(elsewhere.iter().copied())?;
+            for key in elsewhere.into_iter().filter(|key| !unwritten.contains(key)) {
                 state.spares().entry(key).or_default();
             }
         }

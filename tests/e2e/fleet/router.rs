@@ -120,8 +120,10 @@ fn an_agents_turns_stay_on_one_replica() {
         respond(header, fields.clone());
         assert!(cached(&respond(header, fields)) > 150, "{header}");
     }
-    let states = || client.post("/list_session_states", json!({"session_id": "session-id"})).ok();
-    assert_eq!(states(), states());
+    for _ in &replicas {
+        let listed = client.post("/list_session_states", json!({"session_id": "session-id"})).ok();
+        assert_ne!(listed["states"], json!([]));
+    }
 
     let mut response = respond("other", json!({"input": filler(4, 200)}));
     for _ in 0..2 {

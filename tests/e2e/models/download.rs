@@ -226,13 +226,13 @@ fn the_model_is_found_as_llama_cpp_finds_it() {
         let files = files_in(&launch.path(CACHED).join("snapshots").join(COMMIT));
         Vec::from_iter(files.iter().map(|it| it.file_stem().unwrap().to_str().unwrap().to_owned()))
     };
-    assert_eq!(downloaded(""), ["m_q4_k_m"]);
-    assert_eq!(downloaded(":Q4_K_M"), ["m_q4_k_m"]);
+    assert_eq!(downloaded(""), ["m_q4_k_m", "mmproj-F16"]);
+    assert_eq!(downloaded(":Q4_K_M"), ["m_q4_k_m", "mmproj-F16"]);
     let only_a_draft = hub.launch(&format!("{REPOSITORY}:Q5_0")).fails();
     assert_says(&only_a_draft, &["it has m_f16.gguf, m_q4_k_m.gguf, m_q8_0.gguf"]);
 
     hub.state().files.remove("m_q4_k_m.gguf");
-    assert_eq!(downloaded(""), ["m_q8_0"]);
+    assert_eq!(downloaded(""), ["m_q8_0", "mmproj-F16"]);
     hub.state().files.remove("m_q8_0.gguf");
-    assert_eq!(downloaded(""), ["m_f16"]);
+    assert_eq!(downloaded(""), ["m_f16", "mmproj-F16"]);
 }

@@ -88,7 +88,8 @@ fn no_text_and_no_token_id_can_stand_for_a_picture() {
     let quoted = showing("Quote", &png(1), "");
     let quote =
         server.post("/tokenize_chat", json!({"messages": [quoted]})).error(400, "invalid_request");
-    assert_eq!(rows(&ids(json!([shown, user(quote + "<__media__><|image_pad|>")]))), 96);
+    let imitation = quote.replace("Quote", "") + "<__media__><|image_pad|>";
+    assert_eq!(rows(&ids(json!([shown, user(imitation)]))), 96);
     server.post("/generate", json!({"input_ids": alone})).error(400, "invalid_request");
 }
 

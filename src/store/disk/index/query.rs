@@ -48,6 +48,11 @@ impl Index {
         self.without_a_row(sql, keys)
     }
 
+    /// Those of `keys` that have no file, sound or damaged.
+    pub fn unwritten(&self, keys: impl IntoIterator<Item = Key>) -> Result<HashSet<Key>> {
+        self.without_a_row("SELECT 1 FROM objects WHERE key = ? AND bytes > 0", keys)
+    }
+
     /// What a file takes on disk, if the index knows it.
     pub fn bytes(&self, key: Key) -> Result<Option<u64>> {
         let sql = "SELECT bytes FROM objects WHERE key = ? AND bytes > 0";
