@@ -97,11 +97,11 @@ class Lab:
         llama = LLAMA_SETTINGS if self.llama_server else {}
         return list(llama | (IK_SETTINGS if self.ik_server and with_ik else {}))
 
-    def peer(self, model: Path, setting: str) -> Peer:
+    def peer(self, model: Path, setting: str, context: int) -> Peer:
         binary = self.ik_server if setting in IK_SETTINGS else self.llama_server
         if not binary:
             raise Failure(f"the setting {setting} needs the path of its server")
-        server = Peer(binary, model, self.threads, self.scratch / setting, setting)
+        server = Peer(binary, model, self.threads, self.scratch / setting, setting, context)
         self.running.callback(server.stop)
         server.start()
         return server

@@ -19,7 +19,8 @@ LLAMA_SETTINGS = {
     "separate": _SEPARATE,
     "unfused": [*_SEPARATE, "-fa", "off"],
 }
-IK_SETTINGS = {"ik": _SLOTS, "ik-repacked": [*_SLOTS, "--run-time-repack"]}
+_IK = [*_SLOTS, "--log-disable"]
+IK_SETTINGS = {"ik": _IK, "ik-repacked": [*_IK, "--run-time-repack"]}
 PEER_SETTINGS = LLAMA_SETTINGS | IK_SETTINGS
 
 Tokens = list[int]
@@ -95,9 +96,11 @@ class Ours(Process):
 class Peer(Process):
     """llama-server, or that of ik_llama.cpp, which does not return tokens."""
 
-    def __init__(self, binary: Path, model: Path, threads: int, folder: Path, setting: str) -> None:
+    def __init__(
+        self, binary: Path, model: Path, threads: int, folder: Path, setting: str, context: int
+    ) -> None:
         command = [str(binary), "--model", str(model), "--threads", str(threads)]
-        command += ["--slot-save-path", str(folder), "--ctx-size", str(SLOTS * CONTEXT)]
+        command += ["--slot-save-path", str(folder), "--ctx-size", str(SLOTS * context)]
         super().__init__(setting, command + PEER_SETTINGS[setting], folder)
 
     def request_for(self, prompt: Tokens, reply: int, slot: int) -> Json:
@@ -115,7 +118,8 @@ class Peer(Process):
     def complete(self, name: str, prompt: Tokens, computed: int, reply: int, slot: int) -> Tokens:
         answer = self.call("/completion", self.request_for(prompt, reply, slot))
         self.check(answer, computed, reply)
-        return list(answer.get("tokens", []))
+        # The last token is in no state, so any can stand for a reply of one.
+        return list(answer.get("tokens", prompt[:1]))
 
     def speak(self, name: str, prompt: Tokens, computed: int, reply: int, slot: int) -> list[float]:
         times, last = self.stream("/completion", self.request_for(prompt, reply, slot))

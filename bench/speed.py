@@ -40,7 +40,9 @@ SUBJECTS = {
 def measure(lab: Lab, name: str) -> Iterator[tuple[str, Samples]]:
     """Of a request, or between two tokens of a stream."""
     subject = SUBJECTS[name]
-    arena = Arena(lab, subject.file(lab), lab.settings(with_ik=subject.ik_loads_it))
+    settings = lab.settings(with_ik=subject.ik_loads_it)
+    # The peers allocate their whole caches, and all their settings run at once.
+    arena = Arena(lab, subject.file(lab), settings, context=subject.length + 1024)
 
     long, first = arena.prefill("long", subject.length)
     best = min(first[peer.name][0] for peer in arena.peers)

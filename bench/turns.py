@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from .lab import SETTLING_SECONDS, Lab, Samples, interleave, rest, timed
-from .servers import Conversation, Ours, Server
+from .servers import CONTEXT, Conversation, Ours, Server
 
 NEW_TOKENS = 32
 ONE_SLOT = ("--max-running-requests", "1")
@@ -15,14 +15,14 @@ ONE_SLOT = ("--max-running-requests", "1")
 class Arena:
     """Servers with the same model, which all hold the same saved conversations."""
 
-    def __init__(self, lab: Lab, model: Path, settings: list[str]) -> None:
+    def __init__(self, lab: Lab, model: Path, settings: list[str], context: int = CONTEXT) -> None:
         self.lab, self.model = lab, model
         # It is measured against the peers in these settings, or else against the baseline.
         self.builds = [lab.ours(model)] if settings else lab.builds(model)
         self.ours = self.builds[0]
         for build in self.builds:
             build.start(*ONE_SLOT)
-        self.peers = [lab.peer(model, setting) for setting in settings]
+        self.peers = [lab.peer(model, setting, context) for setting in settings]
         self.servers: list[Server] = [*self.builds, *self.peers]
         # A server's first pass touches its weights and buffers.
         for server in self.servers:

@@ -174,7 +174,7 @@ impl<C: Computed> Outcome<C> {
         let service = &self.run.ticket.service;
         let interval = service.config.health_check_interval;
         let check_health =
-            interval > 0 && (service.captures.fetch_add(1, Relaxed) + 1) % interval == 0;
+            interval > 0 && (service.captures.fetch_add(1, Relaxed) + 1).is_multiple_of(interval);
         let cut = self.computed.cut(&self.run, &mut self.progress, check_health)?;
         if cut.copies.has_zero_piece {
             service.control.metrics.unhealthy_state();

@@ -20,12 +20,14 @@ use crate::store::PinnedState;
 use crate::supervisor::Replies;
 
 /// A request's hold on its worker, which has the state to start from but not yet the job.
+#[expect(clippy::large_enum_variant, reason = "a request has one")]
 pub enum Acquired {
     Builtin(Seat, Job),
     Sglang(Share, sglang::Job),
 }
 
 /// The worker has the job.
+#[expect(clippy::large_enum_variant, reason = "a request has one")]
 pub enum Submitted {
     Builtin(Seat, Replies<Job>),
     Sglang(Share, sglang::Events),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::codec::{UNPARSED, check_foreign};
 use super::pictures::StoredPictures;
-use super::stream::Stream;
+use super::stream::{Chunks, Stream};
 use super::{Flaw, Key, ReadText, Scope, StoredOwner, decode, encode};
 use crate::domain::{
     Chat, Checkpoint, Digest, Error, Fingerprint, Message, Owner, PieceId, PieceRef, PrefixKey,
@@ -57,8 +57,6 @@ pub struct Manifest {
 /// A role's place in `ROLES`, content, name, reasoning, tool calls and the id of the call that it
 /// answers. A call is its id, name and arguments.
 type StoredMessage<Text> = (u8, Text, Option<Text>, Option<Text>, Vec<[Text; 3]>, Option<Text>);
-
-pub type Chunks = Vec<(Key, Arc<Vec<u8>>)>;
 
 /// A state's text, as files. Those that were read are copied as they are, never encoded again.
 pub struct TextFiles {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::codec::UNPARSED;
-use super::manifest::Chunks;
+use super::stream::Chunks;
 use super::{Key, ReadText, Scope};
 use crate::domain::{
     Digest, Encoding, Message, Picture, PieceId, PieceRef, Result, StateBody, Transcript,

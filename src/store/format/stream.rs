@@ -2,6 +2,8 @@
 //! the same chunks wherever they agree, even after different starts. A long list of chunks is a
 //! stream too. So a turn stores what it adds or changes, and a bounded amount besides.
 
+use std::sync::Arc;
+
 use fastcdc::v2020::FastCDC;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -18,6 +20,7 @@ const MAX_BYTES: usize = 256 << 20;
 
 /// Gives a manifest, a chunk or a page by its key.
 pub type ReadText<'a> = &'a dyn Fn(Key) -> Result<Vec<u8>>;
+pub type Chunks = Vec<(Key, Arc<Vec<u8>>)>;
 
 #[derive(Serialize, Deserialize)]
 pub struct Stream {

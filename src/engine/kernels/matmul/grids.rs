@@ -30,7 +30,7 @@ const NEGATIVE: [u64; 256] = {
     let mut entry = 0;
     while entry < 256 * 8 {
         let (signs, bit) = (entry / 8, entry % 8);
-        table[signs] |= (signs as u64 >> bit & 1) * 0x7f << (8 * bit);
+        table[signs] |= ((signs as u64 >> bit & 1) * 0x7f) << (8 * bit);
         entry += 1;
     }
     table

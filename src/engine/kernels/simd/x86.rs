@@ -306,21 +306,19 @@ impl Simd for Avx512 {
     unsafe fn transposed_twice(self, first: *const u8, stride: usize) -> [__m512i; 8] {
         // SAFETY: the caller's promise, and `self` proves that the CPU has the instructions.
         unsafe {
-            let mut halves = [[_mm512_setzero_si512(); 4]; 2];
-            for row in 0..4 {
+            let [mut left, mut right] = [[_mm512_setzero_si512(); 4]; 2];
+            for (row, (left, right)) in left.iter_mut().zip(&mut right).enumerate() {
                 let mut pairs = [_mm512_setzero_si512(); 2];
                 for (index, to) in pairs.iter_mut().enumerate() {
                     let from = first.add((row + 8 * index) * stride);
                     let low = _mm512_castsi256_si512(read(from));
                     *to = _mm512_inserti64x4::<1>(low, read(from.add(4 * stride)));
                 }
-                halves[0][row] = _mm512_shuffle_i32x4::<0b10_00_10_00>(pairs[0], pairs[1]);
-                halves[1][row] = _mm512_shuffle_i32x4::<0b11_01_11_01>(pairs[0], pairs[1]);
+                *left = _mm512_shuffle_i32x4::<0b10_00_10_00>(pairs[0], pairs[1]);
+                *right = _mm512_shuffle_i32x4::<0b11_01_11_01>(pairs[0], pairs[1]);
             }
-            let [a, b, c, d] =
-                four_by_four!(halves[0], _mm512_unpacklo_epi32, _mm512_unpackhi_epi32);
-            let [e, f, g, h] =
-                four_by_four!(halves[1], _mm512_unpacklo_epi32, _mm512_unpackhi_epi32);
+            let [a, b, c, d] = four_by_four!(left, _mm512_unpacklo_epi32, _mm512_unpackhi_epi32);
+            let [e, f, g, h] = four_by_four!(right, _mm512_unpacklo_epi32, _mm512_unpackhi_epi32);
             [a, b, c, d, e, f, g, h]
         }
     }
