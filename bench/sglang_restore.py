@@ -1,5 +1,6 @@
 """Times a saved conversation's next token after a kill of the server and of SGLang, against the
-same prompt when it is cold: `python -m bench.sglang_restore BINARY -- SERVER_FLAG...`."""
+same prompt when it is cold, and when SGLang itself has the saved part:
+`python -m bench.sglang_restore BINARY -- SERVER_FLAG...`."""
 
 import argparse
 import json
@@ -9,6 +10,7 @@ import time
 from pathlib import Path
 from random import Random
 
+from .lab import timed
 from .process import Json, Process, expect, program
 
 CHAT = "/v1/chat/completions"
@@ -56,7 +58,7 @@ def measure(server: Process, tokens: int, runs: int) -> Json:
     # SGLang's first pass is slow, and the server has read its latest conversations into RAM.
     chat(server, [message(runs, 12)])
     flush(server)
-    restored, cold = [], []
+    restored, cold, resident, loading = [], [], [], []
     for run, (history, length, expected) in enumerate(saved):
         name = f"saved-{run}"
         seconds, reply = chat(server, history, conversation_id=name, max_tokens=1)
@@ -67,6 +69,9 @@ def measure(server: Process, tokens: int, runs: int) -> Json:
         # The restored state again, without what SGLang has computed since.
         flush(server)
         turn = {"conversation_id": name, "turn_number": 1}
+        loading.append(timed(server.call, "/restore_snapshot", turn))
+        resident.append(chat(server, history, store=False, max_tokens=1)[0])
+        flush(server)
         server.call("/restore_snapshot", turn)
         _, reply = chat(server, history[-1:], conversation_id=name, history="append")
         expect("the greedy reply", reply["choices"], expected)
@@ -75,6 +80,8 @@ def measure(server: Process, tokens: int, runs: int) -> Json:
         "computed_tokens": reuse["computed_tokens"],
         "cold_seconds": cold,
         "restored_seconds": restored,
+        "resident_seconds": resident,
+        "loading_seconds": loading,
         "ratio": statistics.median(cold) / statistics.median(restored),
     }
 
