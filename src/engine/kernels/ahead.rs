@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::simd::Hint;
 
-const LINE: usize = 64;
+pub const LINE: usize = 64;
 /// Memory without gaps is asked for this many bytes at a time.
 const RUN: usize = 4 * LINE;
 /// A pace is counted in this many parts of a byte.

@@ -117,6 +117,7 @@ impl<S: Simd> Kernel<S> {
     fn rows_at_once(&self, inputs: usize) -> usize {
         match self {
             Self::Float(_) if inputs <= float::tokens::<S>() => float::ROWS,
+            Self::Quantised(_) if inputs <= quantised::TOKENS => S::LANES,
             Self::Float(_) | Self::Quantised(_) => TASK_ROWS,
         }
     }
@@ -252,7 +253,8 @@ impl<S: Simd> Product<S> {
                 ahead = ahead.then(fetched.extend(next.bytes(distance)));
             }
             let ahead = hinted(ahead);
-            multiply(rows.rows(0..TASK_ROWS), routes, ahead);
+            let end = rows.bytes(usize::MAX).end;
+            multiply(Matrix { end, ..rows.rows(0..TASK_ROWS) }, routes, ahead);
         }
     }
 }
@@ -266,12 +268,14 @@ pub struct Matrix {
     height: usize,
     /// The place of its first row's result in an output.
     first: usize,
+    /// The address up to which the thread will go on reading, perhaps beyond these rows.
+    end: usize,
 }
 
 impl Matrix {
     fn new(weights: Node, data: *const u8) -> Self {
         let height = counts(weights)[0];
-        Self { data, stride: weights.nb[1], width: width(weights), height, first: 0 }
+        Self { data, stride: weights.nb[1], width: width(weights), height, first: 0, end: 0 }
     }
 
     #[inline(always)]

@@ -1,5 +1,6 @@
 //! Products with quantised weights. A piece of some rows is unpacked into a panel, which stays in the
-//! first cache while every input goes through it. So weights are read once for any batch.
+//! first cache while every input goes through it. So weights are read once for any batch. A batch of one
+//! tile needs no panel.
 //!
 //! A group's products are summed in integers, which is exact, and a result adds its groups from left
 //! to right. Tiles of every size do just that, so a result does not depend on its tile.
@@ -10,14 +11,14 @@ use super::Matrix;
 use super::formats::{Blocks, Format, GROUP, Group, Scheme};
 use super::rounding::{GROUPS, Needs, PIECE, Rounded};
 use super::routes::{Route, tiles};
-use crate::engine::kernels::ahead::Ahead;
+use crate::engine::kernels::ahead::{Ahead, LINE};
 use crate::engine::kernels::node::{Node, row_count};
 use crate::engine::kernels::simd::{Hint, ROUNDER, Simd, unrolled, write};
 
 /// The vectors of rows in a tile.
 const STRIPS: usize = 2;
 /// The most inputs in a tile.
-const TOKENS: usize = 4;
+pub const TOKENS: usize = 4;
 
 /// The relative times of one group: to unpack for a strip, to load for a tile, and to multiply
 /// by one input. They set the pace at which the next weights are asked for.
@@ -34,8 +35,9 @@ pub struct Kernel<S: Simd> {
     /// The bytes of a piece of a row.
     piece_bytes: usize,
     unpack: unsafe fn(S, Matrix, *mut Panel<S>, &mut Ahead),
-    /// By the number of inputs.
+    /// Both by the number of inputs.
     tiles: [unsafe fn(S, &Tile<'_, S>, &mut Ahead); TOKENS],
+    sweeps: [unsafe fn(S, &Sweep<'_, S>, &mut Ahead); TOKENS],
 }
 
 impl<S: Simd> Kernel<S> {
@@ -52,6 +54,7 @@ impl<S: Simd> Kernel<S> {
                 tile::<S, F::Scheme, 3>,
                 tile::<S, F::Scheme, 4>,
             ],
+            sweeps: [sweep::<S, F, 1>, sweep::<S, F, 2>, sweep::<S, F, 3>, sweep::<S, F, 4>],
         }
     }
 }
@@ -65,6 +68,18 @@ pub struct Job<'a, S: Simd> {
     sums: Vec<Sums<S>>,
     /// A copy of the last rows of a matrix, if they do not fill a tile.
     padded: Vec<u8>,
+}
+
+/// A tile's rows over their whole width, for a batch that is one tile.
+struct Sweep<'a, S: Simd> {
+    rows: Matrix,
+    /// The first piece of the first input, and the distance to its next.
+    rounded: *const Rounded,
+    stride: usize,
+    routes: &'a [Route],
+    /// One for each route, unless the sums have a `place` in the outputs.
+    sums: *mut Sums<S>,
+    place: Option<usize>,
 }
 
 struct Tile<'a, S: Simd> {
@@ -126,7 +141,7 @@ impl<'a, S: Simd> Job<'a, S> {
             // SAFETY: a row has that many bytes.
             unsafe { rows.row(row).copy_to(to.as_mut_ptr(), stride) };
         }
-        Matrix { data: self.padded.as_ptr(), stride, ..rows }
+        Matrix { data: self.padded.as_ptr(), stride, end: 0, ..rows }
     }
 
     /// Without a `place` in the outputs, it leaves the results in `self.sums`.
@@ -141,6 +156,14 @@ impl<'a, S: Simd> Job<'a, S> {
         place: Option<usize>,
         ahead: &mut Ahead,
     ) {
+        if let Some(sweep) = self.kernel.sweeps.get(routes.len() - 1) {
+            let Self { rounded, inputs: stride, .. } = *self;
+            let sums = self.sums.as_mut_ptr();
+            // SAFETY: the caller's promise.
+            return unsafe {
+                sweep(simd, &Sweep { rows, rounded, stride, routes, sums, place }, ahead)
+            };
+        }
         let mut panel = MaybeUninit::<Panel<S>>::uninit();
         let pieces = rows.width.div_ceil(PIECE);
         for piece in 0..pieces {
@@ -193,12 +216,8 @@ unsafe fn unpack<S: Simd, F: Format>(
                         // SAFETY: the caller's promise.
                         unsafe { Blocks::new(simd, start, matrix.stride, F::BYTES) },
                         #[inline(always)]
-                        |mut group| {
-                            if F::Scheme::BITS == 8 {
-                                for quants in &mut group.quants {
-                                    *quants = simd.xor(*quants, u32::from_le_bytes([S::BIAS; 4]));
-                                }
-                            }
+                        |group| {
+                            let group = biased::<S, F::Scheme>(simd, group);
                             // SAFETY: the panel has room for a piece.
                             unsafe {
                                 (*to).quants = group.quants;
@@ -213,6 +232,77 @@ unsafe fn unpack<S: Simd, F: Format>(
                             fetching.advance(UNPACKING);
                         },
                     );
+                }
+            }
+            *ahead = fetching;
+        },
+    );
+}
+
+#[inline(always)]
+fn biased<S: Simd, C: Scheme>(simd: S, mut group: Group<S>) -> Group<S> {
+    if C::BITS == 8 {
+        for quants in &mut group.quants {
+            *quants = simd.xor(*quants, u32::from_le_bytes([S::BIAS; 4]));
+        }
+    }
+    group
+}
+
+/// Multiplies each group as soon as it is unpacked, a strip at a time.
+///
+/// Meanwhile it reads a byte from each line of the next strip, in the order of their addresses.
+/// A CPU may drop a request for memory, and a line that is then missed in a strip's own order, across
+/// its rows, takes far longer.
+///
+/// # Safety
+/// The sweep has `TOKENS` routes, a whole tile's rows of format `F`, and all else as it says.
+unsafe fn sweep<S: Simd, F: Format, const TOKENS: usize>(
+    simd: S,
+    sweep: &Sweep<'_, S>,
+    ahead: &mut Ahead,
+) {
+    simd.enter(
+        #[inline(always)]
+        // SAFETY: the caller's promise.
+        move || unsafe {
+            let Sweep { rows, rounded, stride, routes, place, .. } = *sweep;
+            let routes = &routes[..TOKENS];
+            let group_bytes = S::LANES * F::BYTES * GROUP / F::WIDTH;
+            let mut fetching = *ahead;
+            for strip in 0..STRIPS {
+                let has_next = rows.row((strip + 2) * S::LANES).addr() <= rows.end;
+                let mut upcoming = rows.row((strip + usize::from(has_next)) * S::LANES);
+                let mut sums = [[simd.splat(0.0)]; TOKENS];
+                for block in 0..rows.width / F::WIDTH {
+                    let column = block * F::WIDTH;
+                    let mut inputs = [rounded.add(column / PIECE * stride); TOKENS];
+                    for (input, route) in inputs.iter_mut().zip(routes) {
+                        *input = input.add(route.input);
+                    }
+                    let start = rows.row(strip * S::LANES).add(block * F::BYTES);
+                    let mut index = column % PIECE / GROUP;
+                    F::unpack(
+                        Blocks::new(simd, start, rows.stride, F::BYTES),
+                        #[inline(always)]
+                        |group| {
+                            let group = [biased::<S, F::Scheme>(simd, group)];
+                            add::<S, F::Scheme, TOKENS, 1>(simd, &group, inputs, index, &mut sums);
+                            index += 1;
+                            fetching.advance(UNPACKING + (LOADING + TOKENS * MULTIPLYING) / STRIPS);
+                            for line in 0..group_bytes.div_ceil(LINE) {
+                                upcoming.add(line * LINE).read_volatile();
+                            }
+                            upcoming = upcoming.add(group_bytes);
+                        },
+                    );
+                }
+                for (index, (route, [sum])) in routes.iter().zip(sums).enumerate() {
+                    let results = match place {
+                        Some(place) => route.output.add(place),
+                        None => sweep.sums.add(index).cast(),
+                    };
+                    write(results.add(strip * S::LANES), sum);
                 }
             }
             *ahead = fetching;
@@ -245,7 +335,13 @@ unsafe fn tile<S: Simd, C: Scheme, const TOKENS: usize>(
             let mut fetching = *ahead;
             let mut sums = if is_first { [[simd.splat(0.0); STRIPS]; TOKENS] } else { *earlier };
             for group in 0..groups.min(GROUPS) {
-                add::<S, C, TOKENS>(simd, &raw const (*panel)[group], inputs, group, &mut sums);
+                add::<S, C, TOKENS, STRIPS>(
+                    simd,
+                    &raw const (*panel)[group],
+                    inputs,
+                    group,
+                    &mut sums,
+                );
                 // The first group reads from every line of an input.
                 if TOKENS > 1 && group < size_of::<Rounded>() / 64 {
                     next.into_iter()
@@ -271,12 +367,12 @@ unsafe fn tile<S: Simd, C: Scheme, const TOKENS: usize>(
 /// # Safety
 /// The strips have been unpacked, and the inputs rounded, for this scheme.
 #[inline(always)]
-unsafe fn add<S: Simd, C: Scheme, const TOKENS: usize>(
+unsafe fn add<S: Simd, C: Scheme, const TOKENS: usize, const STRIPS: usize>(
     simd: S,
     strips: *const [Group<S>; STRIPS],
     inputs: [*const Rounded; TOKENS],
     group: usize,
-    sums: &mut [Sums<S>; TOKENS],
+    sums: &mut [[S::Floats; STRIPS]; TOKENS],
 ) {
     let part = 8 / C::PARTS;
     let run = part.min(simd.dots_at_most(C::BITS));
@@ -308,7 +404,7 @@ unsafe fn add<S: Simd, C: Scheme, const TOKENS: usize>(
         }
         if (word + 1).is_multiple_of(part) {
             // SAFETY: the caller's promise.
-            unsafe { scale::<S, C, TOKENS>(simd, strips, inputs, [group, half], &dots, sums) };
+            unsafe { scale::<S, C, TOKENS, STRIPS>(simd, strips, inputs, [group, half], &dots, sums) };
         }
     });
 }
@@ -318,13 +414,13 @@ unsafe fn add<S: Simd, C: Scheme, const TOKENS: usize>(
 /// # Safety
 /// As for `add`.
 #[inline(always)]
-unsafe fn scale<S: Simd, C: Scheme, const TOKENS: usize>(
+unsafe fn scale<S: Simd, C: Scheme, const TOKENS: usize, const STRIPS: usize>(
     simd: S,
     strips: *const [Group<S>; STRIPS],
     inputs: [*const Rounded; TOKENS],
     [group, half]: [usize; 2],
     dots: &[[S::Ints; STRIPS]; TOKENS],
-    sums: &mut [Sums<S>; TOKENS],
+    sums: &mut [[S::Floats; STRIPS]; TOKENS],
 ) {
     for token in 0..TOKENS {
         // SAFETY: the caller's promise.
