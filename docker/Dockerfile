@@ -7,6 +7,7 @@ ARG RUNTIME_IMAGE=docker.io/library/debian:trixie-slim
 FROM ${BUILDER_IMAGE} AS build
 RUN apt-get update -q \
  && apt-get install -qy --no-install-recommends cmake g++ libclang-dev make \
+    glslc libvulkan-dev spirv-headers \
  && rm -rf /var/lib/apt/lists/*
 WORKDIR /build
 COPY . .
@@ -19,7 +20,7 @@ RUN --mount=type=cache,id=snapserve-registry,target=/usr/local/cargo/registry \
 
 FROM ${RUNTIME_IMAGE}
 RUN apt-get update -q \
- && apt-get install -qy --no-install-recommends ca-certificates \
+ && apt-get install -qy --no-install-recommends ca-certificates libvulkan1 \
  && apt-get clean && rm -rf /var/lib/apt/lists/* \
  && groupadd --gid 10001 snapserve \
  && useradd --uid 10001 --gid 10001 --home-dir /data --no-log-init snapserve \

@@ -58,6 +58,33 @@ ensure_build_tools() {
     [ -z "$apt" ] || system_install "${apt# }" "${dnf# }" "${pacman# }"
 }
 
+# Debian 12's shader compiler knows no matrix instructions, so conda-forge's comes first.
+ensure_vulkan_tools() {
+    ! have glslc || return 0
+    if ! have micromamba; then
+        system_install "glslc libvulkan-dev spirv-headers" \
+            "glslc vulkan-loader-devel spirv-headers-devel" "shaderc vulkan-devel spirv-headers"
+        return
+    fi
+    export VULKAN_SDK=$dev_cache/vulkan
+    # The newest glslang writes shaders that the optimiser beside it refuses.
+    [ -x "$VULKAN_SDK/bin/glslc" ] || conda_install vulkan glslang=16.2.0 shaderc=2026.2 \
+        spirv-headers libvulkan-headers libvulkan-loader
+}
+
+# The pinned llama.cpp: a bundle's own copy, or else the one that Cargo builds.
+engine_source() {
+    if [ -d "$root/engine" ]; then
+        echo "$root/engine"
+        return
+    fi
+    have cargo || fail "install Rust from https://rustup.rs, then run this again"
+    local manifest
+    manifest=$(cargo metadata --locked --format-version 1 --manifest-path "$root/Cargo.toml" \
+        --filter-platform host-tuple | grep -o '[^"]*/llama-cpp-sys-2-[^/"]*/Cargo.toml')
+    echo "${manifest%/*}/llama.cpp"
+}
+
 # listening_url LOG PID [SECONDS]: the address that a starting server logs.
 listening_url() {
     local line deadline=$((SECONDS + ${3:-600}))

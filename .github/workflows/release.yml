@@ -1,4 +1,4 @@
-# Publishes the packages of a tag such as v0.2.0. PyPI must trust this workflow first.
+# Publishes the packages of a tag such as v0.3.0. PyPI must trust this workflow first.
 name: release
 
 on:
@@ -15,6 +15,8 @@ jobs:
     container: rust:1.95-bookworm
     steps:
       - uses: actions/checkout@v5
+      # For a shader compiler that is newer than Debian 12's.
+      - uses: mamba-org/setup-micromamba@v2
       - run: scripts/package
       - name: Check that the tag is the version
         run: ls target/dist/snapserve-"${GITHUB_REF_NAME#v}"-*.whl

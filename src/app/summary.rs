@@ -24,6 +24,11 @@ pub fn rows(
         context += &format!(", {} at a time", count(config.engine.slots.into(), "request"));
     }
     let mut rows = vec![("model", worker.served_name.clone()), ("context", context)];
+    let exactness = match worker.batch_variance {
+        None => "the same tokens always give the same bits",
+        Some(_) => "restores are exact, but other traffic can change a reply's last bits",
+    };
+    rows.extend(worker.device.iter().map(|device| ("device", format!("{device}; {exactness}"))));
 
     let in_use = worker.pid.filter(|_| is_builtin).and_then(resident_bytes);
     let memory = [

@@ -15,7 +15,6 @@ pub fn facts() -> Host {
     Host {
         cores: cores(),
         memory_bytes: [installed_memory(), cgroup_limit()].into_iter().flatten().min(),
-        gpu_build: cfg!(any(feature = "cuda", feature = "metal", feature = "vulkan")),
         data_home: folder("XDG_DATA_HOME", ".local/share"),
         cache_home: folder("XDG_CACHE_HOME", ".cache"),
         home,

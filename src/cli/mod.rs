@@ -61,6 +61,8 @@ enum Command {
     #[command(hide = true)]
     Worker,
     #[command(hide = true)]
+    Fit,
+    #[command(hide = true)]
     Keeper,
 }
 
@@ -86,6 +88,7 @@ pub fn run() -> ExitCode {
         Command::Sessions(sessions) => sessions.run(),
         Command::Launch(agent) => agent.run(),
         Command::Worker => worker::run(),
+        Command::Fit => worker::fit(),
         Command::Keeper => service::sglang::keep(),
     };
     match outcome {

@@ -28,7 +28,7 @@ impl Raw {
         let mut problems = self.problems.clone();
         problems.extend(settings.all_mut().filter_map(|setting| setting.read(&self).err()));
         passes::run(&mut settings, &mut options, &host);
-        let found = validate(&settings, &options, &self, &host);
+        let found = validate(&settings, &options, &self);
         problems.extend(found.problems);
         match problems.as_slice() {
             [] => {}
@@ -86,6 +86,7 @@ fn config(s: &Settings, options: &sglang::Options, host: &Host) -> anyhow::Resul
     Ok(Config {
         model: model(s)?,
         engine: engine(s, host),
+        gpu_layers: s.gpu_layers.value,
         sglang: sglang::config(s, options),
         service: service(s),
         http: HttpConfig {
@@ -134,7 +135,7 @@ fn engine(s: &Settings, host: &Host) -> EngineConfig {
             .map(|all| all.saturating_sub(s.max_warm_memory_gb.value.bytes())),
         slots: s.max_running_requests.value,
         threads: s.threads.value,
-        gpu_layers: s.gpu_layers.value,
+        offload: None,
         cache_type: s.kv_cache_dtype.value,
         memory_saver: s.enable_memory_saver.value,
         forward_pass_metrics: s.enable_forward_pass_metrics.value,

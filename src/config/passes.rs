@@ -14,7 +14,6 @@ pub struct Host {
     pub cores: u32,
     /// Within the process's memory limit.
     pub memory_bytes: Option<u64>,
-    pub gpu_build: bool,
     pub home: Option<PathBuf>,
     /// The user's folders for data and for caches.
     pub data_home: Option<PathBuf>,

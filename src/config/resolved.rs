@@ -12,6 +12,8 @@ use strum::{EnumString, IntoStaticStr, VariantNames};
 pub struct Config {
     pub model: ModelConfig,
     pub engine: EngineConfig,
+    /// Absent: all that fit, if there is a discrete GPU.
+    pub gpu_layers: Option<i32>,
     /// Absent when the built-in worker runs the model.
     pub sglang: Option<SglangConfig>,
     pub service: ServiceConfig,
@@ -85,12 +87,40 @@ pub struct EngineConfig {
     pub memory_bytes: Option<u64>,
     pub slots: u32,
     pub threads: u32,
-    pub gpu_layers: i32,
+    /// Absent on the CPU, and until the server has looked for a GPU.
+    pub offload: Option<Offload>,
     pub cache_type: CacheType,
     pub memory_saver: bool,
     pub forward_pass_metrics: bool,
     /// Guess replies ahead, if that changes no bit.
     pub speculation: bool,
+}
+
+impl EngineConfig {
+    pub fn uses_gpu(&self) -> bool {
+        self.offload.as_ref().is_some_and(|offload| !offload.gpus.is_empty())
+    }
+}
+
+/// How a model is shared out between GPUs and the CPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Offload {
+    pub gpus: Vec<Gpu>,
+    /// The last ones, the output included, or -1 for all.
+    pub layers: i32,
+    /// Patterns of weights that do not lie with their layer, each with its GPU or else on the CPU.
+    pub moved: Vec<(String, Option<usize>)>,
+    /// What the devices' memory holds for each slot.
+    pub longest_context: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    /// The engine's, such as `Vulkan0`.
+    pub name: String,
+    pub description: String,
+    /// Of the layers. If all shares are zero, the engine goes by free memory.
+    pub share: f32,
 }
 
 /// What is asked of SGLang, beside the model and the two switches of `EngineConfig`.

@@ -18,6 +18,8 @@ pub const PREFIX: &str = "SNAPSERVE_";
 /// Two variables that are no settings: the file of settings, and the client commands' server.
 pub const CONFIG_VARIABLE: &str = "SNAPSERVE_CONFIG";
 pub const URL_VARIABLE: &str = "SNAPSERVE_URL";
+/// For tests: the CPU computes, but its cache is laid out, saved and loaded as a GPU's is.
+pub const SIMULATED_GPU_VARIABLE: &str = "SNAPSERVE_SIMULATED_GPU";
 pub const DEFAULT_URL: &str = "http://127.0.0.1:30000";
 
 const UNBOUNDED: i64 = u32::MAX as i64;
@@ -144,9 +146,8 @@ settings! {
         max_running_requests: u32 = 4, bounds: (1, 256);
         /// Compute threads [default: the physical cores that this process may use]
         threads: u32 = host.cores, bounds: (1, 512), source: Source::Host;
-        /// Layers to put on a GPU; -1 is all [default: all in a GPU build, else 0]
-        gpu_layers: i32 = if host.gpu_build { -1 } else { 0 },
-            bounds: (-1, 65535), source: Source::Host;
+        /// Layers to put on a GPU; 0 is none, and -1 all that fit [default: all that fit a discrete GPU]
+        gpu_layers: Option<i32> = None, bounds: (-1, 65535);
         /// The attention cache's number format, which is part of a state's fingerprint
         kv_cache_dtype: CacheType = CacheType::F16;
         /// Guess replies ahead where the server is batch-invariant, which changes only their speed

@@ -7,10 +7,11 @@ use reqwest::Url;
 
 use super::resolved::CacheType;
 use super::settings::{
-    CONFIG_VARIABLE, IGNORED, PREFIX, Setting, Settings, Source, TABLE, URL_VARIABLE,
+    CONFIG_VARIABLE, IGNORED, PREFIX, SIMULATED_GPU_VARIABLE, Setting, Settings, Source, TABLE,
+    URL_VARIABLE,
 };
 use super::value::closest;
-use super::{Host, Raw, sglang};
+use super::{Raw, sglang};
 
 #[derive(Default)]
 pub struct Findings {
@@ -19,7 +20,7 @@ pub struct Findings {
     pub warnings: Vec<String>,
 }
 
-pub fn validate(s: &Settings, options: &sglang::Options, raw: &Raw, host: &Host) -> Findings {
+pub fn validate(s: &Settings, options: &sglang::Options, raw: &Raw) -> Findings {
     let mut found = Findings::default();
     required(s, raw, &mut found);
     exclusive(s, &mut found);
@@ -28,7 +29,7 @@ pub fn validate(s: &Settings, options: &sglang::Options, raw: &Raw, host: &Host)
     inline_secrets(s, raw, &mut found);
     sglang::validate(s, options, &mut found);
     overruled(s, &mut found);
-    without_effect(s, host, &mut found);
+    without_effect(s, &mut found);
     mistyped_variables(raw, &mut found);
     open_to_the_network(s, &mut found);
     found
@@ -179,7 +180,7 @@ fn overruled(s: &Settings, found: &mut Findings) {
     }
 }
 
-fn without_effect(s: &Settings, host: &Host, found: &mut Findings) {
+fn without_effect(s: &Settings, found: &mut Findings) {
     if s.runs_sglang() {
         return;
     }
@@ -194,19 +195,14 @@ fn without_effect(s: &Settings, host: &Host, found: &mut Findings) {
             "{flag} f32 takes twice the memory of f16, and attention rounds it to f16"
         ));
     }
-    if !host.gpu_build && s.gpu_layers.value != 0 {
-        found.warnings.push(format!(
-            "{} needs a GPU build, so the model runs on the CPU; rebuild with --features cuda, metal or vulkan",
-            s.gpu_layers.spelling()
-        ));
-    }
 }
 
 /// Warns of unknown variables, since a mistyped one could have been meant to set the API key.
 fn mistyped_variables(raw: &Raw, found: &mut Findings) {
     let settings = TABLE.all().flat_map(Setting::variables);
-    let known: Vec<_> =
-        settings.chain([CONFIG_VARIABLE, URL_VARIABLE].map(str::to_owned)).collect();
+    let known: Vec<_> = settings
+        .chain([CONFIG_VARIABLE, URL_VARIABLE, SIMULATED_GPU_VARIABLE].map(str::to_owned))
+        .collect();
     for name in raw.variable_names().filter(|name| !known.iter().any(|known| known == name)) {
         let upper = name.to_uppercase();
         let Some(word) = upper.strip_prefix(PREFIX).filter(|_| !is_service_link(name)) else {

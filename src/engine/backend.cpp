@@ -1,8 +1,9 @@
-// Shows backend.rs each graph that a context would run on the CPU, and where recurrent states lie.
+// Shows backend.rs each graph that a context would run on the CPU, and how its memory is laid out.
 // This uses the engine's private headers, so the build fails if what it relies on changes.
 
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
+#include "llama-kv-cache-iswa.h"
 #include "llama-memory-hybrid-iswa.h"
 #include "llama-memory-hybrid.h"
 #include "llama-memory-recurrent.h"
@@ -81,4 +82,13 @@ extern "C" int32_t snapserve_recurrent_row(llama_memory_t memory, uint32_t slot)
 // Tells the engine how many tokens the state in such a row has seen.
 extern "C" void snapserve_recurrent_length(llama_memory_t memory, uint32_t row, uint32_t length) {
     recurrent_part(memory)->cells.at(row).pos = length - 1;
+}
+
+// The cells that each slot has for its sliding window, or 0.
+extern "C" uint32_t snapserve_window_cells(llama_memory_t memory) {
+    if (auto * hybrid = dynamic_cast<llama_memory_hybrid_iswa *>(memory)) {
+        memory = hybrid->get_mem_attn();
+    }
+    auto * caches = dynamic_cast<llama_kv_cache_iswa *>(memory);
+    return caches ? caches->get_swa()->get_size() : 0;
 }

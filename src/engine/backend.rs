@@ -47,8 +47,9 @@ struct State {
 }
 
 impl Backend {
-    pub fn new(on_progress: fn()) -> Self {
-        let kernels = Kernels::new(on_progress);
+    pub fn new(uses_gpu: bool, on_progress: fn()) -> Self {
+        // A graph is then split between devices, and a plan would not see all that reads a result.
+        let kernels = if uses_gpu { Err("a GPU") } else { Kernels::new(on_progress) };
         Self(Box::new(RefCell::new(State {
             kernels,
             last_run: None,

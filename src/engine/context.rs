@@ -27,6 +27,10 @@ pub const MAX_EMBEDDED: u32 = 32;
 /// The most tokens, of all slots together, in a pass that is tried out.
 pub const MAX_TRIED: u32 = 32;
 
+unsafe extern "C" {
+    fn snapserve_window_cells(memory: ffi::llama_memory_t) -> u32;
+}
+
 /// The engine sizes a slot in steps of 256 tokens.
 pub fn slot_cells(context_length: u32) -> u32 {
     context_length.next_multiple_of(256)
@@ -74,6 +78,42 @@ pub enum Part {
     Partial = 1,
 }
 
+pub(super) fn params(
+    config: &EngineConfig,
+    context_length: u32,
+    is_offloaded: bool,
+) -> anyhow::Result<ffi::llama_context_params> {
+    let cache_type = match config.cache_type {
+        CacheType::F16 => ffi::GGML_TYPE_F16,
+        CacheType::F32 => ffi::GGML_TYPE_F32,
+        CacheType::Q8_0 => ffi::GGML_TYPE_Q8_0,
+    };
+    // SAFETY: takes no argument.
+    let mut params = unsafe { ffi::llama_context_default_params() };
+    params.n_ctx = slot_cells(context_length)
+        .checked_mul(config.slots)
+        .with_context(|| failure(config, context_length))?;
+    params.n_seq_max = config.slots;
+    params.n_batch = MAX_CHUNK + config.slots;
+    params.n_ubatch = MAX_CHUNK;
+    params.n_outputs_max = config.slots.max(MAX_EMBEDDED).max(MAX_TRIED);
+    params.n_threads = config.threads as i32;
+    params.n_threads_batch = config.threads as i32;
+    params.pooling_type = ffi::LLAMA_POOLING_TYPE_NONE;
+    (params.type_k, params.type_v) = (cache_type, cache_type);
+    // A slot with its own cache gives the same numbers whatever its neighbours hold.
+    params.kv_unified = false;
+    // Otherwise values are stored transposed, and could not be cut into spans.
+    params.flash_attn_type = ffi::LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    // Shared memory takes pages only for the window's rows. A GPU needs the engine's ring.
+    params.swa_full = !is_offloaded;
+    Ok(params)
+}
+
+fn failure(config: &EngineConfig, context_length: u32) -> String {
+    format!("cannot make {} slots of {context_length} tokens", config.slots)
+}
+
 impl Context {
     /// Without a GPU the caches are at the start of `memory`. `on_progress` is called after each
     /// operation that runs on the CPU.
@@ -84,42 +124,21 @@ impl Context {
         memory: &SharedMemory,
         on_progress: &'static fn(),
     ) -> anyhow::Result<Self> {
-        let cache_type = match config.cache_type {
-            CacheType::F16 => ffi::GGML_TYPE_F16,
-            CacheType::F32 => ffi::GGML_TYPE_F32,
-            CacheType::Q8_0 => ffi::GGML_TYPE_Q8_0,
-        };
-        let failure = || format!("cannot make {} slots of {context_length} tokens", config.slots);
-        // SAFETY: takes no argument.
-        let mut params = unsafe { ffi::llama_context_default_params() };
-        params.n_ctx =
-            slot_cells(context_length).checked_mul(config.slots).with_context(failure)?;
-        params.n_seq_max = config.slots;
-        params.n_batch = MAX_CHUNK + config.slots;
-        params.n_ubatch = MAX_CHUNK;
-        params.n_outputs_max = config.slots.max(MAX_EMBEDDED).max(MAX_TRIED);
-        params.n_threads = config.threads as i32;
-        params.n_threads_batch = config.threads as i32;
-        params.pooling_type = ffi::LLAMA_POOLING_TYPE_NONE;
-        (params.type_k, params.type_v) = (cache_type, cache_type);
-        // A slot with its own cache gives the same numbers whatever its neighbours hold.
-        params.kv_unified = false;
-        // Both keep a slot's rows in token order, which cutting state into spans relies on.
-        params.flash_attn_type = ffi::LLAMA_FLASH_ATTN_TYPE_ENABLED;
-        params.swa_full = true;
+        let mut params = params(config, context_length, config.offload.is_some())?;
         params.abort_callback = Some(report_progress);
         params.abort_callback_data = ptr::from_ref(on_progress).cast_mut().cast();
-        let backend = Backend::new(*on_progress);
+        let backend = Backend::new(config.uses_gpu(), *on_progress);
         // SAFETY: the model is live, and this context keeps it so.
         let make = |params| unsafe { ffi::llama_init_from_model(model.raw.as_ptr(), params) };
         let make = || backend.install(params, make);
-        let (raw, cache) = if config.gpu_layers == 0 {
+        let (raw, cache) = if config.offload.is_none() {
             let (raw, cache) = Cache::collect(memory, make);
             (raw, Some(cache))
         } else {
             (make(), None)
         };
-        let raw = NonNull::new(raw).with_context(log::complaints).with_context(failure)?;
+        let raw = NonNull::new(raw).with_context(log::complaints);
+        let raw = raw.with_context(|| failure(config, context_length))?;
         let tried = vec![None; config.slots as usize];
         let tiles = vec![Tiles::default(); config.slots as usize];
         let context = Self { raw, model, cache, backend, tried, tiles };
@@ -138,6 +157,12 @@ impl Context {
     /// Which of LongRoPE's two sets of factors the passes so far have used.
     pub fn rope_factors(&self) -> Option<&'static str> {
         self.backend.rope_factors()
+    }
+
+    /// The cells of a slot's sliding window, if it has one. Its rows go round in them.
+    pub fn ring(&self) -> Option<u32> {
+        // SAFETY: the memory is live.
+        Some(unsafe { snapserve_window_cells(self.memory()) }).filter(|&cells| cells > 0)
     }
 
     /// The caches, if they are in shared memory. The engine does not use them while this is held.

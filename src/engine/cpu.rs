@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use llama_cpp_sys_2 as ffi;
@@ -27,8 +28,7 @@ const FEATURES: [(&str, &CStr); 12] = [
 /// itself, the engine would also run whatever library it finds in the working directory.
 pub(super) fn load_backend() -> anyhow::Result<()> {
     if backend().is_null() {
-        let binary = std::env::current_exe().context("cannot find this program's own folder")?;
-        let folder = binary.with_file_name("../lib/snapserve");
+        let folder = library_folder()?;
         let name = CString::new(folder.as_os_str().as_bytes())?;
         // SAFETY: the path outlives the call, and no model is loaded yet.
         unsafe { ffi::ggml_backend_load_all_from_path(name.as_ptr()) };
@@ -39,6 +39,11 @@ pub(super) fn load_backend() -> anyhow::Result<()> {
         );
     }
     Ok(())
+}
+
+pub(super) fn library_folder() -> anyhow::Result<PathBuf> {
+    let binary = std::env::current_exe().context("cannot find this program's own folder")?;
+    Ok(binary.with_file_name("../lib/snapserve"))
 }
 
 fn backend() -> ffi::ggml_backend_reg_t {

@@ -7,6 +7,7 @@ mod cache;
 mod context;
 mod cpu;
 mod formats;
+mod gpu;
 mod grammar;
 #[cfg_attr(not(target_arch = "x86_64"), path = "kernels/absent.rs")]
 mod kernels;
@@ -24,6 +25,7 @@ pub use context::{
 };
 pub use cpu::{cpu_features, unused_cpu_features};
 pub use formats::{Formats, Parser};
+pub use gpu::fit;
 pub use grammar::{Grammar, Grammars, Mask};
 pub use model::Model;
 pub use projector::{Prepared, Projector};

@@ -11,7 +11,7 @@ use llama_cpp_sys_2 as ffi;
 
 use super::kernels::Kernels;
 use super::pieces::{Special, tokenize_in_pieces};
-use super::{Projector, cpu, log};
+use super::{Projector, cpu, gpu, log};
 use crate::config::EngineConfig;
 use crate::domain::{Infill, Token, TokenKind, Vocabulary};
 
@@ -28,31 +28,35 @@ unsafe impl Send for Model {}
 // SAFETY: as above.
 unsafe impl Sync for Model {}
 
+pub(super) fn start_engine() -> anyhow::Result<()> {
+    static BACKEND: Once = Once::new();
+    log::install();
+    cpu::load_backend()?;
+    // SAFETY: called once, before any model is loaded.
+    BACKEND.call_once(|| unsafe { ffi::llama_backend_init() });
+    Ok(())
+}
+
+pub(super) fn params(config: &EngineConfig, uses_gpu: bool) -> ffi::llama_model_params {
+    // SAFETY: takes no argument.
+    let mut params = unsafe { ffi::llama_model_default_params() };
+    // Repacked weights would be private copies, which cannot go back to the file, in a layout that
+    // our kernels do not read.
+    if config.memory_saver || (Kernels::can_run() && !uses_gpu) {
+        params.load_mode = ffi::LLAMA_LOAD_MODE_MMAP;
+        params.use_extra_bufts = false;
+    }
+    params
+}
+
 impl Model {
     pub fn load(path: &Path, config: &EngineConfig) -> anyhow::Result<Self> {
-        static BACKEND: Once = Once::new();
-        log::install();
-        cpu::load_backend()?;
-        // SAFETY: called once, before any other use of the engine.
-        BACKEND.call_once(|| unsafe { ffi::llama_backend_init() });
-        // SAFETY: takes no argument.
-        let has_gpu = unsafe { ffi::llama_supports_gpu_offload() };
-        if config.gpu_layers != 0 && !has_gpu {
-            tracing::warn!("no GPU was found, so the model runs on the CPU");
-        }
+        start_engine()?;
         let name = CString::new(path.as_os_str().as_bytes())?;
-        // SAFETY: the path outlives the call, and the defaults hold no pointer.
-        let raw = unsafe {
-            let mut params = ffi::llama_model_default_params();
-            params.n_gpu_layers = if has_gpu { config.gpu_layers } else { 0 };
-            // Repacked weights would be private copies, which cannot go back to the file, in a
-            // layout that our kernels do not read.
-            if config.memory_saver || Kernels::can_run() {
-                params.load_mode = ffi::LLAMA_LOAD_MODE_MMAP;
-                params.use_extra_bufts = false;
-            }
-            ffi::llama_model_load_from_file(name.as_ptr(), params)
-        };
+        // SAFETY: the path and the parameters' lists outlive the call, and only it reads them.
+        let load = |params| unsafe { ffi::llama_model_load_from_file(name.as_ptr(), params) };
+        let offload = config.offload.clone().unwrap_or_default();
+        let raw = gpu::place(&offload, params(config, config.uses_gpu()), load)?;
         let raw = NonNull::new(raw).with_context(|| {
             format!("the engine cannot load {}: {}", path.display(), log::complaints())
         })?;
@@ -96,6 +100,12 @@ impl Model {
         // SAFETY: the model is live.
         let kind = unsafe { ffi::llama_model_rope_type(self.raw.as_ptr()) };
         matches!(kind, ffi::LLAMA_ROPE_TYPE_MROPE | ffi::LLAMA_ROPE_TYPE_IMROPE)
+    }
+
+    /// The output counts as one, as it does for a GPU.
+    pub fn layers(&self) -> u32 {
+        // SAFETY: the model is live.
+        unsafe { ffi::llama_model_n_layer(self.raw.as_ptr()) as u32 + 1 }
     }
 
     pub fn trained_context(&self) -> u32 {

@@ -70,14 +70,14 @@ impl Projector {
         let pause = Box::new(Mutex::new(None));
         // SAFETY: takes no argument.
         let mut params = unsafe { ffi::mtmd_context_params_default() };
-        params.use_gpu = config.gpu_layers != 0;
+        params.use_gpu = config.uses_gpu();
         params.n_threads = config.threads as i32;
         params.print_timings = false;
         params.warmup = false;
         params.image_max_tokens = most_rows.map_or(-1, |rows| rows as i32);
         params.cb_eval = Some(after_products);
         params.cb_eval_user_data = ptr::from_ref(&*pause).cast_mut().cast();
-        let backend = Backend::new(|| {});
+        let backend = Backend::new(config.uses_gpu(), || {});
         // SAFETY: the name outlives the call, and the model and `pause` outlive the context.
         let raw =
             backend.wrap(|| unsafe { ffi::mtmd_init_from_file(name.as_ptr(), model, params) });

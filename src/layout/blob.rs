@@ -3,6 +3,8 @@
 //! The same map builds a blob for a load and checks one from a save, so nothing is stored
 //! that could not be put back byte for byte.
 
+use std::ops::Range;
+
 use super::planes::{Planes, Rows};
 use super::shape::{Cache, Layout, Sections, Table};
 use crate::domain::{Position, Tiles, Token, is_picture_token};
@@ -19,12 +21,22 @@ pub struct Blob {
     pub len: usize,
     headers: Vec<(usize, Vec<u8>)>,
     pub planes: Planes,
+    /// The rows in each of the window's planes: the first run, and then the second.
+    pub window_rows: [Range<u32>; 2],
 }
 
 impl Layout {
-    /// The blob that loads `tokens` into `slot`. Its window has a cell for every one of them.
+    /// The blob that loads `tokens` into `slot`. Its window fills the cells that they would have.
+    ///
+    /// A full ring has the next token's row too. The engine goes on from the cell that was last
+    /// freed, so the slot must be truncated to `tokens`.
     pub fn blob_to_load(&self, extent: Extent, slot: u32, tokens: &[Token]) -> Option<Blob> {
-        Some(self.map(self.sections.as_ref()?, extent, slot, tokens, tokens.len() as u32))
+        let count = tokens.len() as u32;
+        let window = match self.ring {
+            Some(cells) if cells <= count => count + 1 - cells..count + 1,
+            _ => 0..count,
+        };
+        Some(self.map(self.sections.as_ref()?, extent, slot, tokens, window))
     }
 
     /// The map of `bytes`, if they are the state of `tokens` in `slot`, cell by cell in order.
@@ -36,7 +48,8 @@ impl Layout {
         bytes: &[u8],
     ) -> Option<Blob> {
         let sections = self.sections.as_ref()?;
-        let map = |window| self.map(sections, extent, slot, tokens, window);
+        let count = tokens.len() as u32;
+        let map = |cells| self.map(sections, extent, slot, tokens, count - cells..count);
         let blob = match &sections.window {
             None => map(0),
             Some(cache) => {
@@ -56,18 +69,23 @@ impl Layout {
         extent: Extent,
         slot: u32,
         tokens: &[Token],
-        window: u32,
+        window: Range<u32>,
     ) -> Blob {
         let mut blob = Blob::default();
         let count = tokens.len() as u32;
         let tiles = Tiles::of(tokens);
         blob.words([self.magic, slot]);
         if let (Some(cache), Extent::Whole) = (&sections.attention, extent) {
-            blob.planes.attention = blob.cache(cache, self.slots, slot, tokens, &tiles, 0);
+            blob.planes.attention =
+                blob.cache(cache, self.slots, slot, tokens, &tiles, [0..count, 0..0]);
         }
         if let Some(cache) = &sections.window {
-            blob.planes.window =
-                blob.cache(cache, self.slots, slot, tokens, &tiles, count - window);
+            let last_lap =
+                self.ring.map_or(0, |cells| window.end.saturating_sub(1) / cells * cells);
+            let turn = last_lap.max(window.start);
+            let runs = [turn..window.end, window.start..turn];
+            blob.planes.window = blob.cache(cache, self.slots, slot, tokens, &tiles, runs.clone());
+            blob.window_rows = runs;
         }
         if let Some(table) = &sections.recurrent {
             // One cell, at the last position, listing no sequence.
@@ -91,6 +109,18 @@ fn cell(
 }
 
 impl Blob {
+    /// The window's `rows` that it has, in two runs, each with its cells.
+    pub fn window_cells(&self, rows: &Range<u32>) -> [(Range<u32>, Range<u32>); 2] {
+        let mut first_cell = 0;
+        self.window_rows.clone().map(|run| {
+            let within = |row: u32| row.clamp(run.start, run.end);
+            let cell = |row: u32| first_cell + within(row) - run.start;
+            let found = (within(rows.start)..within(rows.end), cell(rows.start)..cell(rows.end));
+            first_cell += run.len() as u32;
+            found
+        })
+    }
+
     pub fn write_headers(&self, bytes: &mut [u8]) {
         for (at, header) in &self.headers {
             bytes[*at..][..header.len()].copy_from_slice(header);
@@ -114,13 +144,13 @@ impl Blob {
         slot: u32,
         tokens: &[Token],
         tiles: &Tiles,
-        first: u32,
+        [first, second]: [Range<u32>; 2],
     ) -> Vec<Rows> {
-        let rows = first..tokens.len() as u32;
-        let cells = rows.len() as u32;
+        let cells = (first.len() + second.len()) as u32;
+        let token = |row: u32| tokens.get(row as usize).copied().unwrap_or_default();
         self.words([slots].into_iter().chain((0..slot).map(|_| 0)).chain([cells]));
         self.words(
-            rows.flat_map(|row| cell(cache, slot, tiles.position(row), tokens[row as usize])),
+            first.chain(second).flat_map(|row| cell(cache, slot, tiles.position(row), token(row))),
         );
         let planes = self.table(&cache.table, cells);
         self.words((slot + 1..slots).map(|_| 0));

@@ -22,8 +22,13 @@ impl Layout {
     /// The first reading of the sample that rebuilds it exactly, or else no reading at all.
     pub fn discover(sample: &Sample<'_>) -> Self {
         let magic = Reader(sample.whole).word().unwrap_or_default();
-        let with =
-            |sections| Self { version: sample.version, magic, slots: sample.slots, sections };
+        let with = |sections| Self {
+            version: sample.version,
+            magic,
+            slots: sample.slots,
+            sections,
+            ring: None,
+        };
         let rebuilds = |layout: &Self| {
             let fits = |extent, bytes| layout.blob_saved(extent, 0, sample.tokens, bytes).is_some();
             fits(Extent::Whole, sample.whole)

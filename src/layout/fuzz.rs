@@ -27,7 +27,7 @@ pub fn layouts() -> Vec<Layout> {
     ];
     let layout = |(slots, attention, window, recurrent)| {
         let sections = Some(Sections { attention, window, recurrent });
-        Layout { version: 1, magic: 0xfeed, slots, sections }
+        Layout { version: 1, magic: 0xfeed, slots, sections, ring: None }
     };
     kinds.map(layout).into()
 }

@@ -10,7 +10,7 @@ mod planes;
 mod shape;
 mod window;
 
-pub use blob::Extent;
+pub use blob::{Blob, Extent};
 pub use discover::Sample;
 pub use element::Element;
 pub use footprint::{BATCH_BYTES, Footprint, SLIDE_TOKENS, SPAN_TOKENS, Size};

@@ -15,6 +15,8 @@ pub struct Layout {
     pub(super) slots: u32,
     /// Absent when the blob is not understood. A checkpoint is then the whole blob, as it came.
     pub(super) sections: Option<Sections>,
+    /// If a window's rows go round in this many cells. A row's cell is then its index modulo that.
+    pub ring: Option<u32>,
 }
 
 /// In the order of the blob.
@@ -91,7 +93,7 @@ impl Layout {
             window: None,
             recurrent: table(checkpoint_bytes),
         };
-        Self { version: 0, magic: 0, slots: 0, sections: Some(sections) }
+        Self { version: 0, magic: 0, slots: 0, sections: Some(sections), ring: None }
     }
 
     /// Whether the state after any prefix follows from the state after the whole.

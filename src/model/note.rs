@@ -2,13 +2,14 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::ModelFile;
 use super::cache::Cache;
-use crate::config::{Config, EngineConfig};
+use crate::config::EngineConfig;
 
 /// The engine reads variables that start so.
 const ENGINE_VARIABLES: [&str; 2] = ["GGML_", "LLAMA_"];
@@ -19,10 +20,16 @@ pub struct Note {
 }
 
 impl Note {
-    /// A note for these weights, this build, this CPU and the settings that choose kernels.
-    pub fn about_running(file: &ModelFile, topic: &str, config: &Config) -> Self {
-        let EngineConfig { threads, gpu_layers, cache_type, memory_saver, .. } = config.engine;
-        let settings = (threads, gpu_layers, cache_type, memory_saver);
+    /// A note for these weights, this build, these devices and the settings that choose kernels.
+    pub fn about_running(
+        file: &ModelFile,
+        topic: &str,
+        engine: &EngineConfig,
+        cache_dir: &Path,
+    ) -> Self {
+        let EngineConfig { threads, offload, cache_type, memory_saver, .. } = engine;
+        let placement = offload.as_ref().map(|it| (&it.gpus, it.layers, &it.moved));
+        let settings = (threads, placement, cache_type, memory_saver);
         let binary = fs::metadata("/proc/self/exe").map(|file| (file.size(), file.mtime())).ok();
         let build = (env!("CARGO_PKG_VERSION"), binary);
         let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
@@ -34,7 +41,7 @@ impl Note {
         variables.sort();
         let key =
             format!("{topic} {} {build:?} {features:?} {settings:?} {variables:?}", file.weights);
-        Self { cache: Cache::new(&config.model.cache_dir), key }
+        Self { cache: Cache::new(cache_dir), key }
     }
 
     pub fn recall<T: DeserializeOwned>(&self) -> Option<T> {

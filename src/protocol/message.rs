@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::config::EngineConfig;
+use crate::config::{EngineConfig, Offload};
 use crate::domain::{
     ChatTraits, Constraint, DraftCounts, FinishReason, Infill, Pooling, Result, Sampling, Stretch,
     Token, TokenLogprob, Vocabulary,
@@ -30,6 +30,16 @@ pub struct Launch {
     /// What an earlier worker measured, so that this one need not.
     pub batching: Option<Batching>,
 }
+
+/// The one question to the process that looks for a GPU.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Fit {
+    pub launch: Launch,
+    pub layers: Option<i32>,
+}
+
+/// Or why no GPU can be used.
+pub type Fitted = std::result::Result<Offload, String>;
 
 /// How a model's results depend on what else is in a pass.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -56,6 +66,8 @@ pub struct Ready {
     pub chat_template: Option<String>,
     pub chat_traits: ChatTraits,
     pub infill: Option<Infill>,
+    /// Where the model runs, in words.
+    pub device: String,
     pub cpu_features: Vec<String>,
     pub batching: Batching,
     /// Whether replies are guessed ahead.

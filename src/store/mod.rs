@@ -1,7 +1,7 @@
 //! States at rest, in RAM, on disk and in a bucket. A save that answered survives a crash or a
 //! power cut, and no byte leaves without passing its check.
 //!
-//! Each owner calls only those to its right; `docs/architecture.md` says what each holds:
+//! Each part calls only those to its right:
 //!
 //! ```text
 //! TenantStore -> Source (Standalone or Replica) -> Conversations -> Cache -> Disk

@@ -2,8 +2,10 @@
 
 mod backoff;
 mod link;
+mod offload;
 mod spawn;
 
 pub use backoff::Backoff;
 pub use link::{Link, PassObserver, Replies};
+pub use offload::choose_offload;
 pub use spawn::{Spawned, is_cache_unrotated, spawn};

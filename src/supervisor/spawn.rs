@@ -55,26 +55,7 @@ pub async fn spawn(
 ) -> anyhow::Result<Spawned> {
     let (ours, theirs) = UnixStream::pair()?;
     let memory = SharedMemory::offer(&ours).context("cannot make shared memory")?;
-    // By this name the worker is the same build even after the file has been replaced.
-    let mut command = Command::new("/proc/self/exe");
-    // Its own process group keeps Ctrl-C from killing it before the server has drained.
-    command.arg0("snapserve").arg("worker").process_group(0).kill_on_drop(true);
-    command.stdin(Stdio::from(OwnedFd::from(theirs)));
-    for (name, _) in std::env::vars_os() {
-        let text = name.to_string_lossy();
-        if WITHHELD.iter().any(|prefix| text.starts_with(prefix)) && !text.starts_with(PASSED_ON) {
-            command.env_remove(name);
-        }
-    }
-    // OpenMP's threads otherwise spin for milliseconds, on a core that the awaited thread may need.
-    // This still keeps them awake from one token to the next.
-    if ["GOMP_SPINCOUNT", "OMP_WAIT_POLICY"].iter().all(|name| std::env::var_os(name).is_none()) {
-        command.env("GOMP_SPINCOUNT", "30000");
-    }
-    command.env(UNROTATED, if is_cache_unrotated() { "1" } else { "0" });
-    let (started, child) = oneshot::channel();
-    PARENT.send((command, Handle::current(), started)).ok();
-    let child = child.await?.context("cannot start the worker")?;
+    let child = start_again_as("worker", theirs).await?;
     ours.set_nonblocking(true)?;
     let link =
         Link::open(child, tokio::net::UnixStream::from_std(ours)?, watchdog, on_pass.clone());
@@ -92,4 +73,28 @@ pub async fn spawn(
     );
     unless_ready.disarm();
     Ok(Spawned { link, ready, memory })
+}
+
+/// The socket becomes the standard input of the new process.
+pub(super) async fn start_again_as(subcommand: &str, socket: UnixStream) -> anyhow::Result<Child> {
+    // By this name the worker is the same build even after the file has been replaced.
+    let mut command = Command::new("/proc/self/exe");
+    // Its own process group keeps Ctrl-C from killing it before the server has drained.
+    command.arg0("snapserve").arg(subcommand).process_group(0).kill_on_drop(true);
+    command.stdin(Stdio::from(OwnedFd::from(socket)));
+    for (name, _) in std::env::vars_os() {
+        let text = name.to_string_lossy();
+        if WITHHELD.iter().any(|prefix| text.starts_with(prefix)) && !text.starts_with(PASSED_ON) {
+            command.env_remove(name);
+        }
+    }
+    // OpenMP's threads otherwise spin for milliseconds, on a core that the awaited thread may need.
+    // This still keeps them awake from one token to the next.
+    if ["GOMP_SPINCOUNT", "OMP_WAIT_POLICY"].iter().all(|name| std::env::var_os(name).is_none()) {
+        command.env("GOMP_SPINCOUNT", "30000");
+    }
+    command.env(UNROTATED, if is_cache_unrotated() { "1" } else { "0" });
+    let (started, child) = oneshot::channel();
+    PARENT.send((command, Handle::current(), started)).ok();
+    child.await?.context("cannot start the worker")
 }

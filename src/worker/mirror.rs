@@ -4,7 +4,7 @@
 use std::io;
 use std::ops::Range;
 
-use crate::layout::{Planes, Rows};
+use crate::layout::{Blob, Planes, Rows};
 use crate::sys::{SharedMemory, View};
 
 pub struct Mirror {
@@ -28,12 +28,14 @@ impl Mirror {
     }
 
     /// Fills a blob's attention planes, and the rows of its `window`.
-    pub fn fill(&mut self, blob: &mut [u8], planes: &Planes, window: Range<u32>) {
-        for (plane, view) in planes.attention.iter().zip(&self.attention) {
+    pub fn fill(&mut self, blob: &mut [u8], map: &Blob, window: Range<u32>) {
+        for (plane, view) in map.planes.attention.iter().zip(&self.attention) {
             blob[plane.all()].copy_from_slice(&view[..plane.all().len()]);
         }
-        for (plane, (view, row_bytes)) in planes.window.iter().zip(&self.window) {
-            blob[plane.rows(window.clone())].copy_from_slice(&view[bytes(&window, *row_bytes)]);
+        for (plane, (view, row_bytes)) in map.planes.window.iter().zip(&self.window) {
+            for (rows, cells) in map.window_cells(&window) {
+                blob[plane.rows(cells)].copy_from_slice(&view[bytes(&rows, *row_bytes)]);
+            }
         }
         self.window_end = window.end;
     }
@@ -51,14 +53,16 @@ impl Mirror {
 
     /// Takes a blob's `window`, and says whether it is finite. One that goes by chunks has only its
     /// last rows, and the others must not be left as somebody else's.
-    pub fn take_window(&mut self, blob: &[u8], planes: &Planes, window: Range<u32>) -> bool {
+    pub fn take_window(&mut self, blob: &[u8], map: &Blob, window: Range<u32>) -> bool {
         let mut is_finite = true;
-        for (plane, (view, row_bytes)) in planes.window.iter().zip(&mut self.window) {
+        for (plane, (view, row_bytes)) in map.planes.window.iter().zip(&mut self.window) {
             let first = window.end - plane.count;
             let masked = window.start.max(self.window_end).min(first)..first;
             view[bytes(&masked, *row_bytes)].fill(0);
             is_finite &= plane.element.all_finite(&blob[plane.all()]);
-            view[bytes(&(first..window.end), *row_bytes)].copy_from_slice(&blob[plane.all()]);
+            for (rows, cells) in map.window_cells(&(first..window.end)) {
+                view[bytes(&rows, *row_bytes)].copy_from_slice(&blob[plane.rows(cells)]);
+            }
         }
         self.window_end = window.end;
         is_finite

@@ -7,6 +7,7 @@
 mod batching;
 mod drafts;
 mod engine_loop;
+mod fit;
 mod guides;
 mod leash;
 mod mirror;
@@ -36,6 +37,7 @@ use parking_lot::Mutex;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use self::engine_loop::Input;
+pub use self::fit::run as fit;
 pub use self::guides::{STACK as GUIDE_STACK, Workshop, no_thread};
 use self::pulse::Pulse;
 use self::tokenizer::task;

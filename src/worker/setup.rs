@@ -55,8 +55,7 @@ pub fn start(
     let make = |length| Context::new(model.clone(), config, length, &memory, &BEAT);
     let guess = config.context_length.unwrap_or(trained).min(FIRST_GUESS);
     let mut context = make(guess)?;
-    let (layout, footprint) = measure(&mut context, &model, config.slots)?;
-    // A GPU may have appeared since an earlier start measured.
+    let (mut layout, footprint) = measure(&mut context, &model, config.slots)?;
     batching.variance = context.declined().or(batching.variance);
     let mut rope_factors = context.rope_factors();
     let projector_file = launch.projector.as_ref().map(std::fs::metadata).transpose()?;
@@ -92,6 +91,9 @@ pub fn start(
             rope_factors = context.rope_factors();
         }
     }
+    if config.offload.is_some() {
+        layout.ring = context.ring();
+    }
     // A state that is not understood may not grow evenly, and room that is never written costs nothing.
     let stride = footprint.checkpoint(context_length) as usize * if is_understood { 1 } else { 4 };
     let (slots, places) = lay_out(&mut context, &layout, &memory, config.slots, sizes, stride)?;
@@ -113,6 +115,7 @@ pub fn start(
         chat_template,
         chat_traits,
         infill: model.infill(),
+        device: describe_device(config, model.layers()),
         cpu_features,
         batching: batching.clone(),
         speculates,
@@ -138,6 +141,18 @@ pub fn start(
         stride,
     };
     Ok((runtime, ready))
+}
+
+fn describe_device(config: &EngineConfig, layers: u32) -> String {
+    let Some(offload) = config.offload.as_ref().filter(|_| config.uses_gpu()) else {
+        return "the CPU".to_owned();
+    };
+    let gpus = offload.gpus.iter().map(|gpu| format!("{} ({})", gpu.name, gpu.description));
+    let gpus = Vec::from_iter(gpus).join(" and ");
+    let offloaded = u32::try_from(offload.layers).map_or(layers, |count| count.min(layers));
+    let is_split = offload.moved.iter().any(|(_, gpu)| gpu.is_none());
+    let exception = if is_split { ", but for some of their weights" } else { "" };
+    format!("{gpus}, with {offloaded} of {layers} layers{exception}")
 }
 
 /// Or why the projector cannot be used.

@@ -7,7 +7,7 @@ use crate::layout::{Footprint, Size};
 use crate::protocol::{CHECKPOINTS, Sizes, UNPLANNED_CHECKPOINTS};
 
 /// What is given where memory cannot be weighed, and is not undercut while it fits at all.
-const USUAL: u32 = 8192;
+pub const USUAL_CONTEXT: u32 = 8192;
 const STEP: u32 = 256;
 /// The checkpoints of one prompt take about this much, or are as few as may be.
 const CHECKPOINT_BYTES: u64 = 1 << 30;
@@ -83,15 +83,20 @@ impl Needs<'_> {
             let steps = (1..=trained.div_ceil(STEP)).map(|step| trained.min(step * STEP));
             steps.take_while(|&length| holds(length)).last().unwrap_or(STEP)
         };
-        let usual = longest(&|it| self.fits(it)).min(USUAL);
-        let (length, limit) = match (self.config.context_length, self.config.memory_bytes) {
+        let usual = longest(&|it| self.fits(it)).min(USUAL_CONTEXT);
+        let (mut length, mut limit) = match (self.config.context_length, self.config.memory_bytes) {
             (Some(length), _) => return (length, "--context-length says so".to_owned()),
-            (None, Some(memory)) if self.config.gpu_layers == 0 => (
+            (None, Some(memory)) => (
                 longest(&|it| self.leaves_room(it)).max(usual),
                 format!("the RAM tier leaves {} MiB of memory", memory >> 20),
             ),
             _ => (usual, "the memory that holds the slots is not known".to_owned()),
         };
+        if let Some(offload) = self.config.offload.as_ref().filter(|it| it.longest_context < length)
+        {
+            length = offload.longest_context;
+            limit = "the GPU's memory holds no more".to_owned();
+        }
         if trained <= length {
             return (trained, "the length that the model was trained for".to_owned());
         }
@@ -130,11 +135,11 @@ impl Needs<'_> {
 
 #[test]
 fn the_trained_length_is_cut_to_what_memory_holds() {
-    let sizes = |context_length, gib: u64| {
+    let sizes_with = |offload, context_length, gib: u64| {
         let config = EngineConfig {
+            offload,
             context_length,
             memory_bytes: Some(gib << 30),
-            gpu_layers: 0,
             ..crate::protocol::fuzz::engine()
         };
         let footprint = Footprint { span_token: 128 << 10, ..Footprint::default() };
@@ -147,8 +152,14 @@ fn the_trained_length_is_cut_to_what_memory_holds() {
         };
         needs.sizes().map(|(sizes, _)| sizes)
     };
+    let sizes = |context_length, gib| sizes_with(None, context_length, gib);
     let lengths = [64, 16, 6, 1].map(|gib| sizes(None, gib).unwrap().context_length);
     assert_eq!(lengths, [131_072, 61_952, 8192, 4352]);
     assert!(sizes(Some(16_384), 6).unwrap().budget >= 2 << 30);
     assert!(sizes(Some(65_536), 6).unwrap_err().to_string().contains("lower --context-length"));
+
+    let gpu = crate::config::Offload { longest_context: 20_480, ..Default::default() };
+    let lengths =
+        [64, 6].map(|gib| sizes_with(Some(gpu.clone()), None, gib).unwrap().context_length);
+    assert_eq!(lengths, [20_480, 8192]);
 }

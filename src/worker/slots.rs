@@ -4,8 +4,8 @@
 //! its rows in place, and recurrent state passes through the slot's lane. A cache on a GPU is
 //! saved and loaded whole, and the server sees a mirror of its rows.
 //!
-//! A token's row is its index, in a sliding window too, so a restored slot is laid out like one
-//! that kept its state, and rounds alike.
+//! A token's cell depends on its index alone, in a sliding window and in a GPU's ring too. So a
+//! restored slot is laid out like one that kept its state, and rounds alike.
 //!
 //! What a job has computed is checked here before the server can read it. A slot in which NaN or
 //! infinity is found is *poisoned* until it has been scrubbed.
@@ -102,9 +102,10 @@ impl Slots<'_> {
         let mut bytes = scratch(blob.len)?;
         blob.write_headers(&mut bytes);
         if self.context.cache().is_none() {
-            own.mirror.fill(&mut bytes, &blob.planes, self.window.rows_at(tokens.len() as u32));
+            own.mirror.fill(&mut bytes, &blob, self.window.rows_at(tokens.len() as u32));
             blob.planes.recurrent.iter().for_each(|plane| fill(&mut bytes[plane.all()]));
-            return self.context.load(slot, part(extent), &bytes);
+            self.context.load(slot, part(extent), &bytes)?;
+            return self.context.truncate(slot, tokens.len() as u32);
         }
         let places = self.context.load_headers(slot, part(extent), &bytes)?;
         let planes = blob.planes.moved_to(&places).filter(|it| it.starts_like(&own.planes));
@@ -132,11 +133,12 @@ impl Slots<'_> {
         let mut bytes = scratch(self.context.state_size(slot, Part::Partial))?;
         let places = self.context.save_headers(slot, Part::Partial, &mut bytes)?;
         let blob = self.layout.blob_saved(Extent::Checkpoint, slot, tokens, &bytes);
-        let mut planes = blob.context(MISPLACED)?.planes;
+        let blob = blob.context(MISPLACED)?;
+        own.is_poisoned |= !own.mirror.take_window(&bytes, &blob, self.window.rows_at(at));
+        let mut planes = blob.planes;
         if self.context.cache().is_some() {
             planes = planes.moved_to(&places).context(MISPLACED)?;
         }
-        own.is_poisoned |= !own.mirror.take_window(&bytes, &planes, self.window.rows_at(at));
         let mut length = 0;
         for plane in &planes.recurrent {
             let row = match self.context.cache() {
@@ -175,7 +177,15 @@ impl Slots<'_> {
             self.load(slot, Extent::Checkpoint, &tokens[..*at as usize], place.clone())?;
         }
         let at = anchor.map_or(target, |(at, _)| *at);
-        self.truncate(slot, at).map(|()| at)
+        let held = self.context.length(slot);
+        self.truncate(slot, at)?;
+        // A ring that is cut across its end would go on from its first cell.
+        if at > 0 && self.layout.ring.is_some_and(|cells| at / cells < held / cells) {
+            let kept = &tokens[..at as usize];
+            let (_, place) = self.checkpoint(slot, kept, 0)?;
+            self.load(slot, Extent::Checkpoint, kept, place)?;
+        }
+        Ok(at)
     }
 
     pub fn truncate(&mut self, slot: u32, length: u32) -> anyhow::Result<()> {

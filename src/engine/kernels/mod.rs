@@ -147,10 +147,5 @@ fn instruction_set() -> Result<InstructionSet, &'static str> {
     if cfg!(unoptimised) {
         return Err("an unoptimised build");
     }
-    // A graph is then split between devices, and a plan would not see all that reads a result.
-    // SAFETY: takes no argument.
-    if unsafe { ffi::llama_supports_gpu_offload() } {
-        return Err("a GPU");
-    }
     InstructionSet::available().next().ok_or("a CPU without AVX2, FMA and F16C")
 }

@@ -66,6 +66,9 @@ impl From<ConversationSummary> for Conversation {
 }
 
 /// List conversations
+///
+/// Without `latest_first` they are unordered with a bucket or encryption. With it, a bucket pages by
+/// its own times, in whole seconds.
 #[utoipa::path(
     method(get, post), path = "/list_conversations", tag = "Snapshots",
     request_body(content = ListConversationsRequest, example = json!({"limit": 100})),
@@ -102,6 +105,7 @@ pub struct ConversationDeleted {
 ///
 /// Removes its text, state and stored responses from every tier, except what a fork or a shared
 /// prefix still needs. The `rid` of a recent anonymous request deletes that request's state.
+/// A running turn answers but is not recorded, and waiting turns get 404.
 #[utoipa::path(
     post, path = "/delete_conversation", tag = "Snapshots",
     request_body(content = ConversationFields, example = json!({"conversation_id": "demo"})),

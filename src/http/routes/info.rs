@@ -126,6 +126,8 @@ pub struct ServerInfo {
     batch_invariant: bool,
     /// Why they may not. Null if `batch_invariant` is true.
     batch_variance_cause: Option<String>,
+    /// Where the built-in worker runs the model: `the CPU`, or the GPUs and their layers.
+    worker_device: Option<String>,
     /// Replies are guessed ahead: `speculation` is on, and changes no bit with this model.
     worker_speculation: bool,
     /// As the worker reports it.
@@ -158,6 +160,7 @@ pub async fn server_info(State(app): State<App>) -> Json<ServerInfo> {
         cpu_features: status.worker.cpu_features,
         batch_invariant: status.worker.batch_variance.is_none(),
         batch_variance_cause: status.worker.batch_variance,
+        worker_device: status.worker.device,
         worker_speculation: status.worker.speculates,
         worker_memory_saver: status.worker.memory_saver,
         worker_forward_pass_metrics: status.worker.forward_pass_metrics,

@@ -98,6 +98,8 @@ impl Continuation {
 ///
 /// With `create_new_request`, generates from it and leaves it unchanged. Without, loads and checks
 /// it, makes it the head, and stages it for the next request with this `rid` or conversation.
+/// That request's repeated system prompt is dropped. After a minute, a `rid` works only if it is the
+/// conversation's name, on a replica that has seen the restore.
 #[utoipa::path(
     post, path = "/restore_snapshot", tag = "Snapshots",
     request_body(content = RestoreRequest, example = json!({

@@ -69,6 +69,8 @@ struct DisplacedTurn {
 ///
 /// Names the state that `rid` finished with (without one, the `state_id` or the head), and answers
 /// once that is durable. A turn that had the number or the branch stays in the tree.
+/// Saving it again adds nothing. An anonymous request or a session's state joins the tree as a whole
+/// history.
 #[utoipa::path(
     post, path = "/save_snapshot", tag = "Snapshots",
     request_body(content = SaveRequest, example = json!({"conversation_id": "demo"})),
@@ -256,7 +258,8 @@ pub struct Forked {
 
 /// Fork a snapshot
 ///
-/// Gives the state a second name, and writes none of it again.
+/// Gives the state a second name, and writes none of it again. A conversation that exists takes it
+/// only as a branch.
 #[utoipa::path(
     post, path = "/fork_snapshot", tag = "Snapshots",
     request_body(content = ForkRequest, example = json!({"conversation_id": "demo", "to_conversation_id": "demo-2"})),
@@ -306,8 +309,9 @@ pub struct SnapshotDeleted {
 
 /// Delete a turn or a branch
 ///
-/// A selector is required. A branch takes with it the turns that only it reaches. A line whose turn
-/// is deleted moves to the nearest ancestor.
+/// A selector is required. A branch takes with it the turns that only it reaches, up to the first
+/// snapshot. A line whose turn is deleted moves to the nearest ancestor. The turn's response and the
+/// conversation's cached states go too. A turn elsewhere in the tree that repeats the text stays.
 #[utoipa::path(
     post, path = "/delete_snapshot", tag = "Snapshots",
     request_body(content = DeleteSnapshotRequest, example = json!({"conversation_id": "demo", "turn_number": 1})),

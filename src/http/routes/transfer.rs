@@ -50,7 +50,8 @@ struct Export(Vec<u8>);
 /// Export snapshots
 ///
 /// One snapshot, or with no selector every turn. If a piece turns out damaged on the
-/// way, the connection breaks rather than ending a file that cannot be imported.
+/// way, the connection breaks rather than ending a file that cannot be imported. The file has the
+/// computed state of snapshots and lines, as far as their checkpoints have been written.
 #[utoipa::path(
     method(get, post), path = "/export_snapshot", tag = "Snapshots",
     request_body(content = ExportRequest, example = json!({"conversation_id": "demo"})),
@@ -102,7 +103,8 @@ impl From<service::Imported> for Imported {
 /// Import snapshots
 ///
 /// Adds the turns that the conversation lacks, with their ids, times and, where free, their numbers.
-/// The head advances if the file's head descends from it.
+/// The head advances if the file's head descends from it. Turns that are there keep their parents,
+/// saves and computed state. Only its own conversation reuses imported state.
 #[utoipa::path(
     post, path = "/import_snapshot", tag = "Snapshots",
     params(

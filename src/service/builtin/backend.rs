@@ -19,7 +19,7 @@ use crate::service::lifecycle::{
 };
 use crate::service::model::chosen_template;
 use crate::service::{ModelInfo, blocking, joined};
-use crate::supervisor::{PassObserver, Spawned, spawn};
+use crate::supervisor::{PassObserver, Spawned, choose_offload, spawn};
 use crate::sys::trim_heap;
 use crate::telemetry::{Gauges, Metrics};
 
@@ -36,6 +36,7 @@ pub struct Builtin {
     pub reply_budget: u64,
     pub speculates: bool,
     file: ModelFile,
+    device: String,
     batch_variance: Option<String>,
     watchdog: Duration,
     on_pass: PassObserver,
@@ -50,11 +51,12 @@ impl Builtin {
         on_pass: PassObserver,
     ) -> anyhow::Result<Self> {
         let (engine, chat_template) = (config.engine.clone(), chosen_template(config)?);
-        let note = Note::about_running(&file, "batching", config);
-        let batching = note.recall();
         let projector = file.projector.as_ref().map(|projector| projector.path.clone());
         let mut launch =
-            Launch { model: file.path.clone(), projector, engine, chat_template, batching };
+            Launch { model: file.path.clone(), projector, engine, chat_template, batching: None };
+        launch.engine.offload = choose_offload(&launch, config).await;
+        let note = Note::about_running(&file, "batching", &launch.engine, &config.model.cache_dir);
+        launch.batching = note.recall();
         let Spawned { link, ready, memory } = spawn(&launch, config.watchdog, &on_pass).await?;
         if launch.batching.is_none() {
             note.keep(&ready.batching);
@@ -64,6 +66,7 @@ impl Builtin {
             reply_budget: ready.sizes.reply_budget,
             worker: RwLock::new((Worker::new(link, &memory, &ready)?, ready.cpu_features.clone())),
             speculates: ready.speculates,
+            device: ready.device.clone(),
             batch_variance: ready.batching.variance.clone(),
             model: Arc::new(ModelInfo::new(config, file.clone(), ready)?),
             launch,
@@ -99,13 +102,14 @@ impl Backend for Builtin {
             speculates: self.speculates,
             sees: self.model.sees(),
             keeps: Keeps::State,
+            device: Some(self.device.clone()),
             batch_variance: self.batch_variance.clone(),
             memory_saver: self.launch.engine.memory_saver,
             forward_pass_metrics: self.launch.engine.forward_pass_metrics,
             // Weights that are mapped from their file are no part of an image, and need no loading again.
-            capture_tags: match self.launch.engine.gpu_layers {
-                0 => &[MemoryTag::KvCache, MemoryTag::CudaGraph],
-                _ => &MemoryTag::ALL,
+            capture_tags: match self.launch.engine.offload {
+                None => &[MemoryTag::KvCache, MemoryTag::CudaGraph],
+                Some(_) => &MemoryTag::ALL,
             },
         }
     }

@@ -48,6 +48,8 @@ pub struct WorkerFacts {
     pub keeps: Keeps,
     pub batch_variance: Option<String>,
     pub speculates: bool,
+    /// Where the built-in worker runs the model, in words.
+    pub device: Option<String>,
     /// Chats may have pictures.
     pub sees: bool,
     pub memory_saver: bool,

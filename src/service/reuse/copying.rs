@@ -1,4 +1,6 @@
 //! Copies pieces out of a slot a batch at a time, so that no state is in memory twice over.
+//!
+//! Cutting rows while the job runs would gain nothing, since its passes keep every core busy.
 
 use std::convert::Infallible;
 use std::mem;

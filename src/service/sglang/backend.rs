@@ -167,6 +167,7 @@ impl Backend for Sglang {
             batch_variance: Some("an SGLang worker".into()),
             sees: false,
             speculates: false,
+            device: None,
             memory_saver: process.report.enable_memory_saver,
             forward_pass_metrics: process.report.enable_forward_pass_metrics,
             // As in Dynamo, the weights go into the image, unless its memory service has them.

@@ -1,5 +1,8 @@
 //! Calls with an idempotency key. A repeat waits for the call that has the key, and then gets its
 //! reply, or runs if that failed.
+//!
+//! A marker alone makes a change apply once. The key is leased too, so that a repeat on another replica
+//! waits for the first reply, where it would otherwise generate a second one and be refused.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

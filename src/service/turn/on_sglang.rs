@@ -1,5 +1,7 @@
 //! A turn on SGLang, which has slots and a queue of its own. The state to start from is put into its
 //! prefix cache before the job, and what the job has added is taken out of that afterwards.
+//!
+//! SGLang gets only tokens, because its own chat route would not tell which tokens a turn has.
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -1,5 +1,8 @@
 //! Takes a running job out of its slot when that is owed to another, and puts it into one again.
 //! The worker keeps its sampler, grammar and parser meanwhile, so the reply goes on with the same bits.
+//!
+//! Dropping its state would free memory, but computing it again is exact only where the server is
+//! batch-invariant.
 
 use std::mem;
 use std::time::Duration;

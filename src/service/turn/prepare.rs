@@ -1,4 +1,7 @@
 //! Makes a planned request's prompt, and works out how its reply is sampled and read.
+//!
+//! A chat is rendered whole on every turn, because a template may read any message. Only its new end
+//! is tokenised.
 
 use std::iter::zip;
 use std::sync::Arc;

@@ -46,7 +46,7 @@ pub enum Delete {
     Announced(Timestamp),
 }
 
-/// A request's tie to its owner, from some moment on.
+/// A request's tie to its owner, which tells later whether a delete came meanwhile.
 #[derive(Clone)]
 pub struct Arrival {
     pub(in crate::store) conversation: Arc<Conversation>,

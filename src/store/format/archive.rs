@@ -1,5 +1,8 @@
 //! The exported file: a preamble and a run of checked frames. Each turn comes after its state, and
 //! a state after its new chunks and before its new pieces.
+//!
+//! A frame is a 32-bit length, a MessagePack body and its BLAKE3 hash. The first has the
+//! conversation's name, and the last its head.
 
 use std::io::{self, Read, Write};
 

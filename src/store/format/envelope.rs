@@ -1,5 +1,17 @@
 //! The frame around every stored file. Its check covers the header too, so a file that was cut,
 //! changed or put under another name never opens.
+//!
+//! ```text
+//! 0-7    SNAPSERV
+//! 8-11   the version, then its complement, which tells damage from a newer format
+//! 12-19  the kind; 1 if encrypted; zeros
+//! 20-51  the tenant's key, then the file's key
+//! 52-59  the file's length, little-endian
+//! 60-71  nonce
+//! 72-87  XXH3-128 of the payload, seeded by the header; or the AES-GCM tag over both
+//! ```
+//!
+//! The payload of a piece or a chunk is raw bytes, and any other is MessagePack.
 
 use std::borrow::Cow;
 use std::ops::Range;

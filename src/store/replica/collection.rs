@@ -6,6 +6,8 @@
 //!
 //! A writer that looked before the announcement has finished before the second survey. One that
 //! looked after it takes what it needs off the list, or waits until the removal is over.
+//!
+//! This needs no locks or synchronised clocks, but assumes that a request lands within 30 s or never.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

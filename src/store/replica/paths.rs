@@ -1,4 +1,14 @@
 //! Where things are in the bucket.
+//!
+//! ```text
+//! format, objects/KEY       as on disk
+//! conversations/TENANT-KEY  ledgers, or tombstones
+//! responses/TENANT-KEY      ledgers of stored responses and idempotency keys
+//! owners/                   links from owners to their responses, keys and forks
+//! notices/TIME-KEY          deletes, kept as long as cached states are
+//! collection                the current round of garbage collection
+//! probe                     test writes during long uploads
+//! ```
 
 use crate::store::conversations::{Conversation, Relative};
 use crate::store::format::Key;

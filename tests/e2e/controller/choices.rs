@@ -68,9 +68,13 @@ fn launch_flags_that_cannot_do_what_they_say_are_named_and_the_server_serves() {
     let server =
         Launch::new(Model::Llama).set("--gpu-layers", "99").set("--kv-cache-dtype", "f32").start();
     begin(&server, ["one"]);
-    assert!(
-        ["runs on the CPU", "twice the memory of f16"].iter().all(|it| server.log().contains(it))
-    );
+    for warning in ["runs on the CPU, despite --gpu-layers: this build", "twice the memory of f16"]
+    {
+        assert!(server.log().contains(warning), "{}", server.log());
+    }
+    let info = server.get("/server_info").ok();
+    assert_eq!(info["worker_device"], "the CPU");
+    assert_eq!(info["worker_speculation"], true);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The manifests' router under a real HAProxy, on loopback.
+//! The routers in `docker/` under a real HAProxy, on loopback.
 
 use std::fs;
 use std::iter::repeat_with;
@@ -10,13 +10,13 @@ use reqwest::Method;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use yaml_rust2::YamlLoader;
 
-use crate::support::{Client, Model, Reply, Server, Value, filler, json, user, wait_for, with};
+use crate::support::{Client, Launch, Model, Reply, Server, Value, filler, json, user, wait_for, with};
 
 const CONFIG: &str = include_str!("../../../docker/kubernetes/base/haproxy.cfg");
 const MANIFEST: &str = include_str!("../../../docker/kubernetes/base/router.yaml");
 
 struct Router {
-    process: Child,
+    _process: Haproxy,
     clients: SocketAddr,
     probe: SocketAddr,
     _dns: UdpSocket,
@@ -38,29 +38,37 @@ impl Router {
             let address = replica.url.trim_start_matches("http://");
             config += &format!("    server test{number} {address} no-check\n");
         }
+        Self { _process: Haproxy::start(&config, clients, &path), clients, probe, _dns: dns }
+    }
+}
+
+struct Haproxy(Child);
+
+impl Haproxy {
+    /// Waits until it answers at this address and path.
+    fn start(config: &str, address: SocketAddr, path: &str) -> Self {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, config).unwrap();
-        let haproxy = Command::new("haproxy")
+        let process = Command::new("haproxy")
             .args(["-q", "-db", "-f"])
             .arg(file.path())
             .env("PATH", format!("{}:/usr/sbin", std::env::var("PATH").unwrap()))
             .env("REPLICAS", "replicas.invalid")
             .stdout(std::process::Stdio::null())
             .spawn();
-        let process = haproxy.expect("HAProxy is missing; run scripts/setup-tests");
-        let mut router = Self { process, clients, probe, _dns: dns };
+        let mut haproxy = Self(process.expect("HAProxy is missing; run scripts/setup-tests"));
         wait_for("the router", || {
-            assert!(router.process.try_wait().unwrap().is_none(), "HAProxy stopped");
-            status(clients, &path)
+            assert!(haproxy.0.try_wait().unwrap().is_none(), "HAProxy stopped");
+            status(address, path)
         });
-        router
+        haproxy
     }
 }
 
-impl Drop for Router {
+impl Drop for Haproxy {
     fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 
@@ -137,4 +145,29 @@ fn an_agents_turns_stay_on_one_replica() {
         let next = json!({"input": "More", "conversation": conversation});
         assert!(cached(&respond("other", next)) > 150);
     }
+}
+
+#[test]
+fn several_models_share_a_port_and_each_keeps_its_own_conversations() {
+    let servers = [("chat", Model::Llama), ("code", Model::Hybrid)]
+        .map(|(name, model)| Launch::new(model).set("--served-model-name", name).start());
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let config = include_str!("../../../docker/models.cfg")
+        .replace("127.0.0.1:30001", servers[0].url.trim_start_matches("http://"))
+        .replace("127.0.0.1:30002", servers[1].url.trim_start_matches("http://"))
+        .replace("bind 127.0.0.1:30000", &format!("bind {address}"));
+    let _router = Haproxy::start(&config, address, "/");
+    let client = Client::new(format!("http://{address}"));
+
+    for model in ["chat", "code"] {
+        let named = json!({"model": model, "conversation_id": "c"});
+        let turn = json!({"messages": [user(format!("For {model}"))], "max_tokens": 2});
+        assert_eq!(client.chat(with(turn, named.clone()))["model"], model);
+        client.post("/save_snapshot", named).ok();
+    }
+    let stored = client.get("/get_messages?model=chat&conversation_id=c").ok();
+    assert_eq!(stored["messages"][0]["content"], "For chat");
+    let models = Reply::of(client.request(Method::GET, "/v1/models").header("x-model", "code"));
+    assert_eq!(models.ok()["data"][0]["id"], "code");
+    assert_eq!(client.post("/v1/completions", json!({"model": "other"})).status, 404);
 }

@@ -128,9 +128,8 @@ fn no_traffic_changes_a_state(launch: Launch) {
 
 fn on_both_kinds_of_cache(model: Model) {
     let (_folder, file) = as_gguf(model);
-    // With layers for a GPU the cache is treated as a GPU's, even where there is none.
-    for gpu_layers in ["0", "1"] {
-        no_traffic_changes_a_state(poisonous(&file).set("--gpu-layers", gpu_layers));
+    for simulates in [false, true] {
+        no_traffic_changes_a_state(poisonous(&file).simulating_gpu(simulates));
     }
 }
 

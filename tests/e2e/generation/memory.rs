@@ -47,10 +47,9 @@ fn rows_moved_in_place_are_those_of_the_engines_own_save_and_load() {
         1 => Just(Step::Flush),
     ];
     for model in [Model::Llama, Model::Mamba2, Model::Hybrid, Model::SlidingWindow] {
-        // With this flag the cache is treated as a GPU's, even where there is none.
-        let play = |gpu_layers: &str, steps: &[(usize, Step)]| {
+        let play = |simulates: bool, steps: &[(usize, Step)]| {
             let launch = Launch::new(model).set("--max-running-requests", "2");
-            let server = launch.set("--gpu-layers", gpu_layers).start();
+            let server = launch.simulating_gpu(simulates).start();
             let mut all = ["a", "b", "c"].map(Dialogue::named);
             let mut seen = Vec::from_iter(all.iter_mut().map(|it| it.say(&server, "Hi").output()));
             for (topic, (who, step)) in steps.iter().enumerate() {
@@ -91,7 +90,7 @@ fn rows_moved_in_place_are_those_of_the_engines_own_save_and_load() {
         };
         let steps = proptest::collection::vec((0..3usize, step.clone()), 24);
         let outcome = TestRunner::new(config).run(&steps, |steps| {
-            let pairs = play("0", &steps).into_iter().zip(play("1", &steps));
+            let pairs = play(false, &steps).into_iter().zip(play(true, &steps));
             pairs.for_each(|(ours, engines)| assert_eq!(ours, engines, "{model:?}"));
             Ok(())
         });

@@ -69,9 +69,8 @@ fn a_parked_reply_and_its_state_have_the_bits_of_one_that_kept_its_slot() {
     for model in EVERY_KIND {
         parking_changes_nothing(Launch::new(model), turn.clone());
     }
-    // With this flag the cache is treated as a GPU's, even where there is none.
     for model in [Model::Hybrid, Model::SlidingWindow] {
-        parking_changes_nothing(Launch::new(model).set("--gpu-layers", "1"), turn.clone());
+        parking_changes_nothing(Launch::new(model).simulating_gpu(true), turn.clone());
     }
 }
 

@@ -56,10 +56,11 @@ fn every_checkpoint_of_a_long_prompt_and_reply_gives_the_bits_of_a_cold_start() 
         let request = json!({"prompt": prompt, "max_tokens": 3, "temperature": 0, "logprobs": 2, "ignore_eos": true});
         server.post("/v1/completions", with(request, extra)).ok()
     };
-    // With the last flag the cache is treated as a GPU's, even where there is none.
-    for flags in [&[][..], &["--no-enable-memory-tiers"], &["--gpu-layers", "1"]] {
+    for (flags, simulates) in
+        [(&[][..], false), (&["--no-enable-memory-tiers"], false), (&[], true)]
+    {
         for model in WINDOWED {
-            let mut server = Launch::new(model).args(flags).start();
+            let mut server = Launch::new(model).args(flags).simulating_gpu(simulates).start();
             complete(&server, &prompt, json!({"max_tokens": 600}));
             server.restart();
             for length in [300, 900, 1500] {
@@ -75,17 +76,67 @@ fn every_checkpoint_of_a_long_prompt_and_reply_gives_the_bits_of_a_cold_start() 
     }
 }
 
+/// The cells that the engine gives these models' windows on a GPU.
+const RING: usize = 768;
+
+#[test]
+fn a_gpus_window_goes_round_a_ring_whose_rows_the_cpu_can_continue() {
+    for model in WINDOWED {
+        let launch = Launch::new(model).simulating_gpu(true).env("RUST_LOG", "info,engine=trace");
+        let (gpu, cpu) = (launch.start(), Server::start(model));
+        assert!(gpu.log().contains(&format!(" SWA KV cache, size = {RING} cells")));
+
+        // The window ends before the ring's end, at it, across it, and in a later lap.
+        for length in [RING - 1, RING, RING + 1, RING + 5, 2 * RING + 100] {
+            let id = length.to_string();
+            let prompt = Vec::from_iter((0..=length).map(|at| 40 + (at * at + length) % 83));
+            let turn = json!({"conversation_id": id, "prompt": prompt, "max_tokens": 0});
+            gpu.post("/v1/completions", turn).ok();
+            gpu.post("/save_snapshot", json!({"conversation_id": id})).ok();
+            let file = gpu.post("/export_snapshot", json!({"conversation_id": id})).bytes;
+            Reply::of(cpu.request(Method::POST, "/import_snapshot").body(file)).ok();
+            assert_eq!(gpu.post("/flush_cache", json!({})).status, 200);
+
+            let (computed, [restored, cold]) = append(&gpu, &id);
+            assert_eq!((computed, restored), (3, cold), "{model:?} at {length}");
+            let (computed, [moved, cold]) = append(&cpu, &id);
+            assert_eq!(computed, 3);
+            // A ring sums its rows in another order.
+            assert!((moved - cold).abs() < 0.005, "{model:?} at {length}: {moved}, {cold}");
+        }
+    }
+}
+
+/// Samples only letters, so that each token is one character of the reply.
+fn letters(server: &Server) -> Value {
+    let token =
+        |letter| server.post("/tokenize", json!({"prompt": letter})).ok()["tokens"][0].to_string();
+    let bias = serde_json::Map::from_iter(('c'..='z').map(|letter| (token(letter), json!(100))));
+    json!({"max_tokens": 900, "temperature": 2, "seed": 1, "logit_bias": bias})
+}
+
+#[test]
+fn a_stop_string_is_taken_back_across_the_end_of_a_gpus_ring() {
+    for model in WINDOWED {
+        let server = Launch::new(model).simulating_gpu(true).start();
+        let settings = letters(&server);
+        let unkept = with(settings.clone(), json!({"store": false}));
+        let whole = Dialogue::default().say_with(&server, filler(0, 300), unkept).reply;
+        let text = whole["choices"][0]["message"]["content"].as_str().unwrap();
+        let end = RING - whole["usage"]["prompt_tokens"].as_u64().unwrap() as usize;
+
+        let stop = json!({"stop": text[end - 30..end + 30]});
+        Dialogue::named("c").say_with(&server, filler(0, 300), with(settings, stop));
+        let (computed, [resident, cold]) = append(&server, "c");
+        assert_eq!((computed, resident), (3, cold), "{model:?}");
+    }
+}
+
 #[test]
 fn a_stop_string_of_any_length_is_taken_back_after_the_window_has_moved_on() {
     for model in WINDOWED {
         let server = Server::start(model);
-        // Only letters, so that each token is one character of the reply.
-        let token = |letter| {
-            server.post("/tokenize", json!({"prompt": letter})).ok()["tokens"][0].to_string()
-        };
-        let bias =
-            serde_json::Map::from_iter(('c'..='z').map(|letter| (token(letter), json!(100))));
-        let settings = json!({"max_tokens": 900, "temperature": 2, "seed": 1, "logit_bias": bias});
+        let settings = letters(&server);
         let whole = Dialogue::default().say_with(
             &server,
             filler(0, 300),

@@ -58,6 +58,11 @@ impl Launch {
     }
 
     /// Has the tenants `a` and `b`, and an admin key. `Server::tenants` gives their clients.
+    /// The CPU computes, but its cache is laid out, saved and loaded as a GPU's is.
+    pub fn simulating_gpu(self, simulates: bool) -> Self {
+        if simulates { self.env("SNAPSERVE_SIMULATED_GPU", "1") } else { self }
+    }
+
     pub fn with_tenants(self) -> Self {
         let file = self.path("tenants.toml");
         fs::write(&file, "[tenants.a]\nkey = 'key-of-a'\n[tenants.b]\nkey = 'key-of-b'").unwrap();

@@ -1,0 +1,24 @@
+//! The short-lived process that looks for a GPU. A driver leaves threads, mappings and open devices
+//! behind, which a worker on the CPU must not have, and a broken one crashes only this process.
+
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use super::sizing::USUAL_CONTEXT;
+use crate::engine;
+use crate::protocol::{self, Fit, Fitted};
+
+pub fn run() -> anyhow::Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let Fit { launch, layers } = protocol::read_frame(&mut socket)?;
+    let projector_file = launch.projector.map(std::fs::metadata).transpose()?;
+    let projector_bytes = projector_file.map_or(0, |file| file.len());
+    let offload =
+        engine::fit(&launch.model, &launch.engine, layers, USUAL_CONTEXT, projector_bytes);
+    let fitted: Fitted = offload.map_err(|error| format!("{error:#}"));
+    Ok(socket.write_all(&protocol::encode(&fitted))?)
+}
