@@ -11,6 +11,7 @@ CONTEXT = 8192
 SLOTS = 4
 
 # Otherwise a request in one slot empties another that was just restored.
+# Otherwise a request empties a slot that was just restored.
 _KEEPING = ["--no-cache-idle-slots"]
 _SLOTS = ["--parallel", str(SLOTS), "--cache-ram", "0"]
 _SEPARATE = [*_KEEPING, *_SLOTS, "--no-kv-unified"]

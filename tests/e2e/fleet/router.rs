@@ -10,7 +10,9 @@ use reqwest::Method;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use yaml_rust2::YamlLoader;
 
-use crate::support::{Client, Launch, Model, Reply, Server, Value, filler, json, user, wait_for, with};
+use crate::support::{
+    Client, Launch, Model, Reply, Server, Value, filler, json, user, wait_for, with,
+};
 
 const CONFIG: &str = include_str!("../../../docker/kubernetes/base/haproxy.cfg");
 const MANIFEST: &str = include_str!("../../../docker/kubernetes/base/router.yaml");

@@ -153,7 +153,8 @@ fn a_model_sees_again_after_its_memory_was_released_and_after_its_worker_died() 
     let worker = server.worker_pid();
     rustix::process::kill_process(worker, rustix::process::Signal::KILL).unwrap();
     wait_for("another worker", || {
-        (server.get("/health").status == 200 && server.worker_pid() != worker).then_some(())
+        let is_replaced = server.get("/metrics").text().contains("worker_restarts_total 1");
+        (is_replaced && server.get("/health").status == 200).then_some(())
     });
     assert_eq!(answer(), expected);
 }

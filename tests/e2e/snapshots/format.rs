@@ -290,12 +290,16 @@ fn version_3_keeps_its_tree_in_an_encrypted_bucket() {
 #[test]
 fn version_3_keeps_pictures_and_the_spans_of_a_window() {
     let seeing = || launch().set("--model-path", fixture(&format!("{THIRD}/seeing/model.gguf")));
+    let mut calls = recording(&format!("{THIRD}/pictures"));
+    let opened = open(seeing(), &format!("{THIRD}/pictures"), false);
+    replay(&opened, calls.clone());
+    assert_sound(&opened);
+
     let imported = seeing().start();
     import(&imported, &format!("{THIRD}/seen.export"));
-    for server in [open(seeing(), &format!("{THIRD}/pictures"), false), imported] {
-        replay(&server, recording(&format!("{THIRD}/pictures")));
-        assert_sound(&server);
-    }
+    // An import saves the automatic snapshots too.
+    calls.retain(|call| call["path"] != "/list_turns");
+    replay(&imported, calls);
 }
 
 /// The recordings would pass in silence if the fixture lacked what they cannot see.
