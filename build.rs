@@ -3,10 +3,11 @@
 
 use std::path::PathBuf;
 
-const BRIDGES: [&str; 4] = [
+const BRIDGES: [&str; 5] = [
     "src/engine/backend.cpp",
     "src/engine/cache.cpp",
     "src/engine/formats.cpp",
+    "src/engine/gpu.cpp",
     "src/engine/kernels/matmul/grids.cpp",
 ];
 

@@ -139,6 +139,18 @@ class Check:
         return device
 
 
+def check_fitting(program: str, model: Path, folder: Path) -> None:
+    """The trained context in so many slots is more than Mesa's device can address."""
+    command = [program, "serve", "--model-path", str(model), "--port", "0"]
+    command += ["--max-running-requests", "64", "--no-enable-snapshot-persistence"]
+    server = Server([*command, "--model-cache-dir", str(folder)], folder / "log")
+    try:
+        expect(server.caches_on_gpu(), f"no cache was fitted to the GPU:\n{server.logged()}")
+        server.generate(MORE)
+    finally:
+        server.process.kill()
+
+
 def main(program: str, *models: str) -> None:
     for model in map(Path, models):
         with TemporaryDirectory() as folder:
@@ -146,6 +158,8 @@ def main(program: str, *models: str) -> None:
             device = check.run()
         times = ", ".join(f"{step} {1000 * it:.0f} ms" for step, it in check.seconds.items())
         print(f"{model.stem} passed on {device}: {times}", flush=True)
+    with TemporaryDirectory() as folder:
+        check_fitting(program, Path(models[0]), Path(folder))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,15 @@ const MARGIN: u64 = 1 << 30;
 
 type Device = ffi::ggml_backend_dev_t;
 
+unsafe extern "C" {
+    fn snapserve_addressable_context(
+        path: *const c_char,
+        weights: ffi::llama_model_params,
+        slots: *const ffi::llama_context_params,
+        as_trained: *mut ffi::llama_model_kv_override,
+    ) -> u32;
+}
+
 /// Fits the model and its slots to the devices' free memory, or says why no GPU can be used. The
 /// context shrinks first, as far as `least_context`, and then weights stay on the CPU.
 ///
@@ -45,6 +54,29 @@ pub fn fit(
     weights.n_gpu_layers = layers.unwrap_or(-1);
     // With no length, the engine chooses one.
     let mut slots = context::params(config, config.context_length.unwrap_or(0), true)?;
+    let name = CString::new(path.as_os_str().as_bytes())?;
+
+    // Vulkan limits a tensor's size, and the engine aborts on a cache beyond that.
+    // SAFETY: zeros are the empty entry that ends such a list.
+    let mut as_trained: [ffi::llama_model_kv_override; 2] = unsafe { std::mem::zeroed() };
+    // SAFETY: all four outlive the call.
+    let addressable = unsafe {
+        snapserve_addressable_context(
+            name.as_ptr(),
+            weights,
+            &raw const slots,
+            as_trained.as_mut_ptr(),
+        )
+    };
+    ensure!(addressable > 0, "the engine cannot load the model: {}", log::complaints());
+    ensure!(
+        config.context_length.is_none_or(|length| length <= addressable),
+        "the GPU can address only {addressable} tokens in each of {} slots; lower --context-length \
+         or --max-running-requests",
+        config.slots
+    );
+    weights.kv_overrides = as_trained.as_ptr();
+
     // SAFETY: these take no argument.
     let (most_devices, most_moved) =
         unsafe { (ffi::llama_max_devices(), ffi::llama_max_tensor_buft_overrides()) };
@@ -52,7 +84,6 @@ pub fn fit(
     let mut moved = vec![END_OF_LIST; most_moved];
     let mut margins = vec![MARGIN as usize; most_devices];
     margins[0] += projector_bytes as usize;
-    let name = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the lists have the lengths that the engine asks for, and outlive the call.
     let status = unsafe {
         ffi::llama_rs_fit_params(
@@ -147,14 +178,17 @@ fn load_library() -> anyhow::Result<()> {
     }
     ensure!(cfg!(feature = "portable"), "this build has no GPU back end, as the packages have");
     let folder = cpu::library_folder()?.join("gpu");
+    let mut failures = String::new();
     for library in LIBRARIES.map(|name| folder.join(name)) {
         if library.exists() && !has_gpu() {
             let name = CString::new(library.as_os_str().as_bytes())?;
             // SAFETY: the path outlives the call, and no model is loaded yet.
-            unsafe { ffi::ggml_backend_load(name.as_ptr()) };
+            if unsafe { ffi::ggml_backend_load(name.as_ptr()) }.is_null() {
+                failures += &format!("; {}", log::complaints());
+            }
         }
     }
-    ensure!(has_gpu(), "no GPU has a driver: {}", log::complaints());
+    ensure!(has_gpu(), "no GPU has a driver{failures}");
     Ok(())
 }
 

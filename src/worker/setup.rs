@@ -53,7 +53,8 @@ pub fn start(
         None => measure_batching(&model, config, &memory)?,
     };
     let make = |length| Context::new(model.clone(), config, length, &memory, &BEAT);
-    let guess = config.context_length.unwrap_or(trained).min(FIRST_GUESS);
+    let on_gpu = config.offload.as_ref().map_or(u32::MAX, |offload| offload.longest_context);
+    let guess = config.context_length.unwrap_or(trained).min(FIRST_GUESS).min(on_gpu);
     let mut context = make(guess)?;
     let (mut layout, footprint) = measure(&mut context, &model, config.slots)?;
     batching.variance = context.declined().or(batching.variance);
@@ -75,7 +76,7 @@ pub fn start(
         &cpu_features,
     );
     // Where our kernels do the heavy work, they have chosen their own instructions.
-    if !unused.is_empty() && context.declined().is_some() {
+    if !unused.is_empty() && context.declined().is_some() && !config.uses_gpu() {
         tracing::warn!(
             "this build does not use the CPU's {}; for full speed build with RUSTFLAGS=\"-C target-cpu=native\"",
             unused.join(", ")
