@@ -46,6 +46,13 @@ class Server:
     def logged(self) -> str:
         return self.log.read_text(errors="replace")
 
+    def device(self) -> str:
+        """It must be a GPU."""
+        device = str(self.call("server_info")["worker_device"])
+        cause = re.findall(r"the model runs on the CPU.*", self.logged())
+        expect(device != "the CPU", f"no GPU is used: {cause}")
+        return device
+
     def caches_on_gpu(self) -> int:
         """How many it has made since it started."""
         return len(re.findall(r"(CUDA|Vulkan)\d+ (KV|RS) buffer size", self.logged()))
@@ -100,9 +107,7 @@ class Check:
     def run(self) -> str:
         """Gives the device."""
         with self.serving() as server:
-            device = str(server.call("server_info")["worker_device"])
-            cause = re.findall(r"the model runs on the CPU.*", server.logged())
-            expect(server.caches_on_gpu(), f"no cache is on a GPU: {cause}")
+            device = server.device()
             rings = re.findall(r" SWA KV cache, size = (\d+) cells", server.logged())
             expect(not rings or int(rings[-1]) < len(PROMPT), f"the window has {rings} cells")
             with self.timing("prompt"):
@@ -145,7 +150,7 @@ def check_fitting(program: str, model: Path, folder: Path) -> None:
     command += ["--max-running-requests", "64", "--no-enable-snapshot-persistence"]
     server = Server([*command, "--model-cache-dir", str(folder)], folder / "log")
     try:
-        expect(server.caches_on_gpu(), f"no cache was fitted to the GPU:\n{server.logged()}")
+        server.device()
         server.generate(MORE)
     finally:
         server.process.kill()

@@ -60,10 +60,10 @@ ensure_build_tools() {
 
 # Debian 12's shader compiler knows no matrix instructions, so conda-forge's comes first.
 ensure_vulkan_tools() {
-    ! have glslc || return 0
     if ! have micromamba; then
-        system_install "glslc libvulkan-dev spirv-headers" \
-            "glslc vulkan-loader-devel spirv-headers-devel" "shaderc vulkan-devel spirv-headers"
+        have glslc && [ -d /usr/include/vulkan ] && [ -d /usr/include/spirv ] ||
+            system_install "glslc libvulkan-dev spirv-headers" \
+                "glslc vulkan-loader-devel spirv-headers-devel" "shaderc vulkan-devel spirv-headers"
         return
     fi
     export VULKAN_SDK=$dev_cache/vulkan

@@ -19,6 +19,17 @@ static bool can_address(ggml_backend_dev_t * devices, size_t bytes) {
     return true;
 }
 
+// Of the layers that keep every token. A sliding window's ring does not grow with the context.
+static int64_t widest_row(const llama_hparams & shape) {
+    uint32_t width = 0;
+    for (uint32_t layer = 0; layer < shape.n_layer(); layer++) {
+        if (!shape.is_swa(layer)) {
+            width = std::max({width, shape.n_embd_k_gqa(layer), shape.n_embd_v_gqa(layer)});
+        }
+    }
+    return width;
+}
+
 // Gives each slot's context, or else the trained one, cut until one layer's keys of all slots fit in
 // a tensor. `as_trained` then makes the model claim that length. Zero if the model does not load.
 extern "C" uint32_t snapserve_addressable_context(const char * path, llama_model_params weights,
@@ -31,9 +42,8 @@ extern "C" uint32_t snapserve_addressable_context(const char * path, llama_model
         return 0;
     }
     const llama_hparams & shape = model->hparams;
-    const int64_t width         = std::max(shape.n_embd_k_gqa_max(), shape.n_embd_v_gqa_max());
-    const size_t  row_bytes     = ggml_row_size(slots->type_k, GGML_PAD(width, 32)) * slots->n_seq_max;
-    uint32_t      length        = GGML_PAD(slots->n_ctx ? slots->n_ctx / slots->n_seq_max : shape.n_ctx_train, 256);
+    const size_t row_bytes      = ggml_row_size(slots->type_k, GGML_PAD(widest_row(shape), 32)) * slots->n_seq_max;
+    uint32_t     length         = GGML_PAD(slots->n_ctx ? slots->n_ctx / slots->n_seq_max : shape.n_ctx_train, 256);
     while (length > 256 && !can_address(weights.devices, row_bytes * length)) {
         length -= 256;
     }

@@ -27,27 +27,33 @@ unsafe extern "C" {
     ) -> u32;
 }
 
-/// Fits the model and its slots to the devices' free memory, or says why no GPU can be used. The
-/// context shrinks first, as far as `least_context`, and then weights stay on the CPU.
-///
-/// Without `layers`, an integrated GPU does not count: it is seldom faster, and never exact.
+/// At least one.
+pub struct Gpus(Vec<Device>);
+
+/// An integrated GPU is seldom faster than our kernels, and never as exact, so it must be asked for.
+pub fn find_gpus(allows_integrated: bool) -> anyhow::Result<Gpus> {
+    log::install();
+    load_library()?;
+    let mut found = devices_of(ffi::GGML_BACKEND_DEVICE_TYPE_GPU);
+    if found.is_empty() {
+        found = devices_of(ffi::GGML_BACKEND_DEVICE_TYPE_IGPU);
+        ensure!(!found.is_empty(), "no GPU has a driver");
+        ensure!(allows_integrated, "the only GPU is an integrated one, which needs --gpu-layers");
+    }
+    Ok(Gpus(found))
+}
+
+/// Fits the model and its slots to the devices' free memory. The context shrinks first, as far as
+/// `least_context`, and then weights stay on the CPU.
 pub fn fit(
+    Gpus(chosen): Gpus,
     path: &Path,
     config: &EngineConfig,
     layers: Option<i32>,
     least_context: u32,
     projector_bytes: u64,
 ) -> anyhow::Result<Offload> {
-    log::install();
-    load_library()?;
-    let mut chosen = devices_of(ffi::GGML_BACKEND_DEVICE_TYPE_GPU);
-    if chosen.is_empty() {
-        chosen = devices_of(ffi::GGML_BACKEND_DEVICE_TYPE_IGPU);
-        ensure!(!chosen.is_empty(), "no GPU has a driver");
-        ensure!(layers.is_some(), "the only GPU is an integrated one, which needs --gpu-layers");
-    }
     model::start_engine()?;
-
     let mut listed = [&chosen[..], &[ptr::null_mut()]].concat();
     let mut weights = model::params(config, true);
     weights.devices = listed.as_mut_ptr();
@@ -100,7 +106,7 @@ pub fn fit(
     };
     // A number of layers that the user has set may eat into the margin.
     let is_set = layers.is_some_and(|layers| layers > 0);
-    ensure!(status == 0 || is_set, "the model cannot be fitted to it: {}", log::complaints());
+    ensure!(status == 0 || is_set, "the model cannot be fitted to the GPU: {}", log::complaints());
     ensure!(weights.n_gpu_layers != 0, "no layer fits in the GPU's free memory");
 
     // SAFETY: the devices are live, and the patterns and their buffer types are static.

@@ -25,7 +25,7 @@ pub use context::{
 };
 pub use cpu::{cpu_features, unused_cpu_features};
 pub use formats::{Formats, Parser};
-pub use gpu::fit;
+pub use gpu::{find_gpus, fit};
 pub use grammar::{Grammar, Grammars, Mask};
 pub use model::Model;
 pub use projector::{Prepared, Projector};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::config::{EngineConfig, Offload};
+use crate::config::EngineConfig;
 use crate::domain::{
     ChatTraits, Constraint, DraftCounts, FinishReason, Infill, Pooling, Result, Sampling, Stretch,
     Token, TokenLogprob, Vocabulary,
@@ -31,15 +31,12 @@ pub struct Launch {
     pub batching: Option<Batching>,
 }
 
-/// The one question to the process that looks for a GPU.
+/// The one question to the process that looks for a GPU. It answers with an `Offload`, or with none.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Fit {
     pub launch: Launch,
     pub layers: Option<i32>,
 }
-
-/// Or why no GPU can be used.
-pub type Fitted = std::result::Result<Offload, String>;
 
 /// How a model's results depend on what else is in a pass.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -55,7 +55,7 @@ pub async fn spawn(
 ) -> anyhow::Result<Spawned> {
     let (ours, theirs) = UnixStream::pair()?;
     let memory = SharedMemory::offer(&ours).context("cannot make shared memory")?;
-    let child = start_again_as("worker", theirs).await?;
+    let child = start_again_as("worker", theirs, launch.engine.uses_gpu()).await?;
     ours.set_nonblocking(true)?;
     let link =
         Link::open(child, tokio::net::UnixStream::from_std(ours)?, watchdog, on_pass.clone());
@@ -76,7 +76,11 @@ pub async fn spawn(
 }
 
 /// The socket becomes the standard input of the new process.
-pub(super) async fn start_again_as(subcommand: &str, socket: UnixStream) -> anyhow::Result<Child> {
+pub(super) async fn start_again_as(
+    subcommand: &str,
+    socket: UnixStream,
+    uses_gpu: bool,
+) -> anyhow::Result<Child> {
     // By this name the worker is the same build even after the file has been replaced.
     let mut command = Command::new("/proc/self/exe");
     // Its own process group keeps Ctrl-C from killing it before the server has drained.
@@ -94,6 +98,8 @@ pub(super) async fn start_again_as(subcommand: &str, socket: UnixStream) -> anyh
         command.env("GOMP_SPINCOUNT", "30000");
     }
     command.env(UNROTATED, if is_cache_unrotated() { "1" } else { "0" });
+    // A Vulkan back end that is linked in would load its drivers all the same.
+    command.envs((!uses_gpu).then_some(("GGML_DISABLE_VULKAN", "1")));
     let (started, child) = oneshot::channel();
     PARENT.send((command, Handle::current(), started)).ok();
     child.await?.context("cannot start the worker")

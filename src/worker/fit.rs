@@ -9,7 +9,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 use super::sizing::USUAL_CONTEXT;
 use crate::engine;
-use crate::protocol::{self, Fit, Fitted};
+use crate::protocol::{self, Fit};
 
 pub fn run() -> anyhow::Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -17,8 +17,15 @@ pub fn run() -> anyhow::Result<()> {
     let Fit { launch, layers } = protocol::read_frame(&mut socket)?;
     let projector_file = launch.projector.map(std::fs::metadata).transpose()?;
     let projector_bytes = projector_file.map_or(0, |file| file.len());
-    let offload =
-        engine::fit(&launch.model, &launch.engine, layers, USUAL_CONTEXT, projector_bytes);
-    let fitted: Fitted = offload.map_err(|error| format!("{error:#}"));
-    Ok(socket.write_all(&protocol::encode(&fitted))?)
+    let gpus = engine::find_gpus(layers.is_some());
+    let is_gpu_expected = layers.is_some() || gpus.is_ok();
+    let offload = gpus.and_then(|gpus| {
+        engine::fit(gpus, &launch.model, &launch.engine, layers, USUAL_CONTEXT, projector_bytes)
+    });
+    match &offload {
+        Ok(_) => {}
+        Err(cause) if is_gpu_expected => tracing::warn!("the model runs on the CPU: {cause:#}"),
+        Err(cause) => tracing::info!("the model runs on the CPU: {cause:#}"),
+    }
+    Ok(socket.write_all(&protocol::encode(&offload.ok()))?)
 }

@@ -68,8 +68,7 @@ fn launch_flags_that_cannot_do_what_they_say_are_named_and_the_server_serves() {
     let server =
         Launch::new(Model::Llama).set("--gpu-layers", "99").set("--kv-cache-dtype", "f32").start();
     begin(&server, ["one"]);
-    for warning in ["runs on the CPU, despite --gpu-layers: this build", "twice the memory of f16"]
-    {
+    for warning in ["WARN the model runs on the CPU: this build", "twice the memory of f16"] {
         assert!(server.log().contains(warning), "{}", server.log());
     }
     let info = server.get("/server_info").ok();
