@@ -105,10 +105,6 @@ impl Deferred {
         let _freed = self.0.lock().remove(&state);
     }
 
-    pub fn clear(&self) {
-        self.0.lock().clear();
-    }
-
     /// Lets go of a piece that is on disk now.
     pub fn written(&self, piece: Key) {
         for waiting in self.0.lock().values_mut() {

@@ -23,7 +23,7 @@ use self::queue::WriteQueue;
 use self::ram::Ram;
 pub use self::ram::User;
 pub use self::reading::{Deliver, Lacking};
-use super::disk::{Disk, DiskSettings, Folder, Presence};
+use super::disk::{Disk, DiskSettings, Folder, Presence, Purpose};
 use super::eviction::volatile_allowance;
 use super::format::{Key, Scope, Vault};
 use super::locks::Signal;
@@ -245,7 +245,10 @@ impl Cache {
             || self.queue.drop_oldest(Life::Stranded)
             || self.queue.drop_oldest(Life::Volatile)
         {}
-        self.deferred.clear();
+        // A turn may have ended since the flush before this.
+        for state in self.deferred.older_than(Duration::ZERO) {
+            self.make_way(state, Purpose::Foreground);
+        }
         self.promotions.lock().clear();
         self.ram.clear();
     }

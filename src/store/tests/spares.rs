@@ -54,6 +54,15 @@ fn a_save_that_a_crash_spares_has_the_end_that_it_brought() {
 }
 
 #[test]
+fn a_turn_that_ends_during_a_flush_keeps_its_end() {
+    let it = Fixture::new();
+    it.store.source().cache().flush().unwrap();
+    turn_with_a_spare_end(&it);
+    it.store.source().cache().clear();
+    assert!(it.holds(END));
+}
+
+#[test]
 fn an_end_that_was_written_at_rest_outlasts_the_index() {
     let mut it = Fixture::new();
     turn_with_a_spare_end(&it);

@@ -32,7 +32,7 @@ pub trait Scheme {
     /// Whether each half of a group has factors of its own.
     const HALVES: bool;
     const HAS_MINIMUM: bool;
-    /// Whether the weights are so fine that inputs need the best step, not a power of two.
+    /// Whether inputs get the best step, and not a power of two.
     const IS_FINE: bool = false;
     const PARTS: usize = if Self::HALVES { 2 } else { 1 };
 }
@@ -40,12 +40,14 @@ pub trait Scheme {
 pub struct Whole<const BITS: u32>;
 pub struct Halves<const BITS: u32>;
 pub struct WithMinimum<C>(PhantomData<C>);
-pub struct Fine;
+/// For blocks of one group, whose inputs the engine too rounds with a step for each group. For wider
+/// blocks it has one step for 256, which is coarser than our powers of two.
+pub struct Fine<C>(PhantomData<C>);
 
-impl Scheme for Fine {
-    const BITS: u32 = 8;
-    const HALVES: bool = false;
-    const HAS_MINIMUM: bool = false;
+impl<C: Scheme> Scheme for Fine<C> {
+    const BITS: u32 = C::BITS;
+    const HALVES: bool = C::HALVES;
+    const HAS_MINIMUM: bool = C::HAS_MINIMUM;
     const IS_FINE: bool = true;
 }
 
@@ -183,7 +185,7 @@ pub struct Q8_0;
 impl Format for Q8_0 {
     const WIDTH: usize = 32;
     const BYTES: usize = 34;
-    type Scheme = Fine;
+    type Scheme = Fine<Whole<8>>;
 
     #[inline(always)]
     fn unpack<S: Simd>(blocks: Blocks<S>, mut take: impl FnMut(Group<S>)) {
@@ -204,7 +206,7 @@ impl<C: Scheme> Format for Plain<C> {
     const WIDTH: usize = 32;
     const BYTES: usize = 4 * C::BITS as usize + if C::HAS_MINIMUM { 4 } else { 2 };
     const ZERO: i32 = 1 << (C::BITS - 1);
-    type Scheme = C;
+    type Scheme = Fine<C>;
 
     #[inline(always)]
     fn unpack<S: Simd>(blocks: Blocks<S>, mut take: impl FnMut(Group<S>)) {
@@ -232,7 +234,7 @@ impl Format for MxFp4 {
     const WIDTH: usize = 32;
     const BYTES: usize = 17;
     const ZERO: i32 = 12;
-    type Scheme = Whole<5>;
+    type Scheme = Fine<Whole<5>>;
 
     #[inline(always)]
     fn unpack<S: Simd>(blocks: Blocks<S>, mut take: impl FnMut(Group<S>)) {
@@ -255,7 +257,7 @@ pub struct Iq4Nl;
 impl Format for Iq4Nl {
     const WIDTH: usize = 32;
     const BYTES: usize = 18;
-    type Scheme = Whole<8>;
+    type Scheme = Fine<Whole<8>>;
 
     #[inline(always)]
     fn unpack<S: Simd>(blocks: Blocks<S>, mut take: impl FnMut(Group<S>)) {

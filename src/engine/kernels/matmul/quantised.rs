@@ -383,7 +383,7 @@ unsafe fn add<S: Simd, C: Scheme, const TOKENS: usize, const STRIPS: usize>(
         for token in 0..TOKENS {
             // SAFETY: the caller's promise.
             let input = unsafe { &*inputs[token] };
-            let origin = input.origins[group];
+            let origin = if C::IS_FINE { ROUNDER } else { input.origins[group] };
             let offset = input.offsets[half][group];
             for strip in 0..STRIPS {
                 let weights = strips.cast::<Group<S>>().wrapping_add(strip);

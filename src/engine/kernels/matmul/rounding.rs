@@ -2,8 +2,8 @@
 //!
 //! A step is a power of two, which saves a multiplication for every group of every result. A group's
 //! integer sum starts from the bits of its *origin*, a float whose last bit is worth one step. So the
-//! sum's own bits are the origin plus the scaled sum, as a float. That loses half a bit, which only
-//! fine weights notice. For them the origin's last bit is worth one, and the step is any float.
+//! sum's own bits are the origin plus the scaled sum, as a float. That loses half a bit. For `Fine`
+//! formats the origin's last bit is worth one, and the step is any float.
 
 use super::formats::GROUP;
 use crate::engine::kernels::node::{Node, elements, floats, is_same, place, row_count, width};
@@ -22,7 +22,7 @@ const TASK_INPUTS: usize = 8;
 pub struct Rounded {
     /// Four numbers each.
     pub quants: [[i32; GROUPS]; 8],
-    /// For fine weights, the steps instead.
+    /// For `Fine` formats, the steps instead.
     pub origins: [f32; GROUPS],
     /// For each half of a group, or the first for the whole: see `Needs`.
     pub offsets: [[i32; GROUPS]; 2],
