@@ -176,8 +176,8 @@ impl Case {
                 (0..self.width()).map(|i| self.input(i, token, which)).collect();
             for group in input.chunks_mut(32).filter(|_| self.block() > 1) {
                 let most = group.iter().fold(1e-20_f32, |most, x| x.abs().max(most));
-                let step = match self.kind {
-                    ffi::GGML_TYPE_Q8_0 => most * (1.0 / 127.0),
+                let step = match self.block() {
+                    32 => most * (1.0 / 127.0),
                     _ => (most / 127.49).log2().ceil().exp2(),
                 };
                 let rounded = |x: f32| (f64::from(x) * f64::from(step.recip())).round_ties_even();
