@@ -16,4 +16,6 @@ pub use process::exit_now;
 pub use random::random_bytes;
 pub use shared_memory::{SharedMemory, View};
 pub use text::{decode_text, line_at, pasted_character, read_text};
-pub use threads::{CORES, gently, in_parallel, leave_cpu, on_cores};
+#[cfg(target_arch = "x86_64")]
+pub use threads::{CORES, leave_cpu};
+pub use threads::{gently, in_parallel, on_cores};
