@@ -11,8 +11,8 @@ use std::os::unix::net::UnixStream;
 use std::slice;
 use std::sync::Arc;
 
-use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
-use rustix::fs::{MemfdFlags, memfd_create};
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -56,7 +56,7 @@ impl SharedMemory {
             self.0.set_len(end)?;
         }
         let map = MmapOptions::new().offset(offset as u64).len(bytes).map_raw(&*self.0)?;
-        Ok(View { map: map.into(), range: 0..bytes })
+        Ok(View { map: map.into(), file: self.0.clone(), offset, range: 0..bytes })
     }
 
     /// A view of each of these places, which must not overlap. They share one mapping.
@@ -70,7 +70,12 @@ impl SharedMemory {
         let map = self.view(first, ordered.last().map_or(0, |it| it.end - first))?.map;
         let view = |place: &Range<usize>| {
             let start = if place.is_empty() { 0 } else { place.start - first };
-            View { map: map.clone(), range: start..start + place.len() }
+            View {
+                map: map.clone(),
+                file: self.0.clone(),
+                offset: first,
+                range: start..start + place.len(),
+            }
         };
         Ok(places.iter().map(view).collect())
     }
@@ -85,6 +90,9 @@ impl SharedMemory {
 
 pub struct View {
     map: Arc<MmapRaw>,
+    file: Arc<File>,
+    /// Where the map begins in the file.
+    offset: usize,
     range: Range<usize>,
 }
 
@@ -93,10 +101,10 @@ impl View {
     pub fn discard(&mut self, bytes: Range<usize>) {
         let start = (self.range.start + bytes.start).next_multiple_of(page_size());
         let end = self.range.end.min(self.range.start + bytes.end) / page_size() * page_size();
-        // SAFETY: the pages lie within this view, and `&mut self` shows that nothing borrows them.
-        let remove = || unsafe {
-            self.map.unchecked_advise_range(UncheckedAdvice::Remove, start, end - start)
-        };
+        // Not `madvise`, which QEMU's user mode ignores while it reports success.
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let remove =
+            || fallocate(&self.file, hole, (self.offset + start) as u64, (end - start) as u64);
         if let Some(Err(error)) = (start < end).then(remove) {
             tracing::warn!(%error, "cannot give back shared memory");
         }
