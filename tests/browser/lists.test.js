@@ -63,7 +63,8 @@ for (const [store, flags] of Object.entries(STORES)) {
       await sees("And to sleep?", ".item");
 
       for (const prompt_cache_key of ["Agent-One", "agent-two"]) {
-        await server.say(`Task of ${prompt_cache_key}`, { prompt_cache_key });
+        // Reusing the first session's prefix would count as a use of that session too.
+        await server.say(`Task of ${prompt_cache_key}`, { prompt_cache_key, reuse: "off" });
       }
       await go("Sessions");
       await sees("Task of agent-two", ".item");
