@@ -31,6 +31,13 @@ pub struct Launch {
     pub batching: Option<Batching>,
 }
 
+impl Launch {
+    pub fn projector_bytes(&self) -> std::io::Result<u64> {
+        let file = self.projector.as_ref().map(std::fs::metadata).transpose()?;
+        Ok(file.map_or(0, |file| file.len()))
+    }
+}
+
 /// The one question to the process that looks for a GPU. It answers with an `Offload`, or with none.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Fit {

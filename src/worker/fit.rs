@@ -15,8 +15,7 @@ pub fn run() -> anyhow::Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let Fit { launch, layers } = protocol::read_frame(&mut socket)?;
-    let projector_file = launch.projector.map(std::fs::metadata).transpose()?;
-    let projector_bytes = projector_file.map_or(0, |file| file.len());
+    let projector_bytes = launch.projector_bytes()?;
     let gpus = engine::find_gpus(layers.is_some());
     let is_gpu_expected = layers.is_some() || gpus.is_ok();
     let offload = gpus.and_then(|gpus| {

@@ -59,8 +59,7 @@ pub fn start(
     let (mut layout, footprint) = measure(&mut context, &model, config.slots)?;
     batching.variance = context.declined().or(batching.variance);
     let mut rope_factors = context.rope_factors();
-    let projector_file = launch.projector.as_ref().map(std::fs::metadata).transpose()?;
-    let weights = model.weight_bytes() + projector_file.map_or(0, |file| file.len());
+    let weights = model.weight_bytes() + launch.projector_bytes()?;
     let is_understood = layout.is_understood();
     let (sizes, reason) = Needs { config, trained, weights, footprint, is_understood }.sizes()?;
     let context_length = sizes.context_length;

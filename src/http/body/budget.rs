@@ -29,7 +29,7 @@ impl Share {
         let held = self.bytes.load(Relaxed);
         let charge = charged(held + more) - charged(held);
         let fits = |total| Some(total + charge).filter(|&total| total <= limits::BODIES_BYTES);
-        self.budget.0.fetch_update(Relaxed, Relaxed, fits).map_err(|_| {
+        self.budget.0.try_update(Relaxed, Relaxed, fits).map_err(|_| {
             ErrorKind::Overloaded.because(format!(
                 "the bodies of open requests are at their limit of {} MiB together; retry shortly",
                 limits::BODIES_BYTES >> 20
