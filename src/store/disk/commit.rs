@@ -114,8 +114,12 @@ impl Disk {
             None => self.remove_ledger(*ledger),
         }
         .inspect_err(undo)?;
+        self.half_deleted.lock().remove(ledger);
 
         let too_late = |error| {
+            if row.is_none() {
+                self.half_deleted.lock().insert(*ledger);
+            }
             self.suspect(*ledger);
             Failure { error, has_taken_effect: true }
         };

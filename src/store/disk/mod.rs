@@ -50,6 +50,8 @@ pub struct Disk {
     index: Index,
     /// Ledgers that may differ from the index. While there is one, no object is written or removed.
     suspects: Mutex<HashSet<Key>>,
+    /// Ledgers whose file a failed delete took. The index's copy stands in, and nothing is damaged.
+    half_deleted: Mutex<HashSet<Key>>,
     filter: Filter,
     buffers: Buffers,
     budgets: Budgets,
@@ -97,6 +99,7 @@ impl Disk {
             folder,
             vault,
             suspects: Mutex::default(),
+            half_deleted: Mutex::default(),
             filter: Filter::default(),
             buffers: Buffers::default(),
             guarantee,

@@ -132,7 +132,9 @@ impl Disk {
                 return Ok(None);
             }
         }
-        self.count_damage(key, flaw);
+        if !self.half_deleted.lock().contains(&key) {
+            self.count_damage(key, flaw);
+        }
         let lost = "the conversation's ledger is damaged; restore it from a backup, or delete the conversation";
         let copy = copy.ok_or_else(|| ErrorKind::Corrupt.because(lost))?;
         Ok(Some(FoundLedger { is_copy: true, ..copy }))

@@ -75,6 +75,7 @@ fn sweep(change: impl Fn(&Fixture) -> Result<()>) {
             // The same process goes on, and a retry has the one effect.
             change(&it).unwrap();
             assert_eq!(contents(&it), new, "{fault:?}");
+            assert_eq!(it.store.gauges().damage_found, 0, "{fault:?} is no damage");
             it.assert_empties();
         }
         if !struck {
