@@ -63,11 +63,12 @@ for (const [store, flags] of Object.entries(STORES)) {
       await sees("And to sleep?", ".item");
 
       for (const prompt_cache_key of ["Agent-One", "agent-two"]) {
-        // Reusing the first session's prefix would count as a use of that session too.
-        await server.say(`Task of ${prompt_cache_key}`, { prompt_cache_key, reuse: "off" });
+        await server.say(`Task of ${prompt_cache_key}`, { prompt_cache_key });
       }
       await go("Sessions");
       await sees("Task of agent-two", ".item");
+      // A state's write counts as a use, so the older one may lead until both are on disk.
+      await page.locator('.item:first-child[data-id="agent-two"]').waitFor();
       assert.deepEqual(await names(), ["agent-two", "Agent-One"]);
       await page.getByRole("searchbox").fill("one");
       await only("Agent-One");
