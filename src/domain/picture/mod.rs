@@ -10,12 +10,13 @@ use std::io::Cursor;
 use std::sync::Arc;
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Rgba};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, Rgba};
 
 use super::{Digest, Error, ErrorKind, Result};
 
 const MAX_BYTES: usize = 20 << 20;
 const MAX_PIXELS: u64 = 8192 * 8192;
+const SPARE_DECODER_BYTES: u64 = 16 << 20;
 /// Projectors scale a picture's long side, and its short side must not vanish.
 const MAX_ASPECT_RATIO: u32 = 200;
 /// The different pictures of one conversation, and their bytes together.
@@ -73,6 +74,10 @@ impl Picture {
         if format == ImageFormat::Jpeg && is_cut_short(&self.file) {
             return Err(invalid("the picture's file is broken: it is cut short; send it again"));
         }
+        // A GIF's frame has a size of its own, which may be far beyond the picture's.
+        let mut limits = Limits::no_limits();
+        limits.max_alloc = Some(decoder.total_bytes() + SPARE_DECODER_BYTES);
+        decoder.set_limits(limits).map_err(broken)?;
         let orientation = orientation(&mut decoder);
         let mut image = DynamicImage::from_decoder(decoder).map_err(broken)?;
         image.apply_orientation(orientation);

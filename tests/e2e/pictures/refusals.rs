@@ -44,6 +44,11 @@ fn a_picture_that_is_broken_or_too_large_is_refused_by_name() {
             "{message}"
         );
     }
+    // Its frame is a whole picture, far larger than the size that the file claims.
+    let mut overhanging = encode(&RgbImage::new(2400, 2400), ImageFormat::Gif);
+    overhanging[6..10].copy_from_slice(&[8, 0, 8, 0]);
+    let message = refusal(&server, picture(&overhanging));
+    assert!(message.contains("broken"), "{message}");
 
     let many = json!([{"role": "user", "content": vec![picture(&png(1)); 1001]}]);
     let message =
