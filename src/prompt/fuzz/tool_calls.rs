@@ -47,7 +47,11 @@ pub fn run(parts: &[&[u8]]) -> bool {
     let message = read(reading.clone(), [&*reply]);
     assert_eq!(read(reading.clone(), pieces.iter().map(|piece| &**piece)), message);
     assert_eq!(read(reading.clone(), reply.split_inclusive(|_| true)), message);
-    check_faithful(template, &reply, &message);
+    // A cut may drop the start of a call, and nothing else.
+    let ended = read_to_end(reading.clone(), [&*reply], false);
+    check_faithful(template, &reply, &ended);
+    assert!(ended.content.starts_with(&message.content));
+    assert_eq!(ended, Message { content: ended.content.clone(), ..message.clone() });
     check_quoting(template, &reply);
     let history = chat_with_tools([user("Rain?"), message.clone(), user("So?")]);
     template.render(&history, true).expect("the reply cannot be sent back");

@@ -68,6 +68,14 @@ pub fn reading(template: &Template, choice: &ToolChoice) -> Reading {
 
 /// What a client adds up from the fragments of a reply that `max_tokens` ends.
 pub fn read<'a>(reading: Reading, pieces: impl IntoIterator<Item = &'a str>) -> Message {
+    read_to_end(reading, pieces, true)
+}
+
+pub fn read_to_end<'a>(
+    reading: Reading,
+    pieces: impl IntoIterator<Item = &'a str>,
+    is_cut: bool,
+) -> Message {
     let mut parser = ReplyParser::new(reading, &[], None);
     let mut fragments = Vec::new();
     for piece in pieces {
@@ -75,7 +83,7 @@ pub fn read<'a>(reading: Reading, pieces: impl IntoIterator<Item = &'a str>) -> 
             fragments.extend(parser.push(piece.as_bytes()));
         }
     }
-    fragments.extend(parser.finish(true).0);
+    fragments.extend(parser.finish(is_cut).0);
     let mut sum = assistant("");
     for fragment in fragments {
         if let Fragment::ToolCall { index, .. } = fragment {
