@@ -25,7 +25,9 @@ pub use model::ModelInfo;
 pub use reply::*;
 pub use reply_memory::ReplyMemory;
 pub use request::*;
-pub use snapshots::{OpenConversation, RestoreRequest, SaveRequest, Snapshots, StoredResponse};
+pub use snapshots::{
+    OpenConversation, RestoreRequest, SaveRequest, Skips, Snapshots, StoredResponse,
+};
 pub use task::{blocking, joined};
 pub use turn::{count_tokens, generate};
 

@@ -70,5 +70,5 @@ fn a_chain_of_responses_computes_only_its_new_input() {
 fn each_state_route_works_under_strict_validation() {
     let server = Launch::new(Model::Qwen3).set("--context-length", "1024").start();
     let checked = run_client("openai_state.py", &json!({"url": server.url, "context": 1024}));
-    assert_eq!(checked.as_array().unwrap().len(), 9, "{checked}");
+    assert_eq!(checked.as_array().unwrap().len(), 10, "{checked}");
 }

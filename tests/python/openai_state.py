@@ -149,6 +149,29 @@ def conversation_items(client: OpenAI) -> None:
     client.responses.create(**SHORT, input="Afresh", conversation=own)
 
 
+def equal_items(client: OpenAI) -> None:
+    items = client.conversations.items
+    words = ["yes", "a", "yes", "b", "yes", "c", "yes", "a"]
+    own = client.conversations.create(items=[said("user", word) for word in words]).id
+    response = client.responses.create(**SHORT, input="Well?", conversation=own)
+    left = list(items.list(own, order="asc"))
+
+    for position in (2, 0, 0, 1):
+        gone = left.pop(position)
+        items.delete(gone.id, conversation_id=own)
+        assert is_gone(items.delete, gone.id, conversation_id=own), "a retry takes no equal"
+        client.conversations.update(own, metadata={"left": str(len(left))})
+        assert list(items.list(own, order="asc")) == left
+        followed = client.responses.input_items.list(response.id, order="asc")
+        assert [item.id for item in followed] == [item.id for item in left[:-1]]
+
+    left += items.create(own, items=[said("user", "yes")]).data
+    assert list(items.list(own, order="asc")) == left
+    for item in left:
+        items.delete(item.id, conversation_id=own)
+    assert list(items.list(own)) == []
+
+
 def conversation_field(client: OpenAI) -> None:
     items = client.conversations.items
     own = client.conversations.create().id
@@ -224,7 +247,7 @@ def choices(client: OpenAI) -> None:
 def main() -> None:
     client = connect(SETTINGS["url"] + "/v1")
     checks = [retrieve, input_items, item_reference, input_tokens, conversations]
-    checks += [conversation_items, conversation_field, truncation, choices]
+    checks += [conversation_items, equal_items, conversation_field, truncation, choices]
     for check in checks:
         check(client)
     print(json.dumps([check.__name__ for check in checks]))

@@ -10,7 +10,7 @@ mod save;
 mod transfer;
 
 pub use catalog::Snapshots;
-pub use open::OpenConversation;
+pub use open::{OpenConversation, Skips};
 pub use read::StoredResponse;
 pub use restore::RestoreRequest;
 pub use save::SaveRequest;

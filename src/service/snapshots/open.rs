@@ -1,6 +1,8 @@
 //! *Open* conversations: those made through OpenAI's route. Their names are random, so whoever holds
 //! one may use it. Each has a document, by which it exists before its first turn.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::catalog::Snapshots;
@@ -11,10 +13,28 @@ use crate::service::turn::{
 };
 use crate::store::Redaction;
 
+/// Equal items are told apart by a number. This has, by an item's position, how many numbers before
+/// its own went with deleted items.
+pub type Skips = BTreeMap<usize, u32>;
+
 #[derive(Serialize, Deserialize)]
 struct Document {
     created: Timestamp,
     metadata: String,
+    #[serde(default)]
+    skips: Skips,
+}
+
+impl Document {
+    fn store(&self, stored: &mut Option<Vec<u8>>) -> Result<()> {
+        *stored = Some(rmp_serde::to_vec_named(self).expect("it is plain data"));
+        Ok(())
+    }
+
+    fn of(stored: &Option<Vec<u8>>) -> Result<Self> {
+        let gone = || ErrorKind::NotFound.because("the conversation has been deleted");
+        Recording::decode(stored.as_ref().ok_or_else(gone)?)
+    }
 }
 
 pub struct OpenConversation {
@@ -23,6 +43,7 @@ pub struct OpenConversation {
     /// A JSON object.
     pub metadata: String,
     pub messages: Vec<Message>,
+    pub skips: Skips,
 }
 
 /// Until this is used or dropped, the conversation has no other turn here.
@@ -54,9 +75,13 @@ impl Snapshots {
         {
             return self.conversation(turn.conversation).await;
         }
-        let (id, created) = (ConversationId::from(&mint("conv_")), Timestamp::now());
-        let opened = OpenConversation { id: id.clone(), created, metadata, messages };
-        self.describe(&opened, true).await?;
+        let id = ConversationId::from(&mint("conv_"));
+        let created = Timestamp::now();
+        let document = Document { created, metadata: metadata.clone(), skips: Skips::new() };
+        let own_id = id.clone();
+        self.in_store(move |store| store.edit_document(&own_id, &|it| document.store(it))).await?;
+        let opened =
+            OpenConversation { id: id.clone(), created, metadata, messages, skips: Skips::new() };
         if !opened.messages.is_empty()
             && let Err(error) =
                 self.extend(self.begin_turn(&id).await?, opened.messages.clone()).await
@@ -66,12 +91,11 @@ impl Snapshots {
         Ok(opened)
     }
 
-    /// Stores its metadata.
-    pub async fn describe(&self, open: &OpenConversation, is_new: bool) -> Result<()> {
-        let document = Document { created: open.created, metadata: open.metadata.clone() };
-        let (id, bytes) =
-            (open.id.clone(), rmp_serde::to_vec_named(&document).expect("it is plain data"));
-        self.in_store(move |store| store.set_document(&id, &bytes, is_new)).await
+    pub async fn set_metadata(&self, id: ConversationId, metadata: String) -> Result<()> {
+        let edit = move |stored: &mut _| {
+            Document { metadata: metadata.clone(), ..Document::of(stored)? }.store(stored)
+        };
+        self.in_store(move |store| store.edit_document(&id, &edit)).await
     }
 
     pub async fn conversation(&self, id: ConversationId) -> Result<OpenConversation> {
@@ -83,10 +107,11 @@ impl Snapshots {
                     id.as_str()
                 ))
             };
-            let Document { created, metadata } = Recording::decode(&document.ok_or_else(unknown)?)?;
+            let Document { created, metadata, skips } =
+                Recording::decode(&document.ok_or_else(unknown)?)?;
             let chat = head.as_ref().and_then(|head| head.state.transcript.chat.as_ref());
             let messages = chat.map_or(&[][..], without_instructions).to_vec();
-            Ok(OpenConversation { id, created, metadata, messages })
+            Ok(OpenConversation { id, created, metadata, messages, skips })
         })
         .await
     }
@@ -109,17 +134,22 @@ impl Snapshots {
         done.turn.map(drop).ok_or(cut)
     }
 
-    /// Erases one of the head's messages from every turn, or all of it but `rest`.
+    /// Erases one of the head's messages from every turn, or all of it but `rest`. `skips` are
+    /// those of the items that remain.
     pub async fn erase_message(
         &self,
         turn: OpenTurn,
         open: &OpenConversation,
         position: usize,
         rest: Option<Message>,
+        skips: Skips,
     ) -> Result<()> {
         let redaction = Redaction::new(&open.messages, position, rest);
         let id = open.id.clone();
-        self.delete(None, move |store| (store.redact(&id, &redaction), turn).0).await
+        let edit = move |stored: &mut _| {
+            Document { skips: skips.clone(), ..Document::of(stored)? }.store(stored)
+        };
+        self.delete(None, move |store| (store.redact(&id, &redaction, &edit), turn).0).await
     }
 
     /// Whether an earlier call with this key has changed the conversation.

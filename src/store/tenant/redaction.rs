@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::TenantStore;
+use super::responses::DocumentEdit;
 use super::staging::Staging;
 use crate::domain::{
     ConversationId, ErrorKind, Message, Owner, Result, Role, State, StateBody, StateId, Transcript,
@@ -69,9 +70,14 @@ impl Redaction {
 }
 
 impl TenantStore {
-    /// A response whose own output it was is deleted. The conversation changes last, so that the
-    /// call can be repeated after a failure.
-    pub fn redact(&self, conversation: &ConversationId, redaction: &Redaction) -> Result<()> {
+    /// A response whose own output it was is deleted. The conversation changes last, together with
+    /// its document, so that the call can be repeated after a failure.
+    pub fn redact(
+        &self,
+        conversation: &ConversationId,
+        redaction: &Redaction,
+        edit: DocumentEdit,
+    ) -> Result<()> {
         let target = self.handle(conversation);
         let uncounted = Self { attempt: None, ..self.clone() };
         for response in self.entered(|| self.responses_of(&target))? {
@@ -81,13 +87,19 @@ impl TenantStore {
                 Ok((state, _)) if redaction.is_reply_of(&state) => {
                     self.delete_owner(response.owner.clone())?;
                 }
-                found => found.and_then(|_| uncounted.redact_ledger(&response, redaction))?,
+                Err(error) => return Err(error),
+                Ok(_) => uncounted.redact_ledger(&response, redaction, &|_| Ok(()))?,
             }
         }
-        self.redact_ledger(&target, redaction)
+        self.redact_ledger(&target, redaction, edit)
     }
 
-    fn redact_ledger(&self, target: &Arc<Conversation>, redaction: &Redaction) -> Result<()> {
+    fn redact_ledger(
+        &self,
+        target: &Arc<Conversation>,
+        redaction: &Redaction,
+        edit: DocumentEdit,
+    ) -> Result<()> {
         self.with_staging(|staging| {
             let tree = self.entered(|| self.view(target.owner.clone(), Ok))?.tree;
             let mut replacements = Replacements::new();
@@ -106,6 +118,7 @@ impl TenantStore {
                         return Err(ErrorKind::Conflict
                             .because("a turn was added meanwhile; delete the item again"));
                     }
+                    edit(&mut ledger.document)?;
                     replace_all(ledger, &replacements).map(|()| 0u32)
                 })
             };

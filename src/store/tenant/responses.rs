@@ -8,6 +8,8 @@ use crate::store::ledger::Ledger;
 use crate::store::state::PinnedState;
 use crate::store::tree::{Draft, TurnEnd};
 
+pub type DocumentEdit<'a> = &'a dyn Fn(&mut Option<Vec<u8>>) -> Result<()>;
+
 impl TenantStore {
     /// Stores a response as a tree of one turn, which goes with the owner of its request.
     pub fn store_response(
@@ -57,14 +59,8 @@ impl TenantStore {
     }
 
     /// With a document, a conversation exists although it has no turn.
-    pub fn set_document(&self, id: &ConversationId, document: &[u8], is_new: bool) -> Result<()> {
-        let set = |ledger: &mut Ledger, _| {
-            if !is_new && ledger.document.is_none() {
-                return Err(ErrorKind::NotFound.because("the conversation has been deleted"));
-            }
-            ledger.document = Some(document.to_vec());
-            Ok(())
-        };
+    pub fn edit_document(&self, id: &ConversationId, edit: DocumentEdit) -> Result<()> {
+        let set = |ledger: &mut Ledger, _| edit(&mut ledger.document);
         self.entered(|| self.change(&self.handle(id), None, Purpose::Turn, set)).map(drop)
     }
 }

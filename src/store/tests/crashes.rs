@@ -133,7 +133,7 @@ fn deleting_a_snapshot_is_all_or_nothing() {
 fn erasing_a_message_is_all_or_nothing() {
     let texts = ["other", "turn", "turn", "turn", "turn", "turn"];
     let redaction = Redaction::new(&texts.map(|text| Message::new(Role::User, text)), 5, None);
-    sweep(|it| it.tenant.redact(&name("c"), &redaction));
+    sweep(|it| it.tenant.redact(&name("c"), &redaction, &|_| Ok(())));
 }
 
 #[test]

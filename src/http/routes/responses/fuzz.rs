@@ -33,9 +33,9 @@ pub fn run(parts: &[&[u8]]) -> bool {
     let Ok(fields @ Value::Object(_)) = serde_json::from_slice(body) else { return false };
     let Ok(messages) = outcome(read(&fields)) else { return false };
     // Deleting one item of a conversation reads all the others again.
-    let listed = json!(items(&messages));
+    let listed = json!(items(&messages, &Default::default()));
     let again = read(&json!({"input": listed})).expect("listed items are refused");
-    assert_eq!(json!(items(&again)), listed);
+    assert_eq!(json!(items(&again, &Default::default())), listed);
     true
 }
 

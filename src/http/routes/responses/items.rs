@@ -1,7 +1,8 @@
 //! Stored messages as items, and items by their ids.
 //!
 //! A response's own output has the ids that it was sent with, which name the response. Any other
-//! item's id is a hash of its contents, so that it stays the same while others come and go.
+//! item's id is a hash of its contents and its number among its equals, so that it stays the same
+//! while others come and go.
 
 use std::collections::HashMap;
 
@@ -12,7 +13,7 @@ use utoipa::ToSchema;
 
 use super::assembler::Assembler;
 use super::input::{self, InputItem};
-use super::output::{ItemBody, OutputItem, OutputPart, ResponseObject, Status};
+use super::output::{ConversationRef, ItemBody, OutputItem, OutputPart, ResponseObject, Status};
 use super::toolset::Toolset;
 use crate::domain::{ConversationId, ErrorKind, Message, RequestId, Role, Segment};
 use crate::http::body::{FromFields, TextOrList};
@@ -21,7 +22,7 @@ use crate::http::limits;
 use crate::http::wire::check::{at_most, within};
 use crate::http::wire::parts::Intake;
 use crate::http::wire::pictures::data_url;
-use crate::service::{Snapshots, StoredResponse};
+use crate::service::{OpenConversation, Skips, Snapshots, StoredResponse};
 
 fn bodies(message: &Message) -> Vec<ItemBody> {
     let (text, role) = (message.content.clone(), message.role.into());
@@ -63,14 +64,42 @@ fn bodies(message: &Message) -> Vec<ItemBody> {
     reasoning.into_iter().chain((!only_more).then_some(own)).chain(calls).collect()
 }
 
-pub fn items(messages: &[Message]) -> Vec<OutputItem> {
-    let mut seen = HashMap::new();
-    let item = |body: ItemBody| {
+pub fn items(messages: &[Message], skips: &Skips) -> Vec<OutputItem> {
+    let mut numbers = HashMap::new();
+    let item = |(position, body): (usize, ItemBody)| {
         let hash = blake3::hash(json!(body).to_string().as_bytes()).to_hex();
-        let earlier = seen.entry(hash).and_modify(|count| *count += 1).or_insert(0);
-        OutputItem { id: format!("msg_{hash:.24}_{earlier}"), status: Status::Completed, body }
+        let number = numbers.entry(hash).and_modify(|number| *number += 1).or_insert(0);
+        *number += skips.get(&position).copied().map_or(0, u64::from);
+        OutputItem { id: format!("msg_{hash:.24}_{number}"), status: Status::Completed, body }
     };
-    messages.iter().flat_map(bodies).map(item).collect()
+    messages.iter().flat_map(bodies).enumerate().map(item).collect()
+}
+
+pub fn of_conversation(open: &OpenConversation) -> Vec<OutputItem> {
+    items(&open.messages, &open.skips)
+}
+
+/// All that a response followed. In a conversation, these have the ids that they have there.
+pub async fn before_response(snapshots: &Snapshots, id: &RequestId) -> ApiResult<Vec<OutputItem>> {
+    let (response, input) = response(snapshots, id).await?;
+    let skips = match response.echo.conversation {
+        Some(ConversationRef { id }) => snapshots.conversation(id.parse()?).await?.skips,
+        None => Skips::new(),
+    };
+    Ok(items(&input, &skips))
+}
+
+/// The skips by which the other items keep their ids once the one at `deleted` is gone.
+pub fn skips_without(all: &[OutputItem], skips: &Skips, deleted: usize) -> Skips {
+    let mut skips = skips.clone();
+    let freed = skips.remove(&deleted).unwrap_or(0).saturating_add(1);
+    let content = |position: usize| all[position].id.rsplit_once('_').map(|(hash, _)| hash);
+    if let Some(next_equal) = (deleted + 1..all.len()).find(|&it| content(it) == content(deleted)) {
+        let skip = skips.entry(next_equal).or_default();
+        *skip = skip.saturating_add(freed);
+    }
+    let moved = |(position, skip)| (position - usize::from(position > deleted), skip);
+    skips.into_iter().map(moved).collect()
 }
 
 pub fn ids(items: &[OutputItem]) -> Vec<&str> {
@@ -135,7 +164,7 @@ pub async fn position(snapshots: &Snapshots, all: &[OutputItem], id: &str) -> Ap
     };
     // The conversation begins with what is left of the items before this one.
     let mut at = 0;
-    for earlier in items(&input).iter().chain(&response.output[..index]) {
+    for earlier in items(&input, &Skips::new()).iter().chain(&response.output[..index]) {
         at += usize::from(all.get(at).is_some_and(|it| text(it) == text(earlier)));
     }
     all.get(at)

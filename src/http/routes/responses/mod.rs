@@ -123,19 +123,13 @@ impl ResponseRequest {
                     &conversation,
                     &previous,
                 ) {
-                    (true, Some(id), _) => snapshots.conversation(id.clone()).await?.messages,
-                    (true, _, Some(id)) => snapshots.response(id).await?.input,
+                    (true, Some(id), _) => {
+                        items::of_conversation(&snapshots.conversation(id.clone()).await?)
+                    }
+                    (true, _, Some(id)) => items::before_response(&snapshots, id).await?,
                     _ => Vec::new(),
                 };
-                items::read(
-                    &snapshots,
-                    &items::items(&context),
-                    "input",
-                    given,
-                    &toolset,
-                    &mut intake,
-                )
-                .await?
+                items::read(&snapshots, &context, "input", given, &toolset, &mut intake).await?
             }
         };
         let given = !messages.is_empty() || previous.is_some() || conversation.is_some();

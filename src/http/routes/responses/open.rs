@@ -118,7 +118,7 @@ pub async fn update(
     once(&service, caller, async |snapshots| {
         let mut open = snapshots.conversation(id).await?;
         open.metadata = body.json()?;
-        snapshots.describe(&open, false).await?;
+        snapshots.set_metadata(open.id.clone(), open.metadata.clone()).await?;
         Ok(ConversationObject::from(open))
     })
     .await
@@ -153,7 +153,7 @@ pub async fn list_items(
     PathId(id, _): PathId<ConversationId>,
     SnapshotCall(snapshots, query): SnapshotCall<ItemQuery>,
 ) -> ApiResult<Json<ItemPage>> {
-    let all = items::items(&snapshots.conversation(id.clone()).await?.messages);
+    let all = items::of_conversation(&snapshots.conversation(id.clone()).await?);
     query.page(&snapshots, Some(&id), all).await.map(Json)
 }
 
@@ -173,7 +173,7 @@ pub async fn add_items(
         let turn = snapshots.begin_turn(&id).await?;
         let (open, given) = (snapshots.conversation(id).await?, required("items", body.items)?);
         ensure(!given.is_empty(), "items", "the list is empty")?;
-        let before = items::items(&open.messages);
+        let before = items::of_conversation(&open);
         let messages = [
             open.messages.clone(),
             items::read(
@@ -187,7 +187,7 @@ pub async fn add_items(
             .await?,
         ]
         .concat();
-        let added = items::items(&messages).split_off(before.len());
+        let added = items::items(&messages, &open.skips).split_off(before.len());
         snapshots.extend(turn, messages).await?;
         Ok(ItemPage::of(added, false))
     })
@@ -204,7 +204,7 @@ pub async fn get_item(
     PathId(id, item): PathId<ConversationId>,
     SnapshotCall(snapshots, _): SnapshotCall<IgnoredAny>,
 ) -> ApiResult<Json<OutputItem>> {
-    let mut all = items::items(&snapshots.conversation(id).await?.messages);
+    let mut all = items::of_conversation(&snapshots.conversation(id).await?);
     let at = position(&snapshots, &all, &item).await?;
     Ok(Json(OutputItem { id: item, ..all.swap_remove(at) }))
 }
@@ -227,10 +227,11 @@ pub async fn delete_item(
         let turn = snapshots.begin_turn(&id).await?;
         let open = snapshots.conversation(id.clone()).await?;
         if !snapshots.is_repeat(&id).await? {
-            let all = items::items(&open.messages);
+            let all = items::of_conversation(&open);
             let at = position(&snapshots, &all, &item).await?;
             let (message, rest) = items::without_item(&open.messages, at);
-            snapshots.erase_message(turn, &open, message, rest).await?;
+            let skips = items::skips_without(&all, &open.skips, at);
+            snapshots.erase_message(turn, &open, message, rest, skips).await?;
             snapshots.note_gap(&id, &items::ids(&all), at);
         }
         Ok(ConversationObject::from(open))

@@ -43,7 +43,7 @@ pub async fn input_items(
     PathId(id, _): PathId<RequestId>,
     SnapshotCall(snapshots, query): SnapshotCall<ItemQuery>,
 ) -> ApiResult<Json<ItemPage>> {
-    let all = items::items(&snapshots.response(&id).await?.input);
+    let all = items::before_response(&snapshots, &id).await?;
     query.page(&snapshots, None, all).await.map(Json)
 }
 
