@@ -25,6 +25,8 @@ class Call:
 
 def lasting(reply: Json) -> Json:
     fields = reply | (reply.get("metadata") or {}) | {"metadata": None}
+    # What follows a semicolon tells of the work that this attempt did.
+    fields["message"] = (fields.get("message") or "").partition(";")[0]
     return {name: it for name, it in fields.items() if name not in MAY_DIFFER}
 
 
