@@ -195,6 +195,12 @@ def conversation_field(client: OpenAI) -> None:
     client.conversations.delete(own)
     assert is_gone(client.responses.retrieve, first.id)
 
+    # The field also takes a conversation that another route has made.
+    began = client.responses.create(**SHORT, input="one", extra_body={"conversation_id": "named"})
+    followed = client.responses.create(**SHORT, input="two", conversation="named")
+    listed = client.responses.input_items.list(followed.id, order="asc")
+    assert texts(listed) == ["one", began.output_text, "two"]
+
 
 def truncation(client: OpenAI) -> None:
     turn = [said("user", "12345 " * 10), said("assistant", "Noted.")]

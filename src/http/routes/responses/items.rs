@@ -82,9 +82,13 @@ pub fn of_conversation(open: &OpenConversation) -> Vec<OutputItem> {
 /// All that a response followed. In a conversation, these have the ids that they have there.
 pub async fn before_response(snapshots: &Snapshots, id: &RequestId) -> ApiResult<Vec<OutputItem>> {
     let (response, input) = response(snapshots, id).await?;
-    let skips = match response.echo.conversation {
-        Some(ConversationRef { id }) => snapshots.conversation(id.parse()?).await?.skips,
-        None => Skips::new(),
+    let Some(ConversationRef { id }) = response.echo.conversation else {
+        return Ok(items(&input, &Skips::new()));
+    };
+    let skips = match snapshots.conversation(id.parse()?).await {
+        // It was made by a `conversation_id`, so none of its items can have been deleted.
+        Err(error) if error.kind == ErrorKind::NotFound => Skips::new(),
+        found => found?.skips,
     };
     Ok(items(&input, &skips))
 }
